@@ -1,0 +1,94 @@
+"""Instance attributes that stand in front of a method for the length of a run."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from lightning_gpustats._notices import Notices
+
+Action = Callable[[], object]
+
+
+class Shadow:
+    def __init__(self, owner: object, name: str, notices: Notices) -> None:
+        self._owner = owner
+        self._name = name
+        self._notices = notices
+        self._original = getattr(owner, name)
+        self._was_own = name in vars(owner)
+        self._thread: int | None = threading.get_ident()
+        self.__wrapped__ = self._original
+        setattr(owner, name, self)
+
+    def remove(self) -> None:
+        """Where someone has wrapped us in turn, their wrapper stays and we only pass calls on."""
+        self._thread = None
+        if vars(self._owner).get(self._name) is self:
+            if self._was_own:
+                setattr(self._owner, self._name, self._original)
+            else:
+                delattr(self._owner, self._name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the Trainer gets the bare method, and so needs neither the run nor this package."""
+        return functools.partial, (self._original,)
+
+
+class Around(Shadow):
+    """Calls `before` and `after` around a method on the training thread. `after` learns if it returned."""
+
+    def __init__(
+        self, owner: object, name: str, notices: Notices, before: Action, after: Callable[[bool], object]
+    ) -> None:
+        self._before = before
+        self._after = after
+        super().__init__(owner, name, notices)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            return self._original(*args, **kwargs)
+        with self._notices.containing("the monitor"):
+            self._before()
+        returned = False
+        try:
+            result = self._original(*args, **kwargs)
+            returned = True
+        finally:
+            with self._notices.containing("the monitor"):
+                self._after(returned)
+        return result
+
+
+class Tap(Shadow):
+    """Listens to the profiler's `start` or `stop`. Runs some 70 times a step, so it does little."""
+
+    _MAX_ACTIONS = 4096
+
+    def __init__(
+        self, profiler: object, name: str, notices: Notices, action_for: Callable[[str], Action | None]
+    ) -> None:
+        self._action_for = action_for
+        self._actions: dict[str, Action | None] = {}
+        super().__init__(profiler, name, notices)
+        self._passes_on = self._was_own or type(profiler).__name__ != "PassThroughProfiler"
+
+    def __call__(self, action_name: str) -> None:
+        if self._passes_on:
+            self._original(action_name)
+        action = self._actions.get(action_name, self)
+        if action is not None and self._thread:
+            try:
+                if action is self:
+                    self._learn(action_name)
+                else:
+                    action()  # type: ignore[call-arg]
+            except Exception as error:  # noqa: BLE001
+                self._notices.failed("the monitor", error)
+
+    def _learn(self, action_name: str) -> None:
+        action = self._action_for(action_name)
+        if len(self._actions) < self._MAX_ACTIONS:
+            self._actions[action_name] = action
+        if action:
+            action()

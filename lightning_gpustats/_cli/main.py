@@ -1,0 +1,104 @@
+"""Parses the command line. Each command imports what it needs, so that most start without torch."""
+
+import argparse
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Sequence
+
+from lightning_gpustats._report import compare, files, text
+from lightning_gpustats._report.units import plain
+
+FAILED, BAD_INPUT = 1, 2
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        return int(options.command(options))
+    except (files.UnreadableReport, compare.NotComparable) as error:
+        print(f"lightning-gpustats: {plain(error)}", file=sys.stderr)
+        return BAD_INPUT
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("lightning-gpustats", description="A GPU monitor for PyTorch Lightning.")
+    commands = parser.add_subparsers(required=True, metavar="{demo,doctor,report,compare}")
+    run_help = "a gpustats.json, or a log folder for its latest fit"
+
+    demo = commands.add_parser("demo", help="train a small model with the monitor on")
+    demo.add_argument("--slow-loader", action="store_true", help="plant a slow DataLoader")
+    demo.add_argument("--steps", type=_steps, default=300, help="steps to train (default: %(default)s)")
+    demo.add_argument("--log-dir", default="gpustats_demo", help="where the logs go (default: %(default)s)")
+    demo.set_defaults(command=_demo)
+
+    doctor = commands.add_parser("doctor", help="say whether training can use a GPU here, and why not")
+    doctor.add_argument("--nvidia-smi-path", metavar="PATH", help="where to look for nvidia-smi first")
+    doctor.set_defaults(command=_doctor)
+
+    report = commands.add_parser("report", help="print a saved run")
+    report.add_argument("path", metavar="PATH", help=run_help)
+    report.set_defaults(command=_report)
+
+    comparison = commands.add_parser("compare", help="say why run B's step differs from run A's")
+    comparison.add_argument("a", metavar="A", help=run_help)
+    comparison.add_argument("b", metavar="B", help="the same, for the other run")
+    comparison.add_argument(
+        "--fail-above",
+        type=_percent,
+        metavar="PCT",
+        help="exit with 1 if B's step is over PCT percent slower",
+    )
+    comparison.set_defaults(command=_compare)
+
+    for command in (doctor, report, comparison):
+        command.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def _steps(typed: str) -> int:
+    if not typed.isdecimal() or int(typed) < 1:
+        raise argparse.ArgumentTypeError(f"{typed!r} is not a whole number of 1 or more")
+    return int(typed)
+
+
+def _percent(typed: str) -> float:
+    try:
+        value = float(typed.removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise argparse.ArgumentTypeError(f"{typed!r} is not a percentage, such as 10 or 2.5")
+    return value
+
+
+def _demo(options: argparse.Namespace) -> int:
+    from lightning_gpustats._cli import demo
+
+    demo.run(options.steps, options.log_dir, slow_loader=options.slow_loader)
+    return 0
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    from lightning_gpustats._cli import doctor
+
+    checkup = doctor.examine(options.nvidia_smi_path)
+    print(json.dumps(dataclasses.asdict(checkup), indent=1) if options.json else doctor.render(checkup))
+    return 0 if checkup.can_train_on_gpu else FAILED
+
+
+def _report(options: argparse.Namespace) -> int:
+    summary = files.read(options.path)
+    print(files.to_json(summary).rstrip() if options.json else text.render(summary))
+    return 0
+
+
+def _compare(options: argparse.Namespace) -> int:
+    result = compare.compare(files.read(options.a), files.read(options.b))
+    print(json.dumps(dataclasses.asdict(result), indent=1) if options.json else compare.render(result))
+    if options.fail_above is None or round(result.change_pct, 6) <= options.fail_above:
+        return 0
+    change = f"{result.change_pct:+.1f}%"
+    print(f"lightning-gpustats: the step changed by {change}, above {options.fail_above:g}%", file=sys.stderr)
+    return FAILED

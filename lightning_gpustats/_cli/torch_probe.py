@@ -1,0 +1,77 @@
+"""Asks torch what it sees, in a child process: a hung CUDA call keeps the GIL, so a thread will not do."""
+
+import multiprocessing
+import os
+import sys
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
+
+from lightning_gpustats._gpu.devices import CudaDevice
+
+IMPORT_TIMEOUT_S, CUDA_TIMEOUT_S = 120.0, 10.0
+
+
+@dataclass(frozen=True)
+class TorchFacts:
+    version: str | None = None
+    cuda: str | None = None
+    rocm: str | None = None
+    architectures: tuple[str, ...] = ()
+    device_count: int = 0
+    devices: tuple[CudaDevice, ...] = ()
+    error: str | None = None
+
+
+class TorchProbe:
+    """Start it before any thread, since it may fork."""
+
+    def __init__(self) -> None:
+        context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        self._answers, sender = context.Pipe(duplex=False)
+        self._child = context.Process(target=_ask, args=(sender,), daemon=True)  # type: ignore[attr-defined]
+        self._child.start()
+        sender.close()
+
+    def result(self) -> TorchFacts:
+        """Blocks, within the two timeouts."""
+        facts = TorchFacts()
+        try:
+            for what, timeout_s in (("importing torch", IMPORT_TIMEOUT_S), ("CUDA", CUDA_TIMEOUT_S)):
+                if not self._answers.poll(timeout_s):
+                    return replace(facts, error=f"{what} gave no answer in {timeout_s:g} s")
+                facts = self._answers.recv()
+        except (EOFError, OSError):
+            return replace(facts, error="the process that asked torch has crashed")
+        finally:
+            self._answers.close()
+            self._child.kill()
+            self._child.join(1)
+            # One that is stuck in the kernel cannot be killed, and Python would wait for it at exit.
+            multiprocessing.process._children.discard(self._child)  # type: ignore[attr-defined]
+        return facts
+
+
+def _ask(answers: Connection) -> None:
+    os.dup2(
+        os.open(os.devnull, os.O_WRONLY), 1
+    )  # A stuck child must not hold open the pipe that we print to.
+    import torch
+
+    from lightning_gpustats._adapter.cuda import cuda_device
+
+    facts = TorchFacts(str(torch.__version__), torch.version.cuda, torch.version.hip)
+    answers.send(facts)
+    try:
+        if facts.cuda or facts.rocm:
+            torch.cuda.init()
+            count = torch.cuda.device_count()
+            devices = (cuda_device(torch.device("cuda", index)) for index in range(count))
+            facts = replace(
+                facts,
+                architectures=tuple(torch.cuda.get_arch_list()),
+                device_count=count,
+                devices=tuple(filter(None, devices)),
+            )
+    except RuntimeError as error:
+        facts = replace(facts, error=" ".join(str(error).split())[:300])
+    answers.send(facts)

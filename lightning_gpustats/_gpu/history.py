@@ -1,0 +1,129 @@
+"""One card over a run: raw samples in, chartable values and running totals out."""
+
+from collections import defaultdict
+
+from lightning_gpustats._gpu.counters import Counter
+from lightning_gpustats._gpu.metrics import BY_KEY, Kind
+from lightning_gpustats._gpu.source import LOST, Card, Sample
+from lightning_gpustats._report.summary import Gpu, Throttling
+
+# NVML's clock event reasons: software and hardware slowdown for heat; the power cap and the power brake.
+_REASON_BITS = {"thermal": 0x20 | 0x40, "power": 0x4 | 0x80}
+# An idle card lowers its clocks by itself, and some then report a power cap.
+_BUSY_PCT = 50
+_MAX_PROCESSES = 16
+
+
+class _Mean:
+    def __init__(self) -> None:
+        self.count = 0
+        self._sum = 0.0
+
+    def add(self, value: float) -> None:
+        self.count += 1
+        self._sum += value
+
+    @property
+    def value(self) -> float | None:
+        return self._sum / self.count if self.count else None
+
+
+class CardHistory:
+    def __init__(self, card: Card) -> None:
+        self.card = card
+        self.lacking: set[str] = set()
+        self.lost = False
+        self._counters: defaultdict[str, Counter] = defaultdict(Counter)
+        self._latest: dict[str, float] = {}
+        self._peaks: dict[str, float] = {}
+        self._last_power: tuple[float, float] | None = None
+        self._estimated_j: float | None = None
+        self._utilization = _Mean()
+        self._clock = _Mean()
+        self._throttled_clock = {cause: _Mean() for cause in _REASON_BITS}
+        self._processes: dict[int, float] = {}
+
+    @property
+    def counter_was_reset(self) -> bool:
+        return any(counter.was_reset for counter in self._counters.values())
+
+    @property
+    def energy_j(self) -> float | None:
+        counter = self._counters.get("energy_j")
+        return counter.total if counter and counter.total else self._estimated_j
+
+    def add(self, sample: Sample, at: float, latency_s: float) -> dict[str, float]:
+        """The sample's values in the units of their keys."""
+        self.lacking |= sample.lacking
+        self.lost |= LOST in sample.faults.values()
+        for key in self._counters.keys() - sample.values.keys():
+            self._counters[key].interrupt()
+        values = {}
+        for key, raw in sample.values.items():
+            kind = BY_KEY[key].kind
+            if kind is Kind.AS_READ:
+                values[key] = raw
+                continue
+            rate = self._counters[key].advance(raw, at, latency_s)
+            if kind is Kind.TOTAL:
+                values[key] = self._counters[key].total
+            elif rate is not None:
+                values[key] = min(rate, 100.0) if key.endswith("_pct") else rate
+        self._estimate_energy(values.get("power_w"), at)
+        if mean_power := values.pop("energy_j", None):  # A counter that stood still is no reading of 0 W.
+            values["power_w"] = mean_power
+        self._latest.update(values)
+        for key in ("mem_used_mib", "temp_c"):
+            if key in values:
+                self._peaks[key] = max(values[key], self._peaks.get(key, 0.0))
+        return values
+
+    def _estimate_energy(self, power_w: float | None, at: float) -> None:
+        if power_w is not None and self._last_power is not None:
+            last_w, last_at = self._last_power
+            self._estimated_j = (self._estimated_j or 0.0) + (power_w + last_w) / 2 * (at - last_at)
+        self._last_power = None if power_w is None else (power_w, at)
+
+    def weigh(self, values: dict[str, float], processes: dict[int, float], *, calm: bool) -> None:
+        """Count a reading taken after warm-up as evidence. `calm`: its last second held only steps."""
+        if calm and "util_pct" in values:
+            self._utilization.add(values["util_pct"])
+        if len(processes) >= len(self._processes):
+            self._processes = dict(sorted(processes.items(), key=lambda p: -p[1])[:_MAX_PROCESSES])
+        if "sm_clock_mhz" not in values:
+            return
+        self._clock.add(values["sm_clock_mhz"])
+        for cause, bits in _REASON_BITS.items():
+            flagged = int(values.get("clock_reasons", 0)) & bits
+            throttled = flagged or values.get(f"{cause}_throttled_pct", 0) >= 50
+            if throttled and values.get("util_pct", _BUSY_PCT) >= _BUSY_PCT:
+                self._throttled_clock[cause].add(values["sm_clock_mhz"])
+
+    def summary(self) -> Gpu:
+        latest, energy_j = self._latest, self.energy_j
+        has_memory = "mem_used_mib" in latest and "mem_free_mib" in latest
+        return Gpu(
+            uuid=self.card.uuid,
+            board=self.card.board,
+            name=self.card.name,
+            util_pct=self._utilization.value,
+            util_readings=self._utilization.count,
+            mem_last_mib=latest.get("mem_used_mib"),
+            mem_peak_mib=self._peaks.get("mem_used_mib"),
+            mem_usable_mib=latest["mem_used_mib"] + latest["mem_free_mib"] if has_memory else None,
+            energy_j=energy_j,
+            energy_estimated=energy_j is not None and energy_j is self._estimated_j,
+            temp_peak_c=self._peaks.get("temp_c"),
+            clock_readings=self._clock.count,
+            max_sm_clock_mhz=latest.get("max_sm_clock_mhz"),
+            power_limit_w=latest.get("power_limit_w"),
+            default_power_limit_w=latest.get("default_power_limit_w"),
+            throttling={
+                cause: Throttling(clock.count, clock.value)
+                for cause, clock in self._throttled_clock.items()
+                if clock.value
+            },
+            ecc_uncorrected=latest.get("ecc_uncorrected"),
+            lost=self.lost,
+            process_mib={str(pid): mib for pid, mib in self._processes.items()},
+        )

@@ -1,0 +1,128 @@
+"""The NVML source: loading the library and finding cards in it."""
+
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import pynvml
+
+from lightning_gpustats._gpu.locate import nvml_candidates
+from lightning_gpustats._gpu.metrics import Metric
+from lightning_gpustats._gpu.nvml_card import CardReader, cause_of
+from lightning_gpustats._gpu.source import Card, Driver, DriverError, Sample
+
+T = TypeVar("T")
+
+
+class NvmlSource:
+    def __init__(self, metrics: Sequence[Metric], *, processes: bool, hint: str | None) -> None:
+        self._metrics = metrics
+        self._processes = processes
+        self._hint = hint
+        self._readers: dict[str, CardReader] = {}
+        self._holds_reference = False
+
+    def open(self) -> Driver:
+        try:
+            self._initialise()
+        except pynvml.NVMLError as error:
+            raise DriverError(cause_of(error.value)) from None
+        cuda = _optional(pynvml.nvmlSystemGetCudaDriverVersion)
+        return Driver(
+            backend="nvml",
+            location=str(getattr(pynvml.nvmlLib, "_name", "")),
+            version=_optional(pynvml.nvmlSystemGetDriverVersion),
+            cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
+        )
+
+    def _initialise(self) -> None:
+        try:
+            pynvml.nvmlInit()
+        except pynvml.NVMLError_LibraryNotFound:
+            # pynvml knows two folders on Windows. It skips its own search once nvmlLib is set.
+            for path in filter(os.path.isfile, nvml_candidates(self._hint)):
+                with suppress(OSError):
+                    pynvml.nvmlLib = ctypes.CDLL(str(path))
+                    break
+            pynvml.nvmlInit()
+        self._holds_reference = True
+
+    def cards(self) -> list[Card]:
+        try:
+            count = pynvml.nvmlDeviceGetCount()
+        except pynvml.NVMLError as error:
+            raise DriverError(cause_of(error.value)) from None
+        return _each_card(pynvml.nvmlDeviceGetHandleByIndex, count)
+
+    def find(self, uuid: str) -> Card | None:
+        try:
+            return _identify(pynvml.nvmlDeviceGetHandleByUUID(uuid))
+        except (pynvml.NVMLError_NotFound, pynvml.NVMLError_InvalidArgument):
+            return None
+        except pynvml.NVMLError as error:
+            raise DriverError(cause_of(error.value)) from None
+
+    def slices(self, board: Card) -> list[Card]:
+        handle = _optional(lambda: pynvml.nvmlDeviceGetHandleByUUID(board.uuid))
+        count = handle and _optional(lambda: pynvml.nvmlDeviceGetMaxMigDeviceCount(handle))
+        return _each_card(lambda i: pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, i), count or 0)
+
+    def read(self, cards: Sequence[Card]) -> dict[str, Sample]:
+        if not self._holds_reference:
+            self.open()
+        for card in cards:
+            if card.uuid not in self._readers:
+                self._readers[card.uuid] = CardReader(card, self._metrics, processes=self._processes)
+        samples = {card.uuid: self._readers[card.uuid].read() for card in cards}
+        # One nvmlShutdown too many elsewhere in the process takes our reference with it.
+        released = cause_of(pynvml.NVML_ERROR_UNINITIALIZED)
+        self._holds_reference = not any(released in sample.faults.values() for sample in samples.values())
+        return samples
+
+    def abort(self) -> None:
+        """Nothing ends an NVML call. The sampler's thread is left to it."""
+
+    def close(self) -> None:
+        for reader in self._readers.values():
+            reader.close()
+        self._readers.clear()
+        # References are counted in C, so a shutdown that we do not own would close the user's.
+        if self._holds_reference:
+            self._holds_reference = False
+            _optional(pynvml.nvmlShutdown)
+
+
+def _optional(call: Callable[[], T]) -> T | None:
+    try:
+        return call()
+    except (pynvml.NVMLError, UnicodeDecodeError):
+        return None
+
+
+def _each_card(handle_at: Callable[[int], Any], count: int) -> list[Card]:
+    cards = []
+    for index in range(count):
+        with suppress(pynvml.NVMLError):  # A lost card, or an empty MIG slot.
+            cards.append(_identify(handle_at(index)))
+    return cards
+
+
+def _identify(handle: Any) -> Card:
+    uuid = pynvml.nvmlDeviceGetUUID(handle)
+    is_slice = uuid.startswith("MIG-")
+    board = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if is_slice else handle
+    try:
+        name = pynvml.nvmlDeviceGetName(handle)
+    except UnicodeDecodeError as error:
+        name = error.object.decode(errors="replace")
+    except pynvml.NVMLError:
+        name = "unnamed"
+    return Card(
+        uuid=uuid,
+        name=name,
+        index=pynvml.nvmlDeviceGetIndex(board),
+        board=pynvml.nvmlDeviceGetUUID(board) if is_slice else uuid,
+        partitioned=is_slice or bool(_optional(lambda: pynvml.nvmlDeviceGetMigMode(board)[0])),
+    )

@@ -1,0 +1,117 @@
+"""The nvidia-smi source: one run of it for each pass."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lightning_gpustats._gpu import smi_output
+from lightning_gpustats._gpu.child import ChildRunner
+from lightning_gpustats._gpu.locate import smi_candidates
+from lightning_gpustats._gpu.metrics import MEMORY_KEYS, Metric
+from lightning_gpustats._gpu.source import Card, Driver, DriverError, Sample
+
+# Without persistence mode, the first run on a large machine can take this long.
+OPEN_TIMEOUT_S = 30.0
+READ_TIMEOUT_S = 10.0
+
+
+class SmiSource:
+    def __init__(self, metrics: Sequence[Metric], *, hint: str | None) -> None:
+        self._metrics = metrics
+        self._hint = hint
+        self._runner = ChildRunner()
+        self._program = ""
+        self._boards: dict[str, Card] = {}
+        self._unknown_fields: set[str] = set()
+        self._has_worked: set[tuple[str, str]] = set()
+        self._lacking: set[tuple[str, str]] = set()
+
+    def open(self) -> Driver:
+        places = [str(path) for path in smi_candidates(self._hint)]
+        programs = [path for path in places if os.path.isfile(path) and os.access(path, os.X_OK)]
+        if not programs:
+            raise DriverError(f"not found in {', '.join(dict.fromkeys(map(os.path.dirname, places)))}")
+        self._program = programs[0]
+        rows, _ = self._query(["index", "driver_version", "mig.mode.current", "name"], [], OPEN_TIMEOUT_S)
+        self._boards = {
+            uuid: Card(uuid, row["name"], int(index), uuid, row.get("mig.mode.current") == "Enabled")
+            for uuid, row in rows.items()
+            if (index := smi_output.number(row["index"])) is not None
+        }
+        return Driver("nvidia-smi", self._program, next(iter(rows.values())).get("driver_version"), None)
+
+    def cards(self) -> list[Card]:
+        return list(self._boards.values())
+
+    def find(self, uuid: str) -> Card | None:
+        if uuid.startswith("MIG-") and any(board.partitioned for board in self._boards.values()):
+            return next((card for card in self._all_slices() if card.uuid == uuid), None)
+        return self._boards.get(uuid)
+
+    def slices(self, board: Card) -> list[Card]:
+        return [card for card in self._all_slices() if card.board == board.uuid]
+
+    def _all_slices(self) -> list[Card]:
+        _, listing = self._run(["-L"], OPEN_TIMEOUT_S)
+        return [
+            replace(self._boards[board], uuid=uuid, name=f"{self._boards[board].name} {profile}")
+            for uuid, (board, profile) in smi_output.slices(listing).items()
+            if board in self._boards
+        ]
+
+    def read(self, cards: Sequence[Card]) -> dict[str, Sample]:
+        wanted = {c: [m for m in self._metrics if (c.uuid, m.key) not in self._lacking] for c in cards}
+        fields = dict.fromkeys(m.smi for metrics in wanted.values() for m in metrics if m.smi)
+        boards = ",".join(dict.fromkeys(card.board for card in cards))
+        rows, text = self._query(list(fields), [f"--id={boards}"], READ_TIMEOUT_S)
+        samples = {}
+        for card, metrics in wanted.items():
+            if card.board in rows:
+                samples[card.uuid] = self._sample(card, metrics, rows[card.board])
+            else:
+                remarks = [line for line in text.splitlines() if not line.startswith("GPU-")]
+                cause = smi_output.cause("\n".join(remarks) or "nvidia-smi does not list it")
+                samples[card.uuid] = Sample(faults={metric.key: cause for metric in metrics})
+        return samples
+
+    def _sample(self, card: Card, metrics: Sequence[Metric], row: dict[str, str]) -> Sample:
+        sample = Sample()
+        for metric in metrics:
+            # nvidia-smi tells the memory of the whole board, which is not a slice's.
+            of_board_only = card.uuid != card.board and metric.key in MEMORY_KEYS
+            cell = "N/A" if of_board_only else row.get(metric.smi or "", "N/A")
+            if (value := smi_output.number(cell)) is not None:
+                sample.values[metric.key] = value * metric.smi_scale
+                self._has_worked.add((card.uuid, metric.key))
+            elif smi_output.is_unsupported(cell) and (card.uuid, metric.key) not in self._has_worked:
+                sample.lacking.add(metric.key)
+                self._lacking.add((card.uuid, metric.key))
+            else:
+                sample.faults[metric.key] = smi_output.cause(cell)
+        return sample
+
+    def _query(
+        self, fields: list[str], options: list[str], timeout_s: float
+    ) -> tuple[dict[str, dict[str, str]], str]:
+        """Rows by UUID, and the whole output. One unknown field fails the query, so it is dropped."""
+        while True:
+            known = ["uuid", *(field for field in fields if field not in self._unknown_fields)]
+            query = [f"--query-gpu={','.join(known)}", "--format=csv,noheader,nounits", *options]
+            code, text = self._run(query, timeout_s)
+            # The exit code proves nothing: errors come with 0, and good rows beside a lost card without.
+            if rows := smi_output.rows(text, known):
+                return rows, text
+            unknown = smi_output.unknown_field(text)
+            if unknown is None or unknown not in known[1:]:
+                raise DriverError(smi_output.cause(text.strip() or f"nvidia-smi exited with code {code}"))
+            self._unknown_fields.add(unknown)
+
+    def _run(self, arguments: list[str], timeout_s: float) -> tuple[int, str]:
+        code, output = self._runner.run([self._program, *arguments], timeout_s)
+        return code, smi_output.decode(output)
+
+    def abort(self) -> None:
+        self._runner.abort()
+
+    def close(self) -> None:
+        """No child outlives the call that started it."""

@@ -1,0 +1,1 @@
+"""From every rank's readings to one set of charts on rank zero."""

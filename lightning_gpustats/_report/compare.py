@@ -1,0 +1,150 @@
+"""Why one run's step is slower than another's."""
+
+import textwrap
+from dataclasses import dataclass
+
+from lightning_gpustats._report.summary import PHASES, Setting, Summary
+from lightning_gpustats._report.text import WIDTH
+from lightning_gpustats._report.units import millis, plain
+
+_COMPUTE = ("forward", "backward", "optimizer")
+_BETWEEN_STEPS = ("validation", "checkpoint")
+# The phases that each setting can move. Among those that explain as much, the earlier is the likelier.
+_EFFECTS = {
+    "accelerator": (*_COMPUTE, "transfer"),
+    "num_workers": ("data",),
+    "gpu": _COMPUTE,
+    "batch_size": (*_COMPUTE, "data", "transfer"),
+    "accumulate_grad_batches": ("forward", "backward", "data", "transfer"),
+    "detect_anomaly": _COMPUTE,
+    "precision": _COMPUTE,
+    "torch_threads": _COMPUTE,
+    "cpu_cores": (*_COMPUTE, "data"),
+    "compiled": _COMPUTE,
+    "world_size": ("backward", "rank_wait"),
+    "nodes": ("backward", "rank_wait"),
+    "strategy": (*_COMPUTE, "rank_wait"),
+    "parameters": _COMPUTE,
+    "persistent_workers": ("data",),
+    "prefetch_factor": ("data",),
+    "reload_dataloaders_every_n_epochs": ("data",),
+    "pin_memory": ("transfer",),
+    "matmul_precision": _COMPUTE,
+    "deterministic": _COMPUTE,
+    "cudnn_benchmark": _COMPUTE,
+    "callbacks": ("other",),
+    "loggers": ("other",),
+    "log_every_n_steps": ("other",),
+    "profiler": (*_COMPUTE, "other"),
+    "torch": _COMPUTE,
+    "val_check_interval": ("validation",),
+    "check_val_every_n_epoch": ("validation",),
+    "limit_val_batches": ("validation",),
+    "checkpoint_every_n_train_steps": ("checkpoint",),
+    "checkpoint_every_n_epochs": ("checkpoint",),
+}
+
+
+class NotComparable(Exception):
+    """The message is one line for the user."""
+
+
+@dataclass(frozen=True)
+class TimeChange:
+    name: str
+    a_ms: float
+    b_ms: float
+    change_ms: float
+
+
+@dataclass(frozen=True)
+class SettingChange:
+    name: str
+    a: Setting
+    b: Setting
+    may_explain: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    a_step_ms: float
+    b_step_ms: float
+    change_pct: float
+    phases: tuple[TimeChange, ...]
+    between_steps: tuple[TimeChange, ...]
+    """Spread over the steps, and no part of the step time."""
+    settings: tuple[SettingChange, ...]
+    caveats: tuple[str, ...]
+
+
+def compare(a: Summary, b: Summary) -> Comparison:
+    a_ms, b_ms = _per_step(a, "A"), _per_step(b, "B")
+    a_step, b_step = (sum(times[phase] for phase in PHASES) for times in (a_ms, b_ms))
+    changes = {name: TimeChange(name, a_ms[name], b_ms[name], b_ms[name] - a_ms[name]) for name in a_ms}
+    ranked = sorted(changes.values(), key=lambda change: -abs(change.change_ms))
+    noticeable = max(0.1 * abs(ranked[0].change_ms), 0.02 * a_step)
+    moved = [change.name for change in ranked if abs(change.change_ms) >= noticeable]
+
+    def likelihood(setting: SettingChange) -> tuple[float, int]:
+        explained = sum(abs(changes[name].change_ms) for name in setting.may_explain)
+        return -explained, list(_EFFECTS).index(setting.name) if explained else 0
+
+    settings = [
+        SettingChange(name, *values, tuple(phase for phase in moved if phase in _EFFECTS.get(name, ())))
+        for name in {**a.settings, **b.settings}
+        if (values := (a.settings.get(name), b.settings.get(name)))[0] != values[1]
+    ]
+    caveats = [f"A is a {a.stage} run and B a {b.stage} run."] if a.stage != b.stage else []
+    caveats += [
+        f"{n}: {run.verdict}." for n, run in (("A", a), ("B", b)) if run.verdict.startswith("not enough")
+    ]
+    return Comparison(
+        a_step_ms=a_step,
+        b_step_ms=b_step,
+        change_pct=100 * (b_step / a_step - 1),
+        phases=tuple(change for change in ranked if change.name in PHASES),
+        between_steps=tuple(changes[name] for name in _BETWEEN_STEPS),
+        settings=tuple(sorted(settings, key=likelihood)),
+        caveats=tuple(caveats),
+    )
+
+
+def _per_step(run: Summary, name: str) -> dict[str, float]:
+    times = {line: 1000 * run.budget_s.get(line, 0.0) / max(run.steps, 1) for line in PHASES + _BETWEEN_STEPS}
+    if run.ranks:  # Without them, the budget is all that the file tells.
+        times.update({phase: run.rank_zero.phases_ms.get(phase, 0.0) for phase in PHASES})
+    if run.steps < 1 or sum(times[phase] for phase in PHASES) < 1e-6:
+        raise NotComparable(f"cannot compare: run {name} has no steady steps")
+    return times
+
+
+def render(result: Comparison) -> str:
+    ratio = result.b_step_ms / result.a_step_ms
+    factor = f", {max(ratio, 1 / ratio):.1f} times {'slower' if ratio > 1 else 'faster'}"
+    lines = [
+        f"Step: {millis(result.a_step_ms)} in A, {millis(result.b_step_ms)} in B "
+        f"({result.change_pct:+.0f}%{factor if abs(result.change_pct) >= 25 else ''})",
+        *result.caveats,
+        "",
+        f"{'per step':<14}{'A':>12}{'B':>12}{'change':>12}",
+        *_table(result.phases),
+    ]
+    if between := _table(result.between_steps):
+        lines += ["not in the step:", *between]
+    lines += [
+        "",
+        "Settings that differ, likeliest cause first:" if result.settings else "No setting differs.",
+    ]
+    for setting in result.settings:
+        hint = f" (may explain {', '.join(setting.may_explain)})" if setting.may_explain else ""
+        lines.append(f"  {setting.name}: {setting.a} -> {setting.b}{hint}")
+    return "\n".join(textwrap.fill(plain(line), WIDTH, subsequent_indent="    ") for line in lines)
+
+
+def _table(changes: tuple[TimeChange, ...]) -> list[str]:
+    return [
+        f"  {c.name:<12}{millis(c.a_ms):>12}{millis(c.b_ms):>12}"
+        f"{('+' if c.change_ms >= 0 else '') + millis(c.change_ms):>12}"
+        for c in changes
+        if c.a_ms or c.b_ms
+    ]

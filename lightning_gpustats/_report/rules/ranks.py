@@ -1,0 +1,71 @@
+"""Rules about several ranks.
+
+All ranks' steps take equally long, since they wait for each other. A slow rank shows as one that spends
+longer in some phase while the others spend that time in a phase where ranks meet.
+"""
+
+from statistics import median
+
+from lightning_gpustats._report.rules import pace
+from lightning_gpustats._report.summary import PHASES, Finding, Rank, Summary
+from lightning_gpustats._report.units import count, millis
+
+# Ranks never meet in these, so an excess there is the rank's own.
+_NEVER_WAITING = ("data", "transfer")
+# These may hold a collective (buffers, FSDP, sync_dist), so an excess there may be a wait for someone else.
+_MAYBE_WAITING = ("forward", "optimizer", "other")
+_WAITING = ("backward", "rank_wait")
+
+
+def doubt(run: Summary) -> str | None:
+    absent = set(run.missing_ranks) - {rank.rank for rank in run.ranks}
+    return f"{count(len(absent), 'rank')} sent no figures" if absent else None
+
+
+def straggler(run: Summary) -> Finding | None:
+    ranks = [rank for rank in run.ranks if rank.phases_ms]
+    if run.stage != "fit" or len(ranks) < 2:
+        return None
+
+    def lost_s(ms_per_step: float) -> float:
+        return ms_per_step * run.rank_zero.steady_steps / 1000
+
+    for phases in (_NEVER_WAITING, _MAYBE_WAITING):
+        slowest = max(ranks, key=lambda rank: _ms(rank, phases))
+        peers = [rank for rank in ranks if rank is not slowest]
+        excess = {p: _ms(slowest, (p,)) - median(_ms(peer, (p,)) for peer in peers) for p in PHASES}
+        late_ms = sum(excess[phase] for phase in phases)
+        peers_wait = -sum(excess[phase] for phase in _WAITING) >= late_ms / 2
+        if pace.is_large(run, lost_s(late_ms)) and (phases is _NEVER_WAITING or peers_wait):
+            phase = max(phases, key=lambda phase: excess[phase])
+            return _named(slowest, phase, excess[phase], lost_s(late_ms))
+    # Waiting that no one rank accounts for: between steps, or as ranks that differ in where their time goes.
+    gaps = {p: max(_ms(r, (p,)) for r in ranks) - min(_ms(r, (p,)) for r in ranks) for p in PHASES}
+    gaps["rank_wait"] = max(gaps["rank_wait"], median(_ms(rank, ("rank_wait",)) for rank in ranks))
+    phase = max(gaps, key=lambda phase: gaps[phase])
+    if not pace.is_large(run, lost_s(gaps[phase])):
+        return None
+    evidence = (
+        f"Ranks wait for each other for about {millis(gaps[phase])} of each {millis(run.rank_zero.step_ms)} "
+        f"step (seen in {phase}). All-reduce and other collectives hide which rank is the slow one."
+    )
+    advice = "Compare the ranks' phases_ms in gpustats.json, their batch sizes and clocks, and the network."
+    return Finding("straggler", evidence, advice, lost_s(gaps[phase]))
+
+
+def _ms(rank: Rank, phases: tuple[str, ...]) -> float:
+    return sum(rank.phases_ms.get(phase, 0.0) for phase in phases)
+
+
+def _named(rank: Rank, phase: str, excess_ms: float, lost_s: float) -> Finding:
+    evidence = (
+        f"Rank {rank.rank} on {rank.host} spends {millis(excess_ms)} more in {phase} than the others, "
+        f"in each {millis(rank.step_ms)} step, and they wait for it."
+    )
+    if phase in _NEVER_WAITING:
+        advice = f"Check the disk, free cores and shard of data of rank {rank.rank}."
+    elif phase == "other" and rank.other_s:
+        advice = f"Look at {max(rank.other_s, key=lambda name: rank.other_s[name])} on rank {rank.rank}."
+    else:
+        advice = f"Check the batch sizes of rank {rank.rank}, and its GPU's clocks and other users."
+    return Finding("straggler", evidence, advice, lost_s, rank.rank)

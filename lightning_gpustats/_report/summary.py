@@ -1,0 +1,170 @@
+"""The typed report of a run. gpustats.json is these records, field for field.
+
+Files of earlier releases must open, so a new field needs a default. None means "not known".
+"""
+
+from dataclasses import dataclass, field
+
+FORMAT = 1
+PHASES = ("data", "transfer", "forward", "backward", "optimizer", "rank_wait", "other")
+BUDGET = ("warmup", *PHASES[:-1], "validation", "checkpoint", "other")
+
+Setting = bool | int | float | str | None
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    evidence: str
+    advice: str
+    lost_s: float | None = None
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """This run, and those that led to the checkpoint that it resumed from."""
+
+    steps: int = 0
+    wall_s: float = 0.0
+    energy_j: float | None = None
+    runs: int = 1
+
+
+@dataclass(frozen=True)
+class Throttling:
+    readings: int
+    sm_clock_mhz: float
+    """The mean over those readings."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    uuid: str
+    board: str = ""
+    label: str = ""
+    name: str = ""
+    util_pct: float | None = None
+    """The mean of the readings whose last second held only steady steps."""
+    util_readings: int = 0
+    mem_last_mib: float | None = None
+    mem_peak_mib: float | None = None
+    mem_usable_mib: float | None = None
+    energy_j: float | None = None
+    energy_estimated: bool = False
+    temp_peak_c: float | None = None
+    clock_readings: int = 0
+    max_sm_clock_mhz: float | None = None
+    power_limit_w: float | None = None
+    default_power_limit_w: float | None = None
+    throttling: dict[str, Throttling] = field(default_factory=dict)
+    """By cause: "thermal" or "power"."""
+    ecc_uncorrected: float | None = None
+    lost: bool = False
+    process_mib: dict[str, float] = field(default_factory=dict)
+    """By PID, when the most processes held the card."""
+
+
+@dataclass(frozen=True)
+class Trend:
+    """Memory at evenly spaced steady steps."""
+
+    every_n_steps: int = 1
+    mib: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rank:
+    """What one process measured."""
+
+    rank: int
+    host: str = ""
+    pids: tuple[int, ...] = ()
+    """Its own, then its workers'."""
+    gpu: str | None = None
+    """The UUID of the card that it trains on."""
+    gpu_name: str | None = None
+    capability: str | None = None
+    steady_steps: int = 0
+    warmup_steps: int = 0
+    first_step_ms: float | None = None
+    phases_ms: dict[str, float] = field(default_factory=dict)
+    """The mean steady step."""
+    sections_ms: dict[str, float] = field(default_factory=dict)
+    samples_per_s: float | None = None
+    restart_s: float = 0.0
+    """The part of the budget's data time that went to starting the loaders at each epoch."""
+    other_s: dict[str, float] = field(default_factory=dict)
+    """The parts of the budget's other time that have a name: callbacks, loggers and the module's hooks."""
+    checkpoints: int = 0
+    allocator_mib: dict[str, float] = field(default_factory=dict)
+    """When the run ended."""
+    gpu_memory: Trend = Trend()
+    host_memory: Trend = Trend()
+    queries: int = 0
+    queries_skipped: int = 0
+    error: str | None = None
+    """The exception's type."""
+    out_of_memory: str | None = None
+    """ "gpu" or "host"."""
+    not_measured: tuple[str, ...] = ()
+
+    @property
+    def step_ms(self) -> float:
+        return sum(self.phases_ms.values())
+
+
+@dataclass(frozen=True)
+class Job:
+    kind: str
+    """ "ray_tune", "nni" or "slurm"."""
+    id: str
+    gpus_requested: float | None = None
+
+
+@dataclass(frozen=True)
+class Unsaved:
+    """The work since the last checkpoint, which a restart does again."""
+
+    steps: int
+    wall_s: float
+    never_saved: bool
+    """This run wrote no checkpoint."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    format: int
+    stage: str
+    status: str
+    steps: int
+    wall_s: float
+    budget_s: dict[str, float]
+    lineage: Lineage = Lineage()
+    findings: tuple[Finding, ...] = ()
+    verdict: str = ""
+    run_id: str = ""
+    started: str = ""
+    clock: str = "host"
+    """ "device", "host", "untrusted" (the host's, beside a device that runs behind it) or "off"."""
+    not_measured: tuple[str, ...] = ()
+    unsaved: Unsaved | None = None
+    jobs: tuple[Job, ...] = ()
+    """Innermost first: a tuner's trial may run inside a SLURM job."""
+    settings: dict[str, Setting] = field(default_factory=dict)
+    machine_gpus: tuple[str, ...] = ()
+    """The UUIDs of the GPUs that stood by while training ran on the CPU."""
+    gpus: tuple[Gpu, ...] = ()
+    ranks: tuple[Rank, ...] = ()
+    missing_ranks: tuple[int, ...] = ()
+    """Those whose readings or last figures never reached rank zero."""
+
+    @property
+    def rank_zero(self) -> Rank:
+        return self.ranks[0] if self.ranks else Rank(0)
+
+    @property
+    def energy_j(self) -> float | None:
+        """MIG slices share their board's counter, so each board counts once."""
+        by_board = {gpu.board or gpu.uuid: gpu.energy_j for gpu in self.gpus if gpu.energy_j is not None}
+        return sum(by_board.values()) if by_board else None

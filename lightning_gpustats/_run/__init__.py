@@ -1,0 +1,1 @@
+"""One live run and the resources that it owns."""

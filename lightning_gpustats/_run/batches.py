@@ -1,0 +1,84 @@
+"""How many samples a batch holds."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from torch import Tensor
+
+from lightning_gpustats._adapter import trainer as lightning
+
+UNKNOWN = math.nan
+_MAX_DEPTH, _MAX_PARTS = 4, 16
+
+
+def declared_size(loader: Any) -> int | None:
+    size = getattr(loader, "batch_size", None) or getattr(
+        getattr(loader, "batch_sampler", None), "batch_size", None
+    )
+    return size if isinstance(size, int) else None
+
+
+class SampleCounter:
+    def __init__(self, trainer: lightning.Trainer) -> None:
+        self._trainer = trainer
+        self._fetched = 0
+        self.look_at_loaders()
+
+    def look_at_loaders(self) -> None:
+        """Call it again when they may have been reloaded."""
+        self._declared = [declared_size(loader) for loader in lightning.loaders(self._trainer)] or [None]
+        self._combined = len(self._declared) > 1 and self._trainer.state.fn == "fit"
+        self._fetches_itself = lightning.step_fetches_itself(self._trainer)
+
+    def count(self, batch: object, loader_index: int) -> float:
+        """NaN where the batch does not tell."""
+        if self._fetches_itself:  # We see only the last batch that the step took.
+            before, self._fetched = self._fetched, lightning.batches_fetched(self._trainer)
+            if self._fetched not in (1, before + 1):
+                return UNKNOWN
+        if not self._combined:
+            return _size(batch, self._declared[loader_index])
+        parts = list(_parts(batch))
+        if len(parts) != len(self._declared):
+            return UNKNOWN
+        return sum(
+            _size(part, size) for part, size in zip(parts, self._declared, strict=True) if part is not None
+        )
+
+
+def _size(batch: object, declared: int | None) -> float:
+    """The loader's batch_size if the batch shows it anywhere; else the one size that all its parts share."""
+    first = batch[0] if type(batch) in (list, tuple) and batch else batch  # type: ignore[index]
+    if type(first) is Tensor and first.ndim and len(first) == declared:
+        return len(first)
+    sizes = set(_sizes(batch, 0))
+    if declared and declared in sizes:
+        return declared
+    if len(sizes) == 1 and (declared is None or min(sizes) < declared):
+        return sizes.pop()
+    return UNKNOWN
+
+
+def _sizes(item: Any, depth: int) -> Iterator[int]:
+    if isinstance(graphs := getattr(item, "num_graphs", None), int):  # torch_geometric's rows are nodes.
+        yield graphs
+    elif isinstance(shape := getattr(item, "shape", None), tuple):
+        yield from shape[:1]
+    elif depth < _MAX_DEPTH:
+        # The outermost list holds fields. One inside it may hold an entry for each sample, as in detection.
+        if isinstance(item, list | tuple) and item and (depth or isinstance(item[0], str)):
+            yield len(item)
+        for part in islice(_parts(item), _MAX_PARTS):
+            yield from _sizes(part, depth + 1)
+
+
+def _parts(item: Any) -> Iterator[Any]:
+    if isinstance(item, Mapping):
+        yield from item.values()
+    elif isinstance(item, list | tuple):
+        yield from item
+    elif dataclasses.is_dataclass(item):
+        yield from (getattr(item, field.name, None) for field in dataclasses.fields(item))

@@ -1,0 +1,126 @@
+"""Times one run's steps, and turns the times into logged keys."""
+
+import torch
+
+from lightning_gpustats import _time
+from lightning_gpustats._adapter import trainer as lightning
+from lightning_gpustats._adapter.boundaries import Boundaries
+from lightning_gpustats._adapter.shadows import Action
+from lightning_gpustats._notices import Notices
+from lightning_gpustats._options import Options
+from lightning_gpustats._run.batches import SampleCounter
+from lightning_gpustats._timing.clock import StepClock
+from lightning_gpustats._timing.ledger import Interval, Ledger
+from lightning_gpustats._timing.sections import SectionRecorder
+from lightning_gpustats._timing.timeline import CudaTimeline, HostTimeline
+
+# The first step picks kernels and fills the allocator; the next two rebuild DDP's buckets and record graphs.
+WARMUP_STEPS = 3
+# Utilization covers up to a second, and drivers refresh it twice a second.
+CALM_S = 1.5
+
+_BATCH_KEYS = {
+    "intra_step_time": ("time/intra_step_ms", "batch_time/intra_step (ms)"),
+    "inter_step_time": ("time/inter_step_ms", "batch_time/inter_step (ms)"),
+}
+
+
+def clock_kind(options: Options, device: torch.device) -> str:
+    if not options.times_phases:
+        return "off"
+    return {"cuda": "device", "cpu": "host"}.get(device.type, "untrusted")
+
+
+class Steps:
+    def __init__(
+        self,
+        trainer: lightning.Trainer,
+        options: Options,
+        ledger: Ledger,
+        sections: SectionRecorder,
+        notices: Notices,
+        *,
+        on_saved: Action,
+        on_hooks_done: Action,
+    ) -> None:
+        device = trainer.strategy.root_device
+        self.count = 0
+        self.steady = False
+        """Whether the last step was past warm-up."""
+        self.clock = StepClock(CudaTimeline(device) if device.type == "cuda" else HostTimeline(), ledger)
+        self._options = options
+        self._several_ranks = trainer.world_size > 1
+        self._sections = sections
+        self._notices = notices
+        self._samples = SampleCounter(trainer)
+        self._graphs = lightning.compiled_graphs()
+        self._calm_at = 0.0
+        self._boundaries = Boundaries(
+            trainer,
+            self.clock,
+            notices,
+            phases=options.times_phases,
+            batch_starts=options.times_batches,
+            on_saved=on_saved,
+            on_hooks_done=on_hooks_done,
+        )
+
+    def start(self) -> None:
+        self._sections.clock = self.clock
+        self._boundaries.install()
+
+    @property
+    def calm(self) -> bool:
+        """Whether the driver's last second held only steady steps."""
+        return self.steady and _time.now() >= self._calm_at
+
+    def end_batch(self, batch: object, loader_index: int, *, ends_step: bool) -> None:
+        if ends_step:
+            self.count += 1
+            graphs, self._graphs = self._graphs, lightning.compiled_graphs()
+            self.steady = self.count > WARMUP_STEPS and graphs == self._graphs
+        if self._boundaries.interrupted or not self.steady:
+            self._boundaries.interrupted = False
+            self._calm_at = _time.now() + CALM_S
+            self._samples.look_at_loaders()
+        samples = self._samples.count(batch, loader_index)
+        self.clock.end_batch(
+            samples, self._sections.take_host_seconds(), ends_step=ends_step, steady=self.steady
+        )
+
+    def keys(self, interval: Interval) -> dict[str, float]:
+        groups, steady = self._options.groups, interval.steady
+        values = {}
+        if steady.steps:
+            values = {f"section/{name}_ms": ms for name, ms in steady.sections_ms().items()}
+        if steady.steps and "step_breakdown" in groups:
+            phases = steady.phases_ms()
+            values["time/step_ms"] = sum(phases.values())
+            values.update(
+                (f"time/{phase}_ms", ms)
+                for phase, ms in phases.items()
+                if phase != "rank_wait" or self._several_ranks
+            )
+            if steady.samples_per_s:
+                values["time/samples_per_s"] = steady.samples_per_s
+        # The removed callback gave these from the first step on, so warm-up stands in until there is better.
+        tally = steady if steady.steps else interval.warmup
+        for switch, seconds in zip(_BATCH_KEYS, (tally.intra_s, tally.total_s - tally.intra_s), strict=True):
+            if switch in groups and tally.intra_s:
+                values[_BATCH_KEYS[switch][self._options.legacy_names]] = (
+                    1000 * max(seconds, 0.0) / tally.steps
+                )
+        if self.clock.lost_marks:
+            text = "steps that could not be marked (graph capture, or too many marks) are left out."
+            self._notices.say("marks", text, gap="some steps' phases")
+        return values
+
+    def remove_from_trainer(self) -> None:
+        self._boundaries.remove()
+
+    def close(self, wait_s: float) -> None:
+        """Mark the end, and give the device `wait_s` to get there."""
+        self.clock.end_batch(0, None, ends_step=False, steady=self.steady)
+        deadline = _time.Deadline(wait_s)
+        while not self.clock.read_marks() and deadline.left_s:
+            deadline.pause()
