@@ -31,8 +31,15 @@ class Shadow:
                 delattr(self._owner, self._name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the Trainer gets the bare method, and so needs neither the run nor this package."""
-        return functools.partial, (self._original,)
+        """A copy of the Trainer gets the bare method, and nothing of the run."""
+        if self._was_own or getattr(self._original, "__name__", None) == self._name:
+            return functools.partial, (self._original,)
+        # Methods are pickled by name, and one of Lightning's decorators loses it.
+        return functools.partial, (_call_class_method, self._owner, self._name)
+
+
+def _call_class_method(owner: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(type(owner), name)(owner, *args, **kwargs)
 
 
 class Around(Shadow):

@@ -42,7 +42,7 @@ def loaders(trainer: Trainer) -> list[Any]:
     combined = getattr(trainer._active_loop, "_combined_loader", None)
     if combined is None and trainer.state.fn == "fit":
         combined = trainer.fit_loop._combined_loader
-    return list(combined.flattened) if combined else []
+    return [] if combined is None else list(combined.flattened)
 
 
 def step_fetches_itself(trainer: Trainer) -> bool:

@@ -128,7 +128,7 @@ def render(checkup: Checkup) -> str:
     rows = []
     if driver:
         instead = f" (NVML: {checkup.driver_error})" if checkup.driver_error else ""
-        query = f"; one query takes {millis(checkup.query_ms)}" if checkup.query_ms else ""
+        query = f"; one query takes {millis(checkup.query_ms)}" if checkup.query_ms is not None else ""
         rows.append(("Backend", f"{driver.backend} at {driver.location}{instead}{query}"))
         rows.append(
             (

@@ -54,9 +54,7 @@ class Figures:
         error: BaseException | None = None,
     ) -> Summary:
         """Until the run has `ended`, it covers the time that the device has got through."""
-        so_far_s = self.wall_s
-        begun = self.ledger.first_step_s is not None
-        budget = self.ledger.budget(so_far_s if ended or not begun else None)
+        budget = self.ledger.budget()
         wall_s = sum(budget.values())
         driver = gpus.driver
         return Summary(
@@ -70,7 +68,7 @@ class Figures:
             run_id=self.run_id,
             started=self._started,
             clock=self._clock,
-            unsaved=self.progress.unsaved(steps, so_far_s) if self._stage == "fit" else None,
+            unsaved=self.progress.unsaved(steps, wall_s) if self._stage == "fit" else None,
             jobs=self._jobs,
             settings={
                 **self.settings,

@@ -192,8 +192,9 @@ class Gpus:
         window = self._awaited if answer.latency_s <= LATE_S else None
         for uuid, sample in reading.samples.items():
             history = self._histories[uuid]
+            newly_lacking = sample.lacking - history.lacking
             values = history.add(sample, answer.at, answer.latency_s)
-            self._tell_of(history, sample)
+            self._tell_of(history, sample, newly_lacking)
             if window:
                 window.cards[uuid] = values
                 if window.steady:
@@ -222,14 +223,14 @@ class Gpus:
                 text = f"the name of gpu{self.numbers[card.uuid]} ({card.uuid}) is not UTF-8."
                 self._notices.say((card.uuid, "name"), text)
 
-    def _tell_of(self, history: CardHistory, sample: Sample) -> None:
+    def _tell_of(self, history: CardHistory, sample: Sample, newly_lacking: set[str]) -> None:
         uuid = history.card.uuid
         for cause in dict.fromkeys(sample.faults.values()):
             keys = ", ".join(key for key, why in sample.faults.items() if why == cause)
             what = f"{keys} of " if sample.values else ""
             text = f"cannot read {what}{self._name(uuid)}: {cause}. The charts have a gap until that ends."
             self._notices.say((uuid, cause), text, gap=f"some of gpu{self.numbers[uuid]} ({cause})")
-        if lacking := ", ".join(sorted(sample.lacking & self._charted)):
+        if lacking := ", ".join(sorted(newly_lacking & self._charted)):
             text = f"{self._name(uuid)} does not report {lacking}."
             self._notices.say((history.card.name, lacking), text, gap=lacking, every_rank=False)
         if history.counter_was_reset:

@@ -232,8 +232,8 @@ class Run:
             return max(0.0, end.left_s - (FILE_END_S - until_s))
 
         with self._resources:
-            if self._steps:
-                self._steps.close(wait_s(DEVICE_END_S))
+            all_marks_read = self._steps is None or self._steps.close(wait_s(DEVICE_END_S))
+            self._figures.ledger.settle(self._figures.wall_s, all_marks_read=all_marks_read)
             with self.notices.containing("reading torch's allocator"):
                 self._figures.allocator_mib = self._allocator_mib()
             self._send(self._gpus.close(wait_s(DRIVER_END_S)))

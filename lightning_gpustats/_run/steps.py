@@ -118,9 +118,10 @@ class Steps:
     def remove_from_trainer(self) -> None:
         self._boundaries.remove()
 
-    def close(self, wait_s: float) -> None:
-        """Mark the end, and give the device `wait_s` to get there."""
+    def close(self, wait_s: float) -> bool:
+        """Mark the end, give the device `wait_s` to get there, and tell whether it did."""
         self.clock.end_batch(0, None, ends_step=False, steady=self.steady)
         deadline = _time.Deadline(wait_s)
         while not self.clock.read_marks() and deadline.left_s:
             deadline.pause()
+        return self.clock.is_up_to_date

@@ -136,6 +136,11 @@ class StepClock:
                 self._book(batch)
         return True
 
+    @property
+    def is_up_to_date(self) -> bool:
+        """After `end_batch`: whether the books hold all the time so far."""
+        return self._whole and not self._waiting
+
     def _book(self, batch: _Batch) -> None:
         labels, stamps, started_at, sections, host_sections, samples, ends_step, steady, whole = batch
         step = self._ledger.step

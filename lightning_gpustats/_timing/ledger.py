@@ -109,16 +109,14 @@ class Ledger:
             seconds[WARMUP if no_step_yet else label] += span
         return seconds
 
-    def budget(self, wall_s: float | None = None) -> dict[str, float]:
-        """The booked time by line. Given the host's `wall_s`, it is made to add up to that."""
-        lines = _by_line(self.labels(), BUDGET)
-        booked_s = sum(lines.values())
-        if wall_s is None:
-            return lines
-        if booked_s > wall_s:  # The GPU's clock and the host's drift apart a little.
-            return {line: seconds * wall_s / booked_s for line, seconds in lines.items()}
-        lines[WARMUP if self.first_step_s is None else OTHER] += wall_s - booked_s
-        return lines
+    def budget(self) -> dict[str, float]:
+        return _by_line(self.labels(), BUDGET)
+
+    def settle(self, wall_s: float, *, all_marks_read: bool) -> None:
+        """At the end, book what the host's clock saw and the marks did not."""
+        # With all marks read, that is the device's backlog before the first one, and the clocks' drift.
+        label = WARMUP if all_marks_read or self.first_step_s is None else OTHER
+        self._outside[label] += max(0.0, wall_s - sum(self.labels().values()))
 
 
 def _by_line(labels: Mapping[str, float], lines: tuple[str, ...]) -> dict[str, float]:

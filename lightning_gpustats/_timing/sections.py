@@ -140,7 +140,7 @@ class SectionRecorder:
                 self._notices.say("section names", text, gap=f"sections past the first {MAX_NAMES}")
                 return None
             key = _safe(name)
-            if key != name and (key in self._keys.values() or not key.strip("_/")):
+            if key in self._keys.values() or not key.strip("_/"):
                 key = f"{key}_{zlib.crc32(name.encode(errors='replace')):08x}"
             return self._keys.setdefault(name, key)
 
@@ -159,7 +159,9 @@ class SectionRecorder:
 def _safe(name: str) -> str:
     """A key that TensorBoard, CSV, MLflow and W&B all take unchanged."""
     plain = "".join(c for c in unicodedata.normalize("NFKD", name[:100]) if not unicodedata.combining(c))
-    return "/".join(re.sub(r"[^\w-]+", "_", part, flags=re.ASCII) for part in plain.split("/") if part)[:100]
+    return "/".join(re.sub(r"[^\w-]+", "_", part, flags=re.ASCII) for part in plain.split("/") if part)[
+        :100
+    ].rstrip("/")
 
 
 _recorders: list[SectionRecorder] = []

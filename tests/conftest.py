@@ -1,0 +1,160 @@
+import ctypes
+import logging
+import os
+import threading
+import time
+
+from tests.real_environment import REAL_ENVIRONMENT  # noqa: F401  (It is taken before the lines below.)
+
+# No test in this process may meet a real GPU or the network. The `gpu` tests run in child processes.
+os.environ.update(
+    CUDA_VISIBLE_DEVICES="",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_ALLOW_FILE_STORE="true",
+    JSONARGPARSE_DEPRECATION_WARNINGS="off",
+    OMP_NUM_THREADS="1",
+    GLOO_SOCKET_IFNAME="lo",
+)
+
+import pynvml
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from lightning_gpustats import _time
+from lightning_gpustats._gpu import locate
+from lightning_gpustats._gpu.sampler import Sampler
+from tests import helpers
+from tests.sim import driver as sim
+from tests.sim.cuda import FakeCuda
+
+torch.cuda.is_available()  # CUDA reads its mask once.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def bare_machine(monkeypatch, tmp_path):
+    """No driver, no job and an empty current folder. A test must leave no thread of ours behind."""
+    environment = dict(os.environ)
+    for name in environment:
+        if name.startswith(("SLURM_", "NNI_", "LIGHTNING_GPUSTATS", "CUDA_VISIBLE_DEVICES")):
+            del os.environ[name]
+    folders = os.environ["PATH"].split(os.pathsep)
+    os.environ["PATH"] = os.pathsep.join(f for f in folders if not os.path.exists(f"{f}/nvidia-smi"))
+    monkeypatch.setattr(locate, "WSL_FOLDER", tmp_path / "wsl")
+    use_library(monkeypatch, tmp_path / "absent.so")
+    monkeypatch.chdir(tmp_path)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
+    helpers.wait_until(lambda: not [t for t in threading.enumerate() if t.name.startswith("gpustats")])
+
+
+def use_library(monkeypatch, path):
+    """pynvml keeps the first library that it loads, so each test makes it forget."""
+    monkeypatch.setattr(pynvml, "CDLL", lambda name: ctypes.CDLL(str(path)))
+    monkeypatch.setattr(pynvml, "nvmlLib", None)
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    sim.build(folder)
+    return folder
+
+
+@pytest.fixture
+def driver(built, bare_machine, monkeypatch):
+    """Four simulated H100s behind NVML."""
+    os.environ["SIM_NVML_STATE"] = str(built / "state")
+    state = sim.Driver(built / "state")
+    state.reset()
+    use_library(monkeypatch, built / "lib" / "libnvidia-ml.so.1")
+    state.references = ctypes.CDLL(str(built / "lib" / "libnvidia-ml.so.1")).simReferences
+    yield state
+    state.set(hang=0)
+    helpers.wait_until(lambda: state.references() == 0)
+    assert state.get("shutdowns_in_flight") == 0
+
+
+@pytest.fixture
+def old_driver(driver, built, monkeypatch):
+    use_library(monkeypatch, built / "old" / "libnvidia-ml.so.1")
+    driver.set(driver=470, cuda=11040)
+    return driver
+
+
+@pytest.fixture
+def smi(driver, built):
+    """The stand-in nvidia-smi, on PATH."""
+    os.environ["PATH"] = f"{built / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    return built / "bin" / "nvidia-smi"
+
+
+@pytest.fixture(params=["nvml", "nvidia-smi"])
+def backend(request, smi):
+    return request.param
+
+
+class VirtualClock:
+    """Moves only when a test says so. A query takes no time, unless the driver has been made to hang."""
+
+    def __init__(self):
+        self.time = 1000.0
+
+    def now(self):
+        return self.time
+
+    def sleep(self, seconds):
+        self.time += seconds
+
+
+@pytest.fixture
+def clock(request, monkeypatch):
+    virtual = VirtualClock()
+    state = request.getfixturevalue("driver") if "driver" in request.fixturenames else None
+    ask = Sampler.ask
+
+    def ask_and_await(sampler):
+        if state and sampler.asked_at is None:
+            state.set(virtual_now=virtual.time)
+        asked = ask(sampler)
+        while not (state and state.get("hang")) and sampler._answers.empty():
+            time.sleep(0.0005)
+        return asked
+
+    monkeypatch.setattr(_time, "now", virtual.now)
+    monkeypatch.setattr(Sampler, "ask", ask_and_await)
+    monkeypatch.setattr(helpers.Rig, "clock", virtual)
+    return virtual
+
+
+@pytest.fixture
+def cuda(clock, monkeypatch):
+    gpu = FakeCuda(clock=clock).install(monkeypatch.setattr)
+    monkeypatch.setattr(helpers.Rig, "gpu", gpu)
+    yield gpu
+    assert gpu.forbidden_calls == []
+
+
+@pytest.fixture
+def gpu(driver, cuda):
+    """A machine whose driver and CUDA both work."""
+    return cuda
+
+
+@pytest.fixture(autouse=True)
+def said(request):
+    """The monitor's warnings. One that tells of an error of ours fails a test that planted none."""
+    lines = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("lightning_gpustats").addHandler(handler)
+    yield lines
+    logging.getLogger("lightning_gpustats").removeHandler(handler)
+    if not request.node.get_closest_marker("contained_error"):
+        assert not [line for line in lines if "failed, and training goes on" in line]

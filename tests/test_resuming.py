@@ -1,0 +1,170 @@
+"""Lineage through checkpoints, jobs, and LIGHTNING_GPUSTATS."""
+
+import io
+import json
+import os
+import pickletools
+import zipfile
+
+import lightning.pytorch as pl
+import pytest
+import pytorch_lightning
+import torch
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+
+from lightning_gpustats import GPUStatsMonitor
+from lightning_gpustats._report import files
+from tests.helpers import ROOT, Fit, Model, Planted, loader, read_csv, trainer_with
+
+
+def first_run():
+    """Saves at step 20 and goes on to 30, at 100 ms and 400 W."""
+    saver = ModelCheckpoint("saved", every_n_train_steps=20)
+    Fit(None, loader(10), saver, max_epochs=3)
+    return saver.best_model_path
+
+
+def test_a_resumed_run_counts_neither_the_pause_nor_a_step_twice(gpu, clock):
+    path = first_run()
+    clock.sleep(3600)
+    second = Fit(None, loader(10), ckpt=path, max_epochs=5)
+    second.trainer.test(second.model, loader(3))
+    second.trainer.save_checkpoint("second.ckpt")
+    third = Fit(None, loader(10), ckpt="second.ckpt", max_epochs=6)
+    for run, runs in ((second, 2), (third, 3)):
+        whole = run.summary.lineage
+        assert (whole.runs, whole.steps) == (runs, run.trainer.global_step if runs == 3 else 50)
+        assert whole.wall_s == pytest.approx(whole.steps / 10, abs=0.11)
+        assert whole.energy_j == pytest.approx(400 * whole.wall_s, abs=400 * 0.6)  # As of the last reading.
+    assert (second.summary.steps, second.summary.wall_s) == (30, pytest.approx(3))
+
+
+def test_a_clone_inherits_the_lineage_and_none_of_the_readings(gpu, driver):
+    path = first_run()
+    monitor = GPUStatsMonitor()
+    Fit(Model(forward=500), loader(60), monitor=monitor)  # The trial's own past, which the clone replaces.
+    driver.set_card(0, mem_used=500)
+    clone = Fit(Model(forward=10), loader(10), ckpt=path, max_epochs=3, monitor=monitor).summary
+    assert (clone.lineage.steps, clone.gpus[0].mem_peak_mib) == (30, 500)
+    assert clone.ranks[0].step_ms == pytest.approx(10)
+
+
+def test_a_callback_ahead_of_ours_saves_the_step_that_it_sees(clock):
+    def save(trainer, *_):
+        if trainer.global_step == 7:
+            trainer.save_checkpoint("early.ckpt")
+            raise SystemExit(0)
+
+    monitor = GPUStatsMonitor()
+    with pytest.raises(SystemExit):
+        trainer_with(LambdaCallback(on_train_batch_end=save), monitor).fit(Model(), loader())
+    assert torch.load("early.ckpt", weights_only=True)["callbacks"]["GPUStatsMonitor"]["steps"] == 7
+    assert (monitor.summary.steps, monitor.summary.unsaved.steps) == (7, 0)
+
+
+def test_the_state_is_plain(gpu):
+    path = first_run()
+    state = torch.load(path, weights_only=True)["callbacks"]["GPUStatsMonitor"]
+    assert json.loads(json.dumps(state)) == state
+    with zipfile.ZipFile(path) as archive:
+        (pickled,) = (archive.read(name) for name in archive.namelist() if name.endswith("data.pkl"))
+    pickletools.dis(pickled, listing := io.StringIO())
+    assert "lightning_gpustats" not in listing.getvalue()
+
+
+def resume_with(state):
+    checkpoint = torch.load(first_run(), weights_only=True)
+    checkpoint["callbacks"]["GPUStatsMonitor"] = state
+    if state is None:
+        del checkpoint["callbacks"]["GPUStatsMonitor"]
+    torch.save(checkpoint, "changed.ckpt")
+    return Fit(None, loader(10), ckpt="changed.ckpt", max_epochs=3).summary.lineage
+
+
+def test_stored_state_of_format_1_opens_whole(gpu, said):
+    whole = resume_with(json.loads((ROOT / "tests/stored/checkpoint-state-format-1.json").read_text()))
+    assert (whole.steps, whole.runs, said) == (810, 3, [])
+    assert (whole.wall_s, whole.energy_j) == pytest.approx((122.5, 48400), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("state", "words"),
+    [
+        (None, "no totals"),
+        ("rubbish", "damaged"),
+        ({"format": 1}, "damaged"),
+        ({"format": 1, "steps": "20", "wall_s": 2.0}, "damaged"),
+        ({"format": 1, "steps": -20, "wall_s": 2.0}, "damaged"),
+        ({"format": 1, "steps": 20, "wall_s": float("nan")}, "damaged"),
+        ({"format": 2, "steps": 20, "wall_s": 2.0}, "later format"),
+    ],
+)
+def test_state_that_cannot_be_used_gets_a_warning_and_a_fresh_start(gpu, said, state, words):
+    assert resume_with(state).steps == 10
+    (line,) = said
+    assert words in line
+
+
+@pytest.mark.parametrize(
+    ("environment", "jobs"),
+    [
+        ({}, []),
+        ({"SLURM_JOB_ID": "9", "SLURM_GPUS_ON_NODE": "4"}, [("slurm", "9", 4)]),
+        ({"SLURM_JOB_ID": "9", "SLURM_GPUS": "a100:2,h100:1"}, [("slurm", "9", 3)]),
+        (
+            {"NNI_EXP_ID": "e", "NNI_TRIAL_JOB_ID": "t", "SLURM_JOB_ID": "9"},
+            [("nni", "e/t", None), ("slurm", "9", None)],
+        ),
+    ],
+)
+def test_the_job_is_recorded(gpu, environment, jobs):
+    os.environ.update(environment)
+    assert [tuple(job.values()) for job in Fit().saved["jobs"]] == jobs
+
+
+@pytest.mark.parametrize("namespace", [pl, pytorch_lightning])
+def test_the_environment_variable_adds_the_monitor(gpu, namespace):
+    class Plain(Planted, namespace.LightningModule):
+        pass
+
+    assert trainer_with(namespace=namespace).callbacks == []
+    os.environ["LIGHTNING_GPUSTATS"] = "1"
+    trainer = trainer_with(namespace=namespace)
+    trainer.fit(Plain(), loader())
+    assert read_csv(trainer.logger.log_dir)["gpu0/util_pct"] == dict.fromkeys([4, 9, 14, 19], 80)
+    trainer.save_checkpoint("first.ckpt")
+    resumed = trainer_with(namespace=namespace, max_epochs=2)
+    resumed.fit(Plain(), loader(), ckpt_path="first.ckpt")
+    assert files.read(resumed.logger.log_dir).lineage.steps == 40
+
+
+@pytest.mark.parametrize("through", ["the Trainer", "configure_callbacks"])
+def test_it_never_doubles_the_users_monitor(gpu, said, through):
+    os.environ["LIGHTNING_GPUSTATS"] = "1"
+    own, model = GPUStatsMonitor(temperature=True), Model()
+    callbacks = [own] if through == "the Trainer" else [LambdaCallback()]
+    if through == "configure_callbacks":
+        model.configure_callbacks = lambda: [own]
+    for _ in range(2):  # Lightning adds to the list that it is given.
+        trainer = pl.Trainer(
+            "cuda",
+            devices=1,
+            callbacks=callbacks,
+            max_steps=5,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+    trainer.fit(model, loader())
+    assert [callback for callback in trainer.callbacks if isinstance(callback, GPUStatsMonitor)] == [own]
+    assert own.summary.steps == 5
+    assert len(said) == 1  # That there is no logger.
+
+
+@pytest.mark.contained_error
+def test_it_never_makes_the_trainer_fail(monkeypatch, said):
+    os.environ["LIGHTNING_GPUSTATS"] = "1"
+    monkeypatch.delattr("lightning_gpustats._callback.AutomaticGPUStatsMonitor")
+    assert trainer_with().callbacks == []
+    assert len(said) == 1
