@@ -43,6 +43,8 @@ class GPUStatsMonitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  
         strict: Raise MisconfigurationException at the start where there is no GPU, driver or logger.
     """
 
+    state_key = _STATE_KEY
+
     def __init__(
         self,
         memory_utilization: bool = True,
@@ -97,10 +99,6 @@ class GPUStatsMonitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  
         if returned := self._mailbox.receive():
             self._remember(returned)
         return self._last
-
-    @property
-    def state_key(self) -> str:
-        return _STATE_KEY
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_run": None}
@@ -214,7 +212,11 @@ class GpuUsageLogger(GPUStatsMonitor):
 class AutomaticGPUStatsMonitor(GPUStatsMonitor):
     """What LIGHTNING_GPUSTATS=1 adds. It gives way to a monitor of the user's."""
 
-    @property
-    def state_key(self) -> str:
+    def __init__(self) -> None:
+        super().__init__()
         # Trainer() may refuse two callbacks with one key, and it builds its list before we can give way.
-        return _STATE_KEY if self._run else f"{_STATE_KEY}[{id(self)}]"
+        self.state_key = f"{_STATE_KEY}[{id(self)}]"
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self.state_key = _STATE_KEY
+        super().setup(trainer, pl_module, stage)

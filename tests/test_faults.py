@@ -256,7 +256,7 @@ def test_a_full_or_read_only_folder(gpu, said, monkeypatch, tmp_path, capsys, co
         (CardHistory, "add"),
         (Host, "values"),
         (StepClock, "enter"),
-        (StepClock, "end_batch"),
+        (StepClock, "end_stretch"),
     ],
     ids=lambda where: f"{where[0].__name__}.{where[1]}",
 )

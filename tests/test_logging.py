@@ -97,6 +97,21 @@ def test_tensorboard_csv_and_mlflow_get_the_same_values_from_the_training_thread
     assert threads == [threading.current_thread()] * (4 + 4)  # One write of ours beside each of Lightning's.
 
 
+@pytest.mark.parametrize("changed_by", ["subclass", "instance"])
+def test_a_tensorboard_logger_with_its_own_log_metrics_sees_our_values(gpu, changed_by):
+    seen = set()
+
+    class Own(TensorBoardLogger):
+        def log_metrics(self, metrics, step=None):
+            seen.update(metrics)
+
+    logger = Own("tb") if changed_by == "subclass" else TensorBoardLogger("tb")
+    if changed_by == "instance":
+        logger.log_metrics = lambda metrics, step=None: seen.update(metrics)
+    Fit(logger=logger)
+    assert "gpu0/util_pct" in seen
+
+
 @pytest.mark.parametrize("stage", ["validate", "test", "predict"])
 def test_other_stages_are_monitored_under_their_own_prefix(gpu, stage):
     monitor = GPUStatsMonitor(**TIMED)

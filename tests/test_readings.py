@@ -74,8 +74,15 @@ def test_one_pass_for_each_interval_with_each_call_made_once(gpu, driver):
     passes = 4 + 2  # The log points, the baseline at the start, and the last energy reading.
     calls = driver.calls(0)
     assert calls.pop("fan") == calls.pop("gpm_support") == 1
-    assert calls.pop("gpm_sample") == passes - 1  # The last pass follows the fourth point too closely.
+    assert calls.pop("gpm_sample") == passes - 1  # The last comes within 1 s.
     assert set(calls.values()) == {passes}
+
+
+def test_what_only_the_rules_need_is_read_once_a_second_in_a_fast_loop(gpu, driver):
+    run = Fit(Model(forward=10), loader(500), monitor={"temperature": True})
+    assert len(run.series["gpu0/temp_c"]) == 100
+    calls = driver.calls(0)
+    assert (calls["utilization"], calls["sm_clock"], calls["processes"]) == (102, 16 + 4, 16 + 4)
 
 
 def test_without_a_report_only_the_charted_is_read(gpu, driver):

@@ -248,7 +248,9 @@ def test_compare_as_a_gate(capsys, fast_and_slow):
 
 
 LABELS = ["data", "data/restart", "forward", "backward", "other/Some", "validation", "checkpoint", "warmup"]
-moves = st.tuples(st.sampled_from(["enter", "leave", "batch", "step", "cut"]), st.sampled_from(LABELS))
+moves = st.tuples(
+    st.sampled_from(["enter", "leave", "batch", "step", "sample", "cut"]), st.sampled_from(LABELS)
+)
 
 
 @given(st.lists(st.tuples(moves, st.floats(0, 100)), max_size=60))
@@ -260,11 +262,12 @@ def test_whatever_happens_the_budget_adds_up(clock, script):
         {
             "enter": lambda label=label: steps.enter(label, label),
             "leave": lambda label=label: steps.leave(label),
-            "batch": lambda: steps.end_batch(1, None, ends_step=False, steady=True),
-            "step": lambda x=x: steps.end_batch(1, None, ends_step=True, steady=x % 3 > 0),
+            "batch": lambda: steps.end_stretch(1, None, steps=0, steady=True),
+            "step": lambda x=x: steps.end_stretch(1, None, steps=1, steady=x % 3 > 0),
+            "sample": lambda: setattr(steps, "in_full", not steps.in_full),
             "cut": lambda x=x: steps.cut(x),
         }[move]()
-    steps.end_batch(0, None, ends_step=False, steady=True)
+    steps.end_stretch(0, None, steps=0, steady=True)
     steps.read_marks()
     assert sum(ledger.budget().values()) == pytest.approx(clock.time - began, abs=1e-6)
     assert min(ledger.budget().values()) >= 0

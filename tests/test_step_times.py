@@ -2,13 +2,14 @@
 
 import copy
 import pickle
+import random
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder, ModelCheckpoint, TQDMProgressBar
-from lightning.pytorch.plugins.precision import MixedPrecision
+from lightning.pytorch.plugins.precision import MixedPrecision, Precision
 from lightning.pytorch.profilers import SimpleProfiler
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
@@ -127,6 +128,40 @@ def test_a_progress_bar_that_waits_for_the_gpu_costs_nothing(gpu, pinned):
     run = Fit(Model(**COMPUTE, pinned=pinned), loader(20, 8), Waiting(), enable_progress_bar=True)
     assert_phases(run, data=8, **COMPUTE)
     assert run.summary.ranks[0].other_s["Waiting"] == pytest.approx(0)
+
+
+TINY = {"forward": 0.2, "backward": 0.4, "optimizer": 0.1, "transfer": 0.05}
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_very_short_steps_are_marked_in_part_and_come_back_the_same(gpu, monkeypatch, accumulate):
+    records = []
+    record = torch.cuda.Event.record
+    monkeypatch.setattr(torch.cuda.Event, "record", lambda *args: records.append(record(*args)))
+    rare = LambdaCallback(on_train_epoch_end=lambda *_: device_work(30))
+    data = loader(100 * accumulate, lambda batch: 5.7 * (batch % 50 == 25))
+    options = {"log_every_n_steps": 50, "max_epochs": 5, "accumulate_grad_batches": accumulate}
+    state = random.getstate()
+    run = Fit(Model(**TINY), data, rare, **options)
+    assert random.getstate() == state
+    rank = run.summary.ranks[0]
+    for phase, ms in TINY.items():
+        assert rank.phases_ms[phase] == pytest.approx(ms * (1 if phase == "optimizer" else accumulate))
+    assert rank.steady_steps == 497
+    assert run.summary.budget_s["data"] == pytest.approx(10 * accumulate * 0.005, rel=0.03)
+    assert rank.other_s["LambdaCallback"] == pytest.approx(5 * 0.03)
+    assert len(records) < 0.7 * 11 * 500 * accumulate
+
+
+def test_a_stall_in_an_unmarked_step_is_not_spread_over_the_phases(gpu, monkeypatch):
+    monkeypatch.setattr(random, "Random", lambda: SimpleNamespace(random=lambda: 0.999))
+    stalls = {step: lambda: device_work(1000) for step in (120, 220)}
+    rank = Fit(Model(**TINY, at=stalls), loader(303), log_every_n_steps=50).summary.ranks[0]
+    # The first is missed. From then on every step is marked, so the second is placed.
+    assert (rank.phases_ms["other"], rank.phases_ms["forward"]) == pytest.approx(
+        (10 / 3, 10 / 3 + 0.2), rel=0.03
+    )
+    assert rank.phases_ms["transfer"] < 0.06
 
 
 def test_on_the_cpu_the_hosts_clock_is_used(clock):
@@ -273,6 +308,18 @@ def test_the_users_profiler_still_sees_every_action(gpu):
     assert not profiler.current_actions
 
 
+def test_a_listener_that_comes_after_us_hears_every_action(gpu):
+    heard = []
+
+    def listen(trainer, module):
+        start = trainer.profiler.start
+        trainer.profiler.start = lambda name: heard.append(name) or start(name)
+
+    run = Fit(Model(**COMPUTE), None, LambdaCallback(on_train_start=listen))
+    assert_phases(run, **COMPUTE)
+    assert heard.count("run_training_batch") == 20
+
+
 def test_the_tuner_is_not_seen(gpu, tmp_path, said):
     monitor, model = GPUStatsMonitor(), Model(**COMPUTE)
     model.lr = 0.1
@@ -393,6 +440,12 @@ def test_torch_compile_gains_no_graph_break_and_compiling_is_warm_up(clock, manu
                 self.optimizers().step()
             return loss
 
+    class SlowBackward(Precision):
+        @torch.compiler.disable
+        def backward(self, *args, **kwargs):
+            host_work(20)
+            super().backward(*args, **kwargs)
+
     def slow_compiler(graph, inputs):
         host_work(5000)
         return graph.forward
@@ -404,12 +457,14 @@ def test_torch_compile_gains_no_graph_break_and_compiling_is_warm_up(clock, manu
         model.automatic_optimization = not manual
         model.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), 0.01)
         # The short last batch makes it compile again.
-        trainer_with(*callbacks, max_epochs=2).fit(torch.compile(model, backend=slow_compiler), loader(10.5))
+        trainer = trainer_with(*callbacks, max_epochs=2, plugins=[SlowBackward()])
+        trainer.fit(torch.compile(model, backend=slow_compiler), loader(10.5))
         return sum(counters["graph_break"].values()), counters["stats"]["unique_graphs"]
 
     monitor = GPUStatsMonitor()
     alone, monitored = breaks_and_graphs(), breaks_and_graphs(monitor)
     assert monitored == alone
     assert alone[1] >= 2
-    assert monitor.summary.ranks[0].step_ms == about(10)
+    assert monitor.summary.ranks[0].step_ms == about(30)
+    assert monitor.summary.ranks[0].phases_ms["backward"] == about(20)
     assert monitor.summary.budget_s["warmup"] > 10

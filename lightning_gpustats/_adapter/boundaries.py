@@ -6,11 +6,12 @@ Time under no name that we know is labelled "other".
 from collections.abc import Callable
 from functools import partial
 
-from lightning_gpustats._adapter.shadows import Action, Around, Shadow, Tap
+from lightning_gpustats._adapter.profiler import Edges, listen
+from lightning_gpustats._adapter.shadows import Action, Around, Shadow
 from lightning_gpustats._adapter.trainer import Trainer, is_callback
 from lightning_gpustats._notices import Notices
 from lightning_gpustats._timing.clock import StepClock
-from lightning_gpustats._timing.ledger import CHECKPOINT, OTHER, RESTART, VALIDATION, WARMUP
+from lightning_gpustats._timing.ledger import CHECKPOINT, FINE, OTHER, RESTART, VALIDATION, WARMUP
 
 _FETCHES = ("train_dataloader_next", "val_next", "test_next", "predict_next")
 _STRATEGY_HOOKS = {
@@ -26,8 +27,6 @@ _MODULE_HOOKS = {
 _IF_OVERRIDDEN = {"on_before_batch_transfer": "data", "on_after_batch_transfer": "forward"}
 _EMPTY_HOOK_HOMES = ("callbacks.callback", "core.hooks", "core.module", "core.datamodule")
 _CHECKPOINTER = "checkpointer"
-
-Edges = tuple[Action | None, Action | None]
 
 
 class Boundaries:
@@ -69,10 +68,7 @@ class Boundaries:
                 for method in ("log_metrics", "save"):
                     self._span(logger, method, f"{OTHER}/{type(logger).__name__}")
         if self._phases or self._batch_starts:
-            self._shadows += [
-                Tap(trainer.profiler, "start", self._notices, lambda action: self._edges(action)[0]),
-                Tap(trainer.profiler, "stop", self._notices, lambda action: self._edges(action)[1]),
-            ]
+            self._shadows += listen(trainer, self._edges, self._clock, self._notices)
 
     def remove(self) -> None:
         while self._shadows:
@@ -83,8 +79,8 @@ class Boundaries:
             self._shadows.append(Around(owner, name, self._notices, before, after))
 
     def _span(self, owner: object, name: str, label: str, then: Action | None = None) -> None:
-        enter, leave = self._frame(name, label)
-        self._around(owner, name, enter, lambda _: _both(leave, then))
+        leave = partial(self._clock.leave, name)
+        self._around(owner, name, partial(self._clock.enter, name, label), lambda _: _both(leave, then))
 
     def _interrupt(self) -> None:
         self.interrupted = True
@@ -106,17 +102,17 @@ class Boundaries:
             self._clock.leave("save")
 
     def _edges(self, action: str) -> Edges:
-        """What to do when an action starts, and when it stops. Asked once for each name."""
         owner, _, hook = action.rpartition(".")
         kind, _, name = owner[1:].partition("]")
-        start, stop = self._phase_edges(action, kind, name, hook) if self._phases else (None, None)
-        if self._batch_starts and hook.endswith("_batch_start") and self._starts_batch(action, hook):
-            return partial(_both, self._clock.start_batch, start), stop
+        edges = self._phase_edges(action, kind, name, hook) if self._phases else Edges()
+        if self._batch_starts and hook.endswith("_batch_start") and self._starts_batch(action):
+            return Edges(partial(_both, self._clock.start_batch, edges.start), edges.stop)
         if (kind, hook) == ("LightningModule", "on_train_batch_end"):
-            return start, partial(_both, stop, self._on_hooks_done)
-        return start, stop
+            done = self._on_hooks_done
+            return Edges(edges.start, partial(_both, edges.stop, done) if edges.stop else done)
+        return edges
 
-    def _starts_batch(self, action: str, hook: str) -> bool:
+    def _starts_batch(self, action: str) -> bool:
         """Whether this is the first of the hooks before a step."""
         if self._batch_start_action is None and self._clock.label != VALIDATION:
             self._batch_start_action = action
@@ -125,30 +121,31 @@ class Boundaries:
     def _phase_edges(self, action: str, kind: str, name: str, hook: str) -> Edges:
         module = self._trainer.lightning_module
         if hook in _FETCHES:
-            return self._start_fetch, partial(self._clock.leave, "fetch")
+            return Edges(self._start_fetch, partial(self._clock.leave, "fetch"))
         if action == "optimizer_step":  # Manual optimization names it so.
             return self._frame(action, "optimizer")
-        if kind == "Strategy":
+        if kind == "Strategy" and hook not in ("batch_to_device", "on_train_batch_start"):
+            # A name that we do not know may be a renamed step or backward, inside the optimizer's frame.
             return self._frame(action, _STRATEGY_HOOKS.get(hook, OTHER))
         if kind == "Callback":
             return self._callback_edges(action, name, hook)
         if kind not in ("LightningModule", "LightningDataModule"):
-            return None, None
+            return Edges()
         if not module.automatic_optimization and hook in ("on_before_backward", "on_after_backward"):
-            start, stop = self._frame("backward", "backward")  # manual_backward has no name of its own.
-            return (start, None) if hook == "on_before_backward" else (None, stop)
+            edges = self._frame("backward", "backward")  # manual_backward has no name of its own.
+            return edges._replace(stop=None) if hook == "on_before_backward" else edges._replace(start=None)
         if hook in _MODULE_HOOKS:
             return self._frame(action, _MODULE_HOOKS[hook])
         owner = module if kind == "LightningModule" else getattr(self._trainer, "datamodule", None)
         if hook.startswith("on_") and _overrides(owner, hook):
             return self._frame(action, _IF_OVERRIDDEN.get(hook, f"{OTHER}/{name}.{hook}"))
-        return None, None
+        return Edges()
 
     def _callback_edges(self, action: str, state_key: str, hook: str) -> Edges:
         callbacks = self._trainer.callbacks
         callback = next((c for c in callbacks if c.state_key == state_key and _overrides(c, hook)), None)
         if callback is None or _home(callback, hook).startswith("lightning_gpustats"):
-            return None, None
+            return Edges()
         if is_callback(callback, "LearningRateFinder", "BatchSizeFinder"):
             return self._frame(action, WARMUP)
         if hook == "on_train_batch_end" and _home(callback, hook).endswith("callbacks.model_checkpoint"):
@@ -157,8 +154,8 @@ class Boundaries:
             return self._frame(action, CHECKPOINT)
         return self._frame(action, f"{OTHER}/{type(callback).__name__}")
 
-    def _frame(self, key: str, label: str | None) -> tuple[Action, Action]:
-        return partial(self._clock.enter, key, label), partial(self._clock.leave, key)
+    def _frame(self, key: str, label: str | None) -> Edges:
+        return Edges(partial(self._clock.enter, key, label), partial(self._clock.leave, key), label in FINE)
 
 
 def _both(first: Action | None, second: Action | None) -> None:

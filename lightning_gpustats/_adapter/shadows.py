@@ -11,7 +11,7 @@ Action = Callable[[], object]
 
 
 class Shadow:
-    def __init__(self, owner: object, name: str, notices: Notices) -> None:
+    def __init__(self, owner: Any, name: str, notices: Notices) -> None:
         self._owner = owner
         self._name = name
         self._notices = notices
@@ -65,37 +65,3 @@ class Around(Shadow):
             with self._notices.containing("the monitor"):
                 self._after(returned)
         return result
-
-
-class Tap(Shadow):
-    """Listens to the profiler's `start` or `stop`. Runs some 70 times a step, so it does little."""
-
-    _MAX_ACTIONS = 4096
-
-    def __init__(
-        self, profiler: object, name: str, notices: Notices, action_for: Callable[[str], Action | None]
-    ) -> None:
-        self._action_for = action_for
-        self._actions: dict[str, Action | None] = {}
-        super().__init__(profiler, name, notices)
-        self._passes_on = self._was_own or type(profiler).__name__ != "PassThroughProfiler"
-
-    def __call__(self, action_name: str) -> None:
-        if self._passes_on:
-            self._original(action_name)
-        action = self._actions.get(action_name, self)
-        if action is not None and self._thread:
-            try:
-                if action is self:
-                    self._learn(action_name)
-                else:
-                    action()  # type: ignore[call-arg]
-            except Exception as error:  # noqa: BLE001
-                self._notices.failed("the monitor", error)
-
-    def _learn(self, action_name: str) -> None:
-        action = self._action_for(action_name)
-        if len(self._actions) < self._MAX_ACTIONS:
-            self._actions[action_name] = action
-        if action:
-            action()

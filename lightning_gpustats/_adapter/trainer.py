@@ -6,17 +6,11 @@ from typing import Any
 import lightning.pytorch
 import pytorch_lightning
 import torch
-from lightning.fabric.loggers.csv_logs import CSVLogger
-from lightning.fabric.loggers.tensorboard import TensorBoardLogger
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning_fabric.loggers import csv_logs, tensorboard
 from lightning_fabric.utilities import exceptions as standalone_exceptions
 
 Trainer = Any
 """Of lightning.pytorch or of pytorch_lightning, which share no base class."""
-
-TENSORBOARD_LOGGERS = (TensorBoardLogger, tensorboard.TensorBoardLogger)
-CSV_LOGGERS = (CSVLogger, csv_logs.CSVLogger)
 
 
 class Misconfiguration(MisconfigurationException, standalone_exceptions.MisconfigurationException):
@@ -28,14 +22,19 @@ def is_callback(callback: object, *class_names: str) -> bool:
     return any(isinstance(callback, getattr(space, name)) for space in namespaces for name in class_names)
 
 
-def batch_ends_step(trainer: Trainer) -> bool:
-    """In on_train_batch_end: whether the loss's x axis moves on after this batch."""
-    return bool(trainer.accumulate_grad_batches == 1 or not trainer.fit_loop._should_accumulate())
+def x_if_step_ends(trainer: Trainer) -> int | None:
+    """In on_train_batch_end: where ``self.log`` puts this batch's values. None while gradients accumulate."""
+    loop = trainer.fit_loop
+    if trainer.accumulate_grad_batches != 1 and loop._should_accumulate():
+        return None
+    x: int = loop.epoch_loop._batches_that_stepped
+    return x
 
 
-def x_of_batch(trainer: Trainer) -> int:
-    """In on_train_batch_end: where ``self.log`` puts this batch's values."""
-    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+def is_after_training_step(trainer: Trainer) -> bool:
+    """Whether a batch has been trained on, and its on_train_batch_end hooks are not yet all done."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress.current
+    return bool(progress.started == progress.processed > progress.completed)
 
 
 def loaders(trainer: Trainer) -> list[Any]:

@@ -90,7 +90,7 @@ class CardHistory:
             self._utilization.add(values["util_pct"])
         if len(processes) >= len(self._processes):
             self._processes = dict(sorted(processes.items(), key=lambda p: -p[1])[:_MAX_PROCESSES])
-        if "sm_clock_mhz" not in values:
+        if "sm_clock_mhz" not in values or "max_sm_clock_mhz" not in values:
             return
         self._clock.add(values["sm_clock_mhz"])
         for cause, bits in _REASON_BITS.items():

@@ -1,6 +1,6 @@
 """The metric table: one row for each thing that is read from a GPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 MIB = 2**20
@@ -50,6 +50,8 @@ class Metric:
     spread: bool = False
     """Whether its minimum, mean and maximum over several GPUs are worth a chart."""
     for_rules: bool = False
+    occasional: bool = False
+    """Unless it is charted, NVML's call for it may be left out of passes that come in quick succession."""
     zero_is_absent: bool = False
     """Cards without this sensor may answer 0 and call it a success."""
 
@@ -66,7 +68,7 @@ METRICS = (
            "utilization.memory", legacy="utilization.memory (%)"),
     Metric("fan_pct", "fan_speed", "Fan (%)", Call("fan"), "fan.speed", legacy="fan.speed (%)"),
     Metric("temp_c", "temperature", "Temperature (C)", Call("temperature"), "temperature.gpu",
-           legacy="temperature.gpu (°C)", spread=True, for_rules=True, zero_is_absent=True),
+           legacy="temperature.gpu (°C)", spread=True, for_rules=True, occasional=True, zero_is_absent=True),
     Metric("mem_temp_c", "temperature", "Memory temperature (C)", Field(82), "temperature.memory",
            legacy="temperature.memory (°C)", zero_is_absent=True),
     Metric("power_w", "power", "Power (W)", Call("power", scale=1e-3), "power.draw",
@@ -80,7 +82,7 @@ METRICS = (
     Metric("torch_reserved_mib", "allocator", "torch reserved (MiB)"),
     Metric("torch_peak_mib", "allocator", "torch peak (MiB)"),
     Metric("sm_clock_mhz", "clocks", "SM clock (MHz)", Call("sm_clock"), "clocks.sm",
-           spread=True, for_rules=True, zero_is_absent=True),
+           spread=True, for_rules=True, occasional=True, zero_is_absent=True),
     Metric("mem_clock_mhz", "clocks", "Memory clock (MHz)", Call("mem_clock"), "clocks.mem",
            zero_is_absent=True),
     Metric("ecc_corrected", "ecc", "ECC errors, corrected", Field(3),
@@ -98,9 +100,9 @@ METRICS = (
     Metric("mem_total_mib", None, "memory size", Call("memory", "total", 1 / MIB), "memory.total"),
     Metric("energy_j", None, "energy", Field(83, 1e-3), kind=Kind.RATE, zero_is_absent=True),
     Metric("clock_reasons", None, "throttle reasons", Call("clock_reasons"), "clocks_throttle_reasons.active",
-           for_rules=True),
+           for_rules=True, occasional=True),
     Metric("max_sm_clock_mhz", None, "highest SM clock", Call("max_sm_clock"), "clocks.max.sm",
-           for_rules=True, zero_is_absent=True),
+           for_rules=True, occasional=True, zero_is_absent=True),
     Metric("power_limit_w", None, "power limit", Field(190, 1e-3), "enforced.power.limit",
            for_rules=True, zero_is_absent=True),
     Metric("default_power_limit_w", None, "default power limit", Field(189, 1e-3), "power.default_limit",
@@ -122,4 +124,5 @@ def to_read(groups: frozenset[str], *, for_rules: bool) -> tuple[Metric, ...]:
     """What one pass asks the driver for."""
     keys = {m.key for m in METRICS if m.group in groups or (for_rules and m.for_rules)}
     keys |= {_COMPANIONS[key] for key in keys & _COMPANIONS.keys()}
-    return tuple(metric for metric in METRICS if metric.key in keys and metric.nvml)
+    wanted = (metric for metric in METRICS if metric.key in keys and metric.nvml)
+    return tuple(replace(m, occasional=False) if m.group in groups else m for m in wanted)

@@ -30,6 +30,9 @@ _FORMS: dict[str, list[tuple[Any, ...]]] = {
 }
 _SLICE_CALLS = ("utilization", "memory")  # All other sensors belong to the board.
 _UNION_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # By valueType.
+# Each call hands the GIL back and forth. Once a short run would have its evidence, what only the rules
+# need is read once a second at most.
+_FIRST_FULL_PASSES = 16
 _DEPRECATED = 26  # The oldest bindings have no name for it.
 _NOT_THERE = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
@@ -53,14 +56,25 @@ class CardReader:
 
     def __init__(self, card: Card, metrics: Sequence[Metric], *, processes: bool) -> None:
         self._card = card
-        self._wanted = list(metrics)
+        self._plan(metrics)
         self._wants_processes = processes
+        self._full_passes, self._full_pass_at = 0, 0.0
         self._has_worked: set[str] = set()
         self._forms = {name: [f for f in forms if hasattr(pynvml, f[0])] for name, forms in _FORMS.items()}
         self._own: Any = None
         self._board: Any = None
         self._gpm_buffers: list[Any] = []
         self._gpm_sampled_at: float | None = None
+
+    def _plan(self, metrics: Sequence[Metric]) -> None:
+        self._wanted = metrics
+        self._occasional = {metric.key for metric in metrics if metric.occasional}
+        self._gpm = {metric.key: metric.nvml for metric in metrics if isinstance(metric.nvml, Gpm)}
+        self._fields = {metric.key: metric.nvml for metric in metrics if isinstance(metric.nvml, Field)}
+        self._calls: dict[str, dict[str, Call]] = {}
+        for metric in metrics:
+            if isinstance(metric.nvml, Call):
+                self._calls.setdefault(metric.nvml.name, {})[metric.key] = metric.nvml
 
     def read(self) -> Sample:
         sample = Sample()
@@ -71,24 +85,21 @@ class CardReader:
                 self._own = self._board if whole else pynvml.nvmlDeviceGetHandleByUUID(self._card.uuid)
         except pynvml.NVMLError as error:
             return Sample(faults={metric.key: cause_of(error.value) for metric in self._wanted})
-        calls: dict[str, list[tuple[str, Call]]] = {}
-        gpm: dict[str, Gpm] = {}
-        fields: dict[str, Field] = {}
-        for metric in self._wanted:
-            if isinstance(metric.nvml, Call):
-                calls.setdefault(metric.nvml.name, []).append((metric.key, metric.nvml))
-            elif isinstance(metric.nvml, Gpm):
-                gpm[metric.key] = metric.nvml
-            elif metric.nvml:
-                fields[metric.key] = metric.nvml
-        for name, members in calls.items():
-            self._read_call(name, dict(members), sample)
-        self._read_processes(sample)
-        self._attempt(self._read_gpm, gpm, sample)
-        self._attempt(self._read_fields, fields, sample)  # Last: the counters are dated by the pass's end.
+        if (
+            is_full := self._full_passes < _FIRST_FULL_PASSES
+            or _time.now() - self._full_pass_at >= MIN_SPAN_S
+        ):
+            self._full_passes, self._full_pass_at = self._full_passes + 1, _time.now()
+        for name, members in self._calls.items():
+            if is_full or not self._occasional.issuperset(members):
+                self._read_call(name, members, sample)
+        if is_full and self._wants_processes:
+            self._read_processes(sample)
+        self._attempt(self._read_gpm, self._gpm, sample)
+        self._attempt(self._read_fields, self._fields, sample)  # Last: the pass's end dates the counters.
         self._has_worked.update(sample.values)
         if sample.lacking:
-            self._wanted = [metric for metric in self._wanted if metric.key not in sample.lacking]
+            self._plan([metric for metric in self._wanted if metric.key not in sample.lacking])
         if sample.faults and not sample.values:
             self._own = None  # A card that comes back may have a new handle.
         return sample
@@ -131,8 +142,6 @@ class CardReader:
                 sample.values[key] = getattr(entry.value, _UNION_MEMBERS[entry.valueType]) * field.scale
 
     def _read_processes(self, sample: Sample) -> None:
-        if not self._wants_processes:
-            return
         try:
             processes = pynvml.nvmlDeviceGetComputeRunningProcesses_v3(self._own)
         except pynvml.NVMLError as error:

@@ -25,6 +25,8 @@ class SampleCounter:
     def __init__(self, trainer: lightning.Trainer) -> None:
         self._trainer = trainer
         self._fetched = 0
+        self._glance: tuple[int, int | None] = (0, None)
+        self._last_size = UNKNOWN
         self.look_at_loaders()
 
     def look_at_loaders(self) -> None:
@@ -40,7 +42,11 @@ class SampleCounter:
             if self._fetched not in (1, before + 1):
                 return UNKNOWN
         if not self._combined:
-            return _size(batch, self._declared[loader_index])
+            # Walking a batch is slow, so one whose first tensor is as long as the last one's is not walked.
+            glance = loader_index, _first_length(batch)
+            if glance != self._glance or glance[1] is None:
+                self._glance, self._last_size = glance, _size(batch, self._declared[loader_index])
+            return self._last_size
         parts = list(_parts(batch))
         if len(parts) != len(self._declared):
             return UNKNOWN
@@ -49,11 +55,13 @@ class SampleCounter:
         )
 
 
+def _first_length(batch: Any) -> int | None:
+    first = batch if isinstance(batch, Tensor) else next(_parts(batch), None)
+    return first.shape[0] if isinstance(first, Tensor) and first.ndim else None
+
+
 def _size(batch: object, declared: int | None) -> float:
     """The loader's batch_size if the batch shows it anywhere; else the one size that all its parts share."""
-    first = batch[0] if type(batch) in (list, tuple) and batch else batch  # type: ignore[index]
-    if type(first) is Tensor and first.ndim and len(first) == declared:
-        return len(first)
     sizes = set(_sizes(batch, 0))
     if declared and declared in sizes:
         return declared
@@ -76,9 +84,9 @@ def _sizes(item: Any, depth: int) -> Iterator[int]:
 
 
 def _parts(item: Any) -> Iterator[Any]:
+    if isinstance(item, (list, tuple)):
+        return iter(item)
     if isinstance(item, Mapping):
-        yield from item.values()
-    elif isinstance(item, list | tuple):
-        yield from item
-    elif dataclasses.is_dataclass(item):
-        yield from (getattr(item, field.name, None) for field in dataclasses.fields(item))
+        return iter(item.values())
+    fields = dataclasses.fields(item) if dataclasses.is_dataclass(item) else ()
+    return (getattr(item, field.name, None) for field in fields)

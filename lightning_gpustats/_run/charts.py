@@ -5,7 +5,7 @@ import re
 import weakref
 from typing import Any
 
-from lightning_gpustats._adapter.trainer import CSV_LOGGERS, TENSORBOARD_LOGGERS
+from lightning_gpustats._adapter.loggers import CSV_LOGGERS, TENSORBOARD_LOGGERS, log_metrics
 from lightning_gpustats._gpu.metrics import METRICS
 from lightning_gpustats._notices import Notices
 from lightning_gpustats._options import Options
@@ -55,7 +55,7 @@ class Charts:
             if self._csv_lacks_degrees and isinstance(logger, CSV_LOGGERS):
                 keyed = {key.replace("°", ""): value for key, value in keyed.items()}
             with self._notices.containing(f"writing to {type(logger).__name__}"):
-                logger.log_metrics(keyed, step=x)
+                log_metrics(logger, keyed, x)
 
     def add_text(self, text: str, x: int) -> None:
         # An indented block: nothing in a name can end it and become Markdown.

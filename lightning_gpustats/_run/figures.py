@@ -84,7 +84,7 @@ class Figures:
 
     def _own_rank(self, gpus: Gpus, error: BaseException | None) -> Rank:
         ledger, device = self.ledger, self._device
-        steady, labels = ledger.total(steady=True), ledger.labels()
+        steady, labels = ledger.steady(), ledger.labels()
         self._worker_pids = host.worker_pids() or self._worker_pids
         return Rank(
             rank=self._rank,
@@ -94,7 +94,7 @@ class Figures:
             gpu_name=device.name if device else None,
             capability=device.capability if device else None,
             steady_steps=steady.steps,
-            warmup_steps=ledger.total(steady=False).steps,
+            warmup_steps=ledger.warmup().steps,
             first_step_ms=None if ledger.first_step_s is None else 1000 * ledger.first_step_s,
             phases_ms=steady.phases_ms() if steady.steps and self._clock != "off" else {},
             sections_ms=steady.sections_ms(),

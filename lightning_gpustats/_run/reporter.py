@@ -4,7 +4,8 @@ import os
 import threading
 from dataclasses import replace
 
-from lightning_gpustats._adapter.trainer import CSV_LOGGERS, TENSORBOARD_LOGGERS, Trainer
+from lightning_gpustats._adapter.loggers import CSV_LOGGERS, TENSORBOARD_LOGGERS
+from lightning_gpustats._adapter.trainer import Trainer
 from lightning_gpustats._notices import Notices
 from lightning_gpustats._ranks.exchange import Exchange
 from lightning_gpustats._report import rules

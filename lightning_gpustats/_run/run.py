@@ -1,5 +1,6 @@
 """Owns one run's resources from its start to its end, and moves readings and times to the loggers."""
 
+import math
 import os
 import threading
 from contextlib import ExitStack
@@ -21,7 +22,7 @@ from lightning_gpustats._run.figures import Figures
 from lightning_gpustats._run.gpus import Gpus
 from lightning_gpustats._run.host import Host
 from lightning_gpustats._run.reporter import Reporter, complete, folder_of
-from lightning_gpustats._run.steps import Steps, clock_kind
+from lightning_gpustats._run.steps import WARMUP_STEPS, Steps, clock_kind
 from lightning_gpustats._timing.ledger import WARMUP
 from lightning_gpustats._timing.sections import SectionRecorder
 
@@ -48,7 +49,7 @@ class Run:
         self._error: BaseException | None = None
         self._x = self._charted_x = -1
         self._ended_step = False
-        self._global_step = 0
+        self._trend_at = WARMUP_STEPS + 1 if options.report else math.inf
         self._windows_open = 0
         self._refresh_gap_s = 0.5
         self._refresh_at = 0.0
@@ -99,7 +100,6 @@ class Run:
             return
         figures = self._figures
         figures.settings = settings.settings(self.trainer)
-        self._global_step = self.trainer.global_step
         figures.ledger.book_outside(WARMUP, figures.wall_s)
         self._steps = Steps(
             self.trainer,
@@ -119,20 +119,19 @@ class Run:
         if steps is None:
             return
         is_fit = self.stage == "fit"
-        self._ended_step = ends_step = not is_fit or lightning.batch_ends_step(trainer)
-        steps.end_batch(batch, loader_index, ends_step=ends_step)
-        if self._windows_open or self._gpus.is_busy:
+        x = lightning.x_if_step_ends(trainer) if is_fit else steps.count
+        self._ended_step = x is not None
+        steps.end_batch(batch, loader_index, self._ended_step)
+        if self._windows_open:
             self.deliver()
-        if not ends_step:
+        if x is None:
             return
-        self._global_step = trainer.global_step
-        self._x = x = lightning.x_of_batch(trainer) if is_fit else steps.count - 1
+        self._x = x
         if (x + 1) % self._every == 0 or (is_fit and trainer.should_stop):
             self._open_window(steps)
-        if steps.steady and self._options.report and self._figures.trend.is_due():
-            self._figures.trend.add(
-                self._allocator_mib().get("torch_allocated_mib"), self._host.private_mib()
-            )
+        if steps.count >= self._trend_at:
+            gpu_mib = self._allocator_mib().get("torch_allocated_mib")
+            self._trend_at += self._figures.trend.add(gpu_mib, self._host.private_mib())
         if _time.now() >= self._refresh_at:
             self._refresh()
 
@@ -150,10 +149,11 @@ class Run:
         has_host = self._is_rank_zero and "host" in self._options.groups
         self._charts.open(x, self._host.values() if has_host else {}, parts)
         self._windows_open += parts
+        steps.cut(x)
         if self._has_cards:
+            self._send(self._gpus.poll())  # An answer that no window awaits would hold up the next query.
             allocator_mib = self._allocator_mib() if "allocator" in self._options.groups else {}
             self._gpus.open_window(x, allocator_mib, steady=steps.steady, calm=steps.calm)
-        steps.clock.cut(x)
         self._chart_arrivals()
 
     def deliver(self) -> None:
@@ -193,7 +193,10 @@ class Run:
         """A callback ahead of ours may save, or stop the run, after a step that we have not counted yet."""
         if self._steps is None:
             return 0
-        return self._steps.count + (self.stage == "fit" and self.trainer.global_step > self._global_step)
+        in_last_hooks = self.stage == "fit" and lightning.is_after_training_step(self.trainer)
+        return self._steps.count + (
+            in_last_hooks and lightning.x_if_step_ends(self.trainer) not in (None, self._x)
+        )
 
     @property
     def _energy_j(self) -> float | None:

@@ -1,5 +1,7 @@
 """Times one run's steps, and turns the times into logged keys."""
 
+import random
+
 import torch
 
 from lightning_gpustats import _time
@@ -18,6 +20,11 @@ from lightning_gpustats._timing.timeline import CudaTimeline, HostTimeline
 WARMUP_STEPS = 3
 # Utilization covers up to a second, and drivers refresh it twice a second.
 CALM_S = 1.5
+# Marking every phase costs about 1% of a step this long. Shorter ones are marked in full only now and then.
+FULL_MARKING_S = 0.005
+LEAST_SHARE_MARKED = 0.1
+# Sampling stops while this share of the time is in stalls that it has missed.
+MOST_UNPLACED = 0.05
 
 _BATCH_KEYS = {
     "intra_step_time": ("time/intra_step_ms", "batch_time/intra_step (ms)"),
@@ -55,6 +62,11 @@ class Steps:
         self._samples = SampleCounter(trainer)
         self._graphs = lightning.compiled_graphs()
         self._calm_at = 0.0
+        self._ledger = ledger
+        self._count_at_stretch, self._samples_in_stretch = 0, 0.0
+        self._marks_every_batch = options.times_batches
+        self._share_marked = 1.0
+        self._random = random.Random().random  # Not the global generator, which is the user's.
         self._boundaries = Boundaries(
             trainer,
             self.clock,
@@ -74,21 +86,48 @@ class Steps:
         """Whether the driver's last second held only steady steps."""
         return self.steady and _time.now() >= self._calm_at
 
-    def end_batch(self, batch: object, loader_index: int, *, ends_step: bool) -> None:
-        if ends_step:
-            self.count += 1
-            graphs, self._graphs = self._graphs, lightning.compiled_graphs()
-            self.steady = self.count > WARMUP_STEPS and graphs == self._graphs
-        if self._boundaries.interrupted or not self.steady:
+    def end_batch(self, batch: object, loader_index: int, ends_step: bool) -> None:
+        if self._boundaries.interrupted:
             self._boundaries.interrupted = False
             self._calm_at = _time.now() + CALM_S
             self._samples.look_at_loaders()
-        samples = self._samples.count(batch, loader_index)
-        self.clock.end_batch(
-            samples, self._sections.take_host_seconds(), ends_step=ends_step, steady=self.steady
-        )
+        self.count += ends_step
+        self._samples_in_stretch += self._samples.count(batch, loader_index)
+        clock = self.clock
+        next_in_full = self._random() < self._share_marked if ends_step else clock.in_full
+        if clock.in_full or next_in_full or self._marks_every_batch:
+            self._end_stretch()
+            clock.in_full = next_in_full
+
+    def _end_stretch(self) -> None:
+        if steps := self.count - self._count_at_stretch:
+            graphs, self._graphs = self._graphs, lightning.compiled_graphs()
+            self.steady = self.count > WARMUP_STEPS and graphs == self._graphs
+            self._boundaries.interrupted |= not self.steady
+        sections = self._sections.take_host_seconds()
+        self.clock.end_stretch(self._samples_in_stretch, sections, steps=steps, steady=self.steady)
+        self._count_at_stretch, self._samples_in_stretch = self.count, 0.0
+
+    def cut(self, x: int) -> None:
+        """End a log interval with the step that has just ended."""
+        if self.count > self._count_at_stretch:
+            self._end_stretch()
+        self.clock.cut(x)
+
+    def _choose_share_marked(self, interval: Interval) -> None:
+        run = self._ledger.steady()
+        if (
+            interval.steady.steps * LEAST_SHARE_MARKED < 2
+            or self._ledger.unplaced_s > MOST_UNPLACED * run.total_s
+        ):
+            self._share_marked = 1.0
+        else:
+            step_s = max(run.total_s / run.steps, interval.steady.total_s / interval.steady.steps)
+            self._share_marked = max(LEAST_SHARE_MARKED, (step_s / FULL_MARKING_S) ** 2)
 
     def keys(self, interval: Interval) -> dict[str, float]:
+        """Call it once for each interval."""
+        self._choose_share_marked(interval)
         groups, steady = self._options.groups, interval.steady
         values = {}
         if steady.steps:
@@ -120,7 +159,7 @@ class Steps:
 
     def close(self, wait_s: float) -> bool:
         """Mark the end, give the device `wait_s` to get there, and tell whether it did."""
-        self.clock.end_batch(0, None, ends_step=False, steady=self.steady)
+        self._end_stretch()
         deadline = _time.Deadline(wait_s)
         while not self.clock.read_marks() and deadline.left_s:
             deadline.pause()

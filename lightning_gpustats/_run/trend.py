@@ -10,20 +10,15 @@ class TrendRecorder:
 
     def __init__(self) -> None:
         self._every = 1
-        self._steps_to_go = 1
         self._points: list[tuple[float | None, float]] = []
 
-    def is_due(self) -> bool:
-        """Call it once for each steady step."""
-        self._steps_to_go -= 1
-        return self._steps_to_go <= 0
-
-    def add(self, gpu_mib: float | None, host_mib: float) -> None:
+    def add(self, gpu_mib: float | None, host_mib: float) -> int:
+        """Returns the steps until the next point."""
         self._points.append((gpu_mib, host_mib))
         if len(self._points) > _MAX_POINTS:
             self._points = self._points[::2]
             self._every *= 2
-        self._steps_to_go = self._every
+        return self._every
 
     def gpu(self) -> Trend:
         return Trend(self._every, tuple(round(gpu, 1) for gpu, _ in self._points if gpu is not None))

@@ -10,23 +10,27 @@ from typing import NamedTuple
 from lightning_gpustats._timing.ledger import CHECKPOINT, OTHER, OUTSIDE_STEPS, VALIDATION, Interval, Ledger
 from lightning_gpustats._timing.timeline import MAX_EVENTS, Stamp, Timeline
 
-# Marks are read in bulk, since that is cheaper: at a log point, or when this many batches wait.
+# Marks are read in bulk, since that is cheaper: at a log point, or when this many stretches wait.
 _READ_EVERY = 16
 _MAX_WAITING = 1024
 
 
-class _Batch(NamedTuple):
+class _Stretch(NamedTuple):
+    """One batch; or several steps, where their fine phases are not marked."""
+
     labels: list[str]
     stamps: list[Stamp]
-    """One more than `labels`. The first is the last of the batch before."""
+    """One more than `labels`. The first is the last of the stretch before."""
     started_at: int | None
     """The index of the mark at the batch-start hooks, if there is one."""
     sections: list[tuple[str, Stamp, Stamp]]
     host_sections: dict[str, float] | None
     samples: float
-    ends_step: bool
+    steps: int
+    """How many ended in it."""
     steady: bool
     whole: bool
+    in_full: bool
 
 
 class StepClock:
@@ -38,6 +42,8 @@ class StepClock:
         self.intervals: deque[Interval] = deque()
         """The log intervals whose times are known, for the owner to take."""
         self.lost_marks = False
+        self.in_full = True
+        """Whether this step's fine phases are marked. Change it between steps only."""
         self._ledger = ledger
         self._stamp = timeline.stamp
         self._frames: list[tuple[str, str]] = []
@@ -47,7 +53,7 @@ class StepClock:
         self._sections: list[tuple[str, Stamp, Stamp]] = []
         self._whole = True
         self._step_is_whole = True
-        self._waiting: deque[_Batch | int] = deque()
+        self._waiting: deque[_Stretch | int] = deque()
         self._cuts_waiting = 0
         self._mark(OTHER)
 
@@ -99,13 +105,13 @@ class StepClock:
             if stamp is not None:
                 self.timeline.release(stamp)
 
-    def end_batch(
-        self, samples: float, host_sections: dict[str, float] | None, *, ends_step: bool, steady: bool
+    def end_stretch(
+        self, samples: float, host_sections: dict[str, float] | None, *, steps: int, steady: bool
     ) -> None:
         marked = self._mark(self.label)
         if self._labels or len(self._waiting) < _MAX_WAITING:
-            marks = (self._labels, self._stamps, self._started_at, self._sections)
-            self._waiting.append(_Batch(*marks, host_sections, samples, ends_step, steady, self._whole))
+            marks = (self._labels, self._stamps, self._started_at, self._sections, host_sections)
+            self._waiting.append(_Stretch(*marks, samples, steps, steady, self._whole, self.in_full))
         self._labels, self._stamps, self._started_at, self._sections = [], self._stamps[-1:], None, []
         self._whole = marked
         if not steady:
@@ -125,24 +131,28 @@ class StepClock:
         """Book all that the device has finished, and tell whether that was everything."""
         waiting = self._waiting
         while waiting:
-            batch = waiting[0]
-            if not isinstance(batch, int) and batch.labels and not self.timeline.reached(batch.stamps[-1]):
+            stretch = waiting[0]
+            if (
+                not isinstance(stretch, int)
+                and stretch.labels
+                and not self.timeline.reached(stretch.stamps[-1])
+            ):
                 return False
             waiting.popleft()
-            if isinstance(batch, int):
+            if isinstance(stretch, int):
                 self._cuts_waiting -= 1
-                self.intervals.append(self._ledger.end_interval(batch))
+                self.intervals.append(self._ledger.end_interval(stretch))
             else:
-                self._book(batch)
+                self._book(stretch)
         return True
 
     @property
     def is_up_to_date(self) -> bool:
-        """After `end_batch`: whether the books hold all the time so far."""
+        """After `end_stretch`: whether the books hold all the time so far."""
         return self._whole and not self._waiting
 
-    def _book(self, batch: _Batch) -> None:
-        labels, stamps, started_at, sections, host_sections, samples, ends_step, steady, whole = batch
+    def _book(self, stretch: _Stretch) -> None:
+        labels, stamps, started_at, sections, host_sections, samples, steps, steady, whole, in_full = stretch
         step = self._ledger.step
         spans = self.timeline.spans(stamps)
         if len(spans) != len(labels) or (spans and min(spans) < 0):
@@ -160,7 +170,7 @@ class StepClock:
             step.sections[name] += span
         step.samples += samples
         self._step_is_whole &= whole
-        if ends_step:
-            self._ledger.end_step(steady=steady, whole=self._step_is_whole)
+        if steps:
+            self._ledger.end_steps(steps, steady=steady, whole=self._step_is_whole, in_full=in_full)
             self.lost_marks |= steady and not self._step_is_whole
             self._step_is_whole = True

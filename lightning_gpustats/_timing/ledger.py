@@ -10,6 +10,10 @@ from lightning_gpustats._report.summary import BUDGET, PHASES
 WARMUP, VALIDATION, CHECKPOINT, OTHER = "warmup", "validation", "checkpoint", "other"
 RESTART = "data/restart"
 OUTSIDE_STEPS = frozenset((WARMUP, VALIDATION, CHECKPOINT))
+# In very short steps these are marked on a random sample of steps. All other labels are always exact.
+FINE = ("transfer", "forward", "backward", "optimizer", OTHER)
+# The fine phases of unmarked steps may take this much longer than the sample's. More is a stall.
+_SAMPLE_TOLERANCE = 1.5
 
 
 def _seconds() -> defaultdict[str, float]:
@@ -35,6 +39,11 @@ class Tally:
             self.labels[label] += seconds
         for name, seconds in other.sections.items():
             self.sections[name] += seconds
+
+    def clear(self) -> None:
+        self.steps, self.samples, self.intra_s = 0, 0.0, 0.0
+        self.labels.clear()
+        self.sections.clear()
 
     @property
     def total_s(self) -> float:
@@ -64,46 +73,68 @@ class Interval:
 class Ledger:
     def __init__(self) -> None:
         self.step = Tally()
-        """The step that is being added up."""
+        """What is being added up: one step, or a few unmarked ones."""
         self.first_step_s: float | None = None
-        self.unmeasured_s = 0.0
+        self.unplaced_s = 0.0
+        """Time in steps that no phase could be found for."""
         self._outside = _seconds()
-        self._interval = {True: Tally(), False: Tally()}  # By whether the steps were steady.
-        self._run = {True: Tally(), False: Tally()}
+        # The present interval's steps: in warm-up, marked in full, and with their fine phases unmarked.
+        self._warmup, self._marked, self._unmarked = Tally(), Tally(), Tally()
+        self._earlier_warmup, self._earlier_steady = Tally(), Tally()
 
     def book_outside(self, label: str, seconds: float) -> None:
         self._outside[label] += seconds
 
-    def end_step(self, *, steady: bool, whole: bool) -> None:
-        """A step that is not `whole` lacks marks, so its time cannot be put to phases."""
-        step, self.step = self.step, Tally()
-        step.steps = 1
+    def end_steps(self, count: int, *, steady: bool, whole: bool, in_full: bool = True) -> None:
+        """A step that is not `whole` has lost marks, so its time cannot be put to phases."""
+        step = self.step
+        step.steps = count
         for label in OUTSIDE_STEPS.intersection(step.labels):
             self._outside[label] += step.labels.pop(label)
         if self.first_step_s is None:
             self.first_step_s = step.total_s
-        if whole or not steady:
-            self._interval[steady].add(step)
+        if not steady:
+            self._warmup.add(step)
+        elif whole:
+            (self._marked if in_full else self._unmarked).add(step)
         else:
-            self.unmeasured_s += step.total_s
+            self.unplaced_s += step.total_s
+            self._outside[OTHER] += step.total_s
+        step.clear()
 
     def end_interval(self, x: int) -> Interval:
-        ended, self._interval = self._interval, {True: Tally(), False: Tally()}
-        for steady, tally in ended.items():
-            self._run[steady].add(tally)
-        return Interval(x, steady=ended[True], warmup=ended[False])
+        steady, unplaced_s = self._present_steady()
+        interval = Interval(x, steady, self._warmup)
+        self.unplaced_s += unplaced_s
+        self._earlier_steady.add(steady)
+        self._earlier_warmup.add(self._warmup)
+        self._warmup, self._marked, self._unmarked = Tally(), Tally(), Tally()
+        return interval
 
-    def total(self, *, steady: bool) -> Tally:
-        tally = Tally()
-        tally.add(self._run[steady])
-        tally.add(self._interval[steady])
-        return tally
+    def _present_steady(self) -> tuple[Tally, float]:
+        """With the unmarked steps' time split as the marked steps' is; and the part that would not split."""
+        tally = _sum(self._marked, self._unmarked)
+        sample = self._marked if self._marked.steps else self._earlier_steady
+        sample_s = sum(sample.labels.get(label, 0.0) for label in FINE)
+        if not (self._unmarked.steps and sample_s):
+            return tally, 0.0
+        unsplit_s = self._unmarked.labels.get(OTHER, 0.0)
+        split_s = min(unsplit_s, _SAMPLE_TOLERANCE * sample_s * self._unmarked.steps / sample.steps)
+        tally.labels[OTHER] -= split_s
+        for label in FINE:
+            tally.labels[label] += split_s * sample.labels.get(label, 0.0) / sample_s
+        return tally, unsplit_s - split_s
+
+    def steady(self) -> Tally:
+        return _sum(self._earlier_steady, self._present_steady()[0])
+
+    def warmup(self) -> Tally:
+        return _sum(self._earlier_warmup, self._warmup)
 
     def labels(self) -> dict[str, float]:
         """All the time booked so far, with what came after the last step."""
-        seconds = self.total(steady=True).labels
-        seconds[WARMUP] += self.total(steady=False).total_s
-        seconds[OTHER] += self.unmeasured_s
+        seconds = self.steady().labels
+        seconds[WARMUP] += self.warmup().total_s
         for label, span in [*self._outside.items(), *self.step.labels.items()]:
             no_step_yet = self.first_step_s is None and label not in OUTSIDE_STEPS
             seconds[WARMUP if no_step_yet else label] += span
@@ -117,6 +148,13 @@ class Ledger:
         # With all marks read, that is the device's backlog before the first one, and the clocks' drift.
         label = WARMUP if all_marks_read or self.first_step_s is None else OTHER
         self._outside[label] += max(0.0, wall_s - sum(self.labels().values()))
+
+
+def _sum(first: Tally, second: Tally) -> Tally:
+    total = Tally()
+    total.add(first)
+    total.add(second)
+    return total
 
 
 def _by_line(labels: Mapping[str, float], lines: tuple[str, ...]) -> dict[str, float]:

@@ -1,0 +1,1 @@
+"""Timed measurements. Run them from the repository's root with `python -m benchmarks`."""
