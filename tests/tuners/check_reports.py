@@ -1,0 +1,40 @@
+"""Run by .ci/tuners, on the logs of the two examples."""
+
+import os
+from pathlib import Path
+
+from lightning_gpustats._report import files
+
+LOGS = Path(os.environ["TUNER_LOGS"])
+STEPS_BETWEEN_PAUSES, ALL_STEPS = 80, 240
+
+
+def test_lineages_across_rays_pauses_and_clones():
+    runs = [files.read(str(path)) for path in LOGS.glob("ray/*/version_*/gpustats.json")]
+    assert {(run.jobs[0].kind, run.jobs[0].gpus_requested is None) for run in runs} == {("ray_tune", False)}
+    assert len({run.jobs[0].id for run in runs}) == 2
+    assert {run.status for run in runs} >= {"interrupted"}
+    assert max(run.lineage.steps for run in runs) == ALL_STEPS
+    parents = set()
+    for run in runs:
+        assert (run.unsaved.steps, run.findings) == (0, ())
+        inherited = run.lineage.steps - run.steps
+        assert inherited == STEPS_BETWEEN_PAUSES * (run.lineage.runs - 1)
+        if inherited:
+            # The parent's totals at its checkpoint, a moment before its end.
+            inherited_s = run.lineage.wall_s - run.wall_s
+            earlier = [other for other in runs if other.lineage.steps == inherited]
+            parent = min(earlier, key=lambda other: abs(other.lineage.wall_s - inherited_s))
+            assert inherited_s <= parent.lineage.wall_s
+            parents.add("its own" if parent.jobs == run.jobs else "another's")
+    assert parents == {"its own", "another's"}
+
+
+def test_the_nni_trial_is_recorded():
+    run = files.read(str(LOGS / "nni"))
+    assert (run.status, run.steps, run.jobs[0].kind, run.jobs[0].id) == (
+        "finished",
+        120,
+        "nni",
+        "example/alone",
+    )
