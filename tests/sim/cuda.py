@@ -109,6 +109,7 @@ class FakeCuda:
         """`patch` may be pytest's monkeypatch.setattr."""
         import lightning.pytorch.strategies
         import pytorch_lightning.strategies
+        import torch._dynamo  # It looks at the real torch.cuda.Event when it is imported.
 
         stream = SimpleNamespace(device=None)
         stand_ins = {

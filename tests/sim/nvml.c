@@ -32,7 +32,9 @@ static volatile double *state(void) {
     static volatile double *mapped;
     if (mapped) return mapped;
 #ifdef _WIN32
-    HANDLE file = CreateFileA(getenv("SIM_NVML_STATE"), GENERIC_READ | GENERIC_WRITE,
+    char path[MAX_PATH];  /* Not getenv: Python's C runtime is another than ours. */
+    GetEnvironmentVariableA("SIM_NVML_STATE", path, sizeof path);
+    HANDLE file = CreateFileA(path, GENERIC_READ | GENERIC_WRITE,
                               FILE_SHARE_READ | FILE_SHARE_WRITE, NULL, OPEN_EXISTING, 0, NULL);
     mapped = MapViewOfFile(CreateFileMappingA(file, NULL, PAGE_READWRITE, 0, 0, NULL), FILE_MAP_WRITE, 0, 0, 0);
 #else

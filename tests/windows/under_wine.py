@@ -34,7 +34,8 @@ def driver(monkeypatch, tmp_path):
     state = sim.Driver(BUILT / "state")
     state.reset()
     monkeypatch.chdir(tmp_path)
-    path = os.environ["PATH"]
+    path = ";".join(folder for folder in os.environ["PATH"].split(";") if "system32" not in folder.lower())
+    monkeypatch.setenv("PATH", path)
     yield state
     state.set(hang=0)
     assert os.environ["PATH"] == path
@@ -60,10 +61,7 @@ def fit(model=None, **options):
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize(("name", "backend"), [("nvml.dll", "nvml"), ("nvidia-smi.exe", "nvidia-smi")])
-def test_each_is_found_off_path(driver, monkeypatch, place, name, backend):
-    monkeypatch.setenv(
-        "PATH", os.pathsep.join(p for p in os.environ["PATH"].split(";") if "system32" not in p.lower())
-    )
+def test_each_is_found_off_path(driver, place, name, backend):
     install(name, PLACES[place])
     run = fit()
     assert (run.summary.settings["backend"], run.values("gpu2/util_pct")) == (backend, {82})
@@ -71,7 +69,6 @@ def test_each_is_found_off_path(driver, monkeypatch, place, name, backend):
     assert min(run.values("host/rss_mib")) > 0
     assert files.read(run.trainer.logger.log_dir) == run.summary
     assert driver.get("smi_windows") == 0
-    monkeypatch.undo()
 
 
 def test_the_newest_copy_in_the_driver_store_wins():

@@ -1,0 +1,73 @@
+"""The run behind the README's picture: `python -m tests.sim.showcase LOG_DIR`.
+
+Two simulated cards train the demo's model. Halfway through, the loader turns slow. Every reading is scripted.
+"""
+
+import ctypes
+import math
+import os
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+import pynvml
+import torch
+from lightning.pytorch.callbacks import Callback
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch.utils.data import DataLoader
+
+from lightning_gpustats._cli.demo import HelpText, NextCharacter
+from tests.helpers import Fit
+from tests.sim import driver as sim
+from tests.sim.cuda import FakeCuda
+
+STEPS = 400
+
+
+class Script(Callback):
+    def __init__(self, driver, gpu, data):
+        self.driver, self.gpu, self.data, self.temp_c = driver, gpu, data, 40.0
+
+    def on_before_backward(self, trainer, module, loss):
+        card, is_starved = trainer.local_rank, trainer.global_step >= STEPS // 2
+        self.data._delay_s = 0.012 * is_starved
+        util = (44 if is_starved else 96) - 4 * card + random.uniform(-3, 3)
+        self.temp_c += (38 + 0.4 * util + 6 * card - self.temp_c) / 40
+        watts = 90 + 5.5 * util
+        self.driver.set_card(
+            card, util=util, mem_busy=util / 2, temp=self.temp_c, power=watts, mean_power=math.nan
+        )
+        self.driver.set_card(card, mem_used=41000 + 900 * card, mem_temp=self.temp_c + 5)
+        self.gpu.launch(0.06)
+
+
+class OnTheCpu(NextCharacter):
+    device = torch.device("cpu")
+
+    def transfer_batch_to_device(self, batch, device, dataloader_idx):
+        gpu.wait()
+        return batch
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        sim.build(folder)
+        os.environ["SIM_NVML_STATE"] = str(folder / "state")
+        pynvml.nvmlLib = ctypes.CDLL(str(folder / "lib" / "libnvidia-ml.so.1"))
+        driver, gpu, data = sim.Driver(folder / "state"), FakeCuda().install(), HelpText()
+        driver.reset()
+        Fit(
+            OnTheCpu(32, 1),
+            DataLoader(data, 12, shuffle=True),
+            Script(driver, gpu, data),
+            monitor={"temperature": True},
+            logger=TensorBoardLogger(sys.argv[1], "simulated", version="", default_hp_metric=False),
+            accelerator="cuda",
+            strategy="ddp_fork",
+            devices=2,
+            max_steps=STEPS,
+            log_every_n_steps=10,
+        )

@@ -1,0 +1,95 @@
+"""The manual says what the code does."""
+
+import inspect
+import re
+import shlex
+
+import pytest
+import yaml
+
+import lightning_gpustats
+from lightning_gpustats import GPUStatsMonitor
+from lightning_gpustats._cli.main import _parser
+from lightning_gpustats._gpu.metrics import METRICS
+from lightning_gpustats._options import GROUPS
+from lightning_gpustats._report import files
+from lightning_gpustats._report.summary import PHASES
+from tests.helpers import ROOT, Model, loader
+from tests.test_commands import lightning_cli
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def page(name):
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+def rows(name):
+    """The tables' rows whose first cell is code."""
+    cells = (
+        [cell.strip() for cell in line.split("|")[1:-1]]
+        for line in page(name).splitlines()
+        if line[:3] == "| `"
+    )
+    return {row[0].strip("`"): row[1:] for row in cells}
+
+
+def blocks(name, language):
+    return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)
+
+
+def test_the_options_and_their_defaults():
+    documented = {name: eval(row[0].strip("`")) for name, row in rows("docs/options.md").items()}
+    assert documented == {p.name: p.default for p in inspect.signature(GPUStatsMonitor).parameters.values()}
+    assert all(f"`{group}`" in page("docs/options.md") for group in GROUPS)
+
+
+def test_the_keys_and_their_groups():
+    expected = {f"gpu0/{metric.key}": metric.group for metric in METRICS if metric.group}
+    expected |= {f"time/{phase}_ms": "step_breakdown" for phase in ("step", *PHASES)}
+    expected |= {f"time/{kind}_step_ms": f"{kind}_step_time" for kind in ("intra", "inter")}
+    expected |= {"time/samples_per_s": "step_breakdown", "host/cpu_pct": "host", "host/rss_mib": "host"}
+    expected["section/<name>_ms"] = "section()"
+    assert {key: row[0].strip("`") for key, row in rows("docs/keys.md").items()} == expected
+    spread = page("docs/keys.md").partition("cover them all, for")[2].partition(".")[0]
+    assert re.findall("`(.*?)`", spread) == [metric.key for metric in METRICS if metric.spread]
+    assert all(f"device_id: 0/{m.legacy}" in page("docs/migrating.md") for m in METRICS if m.legacy)
+
+
+def test_the_findings():
+    source = "".join(path.read_text() for path in (ROOT / "lightning_gpustats/_report/rules").glob("*.py"))
+    assert set(rows("docs/findings.md")) == set(re.findall(r'Finding\(\s*"(\w+)"', source))
+
+
+def test_links_lead_somewhere():
+    for path in PAGES:
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", path.read_text(encoding="utf-8")):
+            assert (path.parent / target).exists(), f"{path.name}: {target}"
+
+
+def test_the_readmes_python(gpu):
+    scope = {"model": Model(), "dataloader": loader(60)}
+    for block in blocks("README.md", "python"):
+        exec(block, scope)
+    assert files.read("lightning_logs").steps == 60
+    assert set(lightning_gpustats.__all__) == {"GPUStatsMonitor", "GpuUsageLogger", "section"}
+
+
+def test_the_readmes_yaml(clock, monkeypatch, tmp_path):
+    (block,) = blocks("README.md", "yaml")
+    assert yaml.safe_load(block)
+    (tmp_path / "readme.yaml").write_text(block)
+    lightning_cli(monkeypatch, "--config", "readme.yaml", "--trainer.max_steps=5")
+    assert files.read("lightning_logs").steps == 5
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/reports.md", "docs/platforms.md"])
+def test_the_commands_parse(name):
+    commands = re.findall(r"(?:^|&& |\$ )lightning-gpustats ([^#\n]+)", page(name), re.MULTILINE)
+    assert commands
+    for command in commands:
+        assert _parser().parse_args(shlex.split(command)).command
+
+
+def test_ci_runs_the_readmes_test_command():
+    assert page(".ci/run").splitlines()[-1] in page("README.md")

@@ -1,0 +1,48 @@
+"""On real hardware: `python -m pytest -m gpu`. The card must be otherwise idle, so do not pass -n."""
+
+import json
+import os
+
+import pytest
+import torch
+
+from tests.helpers import ROOT, about, python
+from tests.real_environment import REAL_ENVIRONMENT
+
+HAS_GPU = bool(torch.version.cuda) and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU and a CUDA build of torch"),
+    pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs the GPU to itself: run without -n"),
+]
+TOLERANCES = {"util_pct": 10, "mem_used_mib": 64, "mem_free_mib": 64, "temp_c": 4}
+
+
+def measured(*arguments):
+    return json.loads(
+        python(ROOT / "tests" / "real_gpu_script.py", *arguments, env=REAL_ENVIRONMENT).stdout.splitlines()[
+            -1
+        ]
+    )
+
+
+@pytest.mark.parametrize("backend", ["nvml", "nvidia-smi"])
+def test_readings_under_load_agree_with_nvidia_smi(backend):
+    figures = measured("readings", backend)
+    assert any(theirs for _, theirs in figures.values())
+    for key, (ours, theirs) in figures.items():
+        if theirs is not None:
+            assert ours == pytest.approx(theirs, abs=TOLERANCES.get(key, 0.15 * theirs)), key
+
+
+@pytest.mark.parametrize("copy", ["pageable", "pinned"])
+@pytest.mark.parametrize("load_ms", [5, 600], ids=["hidden", "exposed"])
+def test_phases_agree_with_torch_profiler(load_ms, copy):
+    for phase, (ours, theirs) in measured("phases", load_ms, copy).items():
+        assert ours == about(theirs), phase
+
+
+def test_doctor_finds_the_gpu():
+    facts = json.loads(python("-m", "lightning_gpustats", "doctor", "--json", env=REAL_ENVIRONMENT).stdout)
+    assert facts["can_train_on_gpu"]
+    assert facts["driver"]["backend"] == "nvml"
