@@ -96,20 +96,24 @@ class GPUStatsMonitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  
         """The report of the current run, or else of the last. None before the first."""
         if run := self._run:
             return run.summary()
+        self._collect_from_workers()
+        return self._last
+
+    def _collect_from_workers(self) -> None:
         if returned := self._mailbox.receive():
             self._remember(returned)
-        return self._last
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_run": None}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._close()
+        self._abandon()
+        self._collect_from_workers()
         every = self._options.log_every_n_steps
         every = trainer.log_every_n_steps if every is None else every
         if not every or trainer.fast_dev_run or trainer.barebones or not self._is_the_one_to_run(trainer):
             return
-        run = Run(trainer, getattr(stage, "value", stage), self._options, every)
+        run = Run(trainer, getattr(stage, "value", stage), self._options, every, self._close)
         refusal = None
         with run.notices.containing("starting the monitor"):
             try:
@@ -118,7 +122,7 @@ class GPUStatsMonitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  
                 refusal = error
             else:
                 self._run = run
-                atexit.register(self._close)  # Another callback's error may keep our last hook from us.
+                atexit.register(self._abandon)
         if refusal:
             raise refusal
 
@@ -177,20 +181,25 @@ class GPUStatsMonitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  
         self._forward(lambda run: run.resume(checkpoint["callbacks"].get(_STATE_KEY)))
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._forward(Run.fail, exception, self._close)
+        self._forward(Run.fail, exception)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._close()
+        self._close(None)
 
-    def _close(self) -> None:
+    def _abandon(self) -> None:
+        """For a run whose last hook never came, as when another callback raised in on_exception."""
+        if self._run:
+            self._close(self._run.error or SystemExit())
+
+    def _close(self, error: BaseException | None) -> None:
         run, self._run = self._run, None
         if (
             run is None or run.pid != os.getpid()
         ):  # A forked child has a copy of the run, and not its threads.
             return
-        atexit.unregister(self._close)
+        atexit.unregister(self._abandon)
         with run.notices.containing("ending the monitor"):
-            if summary := run.close():
+            if summary := run.close(error):
                 self._remember(summary)
                 if run.trainer.is_global_zero and returns_to_parent(run.trainer):
                     self._mailbox.send_to_parent(summary)

@@ -14,9 +14,11 @@ from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
 
+from lightning_gpustats import GPUStatsMonitor
 from lightning_gpustats._gpu import smi as smi_source
 from lightning_gpustats._gpu.history import CardHistory
 from lightning_gpustats._gpu.nvml import NvmlSource
+from lightning_gpustats._report import files
 from lightning_gpustats._run.host import Host
 from lightning_gpustats._timing.clock import StepClock
 from tests.helpers import Fit, Model, loader, python, read_csv, trainer_with, wait_until
@@ -305,6 +307,16 @@ def test_an_interrupted_run_still_reports(gpu, capsys, how):
     assert (monitor.summary.status, monitor.summary.steps) == ("interrupted", trainer.global_step)
     assert list(read_csv(trainer.logger.log_dir)["gpu0/util_pct"]) == [4, 9]
     assert "fit interrupted" in capsys.readouterr().out
+
+
+def test_a_run_whose_last_hook_never_came_is_not_called_finished(gpu):
+    monitor = GPUStatsMonitor()
+    trainer = trainer_with(LambdaCallback(on_exception=lambda *_: {}["a second error"]), monitor)
+    with pytest.raises(KeyError):
+        trainer.fit(Model(at={7: lambda: 1 / 0}), loader())
+    Fit(monitor=monitor)  # As the process's exit would, this ends the first run.
+    left = files.read(trainer.logger.log_dir)
+    assert (left.status, left.steps) == ("interrupted", 7)
 
 
 def test_forked_workers(driver, backend):

@@ -162,8 +162,30 @@ def test_utilization_just_after_an_interruption_is_ignored(gpu, driver, interrup
         "validation": lambda: fit(val=loader(1), val_check_interval=10),
         "checkpoints": lambda: fit(ModelCheckpoint("saved", every_n_train_steps=10)),
     }[interruption]()
-    assert run.codes == []
+    assert run.summary.verdict.startswith("not enough to tell: utilization was only 5%")
     assert "utilization in steady steps" in run.summary.not_measured
+
+
+def test_100_steps_at_the_default_interval_show_an_underused_gpu(gpu, driver):
+    driver.set_card(0, util=5)
+    assert fit(log_every_n_steps=50).codes == ["gpu_underused"]
+
+
+def test_a_reading_at_the_end_of_a_long_step_does_not_stand_for_all_of_it(gpu, driver):
+    driver.set_card(0, util=0)
+    assert fit(model={"forward": 12000, "optimizer": 1200}).summary.verdict.endswith(
+        "at the ends of long steps"
+    )
+
+
+def test_a_slow_only_batch_is_not_blamed_on_restarts(clock):
+    assert "raise num_workers" in fit(data=loader(1, 500), max_epochs=60).finding("input_bound").advice
+
+
+def test_a_leak_that_begins_late(gpu):
+    plan = {step: lambda step=step: setattr(gpu, "allocated_mib", 40 * step) for step in range(300, 500)}
+    gpu.allocated_mib = 40 * 300
+    assert fit(model={"at": plan}, data=loader(500)).codes == ["memory_growth"]
 
 
 @pytest.mark.parametrize(

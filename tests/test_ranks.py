@@ -134,6 +134,11 @@ def test_where_collectives_hide_the_straggler_it_says_so(fit_uneven):
         assert "hide which rank" in finding.evidence
 
 
+def test_stalls_that_fall_on_the_ranks_in_turn_are_not_called_healthy(fit_uneven):
+    run = fit_uneven("data", late=lambda step: step % 4, ms=55)
+    assert run.summary.verdict.startswith("not enough to tell: the loaders stall")
+
+
 def test_a_small_difference_is_no_straggler(fit_uneven):
     assert fit_uneven("data", ms=8).summary.verdict == "no bottleneck found"
 
@@ -195,7 +200,26 @@ def test_an_exception_on_one_rank_comes_out(gpu):
     assert (
         "the user's" in str(run.error) or "Connection closed" in str(run.error) or "reset" in str(run.error)
     )
-    assert "lightning_gpustats" not in str(run.error)
+    assert "During handling" not in str(run.error)
+
+
+def test_a_forked_worker_reports_its_own_failure(gpu):
+    def fail():
+        if dist.get_rank() == 0:
+            raise torch.cuda.OutOfMemoryError
+
+    run = Fit(Model(at={30: fail}), loader(80), raises=torch.multiprocessing.ProcessRaisedException, **FORK)
+    saved = files.read(run.trainer.logger.log_dir)
+    assert (saved.status, [finding.code for finding in saved.findings]) == (
+        "failed",
+        ["out_of_memory", "unsaved_progress"],
+    )
+
+
+def test_rank_zero_charts_its_own_gpu_after_the_store_fails(gpu, monkeypatch):
+    monkeypatch.setattr("lightning_gpustats._ranks.store.Collector._news", None)
+    run = Fit(None, loader(40), **FORK)
+    assert (list(run.series["gpu0/util_pct"]), run.summary.missing_ranks) == (POINTS, (1,))
 
 
 def launch(built, arguments, **environment):

@@ -103,6 +103,13 @@ def test_without_a_file_logger_it_goes_under_the_root_dir_on_any_file_system(clo
     assert files.read("memory://root") == run.summary
 
 
+def test_readings_of_an_empty_card_are_no_peak(gpu, capsys):
+    assert Fit(log_every_n_steps=50).summary.gpus[0].mem_peak_mib is None
+    printed = capsys.readouterr().out
+    assert "headroom" not in printed
+    assert "torch's peak 3.9 GiB" in printed
+
+
 def test_the_summary_of_the_current_run(gpu):
     seen = []
 

@@ -39,6 +39,12 @@ def test_a_resumed_run_counts_neither_the_pause_nor_a_step_twice(gpu, clock):
     assert (second.summary.steps, second.summary.wall_s) == (30, pytest.approx(3))
 
 
+def test_testing_a_checkpoint_inherits_nothing(gpu, said):
+    monitor = GPUStatsMonitor()
+    trainer_with(monitor).test(Model(), loader(7), ckpt_path=first_run())
+    assert (monitor.summary.lineage.steps, said) == (7, [])
+
+
 def test_a_clone_inherits_the_lineage_and_none_of_the_readings(gpu, driver):
     path = first_run()
     monitor = GPUStatsMonitor()

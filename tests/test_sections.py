@@ -54,6 +54,16 @@ def test_either_clock(gpu):
     }
 
 
+def test_many_device_sections_do_not_use_up_the_events(gpu):
+    def work():
+        for _ in range(150):
+            with section("layer", clock="device"):
+                device_work(0.2)
+
+    rank = Fit(each_step(work), loader(60), log_every_n_steps=50).summary.ranks[0]
+    assert (rank.steady_steps, rank.sections_ms) == (57, {"layer": about(30)})
+
+
 def test_a_helper_thread_has_the_hosts_clock_alone(gpu, said):
     def prefetch():
         with section("prefetch"), section("copy", clock="device"):

@@ -1,5 +1,6 @@
 """Planted times on a modelled asynchronous GPU and a virtual clock."""
 
+import contextlib
 import copy
 import pickle
 import random
@@ -283,8 +284,21 @@ class Pair:
         (SimpleNamespace(num_graphs=5), None, 5),
         ([torch.zeros(70, 2), torch.zeros(2, 300)], None, None),
         (object(), 8, None),
+        (torch.zeros(5, 8), 8, None),
+        (type("Attributes", (dict,), {"__getattr__": dict.__getitem__})(), 8, None),
     ],
-    ids=["dict", "dataclass", "strings", "detection", "short", "graphs", "nodes and edges", "opaque"],
+    ids=[
+        "dict",
+        "dataclass",
+        "strings",
+        "detection",
+        "short",
+        "graphs",
+        "nodes and edges",
+        "opaque",
+        "time first",
+        "odd",
+    ],
 )
 def test_samples_per_second_come_from_the_real_batch(clock, batch, declared, size):
     class Batches:
@@ -306,6 +320,33 @@ def test_the_users_profiler_still_sees_every_action(gpu):
     assert_phases(Fit(Model(**COMPUTE), profiler=profiler), **COMPUTE)
     assert len(profiler.recorded_durations["run_training_batch"]) == 20
     assert not profiler.current_actions
+
+
+def test_the_users_own_profiler_actions_work_in_every_form(clock):
+    class Profiling(Model):
+        def loss(self, batch):
+            profile = self.trainer.profiler.profile
+            with profile(action_name="by keyword"), contextlib.ExitStack() as stack:
+                assert stack.enter_context(profile("stacked")) == "stacked"
+                return profile("decorated")(super().loss)(batch)
+
+    assert_phases(Fit(Profiling(**COMPUTE)), **COMPUTE)
+
+
+def test_the_users_own_profiler_action_compiles_as_without_us(clock):
+    class Profiling(Model):
+        def training_step(self, batch, batch_idx):
+            with self.trainer.profiler.profile("mine"):
+                return self.layer(batch).square().mean()
+
+    def graphs_with(*callbacks):
+        torch._dynamo.reset()
+        graphs = []
+        model = torch.compile(Profiling(), backend=lambda graph, _: graphs.append(graph) or graph.forward)
+        trainer_with(*callbacks).fit(model, loader(5))
+        return len(graphs)
+
+    assert graphs_with(GPUStatsMonitor()) == graphs_with()
 
 
 def test_a_listener_that_comes_after_us_hears_every_action(gpu):
@@ -366,11 +407,11 @@ def own_attributes(trainer):
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_all_that_was_wrapped_is_put_back(gpu, fails):
-    before = []
-    note = LambdaCallback(on_fit_start=lambda trainer, _: before.append(own_attributes(trainer)))
     model = Model(at={5: lambda: 1 / (not fails)})
-    run = Fit(model, None, note, raises=ZeroDivisionError if fails else None)
-    assert [own_attributes(run.trainer)] == before
+    run = Fit(model, raises=ZeroDivisionError if fails else None)
+    unmonitored = trainer_with()
+    unmonitored.fit(Model(), loader())
+    assert own_attributes(run.trainer) == own_attributes(unmonitored)
 
 
 class Copier(LambdaCallback):

@@ -3,11 +3,10 @@
 Time under no name that we know is labelled "other".
 """
 
-from collections.abc import Callable
 from functools import partial
 
 from lightning_gpustats._adapter.profiler import Edges, listen
-from lightning_gpustats._adapter.shadows import Action, Around, Shadow
+from lightning_gpustats._adapter.shadows import Action, After, Around, Shadow
 from lightning_gpustats._adapter.trainer import Trainer, is_callback
 from lightning_gpustats._notices import Notices
 from lightning_gpustats._timing.clock import StepClock
@@ -74,7 +73,7 @@ class Boundaries:
         while self._shadows:
             self._shadows.pop().remove()
 
-    def _around(self, owner: object, name: str, before: Action, after: Callable[[bool], object]) -> None:
+    def _around(self, owner: object, name: str, before: Action, after: After) -> None:
         if hasattr(owner, name):
             self._shadows.append(Around(owner, name, self._notices, before, after))
 
@@ -93,9 +92,9 @@ class Boundaries:
         self._clock.enter("fetch", self._fetch_label)
         self._fetch_label = "data"
 
-    def _saved(self, succeeded: bool) -> None:
+    def _saved(self, error: BaseException | None) -> None:
         self.interrupted = True
-        if succeeded and self._clock.label != WARMUP:  # The Tuner deletes the checkpoints that it writes.
+        if error is None and self._clock.label != WARMUP:  # The Tuner deletes the checkpoints that it writes.
             self._on_saved()
         # What ModelCheckpoint does next, such as deleting an older file, is the checkpoint's too.
         if not self._clock.is_inside(_CHECKPOINTER):

@@ -7,7 +7,7 @@ from lightning_gpustats._adapter.shadows import Action, Shadow
 from lightning_gpustats._notices import Notices
 from lightning_gpustats._timing.clock import StepClock
 
-_MAX_NAMES = 4096  # The user's own actions may have a new name each time.
+_LIGHTNINGS = ("[", "run_training_batch", "optimizer_step")
 
 
 class Edges(NamedTuple):
@@ -56,20 +56,20 @@ class _Ignored:
         self.__exit__ = "".format  # Takes any arguments, and returns something false.
 
 
-class _Cache(dict[str, Any]):
-    def __init__(self, make: Callable[[str], tuple[Any, bool]]) -> None:
-        """`make` gives the value for a name, and whether it may be kept."""
+class _Spans(dict[str, Any]):
+    """Not functools.cache, of which dynamo warns."""
+
+    def __init__(self, make: Callable[[str], Any]) -> None:
         self._make = make
 
     def __missing__(self, name: str) -> Any:
-        value, may_keep = self._make(name)
-        if may_keep and len(self) < _MAX_NAMES:
-            self[name] = value
-        return value
+        return self.setdefault(name, self._make(name))
 
 
 class _Tap(Shadow):
-    def __init__(self, profiler: object, name: str, notices: Notices, spans: _Cache) -> None:
+    """Only Lightning's own names are looked up. The user's pass straight on, which dynamo can trace."""
+
+    def __init__(self, profiler: object, name: str, notices: Notices, spans: _Spans) -> None:
         self._spans = spans
         super().__init__(profiler, name, notices)
 
@@ -77,13 +77,13 @@ class _Tap(Shadow):
 class _Start(_Tap):
     def __call__(self, action_name: str) -> None:
         self._original(action_name)
-        if self._thread:
+        if action_name.startswith(_LIGHTNINGS) and self._thread:
             self._spans[action_name].__enter__()
 
 
 class _Stop(_Tap):
     def __call__(self, action_name: str) -> None:
-        if self._thread:
+        if action_name.startswith(_LIGHTNINGS) and self._thread:
             self._spans[action_name].__exit__(None, None, None)
         self._original(action_name)
 
@@ -91,23 +91,14 @@ class _Stop(_Tap):
 class _Profile(_Tap):
     """For the default profiler, whose `profile` builds a generator each time in order to do nothing.
 
-    Looking up a ready span instead wins back much of what the monitor costs.
+    Handing out a ready span instead wins back much of what the monitor costs.
     """
 
-    __slots__ = ("__call__",)
-
-    def __init__(self, profiler: object, name: str, notices: Notices, spans: _Cache) -> None:
-        super().__init__(profiler, name, notices, spans)
-        self.__call__ = _Cache(self._span_for).__getitem__
-
-    def _span_for(self, action_name: str) -> tuple[Any, bool]:
-        if type(self._owner.start) is _Start:
-            return self._spans[action_name], True
-        return self._original(action_name), False  # Someone else has begun to listen, and must hear it too.
-
-    def remove(self) -> None:
-        self.__call__ = self._original
-        super().remove()
+    def __call__(self, action_name: str) -> Any:
+        # Where someone else has begun to listen to `start`, they must hear every action too.
+        if action_name.startswith(_LIGHTNINGS) and type(self._owner.start) is _Start:
+            return self._spans[action_name]
+        return self._original(action_name)
 
 
 def listen(
@@ -115,16 +106,19 @@ def listen(
 ) -> list[Shadow]:
     """`edges_of` is asked once for each name."""
 
-    def span_for(name: str) -> tuple[_Span | _Ignored, bool]:
+    def span_for(name: str) -> _Span | _Ignored:
         edges = Edges()
         with notices.containing("the monitor"):
             edges = edges_of(name)
-        return _Span(name, edges, clock, notices) if edges.start or edges.stop else _Ignored(name), True
+        return _Span(name, edges, clock, notices) if edges.start or edges.stop else _Ignored(name)
 
-    profiler, spans = trainer.profiler, _Cache(span_for)
+    profiler, spans = trainer.profiler, _Spans(span_for)
     is_patched = not {"start", "stop", "profile"}.isdisjoint(vars(profiler))
     is_idle = type(profiler).__name__ == "PassThroughProfiler" and not is_patched
-    taps: list[Shadow] = [_Start(profiler, "start", notices, spans), _Stop(profiler, "stop", notices, spans)]
+    taps: list[Shadow] = [
+        _Start(profiler, "start", notices, spans),
+        _Stop(profiler, "stop", notices, spans),
+    ]
     # Under manual optimization torch.compile traces the profiler's calls, and it cannot trace the shortcut.
     if is_idle and trainer.lightning_module.automatic_optimization:
         taps.append(_Profile(profiler, "profile", notices, spans))

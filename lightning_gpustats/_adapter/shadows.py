@@ -8,6 +8,7 @@ from typing import Any
 from lightning_gpustats._notices import Notices
 
 Action = Callable[[], object]
+After = Callable[[BaseException | None], object]
 
 
 class Shadow:
@@ -43,11 +44,9 @@ def _call_class_method(owner: object, name: str, /, *args: Any, **kwargs: Any) -
 
 
 class Around(Shadow):
-    """Calls `before` and `after` around a method on the training thread. `after` learns if it returned."""
+    """Calls `before` and `after` around a method, on our thread. `after` is given what it raised."""
 
-    def __init__(
-        self, owner: object, name: str, notices: Notices, before: Action, after: Callable[[bool], object]
-    ) -> None:
+    def __init__(self, owner: object, name: str, notices: Notices, before: Action, after: After) -> None:
         self._before = before
         self._after = after
         super().__init__(owner, name, notices)
@@ -57,11 +56,14 @@ class Around(Shadow):
             return self._original(*args, **kwargs)
         with self._notices.containing("the monitor"):
             self._before()
-        returned = False
         try:
             result = self._original(*args, **kwargs)
-            returned = True
-        finally:
-            with self._notices.containing("the monitor"):
-                self._after(returned)
+        except BaseException as error:
+            self._finish(error)
+            raise
+        self._finish(None)
         return result
+
+    def _finish(self, error: BaseException | None) -> None:
+        with self._notices.containing("the monitor"):
+            self._after(error)

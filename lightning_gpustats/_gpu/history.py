@@ -38,7 +38,7 @@ class CardHistory:
         self._peaks: dict[str, float] = {}
         self._last_power: tuple[float, float] | None = None
         self._estimated_j: float | None = None
-        self._utilization = _Mean()
+        self._utilization, self._any_utilization = _Mean(), _Mean()
         self._clock = _Mean()
         self._throttled_clock = {cause: _Mean() for cause in _REASON_BITS}
         self._processes: dict[int, float] = {}
@@ -73,9 +73,6 @@ class CardHistory:
         if mean_power := values.pop("energy_j", None):  # A counter that stood still is no reading of 0 W.
             values["power_w"] = mean_power
         self._latest.update(values)
-        for key in ("mem_used_mib", "temp_c"):
-            if key in values:
-                self._peaks[key] = max(values[key], self._peaks.get(key, 0.0))
         return values
 
     def _estimate_energy(self, power_w: float | None, at: float) -> None:
@@ -84,10 +81,21 @@ class CardHistory:
             self._estimated_j = (self._estimated_j or 0.0) + (power_w + last_w) / 2 * (at - last_at)
         self._last_power = None if power_w is None else (power_w, at)
 
-    def weigh(self, values: dict[str, float], processes: dict[int, float], *, calm: bool) -> None:
-        """Count a reading taken after warm-up as evidence. `calm`: its last second held only steps."""
-        if calm and "util_pct" in values:
-            self._utilization.add(values["util_pct"])
+    def weigh(
+        self, values: dict[str, float], processes: dict[int, float], *, steady: bool, calm: bool
+    ) -> None:
+        """Count a log point's reading as evidence. Those at the run's start and end show an empty card.
+
+        `steady`: it came after warm-up. `calm`: its last second held only steps.
+        """
+        for key in values.keys() & {"mem_used_mib", "temp_c"}:
+            self._peaks[key] = max(values[key], self._peaks.get(key, 0.0))
+        if not steady:
+            return
+        if "util_pct" in values:
+            self._any_utilization.add(values["util_pct"])
+            if calm:
+                self._utilization.add(values["util_pct"])
         if len(processes) >= len(self._processes):
             self._processes = dict(sorted(processes.items(), key=lambda p: -p[1])[:_MAX_PROCESSES])
         if "sm_clock_mhz" not in values or "max_sm_clock_mhz" not in values:
@@ -107,6 +115,7 @@ class CardHistory:
             board=self.card.board,
             name=self.card.name,
             util_pct=self._utilization.value,
+            any_util_pct=self._any_utilization.value,
             util_readings=self._utilization.count,
             mem_last_mib=latest.get("mem_used_mib"),
             mem_peak_mib=self._peaks.get("mem_used_mib"),

@@ -37,6 +37,7 @@ class _StoreExchange(Exchange):
         self._windows: deque[tuple[int, CardValues]] = deque(maxlen=_MAX_PENDING)
         self._share: Share | None = None
         self._closing: Deadline | None = None
+        self._store: Any = None
         self._woken = threading.Event()
         self._thread = threading.Thread(target=self._serve, args=(store,), name="gpustats-ranks", daemon=True)
 
@@ -60,6 +61,8 @@ class _StoreExchange(Exchange):
         self._closing = Deadline(max(0.0, wait_s - 0.1))
         self._woken.set()
         self._thread.join(wait_s)
+        if not self._thread.is_alive():
+            self._store = None  # This closes our connection.
 
     def _serve(self, store: Any) -> None:
         with self._notices.containing("the exchange between ranks"):
@@ -69,10 +72,12 @@ class _StoreExchange(Exchange):
             )
             # The group may outlive a run. Each rank counts its runs, and older messages are ignored.
             self._run = self._store.add(f"runs/{self._seat.rank}", 1)
-            try:
-                self._work()
-            finally:
-                del self._store
+            self._work()
+            return
+        self._go_on_alone()
+
+    def _go_on_alone(self) -> None:
+        """After the store has failed."""
 
     def _work(self) -> None:
         raise NotImplementedError
@@ -166,6 +171,21 @@ class Collector(_StoreExchange):
             if done:
                 return
             poll_s = _POLL_S if ended else min(2 * (poll_s or _POLL_S), _MAX_POLL_S) if waiting else None
+
+    def _go_on_alone(self) -> None:
+        self._missed = frozenset(self._peers)
+        self._windows.extendleft(
+            (x, p.windows[0]) for x, p in sorted(self._points.items())[::-1] if 0 in p.windows
+        )
+        while True:
+            ended = self._closing is not None
+            self.roster.learn([self._seat])
+            while self._windows:
+                x, cards = self._windows.popleft()
+                self.charts.append((x, self.roster.chart([cards])))
+            if ended:
+                return
+            self._sleep(None)
 
     def _all_final(self) -> bool:
         return sum(share.final for share in self.shares.values()) == len(self._peers)

@@ -47,6 +47,8 @@ class Gpu:
     util_pct: float | None = None
     """The mean of the readings whose last second held only steady steps."""
     util_readings: int = 0
+    any_util_pct: float | None = None
+    """The mean of all readings after warm-up."""
     mem_last_mib: float | None = None
     mem_peak_mib: float | None = None
     mem_usable_mib: float | None = None
@@ -94,6 +96,8 @@ class Rank:
     samples_per_s: float | None = None
     restart_s: float = 0.0
     """The part of the budget's data time that went to starting the loaders at each epoch."""
+    stall_s: float = 0.0
+    """The part of the data time that came in bursts."""
     other_s: dict[str, float] = field(default_factory=dict)
     """The parts of the budget's other time that have a name: callbacks, loggers and the module's hooks."""
     checkpoints: int = 0

@@ -25,7 +25,7 @@ def render(run: Summary, *, saved_as: str | None = None, max_lines: int | None =
         *row("Time", _budget(run)),
         *row("Step", _step(run), 1),
         *row("Sections", _sections(run), 1),
-        *row("GPU" if len(run.gpus) == 1 else "GPUs", _gpus(run)),
+        *row("GPU" if len(run.gpus) == 1 else "GPUs", _gpus(run), 3),
         *row("Lineage", _lineage(run), 1),
         *row("Unmeasured", list(run.not_measured)),
         *(_wrap("Saved as", plain(saved_as).replace(" ", _GLUE), None)[:2] if saved_as else []),
@@ -123,6 +123,8 @@ def _gpus(run: Summary) -> list[str]:
     ]:
         peak, usable, fullest = min(filled, key=lambda entry: entry[1] - entry[0])
         parts += [f"peak memory {memory(peak)}{of(fullest)}", f"headroom {memory(max(0.0, usable - peak))}"]
+    elif torch_peak := run.rank_zero.allocator_mib.get("torch_peak_mib"):
+        parts.append(f"torch's peak {memory(torch_peak)}")
     if run.energy_j is not None:
         estimated = any(gpu.energy_estimated for gpu in run.gpus)
         parts.append(f"energy {energy(run.energy_j)}{' (estimated)' if estimated else ''}")

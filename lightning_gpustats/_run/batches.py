@@ -25,7 +25,7 @@ class SampleCounter:
     def __init__(self, trainer: lightning.Trainer) -> None:
         self._trainer = trainer
         self._fetched = 0
-        self._glance: tuple[int, int | None] = (0, None)
+        self._glance: tuple[int, tuple[int, ...]] = (0, ())
         self._last_size = UNKNOWN
         self.look_at_loaders()
 
@@ -37,15 +37,23 @@ class SampleCounter:
 
     def count(self, batch: object, loader_index: int) -> float:
         """NaN where the batch does not tell."""
+        try:
+            return self._count(batch, loader_index)
+        except (LookupError, RuntimeError, TypeError, ValueError):  # Nested tensors, or the user's own types.
+            return UNKNOWN
+
+    def _count(self, batch: object, loader_index: int) -> float:
         if self._fetches_itself:  # We see only the last batch that the step took.
             before, self._fetched = self._fetched, lightning.batches_fetched(self._trainer)
             if self._fetched not in (1, before + 1):
                 return UNKNOWN
         if not self._combined:
-            # Walking a batch is slow, so one whose first tensor is as long as the last one's is not walked.
-            glance = loader_index, _first_length(batch)
-            if glance != self._glance or glance[1] is None:
-                self._glance, self._last_size = glance, _size(batch, self._declared[loader_index])
+            # Walking a batch is slow, so one whose first tensor is shaped like the last one's is not walked.
+            glance = loader_index, _first_shape(batch)
+            if glance != self._glance or not glance[1]:
+                declared = self._declared[loader_index]
+                self._last_size = _size(batch, declared, follows_full_batch=self._last_size == declared)
+                self._glance = glance
             return self._last_size
         parts = list(_parts(batch))
         if len(parts) != len(self._declared):
@@ -55,16 +63,18 @@ class SampleCounter:
         )
 
 
-def _first_length(batch: Any) -> int | None:
+def _first_shape(batch: Any) -> tuple[int, ...]:
     first = batch if isinstance(batch, Tensor) else next(_parts(batch), None)
-    return first.shape[0] if isinstance(first, Tensor) and first.ndim else None
+    return first.shape if isinstance(first, Tensor) else ()
 
 
-def _size(batch: object, declared: int | None) -> float:
+def _size(batch: object, declared: int | None, *, follows_full_batch: bool = True) -> float:
     """The loader's batch_size if the batch shows it anywhere; else the one size that all its parts share."""
     sizes = set(_sizes(batch, 0))
     if declared and declared in sizes:
         return declared
+    if _first_shape(batch)[1:2] == (declared,) and not follows_full_batch:  # Perhaps time comes first.
+        return UNKNOWN
     if len(sizes) == 1 and (declared is None or min(sizes) < declared):
         return sizes.pop()
     return UNKNOWN

@@ -100,6 +100,7 @@ class Figures:
             sections_ms=steady.sections_ms(),
             samples_per_s=steady.samples_per_s,
             restart_s=labels.get(RESTART, 0.0),
+            stall_s=ledger.stall_s,
             other_s={
                 label[len(OTHER) + 1 :]: s for label, s in labels.items() if label.startswith(f"{OTHER}/")
             },

@@ -197,8 +197,8 @@ class Gpus:
             self._tell_of(history, sample, newly_lacking)
             if window:
                 window.cards[uuid] = values
-                if window.steady:
-                    history.weigh(values, sample.processes, calm=window.calm and answer.latency_s <= PROMPT_S)
+                calm = window.calm and answer.latency_s <= PROMPT_S
+                history.weigh(values, sample.processes, steady=window.steady, calm=calm)
 
     def _meet(self, reading: Reading) -> None:
         self.driver = reading.driver

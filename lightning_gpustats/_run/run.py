@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from lightning_gpustats import _time
-from lightning_gpustats._adapter import cuda
+from lightning_gpustats._adapter import cuda, failures
 from lightning_gpustats._adapter import trainer as lightning
-from lightning_gpustats._adapter.shadows import Action, Around
+from lightning_gpustats._adapter.shadows import After
 from lightning_gpustats._notices import Notices
 from lightning_gpustats._options import Options
 from lightning_gpustats._ranks.exchange import Exchange, Share
@@ -34,11 +34,16 @@ MAX_REFRESH_GAP_S = 30.0
 class Run:
     """For the training thread, but for `summary`. Only `open` and `close` block."""
 
-    def __init__(self, trainer: lightning.Trainer, stage: str, options: Options, every: int) -> None:
+    def __init__(
+        self, trainer: lightning.Trainer, stage: str, options: Options, every: int, end: After
+    ) -> None:
+        """`end` asks the owner to close the run."""
         self.trainer = trainer
         self.stage = stage
         self.notices = Notices(trainer.global_rank)
         self.pid = os.getpid()
+        self.error: BaseException | None = None
+        self._end = end
         self._thread = threading.get_ident()
         self._options = options
         self._every = every
@@ -46,7 +51,6 @@ class Run:
         self._device = trainer.strategy.root_device
         self._resources = ExitStack()
         self._steps: Steps | None = None
-        self._error: BaseException | None = None
         self._x = self._charted_x = -1
         self._ended_step = False
         self._trend_at = WARMUP_STEPS + 1 if options.report else math.inf
@@ -78,6 +82,8 @@ class Run:
             if self._is_rank_zero and options.report:
                 self._reporter = Reporter(folder_of(trainer, self._figures.run_id), self._exchange, notices)
                 self._reporter.warn(self._own_summary())
+            if lightning.returns_to_parent(trainer):  # Only there: it adds a frame to the user's traceback.
+                resources.callback(failures.when_the_loop_ends(trainer, notices, self._end_if_failed).remove)
             self._resources = resources.pop_all()
 
     def _join_ranks(self) -> Exchange:
@@ -212,7 +218,8 @@ class Run:
         return complete(self._own_summary(), self._exchange)
 
     def resume(self, state: object) -> None:
-        self._figures.progress.resume(state)
+        if self.stage == "fit":  # Testing a checkpoint does not continue its training.
+            self._figures.progress.resume(state)
 
     def state(self) -> dict[str, object]:
         figures = self._figures
@@ -220,15 +227,18 @@ class Run:
             figures.progress.lineage(self._steps_done, figures.wall_s, self._energy_j), figures.run_id
         )
 
-    def fail(self, error: BaseException, close: Action) -> None:
-        """Have `close` called when the strategy hears of the error. Until then a callback may yet save."""
-        self._error = error
-        shadow = Around(self.trainer.strategy, "on_exception", self.notices, close, lambda _: None)
+    def _end_if_failed(self, error: BaseException | None) -> None:
+        if error is not None:
+            self._end(error)
+
+    def fail(self, error: BaseException) -> None:
+        self.error = error
+        shadow = failures.when_callbacks_have_heard(self.trainer, self.notices, lambda: self._end(error))
         self._resources.callback(shadow.remove)
 
-    def close(self) -> Summary | None:
+    def close(self, error: BaseException | None) -> Summary | None:
         """None where the loop never started and nothing went wrong, as under the Tuner."""
-        error, self._error = self._error, None
+        self.error = None  # Its traceback holds the user's tensors.
         end = _time.Deadline(FILE_END_S)
 
         def wait_s(until_s: float) -> float:
@@ -243,7 +253,9 @@ class Run:
             self._sections.stop()
             own = self._figures.summary(self._gpus, self._steps_done, None, ended=True, error=error)
             self._exchange.share(Share(own.rank_zero, own.gpus, final=True))
-            self._exchange.close(wait_s(RANKS_END_S))
+            # Once another rank has died, Lightning's handler of SIGTERM may raise in the middle of this wait.
+            with self.notices.containing("waiting for the other ranks"):
+                self._exchange.close(wait_s(RANKS_END_S))
         self._chart_arrivals()
         self._charts.flush()
         if self._steps is None and error is None:

@@ -2,7 +2,7 @@
 
 from lightning_gpustats._report.summary import Trend
 
-_MAX_POINTS = 32
+_MAX_POINTS = 48
 
 
 class TrendRecorder:

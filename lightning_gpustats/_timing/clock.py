@@ -109,6 +109,7 @@ class StepClock:
         self, samples: float, host_sections: dict[str, float] | None, *, steps: int, steady: bool
     ) -> None:
         marked = self._mark(self.label)
+        has_sections = bool(self._sections)  # They may take any number of events, which must come back soon.
         if self._labels or len(self._waiting) < _MAX_WAITING:
             marks = (self._labels, self._stamps, self._started_at, self._sections, host_sections)
             self._waiting.append(_Stretch(*marks, samples, steps, steady, self._whole, self.in_full))
@@ -116,7 +117,7 @@ class StepClock:
         self._whole = marked
         if not steady:
             self.timeline.follow_stream()
-        if self._cuts_waiting or len(self._waiting) >= _READ_EVERY:
+        if self._cuts_waiting or has_sections or len(self._waiting) >= _READ_EVERY:
             self.read_marks()
 
     def cut(self, x: int) -> None:
@@ -164,7 +165,10 @@ class StepClock:
             inside = zip(labels[started_at:], spans[started_at:], strict=False)
             step.intra_s += sum(span for label, span in inside if label not in OUTSIDE_STEPS)
         for name, start, stop in sections:
-            step.sections[name] += sum(self.timeline.spans((start, stop)))
+            if whole:  # Otherwise it may have ended after the last mark.
+                step.sections[name] += sum(self.timeline.spans((start, stop)))
+            else:
+                self.timeline.release(start)
             self.timeline.release(stop)
         for name, span in host_sections.items() if host_sections else ():
             step.sections[name] += span

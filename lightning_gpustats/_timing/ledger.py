@@ -77,6 +77,9 @@ class Ledger:
         self.first_step_s: float | None = None
         self.unplaced_s = 0.0
         """Time in steps that no phase could be found for."""
+        self.stall_s = 0.0
+        """Data time well above its mean so far."""
+        self._data_s, self._data_steps = 0.0, 0
         self._outside = _seconds()
         # The present interval's steps: in warm-up, marked in full, and with their fine phases unmarked.
         self._warmup, self._marked, self._unmarked = Tally(), Tally(), Tally()
@@ -96,11 +99,19 @@ class Ledger:
         if not steady:
             self._warmup.add(step)
         elif whole:
+            self._note_stall(step.labels.get("data", 0.0), count)
             (self._marked if in_full else self._unmarked).add(step)
         else:
             self.unplaced_s += step.total_s
             self._outside[OTHER] += step.total_s
         step.clear()
+
+    def _note_stall(self, data_s: float, steps: int) -> None:
+        self._data_s += data_s
+        self._data_steps += steps
+        usual_s = self._data_s * steps / self._data_steps
+        if data_s > 1.5 * usual_s:
+            self.stall_s += data_s - usual_s
 
     def end_interval(self, x: int) -> Interval:
         steady, unplaced_s = self._present_steady()

@@ -26,8 +26,8 @@ STEPS = 400
 
 
 class Script(Callback):
-    def __init__(self, driver, gpu, data):
-        self.driver, self.gpu, self.data, self.temp_c = driver, gpu, data, 40.0
+    def __init__(self, driver, data):
+        self.driver, self.data, self.temp_c = driver, data, 40.0
 
     def on_before_backward(self, trainer, module, loss):
         card, is_starved = trainer.local_rank, trainer.global_step >= STEPS // 2
@@ -35,15 +35,18 @@ class Script(Callback):
         util = (44 if is_starved else 96) - 4 * card + random.uniform(-3, 3)
         self.temp_c += (38 + 0.4 * util + 6 * card - self.temp_c) / 40
         watts = 90 + 5.5 * util
-        self.driver.set_card(
-            card, util=util, mem_busy=util / 2, temp=self.temp_c, power=watts, mean_power=math.nan
-        )
+        self.driver.set_card(card, util=util, mem_busy=util / 2, temp=self.temp_c, power=watts)
         self.driver.set_card(card, mem_used=41000 + 900 * card, mem_temp=self.temp_c + 5)
-        self.gpu.launch(0.06)
 
 
 class OnTheCpu(NextCharacter):
     device = torch.device("cpu")
+
+    def training_step(self, batch):
+        gpu.launch(0.02)
+        loss = super().training_step(batch)
+        loss.register_hook(lambda _: gpu.launch(0.04))
+        return loss
 
     def transfer_batch_to_device(self, batch, device, dataloader_idx):
         gpu.wait()
@@ -59,10 +62,12 @@ if __name__ == "__main__":
         pynvml.nvmlLib = ctypes.CDLL(str(folder / "lib" / "libnvidia-ml.so.1"))
         driver, gpu, data = sim.Driver(folder / "state"), FakeCuda().install(), HelpText()
         driver.reset()
+        for card in (0, 1):
+            driver.set_card(card, mean_power=math.nan)
         Fit(
             OnTheCpu(32, 1),
             DataLoader(data, 12, shuffle=True),
-            Script(driver, gpu, data),
+            Script(driver, data),
             monitor={"temperature": True},
             logger=TensorBoardLogger(sys.argv[1], "simulated", version="", default_hp_metric=False),
             accelerator="cuda",

@@ -47,7 +47,7 @@ def judge(summary: Summary) -> Summary:
     grave = [finding for rule in _GRAVE if (finding := rule(summary))]
     costly = [finding for rule in _COSTLY if (finding := rule(summary))]
     findings = (*grave, *sorted(costly, key=lambda finding: -(finding.lost_s or 0.0)))
-    doubt = pace.doubt(summary) or pace.unexplained(summary) or ranks.doubt(summary)
+    doubt = pace.doubt(summary) or pace.unexplained(summary) or ranks.doubt(summary) or device.doubt(summary)
     verdict = findings[0].code if findings else f"{UNDECIDED}: {doubt}" if doubt else HEALTHY
     return replace(summary, findings=findings, verdict=verdict)
 

@@ -7,9 +7,11 @@ from lightning_gpustats._report.rules import pace
 from lightning_gpustats._report.summary import Finding, Gpu, Rank, Summary
 from lightning_gpustats._report.units import count, memory
 
-MIN_READINGS = 3
+MIN_READINGS = 2  # What 100 steps give at the default interval.
 
 UNDERUSED_PCT, COMPUTE_SHARE = 40.0, 0.7
+# Each reading is taken at a step's end, so of a longer step it always sees the same part.
+LONGEST_SAMPLED_STEP_MS = 500.0
 
 THROTTLED_SHARE = 0.25
 # Clocks really fell when they are below this share of the card's highest. A healthy card under heavy
@@ -86,16 +88,31 @@ def ecc_errors(run: Summary) -> Finding | None:
     return Finding("gpu_fault", evidence, advice, rank=_rank_on(run, gpu))
 
 
-def gpu_underused(run: Summary) -> Finding | None:
+def _compute_share(run: Summary) -> float:
     own = run.rank_zero
-    read = [gpu for gpu, _ in _in_use(run) if gpu.util_readings >= MIN_READINGS and gpu.util_pct is not None]
-    if pace.doubt(run) or not read or own.step_ms <= 0:
+    compute_ms = sum(own.phases_ms.get(phase, 0.0) for phase in ("forward", "backward", "optimizer"))
+    return compute_ms / own.step_ms if own.step_ms > 0 else 0.0
+
+
+def _sure_util_pct(run: Summary) -> float | None:
+    """Of the busiest card, where the readings can stand for the whole of a steady step."""
+    read = [gpu.util_pct or 0.0 for gpu, _ in _in_use(run) if gpu.util_readings >= MIN_READINGS]
+    return max(read) if read and run.rank_zero.step_ms <= LONGEST_SAMPLED_STEP_MS else None
+
+
+def doubt(run: Summary) -> str | None:
+    """Low readings that prove nothing still forbid calling the run healthy."""
+    read = [gpu.any_util_pct for gpu, _ in _in_use(run) if gpu.any_util_pct is not None]
+    if not read or max(read) > UNDERUSED_PCT or _sure_util_pct(run) is not None:
         return None
-    util_pct = max(gpu.util_pct or 0.0 for gpu in read)
-    compute = (
-        sum(own.phases_ms.get(phase, 0.0) for phase in ("forward", "backward", "optimizer")) / own.step_ms
-    )
-    if compute < COMPUTE_SHARE or util_pct > UNDERUSED_PCT:
+    is_long = run.rank_zero.step_ms > LONGEST_SAMPLED_STEP_MS
+    when = "at the ends of long steps" if is_long else "too seldom, or just after an epoch's start or a pause"
+    return f"utilization was only {max(read):.0f}%, but was read {when}"
+
+
+def gpu_underused(run: Summary) -> Finding | None:
+    util_pct, compute = _sure_util_pct(run), _compute_share(run)
+    if pace.doubt(run) or util_pct is None or util_pct > UNDERUSED_PCT or compute < COMPUTE_SHARE:
         return None
     evidence = (
         f"Forward, backward and the optimizer fill {compute:.0%} of the step, "

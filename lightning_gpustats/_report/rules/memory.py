@@ -7,20 +7,24 @@ from lightning_gpustats._report.units import count, memory
 
 MIN_TREND_STEPS = 48
 GROWTH_MIB = {"gpu": 64.0, "host": 256.0}
-# Steady: the lowest value of each quarter of the run lies above the last by this share of the whole rise.
+# Steady: the lowest value of each quarter of the span lies above the last by this share of the whole rise.
 RISE_PER_QUARTER = 0.15
 FRAGMENTED_SHARE, OTHERS_SHARE = 0.2, 0.2
 
 
-def _climbs(trend: Trend, least_mib: float) -> bool:
-    """Lows are compared, so that neither batches of varying size nor one jump look like a leak."""
-    size = len(trend.mib) // 4
-    if size < 2 or len(trend.mib) * trend.every_n_steps < MIN_TREND_STEPS:
-        return False
-    recent = trend.mib[-4 * size :]
-    lows = [min(recent[start : start + size]) for start in range(0, 4 * size, size)]
-    rise = lows[-1] - lows[0]
-    return rise >= 0.75 * least_mib and all(b - a >= RISE_PER_QUARTER * rise for a, b in pairwise(lows))
+def _climb(trend: Trend, least_mib: float) -> tuple[float, ...] | None:
+    """The points of a steady climb: over the whole run, or for a leak that began late, its end."""
+    for share in (1, 2, 3):
+        size = len(trend.mib) // share // 4
+        if size < 2 or 4 * size * trend.every_n_steps < MIN_TREND_STEPS:
+            break
+        points = trend.mib[-4 * size :]
+        # Lows are compared, so that neither batches of varying size nor one jump look like a leak.
+        lows = [min(points[start : start + size]) for start in range(0, 4 * size, size)]
+        rise = lows[-1] - lows[0]
+        if rise >= 0.75 * least_mib and all(b - a >= RISE_PER_QUARTER * rise for a, b in pairwise(lows)):
+            return points
+    return None
 
 
 def memory_growth(run: Summary) -> Finding | None:
@@ -28,11 +32,11 @@ def memory_growth(run: Summary) -> Finding | None:
         return None
     for rank in run.ranks:
         for place, trend in (("gpu", rank.gpu_memory), ("host", rank.host_memory)):
-            if _climbs(trend, GROWTH_MIB[place]):
+            if points := _climb(trend, GROWTH_MIB[place]):
                 evidence = (
                     f"{'Allocated GPU' if place == 'gpu' else 'Host'} memory climbed steadily from "
-                    f"{memory(trend.mib[0])} to {memory(trend.mib[-1])} "
-                    f"over {count((len(trend.mib) - 1) * trend.every_n_steps, 'step')}."
+                    f"{memory(points[0])} to {memory(points[-1])} "
+                    f"over {count((len(points) - 1) * trend.every_n_steps, 'step')}."
                 )
                 advice = "Look for a list, metric or cache that keeps something of every step. Store .item()."
                 return Finding("memory_growth", evidence, advice, rank=rank.rank)

@@ -66,7 +66,7 @@ def input_bound(run: Summary) -> Finding | None:
     restart_s = run.rank_zero.restart_s
     if not isinstance(workers, int) or not isinstance(cores, int | float):
         advice = "Load batches ahead in other processes, or make each cheaper. section() shows what is slow."
-    elif restart_s >= lost_s / 2:
+    elif restart_s >= lost_s / 2 and (workers or run.settings.get("reload_dataloaders_every_n_epochs")):
         evidence += f" Starting the loader at each epoch took {duration(restart_s)} of that."
         setting = _quote(run, "num_workers", "persistent_workers", "reload_dataloaders_every_n_epochs")
         can_persist = workers and not run.settings.get("persistent_workers")
@@ -160,10 +160,8 @@ def unsaved_progress(run: Summary) -> Finding | None:
         return None
     if work.steps < UNSAVED_STEPS and not (work.steps and work.wall_s >= UNSAVED_S):
         return None
-    when = "with no checkpoint written" if work.never_saved else "after its last checkpoint"
-    evidence = f"The run ended {count(work.steps, 'step')} and {duration(work.wall_s)} {when}."
-    if work.never_saved:
-        evidence = f"The run ended after {count(work.steps, 'step')} and {duration(work.wall_s)} {when}."
+    why = "it wrote no checkpoint" if work.never_saved else "they came after its last checkpoint"
+    evidence = f"The run loses {count(work.steps, 'step')} and {duration(work.wall_s)}: {why}."
     setting = _quote(run, "checkpoint_every_n_train_steps", "checkpoint_every_n_epochs")
     advice = (
         f"{setting.replace('checkpoint_', '') or 'No ModelCheckpoint is set'}: save more often with "

@@ -8,18 +8,30 @@ from statistics import median
 
 from lightning_gpustats._report.rules import pace
 from lightning_gpustats._report.summary import PHASES, Finding, Rank, Summary
-from lightning_gpustats._report.units import count, millis
+from lightning_gpustats._report.units import count, duration, millis
 
 # Ranks never meet in these, so an excess there is the rank's own.
 _NEVER_WAITING = ("data", "transfer")
 # These may hold a collective (buffers, FSDP, sync_dist), so an excess there may be a wait for someone else.
 _MAYBE_WAITING = ("forward", "optimizer", "other")
 _WAITING = ("backward", "rank_wait")
+# Below this share of a rank's time, stalls are the jitter of any loader.
+STALL_SHARE = 0.02
 
 
 def doubt(run: Summary) -> str | None:
     absent = set(run.missing_ranks) - {rank.rank for rank in run.ranks}
-    return f"{count(len(absent), 'rank')} sent no figures" if absent else None
+    if absent:
+        return f"{count(len(absent), 'rank')} sent no figures"
+    if run.stage != "fit" or len(run.ranks) < 2:
+        return None
+    # Every rank waits out every other's stall, in backward. Whether the stalls coincide is not known.
+    stalls_s = [rank.stall_s for rank in run.ranks]
+    waiting_s = _ms(run.rank_zero, _WAITING) * run.rank_zero.steady_steps / 1000
+    at_most_s = min(sum(stalls_s), stalls_s[0] + waiting_s)
+    if median(stalls_s) < STALL_SHARE * pace.steady_s(run) or not pace.is_large(run, at_most_s):
+        return None
+    return f"the loaders stall now and then, which may have cost the ranks up to {duration(at_most_s)}"
 
 
 def straggler(run: Summary) -> Finding | None:
