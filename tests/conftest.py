@@ -26,7 +26,7 @@ from lightning_gpustats._gpu import locate
 from lightning_gpustats._gpu.sampler import Sampler
 from tests import helpers
 from tests.sim import driver as sim
-from tests.sim.cuda import FakeCuda
+from tests.sim.cuda import FakeCuda, forget_device_count
 
 torch.cuda.is_available()  # CUDA reads its mask once.
 settings.register_profile(
@@ -47,6 +47,7 @@ def bare_machine(monkeypatch, tmp_path):
     monkeypatch.setattr(locate, "WSL_FOLDER", tmp_path / "wsl")
     use_library(monkeypatch, tmp_path / "absent.so")
     monkeypatch.chdir(tmp_path)
+    forget_device_count()
     yield
     os.environ.clear()
     os.environ.update(environment)

@@ -183,11 +183,13 @@ def test_the_custom_scalars_layout_has_a_chart_for_each_quantity(driver, clock, 
         for category in layout.category
         for chart in category.chart
     }
-    assert {title for title, _ in lines} == {"GPUs", "Steps", "GPUs (test)", "Steps (test)"}
+    assert {title for title, _ in lines} == {
+        f"{title}{stage}" for title in ("Steps", "GPUs", "Other phases") for stage in ("", " (test)")
+    }
     assert {len(found) for (title, _), found in lines.items() if title.startswith("GPUs")} == {2}
-    assert len(lines["Steps", "Phases of a step (ms)"]) == 7
+    assert {len(found) for (title, _), found in lines.items() if not title.startswith("GPUs")} == {1}
     charted = {tag for found in lines.values() for tag in found}
-    assert {tag for tag in tags if re.search(r"gpu\d|device_id", tag)} <= charted
+    assert {tag for tag in tags if re.search(r"gpu\d|device_id|time/", tag)} <= charted
 
 
 class StandaloneModel(Planted, pytorch_lightning.LightningModule):

@@ -19,7 +19,7 @@ from tests.helpers import ROOT, Fit, Model, Planted, loader, read_csv, trainer_w
 
 def first_run():
     """Saves at step 20 and goes on to 30, at 100 ms and 400 W."""
-    saver = ModelCheckpoint("saved", every_n_train_steps=20)
+    saver = ModelCheckpoint("saved", every_n_epochs=2)
     Fit(None, loader(10), saver, max_epochs=3)
     return saver.best_model_path
 
@@ -39,9 +39,16 @@ def test_a_resumed_run_counts_neither_the_pause_nor_a_step_twice(gpu, clock):
     assert (second.summary.steps, second.summary.wall_s) == (30, pytest.approx(3))
 
 
+def test_resuming_in_mid_epoch_counts_the_steps_that_lightning_does(clock):
+    saver = ModelCheckpoint("saved", every_n_train_steps=13)
+    Fit(None, loader(20), saver)
+    resumed = Fit(None, loader(20), ckpt=saver.best_model_path, max_epochs=2)
+    assert resumed.summary.lineage.steps == resumed.trainer.global_step == 13 + resumed.summary.steps
+
+
 def test_testing_a_checkpoint_inherits_nothing(gpu, said):
-    monitor = GPUStatsMonitor()
-    trainer_with(monitor).test(Model(), loader(7), ckpt_path=first_run())
+    monitor, path = GPUStatsMonitor(), first_run()
+    trainer_with(monitor).test(Model(), loader(7), ckpt_path=path)
     assert (monitor.summary.lineage.steps, said) == (7, [])
 
 

@@ -12,6 +12,16 @@ from lightning_gpustats._options import Options
 
 Layout = dict[str, dict[str, list[Any]]]
 
+_STEP_CHARTS = {
+    "Step (ms)": "time/step_ms",
+    "Waiting for data (ms)": "time/data_ms",
+    "Samples per second": "time/samples_per_s",
+}
+_PHASE_CHARTS = {
+    f"{phase.capitalize()} (ms)": f"time/{phase}_ms"
+    for phase in ("transfer", "forward", "backward", "optimizer", "other")
+}
+
 # TensorBoard shows only a folder's last layout, so a test's must hold the fit's too.
 _layouts: weakref.WeakKeyDictionary[Any, Layout] = weakref.WeakKeyDictionary()
 
@@ -73,16 +83,12 @@ class Charts:
                 own = rf"device_id: \d+/{re.escape(metric.legacy)}"
             spread = rf"|gpus/{metric.key}_(min|mean|max)" if spreads else ""
             gpus[metric.title] = rf"(node\d+_)?{own}{spread}"
-        steps = {}
-        if "step_breakdown" in options.groups:
-            steps["Phases of a step (ms)"] = (
-                "time/(step|data|transfer|forward|backward|optimizer|rank_wait|other)_ms"
-            )
-            steps["Samples per second"] = "time/samples_per_s"
+        # TensorBoard colours lines by run, so phases in one chart could not be told apart.
+        steps, phases = (_STEP_CHARTS, _PHASE_CHARTS) if "step_breakdown" in options.groups else ({}, {})
         suffix = f" ({self._stage})" if self._prefix else ""
         for logger in self._tensorboards:
             layout = _layouts.setdefault(logger, {})
-            for title, charts in (("GPUs", gpus), ("Steps", steps)):
+            for title, charts in (("Steps", steps), ("GPUs", gpus), ("Other phases", phases)):
                 if charts:  # A logger's own prefix is joined to each key with a dash.
                     layout[title + suffix] = {
                         name: ["Multiline", [f"(.*-)?{self._prefix}({tags})$"]]

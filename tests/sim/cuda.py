@@ -5,6 +5,7 @@ of that time and the moment of its `record`.
 """
 
 import contextlib
+import importlib
 import time
 import warnings
 from types import SimpleNamespace
@@ -152,7 +153,15 @@ class FakeCuda:
             patch(namespace.strategies.DDPStrategy, "determine_ddp_device_ids", lambda strategy: None)
             patch(namespace.strategies.DDPStrategy, "_get_process_group_backend", lambda strategy: "gloo")
         warnings.filterwarnings("ignore", ".*pin_memory")
+        forget_device_count()
         return self
+
+
+def forget_device_count():
+    """Lightning 2.2 asks once in a process."""
+    for package in ("lightning.fabric", "lightning_fabric"):
+        count = importlib.import_module(f"{package}.accelerators.cuda").num_cuda_devices
+        getattr(count, "cache_clear", lambda: None)()
 
 
 def on_cpu(function):

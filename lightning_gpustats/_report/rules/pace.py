@@ -44,7 +44,7 @@ def is_large(run: Summary, seconds: float) -> bool:
 
 
 def _cost(run: Summary, seconds: float) -> str:
-    return f"{duration(seconds)}, {_share(run, seconds):.0%} of the time after warm-up"
+    return f"{_share(run, seconds):.0%} of the time after warm-up"
 
 
 def _of_step(run: Summary, phase: str) -> str:
@@ -67,7 +67,7 @@ def input_bound(run: Summary) -> Finding | None:
     if not isinstance(workers, int) or not isinstance(cores, int | float):
         advice = "Load batches ahead in other processes, or make each cheaper. section() shows what is slow."
     elif restart_s >= lost_s / 2 and (workers or run.settings.get("reload_dataloaders_every_n_epochs")):
-        evidence += f" Starting the loader at each epoch took {duration(restart_s)} of that."
+        evidence += f" Starting the loader at each epoch took {duration(restart_s)}."
         setting = _quote(run, "num_workers", "persistent_workers", "reload_dataloaders_every_n_epochs")
         can_persist = workers and not run.settings.get("persistent_workers")
         advice = f"{setting}: {'set persistent_workers=True, or ' if can_persist else ''}make epochs longer."
@@ -146,7 +146,7 @@ def slow_start(run: Summary) -> Finding | None:
     if doubt(run) or run.wall_s <= 0 or lost_s < max(SLOW_START_S, SLOW_START_SHARE * run.wall_s):
         return None
     evidence = (
-        f"Warm-up cost {duration(lost_s)}, {lost_s / run.wall_s:.0%} of the run. "
+        f"Warm-up cost {lost_s / run.wall_s:.0%} of the run. "
         f"The first step took {millis(own.first_step_ms or 0.0)}, and a steady one {millis(own.step_ms)}."
     )
     setting = _quote(run, "compiled", "num_workers", "num_sanity_val_steps")
