@@ -5,8 +5,8 @@ Time under no name that we know is labelled "other".
 
 from functools import partial
 
-from lightning_gpustats._adapter.profiler import Edges, listen
-from lightning_gpustats._adapter.shadows import Action, After, Around, Shadow
+from lightning_gpustats._adapter.profiler import Edges, Listener
+from lightning_gpustats._adapter.shadows import Action, After, Around
 from lightning_gpustats._adapter.trainer import Trainer, is_callback
 from lightning_gpustats._notices import Notices
 from lightning_gpustats._timing.clock import StepClock
@@ -53,7 +53,7 @@ class Boundaries:
         self._on_hooks_done = on_hooks_done
         self._fetch_label = "data"
         self._batch_start_action: str | None = None
-        self._shadows: list[Shadow] = []
+        self._shadows: list[Around | Listener] = []
 
     def install(self) -> None:
         trainer, epoch_loop = self._trainer, self._trainer.fit_loop.epoch_loop
@@ -67,7 +67,7 @@ class Boundaries:
                 for method in ("log_metrics", "save"):
                     self._span(logger, method, f"{OTHER}/{type(logger).__name__}")
         if self._phases or self._batch_starts:
-            self._shadows += listen(trainer, self._edges, self._clock, self._notices)
+            self._shadows.append(Listener(trainer, self._edges, self._clock, self._notices))
 
     def remove(self) -> None:
         while self._shadows:

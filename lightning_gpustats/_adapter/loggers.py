@@ -6,7 +6,7 @@ from lightning.fabric.loggers.csv_logs import CSVLogger
 from lightning.fabric.loggers.tensorboard import TensorBoardLogger
 from lightning_fabric.loggers import csv_logs, tensorboard
 
-from lightning_gpustats._adapter.shadows import Shadow
+from lightning_gpustats._adapter.shadows import Around
 
 TENSORBOARD_LOGGERS = (TensorBoardLogger, tensorboard.TensorBoardLogger)
 CSV_LOGGERS = (CSVLogger, csv_logs.CSVLogger)
@@ -29,8 +29,8 @@ def log_metrics(logger: Any, values: dict[str, float], x: int) -> None:
 def _is_stock_tensorboard(logger: Any) -> bool:
     """Whether no subclass, patch or prefix could tell the difference."""
     method = logger.log_metrics
-    if isinstance(method, Shadow):
-        method = method.__wrapped__
+    if isinstance(method, Around):
+        method = method.original
     return (
         getattr(method, "__func__", None) in _STOCK_METHODS
         and not getattr(logger, "_prefix", True)

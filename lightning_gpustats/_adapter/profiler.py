@@ -22,28 +22,27 @@ class Edges(NamedTuple):
 class _Span:
     """One action, as a context manager that serves every time."""
 
-    __slots__ = ("_always", "_clock", "_name", "_notices", "_start", "_stop")
+    __slots__ = ("_name", "_notices", "_start", "_stop")
 
-    def __init__(self, name: str, edges: Edges, clock: StepClock, notices: Notices) -> None:
+    def __init__(self, name: str, edges: Edges, notices: Notices) -> None:
         self._name = name
-        self._start, self._stop, self._always = edges.start, edges.stop, not edges.fine
-        self._clock = clock
+        self._start, self._stop = edges.start, edges.stop
         self._notices = notices
 
     def __enter__(self) -> str:
-        if self._start and (self._always or self._clock.in_full):
-            try:
+        try:
+            if self._start:
                 self._start()
-            except Exception as error:  # noqa: BLE001
-                self._notices.failed("the monitor", error)
+        except Exception as error:  # noqa: BLE001
+            self._notices.failed("the monitor", error)
         return self._name
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if self._stop and (self._always or self._clock.in_full):
-            try:
+        try:
+            if self._stop:
                 self._stop()
-            except Exception as own_error:  # noqa: BLE001
-                self._notices.failed("the monitor", own_error)
+        except Exception as own_error:  # noqa: BLE001
+            self._notices.failed("the monitor", own_error)
 
 
 class _Ignored:
@@ -56,70 +55,73 @@ class _Ignored:
         self.__exit__ = "".format  # Takes any arguments, and returns something false.
 
 
-class _Spans(dict[str, Any]):
-    """Not functools.cache, of which dynamo warns."""
+class Listener:
+    """Stands in for the profiler's `start`, `stop` and `profile`.
 
-    def __init__(self, make: Callable[[str], Any]) -> None:
-        self._make = make
-
-    def __missing__(self, name: str) -> Any:
-        return self.setdefault(name, self._make(name))
-
-
-class _Tap(Shadow):
-    """Only Lightning's own names are looked up. The user's pass straight on, which dynamo can trace."""
-
-    def __init__(self, profiler: object, name: str, notices: Notices, spans: _Spans) -> None:
-        self._spans = spans
-        super().__init__(profiler, name, notices)
-
-
-class _Start(_Tap):
-    def __call__(self, action_name: str) -> None:
-        self._original(action_name)
-        if action_name.startswith(_LIGHTNINGS) and self._thread:
-            self._spans[action_name].__enter__()
-
-
-class _Stop(_Tap):
-    def __call__(self, action_name: str) -> None:
-        if action_name.startswith(_LIGHTNINGS) and self._thread:
-            self._spans[action_name].__exit__(None, None, None)
-        self._original(action_name)
-
-
-class _Profile(_Tap):
-    """For the default profiler, whose `profile` builds a generator each time in order to do nothing.
-
-    Handing out a ready span instead wins back much of what the monitor costs.
+    Only Lightning's own names are looked up. The user's pass straight on, which dynamo can trace.
     """
 
-    def __call__(self, action_name: str) -> Any:
+    def __init__(
+        self, trainer: Any, edges_of: Callable[[str], Edges], clock: StepClock, notices: Notices
+    ) -> None:
+        """`edges_of` is asked once for each name."""
+        self._profiler = profiler = trainer.profiler
+        self._edges_of = edges_of
+        self._clock = clock
+        self._notices = notices
+        self._spans: dict[str, tuple[Any, Any]] = {}
+        self._ready: dict[str, tuple[Any, Any]] = {}
+        self._start, self._stop, self._profile = profiler.start, profiler.stop, profiler.profile
+        self._listening = True
+        is_patched = not {"start", "stop", "profile"}.isdisjoint(vars(profiler))
+        is_idle = type(profiler).__name__ == "PassThroughProfiler" and not is_patched
+        methods: list[Callable[[str], Any]] = [self.start, self.stop]
+        # Under manual optimization torch.compile traces the profiler's calls, and cannot trace ready spans.
+        if is_idle and trainer.lightning_module.automatic_optimization:
+            methods.append(self.profile)
+        self._shadows = [Shadow(profiler, method.__name__, method) for method in methods]
+
+    def start(self, action_name: str) -> None:
+        self._start(action_name)
+        if action_name.startswith(_LIGHTNINGS) and self._listening:
+            (self._spans.get(action_name) or self._learn(action_name))[self._clock.in_full].__enter__()
+
+    def stop(self, action_name: str) -> None:
+        if action_name.startswith(_LIGHTNINGS) and self._listening:
+            spans = self._spans.get(action_name) or self._learn(action_name)
+            spans[self._clock.in_full].__exit__(None, None, None)
+        self._stop(action_name)
+
+    def profile(self, action_name: str) -> Any:
+        """The default profiler builds a generator for each action, in order to do nothing.
+
+        Handing out a ready span instead wins back much of what the monitor costs.
+        """
+        if action_name in self._ready:
+            return self._ready[action_name][self._clock.in_full]
         # Where someone else has begun to listen to `start`, they must hear every action too.
-        if action_name.startswith(_LIGHTNINGS) and type(self._owner.start) is _Start:
-            return self._spans[action_name]
-        return self._original(action_name)
+        if not (
+            action_name.startswith(_LIGHTNINGS) and self._listening and self._profiler.start == self.start
+        ):
+            return self._profile(action_name)
+        self._ready[action_name] = self._learn(action_name)
+        return self.profile(action_name)
 
-
-def listen(
-    trainer: Any, edges_of: Callable[[str], Edges], clock: StepClock, notices: Notices
-) -> list[Shadow]:
-    """`edges_of` is asked once for each name."""
-
-    def span_for(name: str) -> _Span | _Ignored:
+    def _learn(self, name: str) -> tuple[Any, Any]:
+        """The action's span in steps that are not marked in full, and in those that are."""
         edges = Edges()
-        with notices.containing("the monitor"):
-            edges = edges_of(name)
-        return _Span(name, edges, clock, notices) if edges.start or edges.stop else _Ignored(name)
+        with self._notices.containing("the monitor"):
+            edges = self._edges_of(name)
+        span = _Span(name, edges, self._notices) if edges.start or edges.stop else _Ignored(name)
+        return self._spans.setdefault(name, (_Ignored(name) if edges.fine else span, span))
 
-    profiler, spans = trainer.profiler, _Spans(span_for)
-    is_patched = not {"start", "stop", "profile"}.isdisjoint(vars(profiler))
-    is_idle = type(profiler).__name__ == "PassThroughProfiler" and not is_patched
-    taps: list[Shadow] = [
-        _Start(profiler, "start", notices, spans),
-        _Stop(profiler, "stop", notices, spans),
-    ]
-    # Under manual optimization torch.compile traces the profiler's calls, and it cannot trace the shortcut.
-    if is_idle and trainer.lightning_module.automatic_optimization:
-        taps.append(_Profile(profiler, "profile", notices, spans))
-    return taps
+    def remove(self) -> None:
+        self._listening = False
+        self._ready.clear()
+        for shadow in self._shadows:
+            shadow.remove()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The copy in a copied Trainer only passes calls on."""
+        originals = {"_start": self._start, "_stop": self._stop, "_profile": self._profile}
+        return object.__new__, (Listener,), {**originals, "_listening": False, "_ready": {}}

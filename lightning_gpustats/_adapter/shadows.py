@@ -12,52 +12,42 @@ After = Callable[[BaseException | None], object]
 
 
 class Shadow:
-    def __init__(self, owner: Any, name: str, notices: Notices) -> None:
+    def __init__(self, owner: object, name: str, stand_in: object) -> None:
         self._owner = owner
         self._name = name
-        self._notices = notices
-        self._original = getattr(owner, name)
-        self._was_own = name in vars(owner)
-        self._thread: int | None = threading.get_ident()
-        self.__wrapped__ = self._original
-        setattr(owner, name, self)
+        self._stand_in = stand_in
+        self.original = getattr(owner, name)
+        self.was_own = name in vars(owner)
+        setattr(owner, name, stand_in)
 
     def remove(self) -> None:
-        """Where someone has wrapped us in turn, their wrapper stays and we only pass calls on."""
-        self._thread = None
-        if vars(self._owner).get(self._name) is self:
-            if self._was_own:
-                setattr(self._owner, self._name, self._original)
+        """Where someone has wrapped us in turn, their wrapper stays."""
+        if vars(self._owner).get(self._name) is self._stand_in:
+            if self.was_own:
+                setattr(self._owner, self._name, self.original)
             else:
                 delattr(self._owner, self._name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the Trainer gets the bare method, and nothing of the run."""
-        if self._was_own or getattr(self._original, "__name__", None) == self._name:
-            return functools.partial, (self._original,)
-        # Methods are pickled by name, and one of Lightning's decorators loses it.
-        return functools.partial, (_call_class_method, self._owner, self._name)
-
-
-def _call_class_method(owner: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(type(owner), name)(owner, *args, **kwargs)
+        self._stand_in = None
 
 
 class Around(Shadow):
     """Calls `before` and `after` around a method, on our thread. `after` is given what it raised."""
 
     def __init__(self, owner: object, name: str, notices: Notices, before: Action, after: After) -> None:
+        self._notices = notices
         self._before = before
         self._after = after
-        super().__init__(owner, name, notices)
+        self._thread = threading.get_ident()
+        super().__init__(owner, name, self)
+        self.__wrapped__ = self.original
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != self._thread:
-            return self._original(*args, **kwargs)
+        if threading.get_ident() != self._thread or self._stand_in is None:
+            return self.original(*args, **kwargs)
         with self._notices.containing("the monitor"):
             self._before()
         try:
-            result = self._original(*args, **kwargs)
+            result = self.original(*args, **kwargs)
         except BaseException as error:
             self._finish(error)
             raise
@@ -67,3 +57,14 @@ class Around(Shadow):
     def _finish(self, error: BaseException | None) -> None:
         with self._notices.containing("the monitor"):
             self._after(error)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the Trainer gets the bare method, and nothing of the run."""
+        if self.was_own or getattr(self.original, "__name__", None) == self._name:
+            return functools.partial, (self.original,)
+        # Methods are pickled by name, and one of Lightning's decorators loses it.
+        return functools.partial, (_call_class_method, self._owner, self._name)
+
+
+def _call_class_method(owner: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(type(owner), name)(owner, *args, **kwargs)

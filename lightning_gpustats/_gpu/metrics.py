@@ -51,7 +51,7 @@ class Metric:
     """Whether its minimum, mean and maximum over several GPUs are worth a chart."""
     for_rules: bool = False
     occasional: bool = False
-    """Unless it is charted, NVML's call for it may be left out of passes that come in quick succession."""
+    """Unless it is charted, NVML is not asked for it in passes that come in quick succession."""
     zero_is_absent: bool = False
     """Cards without this sensor may answer 0 and call it a success."""
 
@@ -88,7 +88,7 @@ METRICS = (
     Metric("ecc_corrected", "ecc", "ECC errors, corrected", Field(3),
            "ecc.errors.corrected.volatile.total", kind=Kind.TOTAL),
     Metric("ecc_uncorrected", "ecc", "ECC errors, uncorrected", Field(4),
-           "ecc.errors.uncorrected.volatile.total", kind=Kind.TOTAL, for_rules=True),
+           "ecc.errors.uncorrected.volatile.total", kind=Kind.TOTAL, for_rules=True, occasional=True),
     Metric("sm_active_pct", "activity", "SMs active (%)", Gpm(2), spread=True),
     Metric("tensor_active_pct", "activity", "Tensor cores active (%)", Gpm(5), spread=True),
     Metric("dram_active_pct", "activity", "Memory bandwidth used (%)", Gpm(10)),
@@ -104,9 +104,9 @@ METRICS = (
     Metric("max_sm_clock_mhz", None, "highest SM clock", Call("max_sm_clock"), "clocks.max.sm",
            for_rules=True, occasional=True, zero_is_absent=True),
     Metric("power_limit_w", None, "power limit", Field(190, 1e-3), "enforced.power.limit",
-           for_rules=True, zero_is_absent=True),
+           for_rules=True, occasional=True, zero_is_absent=True),
     Metric("default_power_limit_w", None, "default power limit", Field(189, 1e-3), "power.default_limit",
-           for_rules=True, zero_is_absent=True),
+           for_rules=True, occasional=True, zero_is_absent=True),
 )
 # fmt: on
 

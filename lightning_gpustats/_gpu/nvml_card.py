@@ -51,6 +51,18 @@ def cause_of(code: int) -> str:
     return str(pynvml.NVMLError(code))
 
 
+class _Plan:
+    """Metric keys, sorted by how they are read."""
+
+    def __init__(self, metrics: Sequence[Metric]) -> None:
+        self.gpm = {metric.key: metric.nvml for metric in metrics if isinstance(metric.nvml, Gpm)}
+        self.fields = {metric.key: metric.nvml for metric in metrics if isinstance(metric.nvml, Field)}
+        self.calls: dict[str, dict[str, Call]] = {}
+        for metric in metrics:
+            if isinstance(metric.nvml, Call):
+                self.calls.setdefault(metric.nvml.name, {})[metric.key] = metric.nvml
+
+
 class CardReader:
     """Learns from the first answers what the card lacks, and stops asking for that."""
 
@@ -68,13 +80,7 @@ class CardReader:
 
     def _plan(self, metrics: Sequence[Metric]) -> None:
         self._wanted = metrics
-        self._occasional = {metric.key for metric in metrics if metric.occasional}
-        self._gpm = {metric.key: metric.nvml for metric in metrics if isinstance(metric.nvml, Gpm)}
-        self._fields = {metric.key: metric.nvml for metric in metrics if isinstance(metric.nvml, Field)}
-        self._calls: dict[str, dict[str, Call]] = {}
-        for metric in metrics:
-            if isinstance(metric.nvml, Call):
-                self._calls.setdefault(metric.nvml.name, {})[metric.key] = metric.nvml
+        self._full, self._quick = _Plan(metrics), _Plan([m for m in metrics if not m.occasional])
 
     def read(self) -> Sample:
         sample = Sample()
@@ -90,13 +96,13 @@ class CardReader:
             or _time.now() - self._full_pass_at >= MIN_SPAN_S
         ):
             self._full_passes, self._full_pass_at = self._full_passes + 1, _time.now()
-        for name, members in self._calls.items():
-            if is_full or not self._occasional.issuperset(members):
-                self._read_call(name, members, sample)
+        plan = self._full if is_full else self._quick
+        for name, members in plan.calls.items():
+            self._read_call(name, members, sample)
         if is_full and self._wants_processes:
             self._read_processes(sample)
-        self._attempt(self._read_gpm, self._gpm, sample)
-        self._attempt(self._read_fields, self._fields, sample)  # Last: the pass's end dates the counters.
+        self._attempt(self._read_gpm, plan.gpm, sample)
+        self._attempt(self._read_fields, plan.fields, sample)  # Last: the pass's end dates the counters.
         self._has_worked.update(sample.values)
         if sample.lacking:
             self._plan([metric for metric in self._wanted if metric.key not in sample.lacking])

@@ -38,23 +38,22 @@ class SampleCounter:
     def count(self, batch: object, loader_index: int) -> float:
         """NaN where the batch does not tell."""
         try:
-            return self._count(batch, loader_index)
+            # Walking a batch is slow, so one whose first tensor is shaped like the last one's is not walked.
+            glance = loader_index, _first_shape(batch)
+            if glance != self._glance or not glance[1] or self._combined or self._fetches_itself:
+                self._last_size, self._glance = self._walk(batch, loader_index), glance
+            return self._last_size
         except (LookupError, RuntimeError, TypeError, ValueError):  # Nested tensors, or the user's own types.
             return UNKNOWN
 
-    def _count(self, batch: object, loader_index: int) -> float:
+    def _walk(self, batch: object, loader_index: int) -> float:
         if self._fetches_itself:  # We see only the last batch that the step took.
             before, self._fetched = self._fetched, lightning.batches_fetched(self._trainer)
             if self._fetched not in (1, before + 1):
                 return UNKNOWN
         if not self._combined:
-            # Walking a batch is slow, so one whose first tensor is shaped like the last one's is not walked.
-            glance = loader_index, _first_shape(batch)
-            if glance != self._glance or not glance[1]:
-                declared = self._declared[loader_index]
-                self._last_size = _size(batch, declared, follows_full_batch=self._last_size == declared)
-                self._glance = glance
-            return self._last_size
+            declared = self._declared[loader_index]
+            return _size(batch, declared, follows_full_batch=self._last_size == declared)
         parts = list(_parts(batch))
         if len(parts) != len(self._declared):
             return UNKNOWN

@@ -1,16 +1,22 @@
 """Writes to the Trainer's loggers. For rank zero's training thread alone: CSVLogger loses rows otherwise."""
 
 import locale
+import math
 import re
 import weakref
 from typing import Any
 
+from lightning_gpustats import _time
 from lightning_gpustats._adapter.loggers import CSV_LOGGERS, TENSORBOARD_LOGGERS, log_metrics
 from lightning_gpustats._gpu.metrics import METRICS
 from lightning_gpustats._notices import Notices
 from lightning_gpustats._options import Options
 
 Layout = dict[str, dict[str, list[Any]]]
+
+# Where points come faster than this, each waits for the next. It then goes out just before Lightning's own
+# write, and the logger's thread is woken once for both.
+RAPID_S = 0.25
 
 _STEP_CHARTS = {
     "Step (ms)": "time/step_ms",
@@ -36,12 +42,15 @@ class Charts:
         self._x: int | None = None
         self._held: dict[str, float] = {}
         self._parts_to_come = 0
+        self._opened_at, self._is_rapid = -math.inf, False
         # CSVLogger writes in the locale's encoding, and a key outside it would fail the user's own save.
         self._csv_lacks_degrees = not "°".encode(locale.getpreferredencoding(False), errors="ignore")
 
     def open(self, x: int, values: dict[str, float], parts_to_come: int) -> None:
         """Begin a point. Its parts go out in one write if they come before the next point, else singly."""
         self.flush()
+        last_opened_at, self._opened_at = self._opened_at, _time.now()
+        self._is_rapid = self._opened_at - last_opened_at < RAPID_S
         self._x, self._held, self._parts_to_come = x, values, parts_to_come
 
     def add(self, x: int, values: dict[str, float]) -> None:
@@ -50,7 +59,7 @@ class Charts:
             return
         self._held.update(values)
         self._parts_to_come -= 1
-        if not self._parts_to_come:
+        if not (self._parts_to_come or self._is_rapid):
             self.flush()
 
     def flush(self) -> None:
