@@ -10,7 +10,7 @@ PARTS = ("peers", "driver", "scale", "start-up", "memory")
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--turns", type=int, default=500, help="log intervals for each variant")
+    parser.add_argument("--turns", type=int, default=750, help="log intervals for each variant")
     parser.add_argument("--no-traceml", action="store_true", help="do not install and run TraceML")
     options = parser.parse_args()
     rig.be_quiet()

@@ -46,21 +46,22 @@ class MarkingInFull(GPUStatsMonitor):
 
 
 class Added:
-    """Microseconds over the bare Trainer, by the fastest tenth of each block of turns."""
+    """Microseconds over the bare Trainer, by the fastest tenth of all turns. Blocks of turns give the spread."""
 
     def __init__(self, times: list[float], bare: list[float]) -> None:
         size = len(times) // BLOCKS
         spans = [slice(start, start + size) for start in range(0, BLOCKS * size, size)]
         self.blocks = [rig.fastest_tenth(times[span]) - rig.fastest_tenth(bare[span]) for span in spans]
+        self.us = rig.fastest_tenth(times) - rig.fastest_tenth(bare)
         self.mean_us = statistics.mean(times) - statistics.mean(bare)
 
     def __str__(self) -> str:
         spread = f"{min(self.blocks):.0f} to {max(self.blocks):.0f}"
-        return f"{statistics.median(self.blocks):6.0f} us  ({spread}; mean of all turns {self.mean_us:.0f})"
+        return f"{self.us:6.0f} us  ({spread}; mean of all turns {self.mean_us:.0f})"
 
     def share_of(self, other: "Added") -> str:
         shares = [ours / theirs for ours, theirs in zip(self.blocks, other.blocks, strict=True)]
-        return f"{statistics.median(shares):6.3f}     ({min(shares):.3f} to {max(shares):.3f})"
+        return f"{self.us / other.us:6.3f}     ({min(shares):.3f} to {max(shares):.3f})"
 
 
 def measure(title: str, variants: dict[str, dict[str, Any]], turns: int, every: int = 50) -> dict[str, Added]:

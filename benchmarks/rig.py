@@ -21,6 +21,7 @@ import pynvml
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from lightning_gpustats import _time
 from tests.sim import driver as sim
 from tests.sim.cuda import FakeCuda
 
@@ -126,14 +127,18 @@ def take_turns(variants: Sequence[dict[str, Any]], turns: int, steps: int = 50) 
 
     def train(number: int) -> None:
         times: list[float] = []
-        began = 0.0
+        began = paused_s = 0.0
+        # Our clock stands still between turns, so that what we do once a second comes as often as in a run.
+        _time.now = lambda: time.perf_counter() - paused_s
 
         def end_turn() -> None:
-            nonlocal began
-            times.append(1e6 * (time.perf_counter() - began) / steps)
+            nonlocal began, paused_s
+            ended = time.perf_counter()
+            times.append(1e6 * (ended - began) / steps)
             batons[(number + 1) % len(batons)].release()
             batons[number].acquire()
             began = time.perf_counter()
+            paused_s += began - ended
 
         batons[number].acquire()
         try:

@@ -91,10 +91,8 @@ class CardReader:
                 self._own = self._board if whole else pynvml.nvmlDeviceGetHandleByUUID(self._card.uuid)
         except pynvml.NVMLError as error:
             return Sample(faults={metric.key: cause_of(error.value) for metric in self._wanted})
-        if (
-            is_full := self._full_passes < _FIRST_FULL_PASSES
-            or _time.now() - self._full_pass_at >= MIN_SPAN_S
-        ):
+        is_full = self._full_passes < _FIRST_FULL_PASSES or _time.now() - self._full_pass_at >= MIN_SPAN_S
+        if is_full:
             self._full_passes, self._full_pass_at = self._full_passes + 1, _time.now()
         plan = self._full if is_full else self._quick
         for name, members in plan.calls.items():
