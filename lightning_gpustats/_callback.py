@@ -169,6 +169,11 @@ class GPUStatsMonitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  
 
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._forward(Run.end_epoch)
+
+    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = on_train_epoch_end
+
     # These two stand in for state_dict, with which a second monitor would make Trainer() raise.
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         states = checkpoint.setdefault("callbacks", {})

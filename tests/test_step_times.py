@@ -154,6 +154,13 @@ def test_very_short_steps_are_marked_in_part_and_come_back_the_same(gpu, monkeyp
     assert len(records) < 0.7 * 11 * 500 * accumulate
 
 
+def test_the_runs_end_does_not_enter_its_last_unmarked_steps(gpu, monkeypatch):
+    monkeypatch.setattr(random, "Random", lambda: SimpleNamespace(random=lambda: 0.999))
+    farewell = LambdaCallback(on_train_end=lambda *_: device_work(1000))
+    rank = Fit(Model(**TINY), loader(130), farewell, log_every_n_steps=50).summary.ranks[0]
+    assert (rank.steady_steps, rank.step_ms) == (127, pytest.approx(0.75))
+
+
 def test_a_stall_in_an_unmarked_step_is_not_spread_over_the_phases(gpu, monkeypatch):
     monkeypatch.setattr(random, "Random", lambda: SimpleNamespace(random=lambda: 0.999))
     stalls = {step: lambda: device_work(1000) for step in (120, 220)}

@@ -141,6 +141,11 @@ class Run:
         if _time.now() >= self._refresh_at:
             self._refresh()
 
+    def end_epoch(self) -> None:
+        """What follows may be the run's end, which belongs to no step."""
+        if self._steps:
+            self._steps.mark_last_step()
+
     def _chart_if_stopping(self) -> None:
         """Lightning logs the loss of the step that stops a run, and a callback after ours may be the one."""
         if self.trainer.should_stop and self._ended_step and self._x != self._charted_x and self._steps:

@@ -108,10 +108,14 @@ class Steps:
         self.clock.end_stretch(self._samples_in_stretch, sections, steps=steps, steady=self.steady)
         self._count_at_stretch, self._samples_in_stretch = self.count, 0.0
 
-    def cut(self, x: int) -> None:
-        """End a log interval with the step that has just ended."""
+    def mark_last_step(self) -> None:
+        """Give the step that has just ended its closing mark, if it went without."""
         if self.count > self._count_at_stretch:
             self._end_stretch()
+
+    def cut(self, x: int) -> None:
+        """End a log interval with the step that has just ended."""
+        self.mark_last_step()
         self.clock.cut(x)
 
     def _choose_share_marked(self, interval: Interval) -> None:
