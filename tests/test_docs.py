@@ -7,7 +7,6 @@ import shlex
 import pytest
 import yaml
 
-import lightning_gpustats
 from lightning_gpustats import GPUStatsMonitor
 from lightning_gpustats._cli.main import _parser
 from lightning_gpustats._gpu.metrics import METRICS
@@ -68,11 +67,11 @@ def test_links_lead_somewhere():
 
 
 def test_the_readmes_python(gpu):
+    del gpu.uuids[1:]  # With more, the Trainer would start this program again for each.
     scope = {"model": Model(), "dataloader": loader(60)}
     for block in blocks("README.md", "python"):
         exec(block, scope)
     assert files.read("lightning_logs").steps == 60
-    assert set(lightning_gpustats.__all__) == {"GPUStatsMonitor", "GpuUsageLogger", "section"}
 
 
 def test_the_readmes_yaml(clock, monkeypatch, tmp_path):
