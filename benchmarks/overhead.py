@@ -46,7 +46,7 @@ class MarkingInFull(GPUStatsMonitor):
 
 
 class Added:
-    """Microseconds over the bare Trainer, by the fastest tenth of all turns. Blocks of turns give the spread."""
+    """Microseconds over the bare Trainer, by the fastest tenth of all turns, and of each block."""
 
     def __init__(self, times: list[float], bare: list[float]) -> None:
         size = len(times) // BLOCKS
