@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -19,8 +20,9 @@ EARLY, LATE = 20_000, 200_000
 
 def memory() -> None:
     """Each in a fresh process, since a heap that has grown hides later growth."""
-    bare, ours = (json.loads(_python("-m", __name__, variant)) for variant in ("bare", "ours"))
-    print(f"\nResident memory at {EARLY:,} and {LATE:,} steps")
+    with ThreadPoolExecutor() as pool:
+        bare, ours = pool.map(lambda variant: json.loads(_python("-m", __name__, variant)), ("bare", "ours"))
+    print(f"\nResident memory, less mapped files, at {EARLY:,} and {LATE:,} steps")
     print(
         f"  growth with the monitor     {ours[1] - ours[0]:7.2f} MiB   target: under 1\n"
         f"  growth of a bare Trainer    {bare[1] - bare[0]:7.2f} MiB"
@@ -55,7 +57,8 @@ def _resident_mib(variant: str) -> list[float]:
 
     def read() -> None:
         gc.collect()
-        readings.append(psutil.Process().memory_info().rss / 2**20)
+        memory = psutil.Process().memory_info()
+        readings.append((memory.rss - memory.shared) / 2**20)  # The kernel drops mapped files as it likes.
 
     callbacks = []
     if variant == "ours":
