@@ -147,10 +147,13 @@ class Gpus:
         return done
 
     def close(self, wait_s: float) -> list[tuple[int, CardValues]]:
+        """A query that is out gets `wait_s` in all, counted from when it was asked for."""
+        asked_at = self._sampler.asked_at if self._sampler else None
         deadline = _time.Deadline(wait_s)
-        done = self.poll(deadline.left_s)
+        done = self.poll(0.0 if asked_at is None else max(0.0, wait_s - (_time.now() - asked_at)))
         if sampler := self._sampler:
             if self.is_busy:
+                deadline = _time.Deadline(0.0)
                 self.complain(TimeoutError("the driver had given no answer when the run ended"))
             elif self._wanted and self._options.report and sampler.ask():  # For the last stretch's energy.
                 self.poll(deadline.left_s)

@@ -27,7 +27,7 @@ from lightning_gpustats._timing.ledger import WARMUP
 from lightning_gpustats._timing.sections import SectionRecorder
 
 # By how long into the end each wait must be over. The rest of the promised 2 s is for the process to exit.
-DEVICE_END_S, DRIVER_END_S, RANKS_END_S, FILE_END_S = 0.4, 0.8, 1.4, 1.8
+DEVICE_END_S, DRIVER_END_S, RANKS_END_S, FILE_END_S = 0.3, 0.5, 1.4, 1.8
 MAX_REFRESH_GAP_S = 30.0
 
 
