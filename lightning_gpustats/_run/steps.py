@@ -20,7 +20,7 @@ from lightning_gpustats._timing.timeline import CudaTimeline, HostTimeline
 WARMUP_STEPS = 3
 # Utilization covers up to a second, and drivers refresh it twice a second.
 CALM_S = 1.5
-# Marking every phase costs about 1% of a step this long. Shorter ones are marked in full only now and then.
+# Marking every phase is a noticeable part of a shorter step, so those are marked in full only now and then.
 FULL_MARKING_S = 0.005
 LEAST_SHARE_MARKED = 0.1
 # Sampling stops while this share of the time is in stalls that it has missed.
