@@ -140,10 +140,8 @@ class GPUStatsMonitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  
 
     def _forward(self, method: Callable[..., object], *arguments: object) -> None:
         if run := self._run:
-            try:  # Not `containing`: this runs on every batch, and a generator costs more.
+            with run.notices.containing("the monitor"):
                 method(run, *arguments)
-            except Exception as error:  # noqa: BLE001
-                run.notices.failed("the monitor", error)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._forward(Run.begin_loop)
@@ -157,7 +155,11 @@ class GPUStatsMonitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._forward(Run.end_batch, batch)
+        if run := self._run:
+            try:  # `_forward`, written out: this runs on every batch.
+                run.end_batch(batch)
+            except Exception as error:  # noqa: BLE001
+                run.notices.failed("the monitor", error)
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -198,9 +200,8 @@ class GPUStatsMonitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  
 
     def _close(self, error: BaseException | None) -> None:
         run, self._run = self._run, None
-        if (
-            run is None or run.pid != os.getpid()
-        ):  # A forked child has a copy of the run, and not its threads.
+        # A forked child has a copy of the run, and not its threads.
+        if run is None or run.pid != os.getpid():
             return
         atexit.unregister(self._abandon)
         with run.notices.containing("ending the monitor"):

@@ -1,8 +1,7 @@
 """What the monitor tells its user while a run goes on."""
 
 import logging
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 
 # Not `warnings`: under `-W error` those would end the run.
 log = logging.getLogger("lightning_gpustats")
@@ -35,10 +34,22 @@ class Notices:
             f"{what} failed, and training goes on: {type(error).__name__}: {error}",
         )
 
-    @contextmanager
-    def containing(self, what: str) -> Iterator[None]:
-        """The edge between us and the user's run: an error inside becomes one warning."""
-        try:
-            yield
-        except Exception as error:  # noqa: BLE001
-            self.failed(what, error)
+    def containing(self, what: str) -> "Edge":
+        return Edge(self, what)
+
+
+class Edge:
+    """The edge between us and the user's run: an error inside becomes one warning."""
+
+    def __init__(self, notices: Notices, what: str) -> None:
+        self._notices = notices
+        self._what = what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        self._notices.failed(self._what, error)
+        return True

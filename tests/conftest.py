@@ -120,10 +120,10 @@ def clock(request, monkeypatch):
     state = request.getfixturevalue("driver") if "driver" in request.fixturenames else None
     ask = Sampler.ask
 
-    def ask_and_await(sampler):
+    def ask_and_await(sampler, **options):
         if state and sampler.asked_at is None:
             state.set(virtual_now=virtual.time)
-        asked = ask(sampler)
+        asked = ask(sampler, **options)
         while not (state and state.get("hang")) and sampler._answers.empty():
             time.sleep(0.0005)
         return asked

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import Callback, ModelCheckpoint, OnExceptionCh
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 
-from lightning_gpustats._run.host import Host
+from lightning_gpustats._run.host import usable_cores
 from tests.helpers import Fit, Model, Rows, SlowDisk, host_work, loader, wait_for_device
 from tests.sim import driver as sim
 
@@ -65,7 +65,7 @@ def test_input_bound(gpu, load_ms, planted):
         assert "100 ms of each 200 ms step" in finding.evidence
         assert (
             finding.advice
-            == f"num_workers=0, and this process may use {Host().cores:g} cores: raise num_workers."
+            == f"num_workers=0, and this process may use {usable_cores():g} cores: raise num_workers."
         )
 
 
@@ -222,8 +222,13 @@ def test_gpu_fault(gpu, driver, change, words):
         assert words in finding.evidence
 
 
-def test_a_grave_finding_warns_once_while_the_run_goes_on(gpu, driver, said):
-    driver.set_card(0, heat_share=1, sm_clock=700)
+@pytest.mark.parametrize("code", ["thermal_throttling", "gpu_fault", "memory_growth"])
+def test_a_grave_finding_warns_once_while_the_run_goes_on(gpu, driver, said, code):
+    plant = {
+        "thermal_throttling": lambda: driver.set_card(0, heat_share=1, sm_clock=700),
+        "gpu_fault": lambda: driver.set_card(0, ecc_uncorrected=3),
+        "memory_growth": lambda: setattr(gpu, "allocated_mib", gpu.allocated_mib + 10),
+    }[code]
     heard = []
 
     class Listening(Callback):
@@ -231,9 +236,9 @@ def test_a_grave_finding_warns_once_while_the_run_goes_on(gpu, driver, said):
             time.sleep(0.005)  # The rules run on another thread.
             heard[:] = said
 
-    fit(Listening(), data=loader(400))
+    fit(Listening(), data=loader(400), model={"at": dict.fromkeys(range(400), plant)})
     assert len(heard) == len(said) == 1
-    assert "thermal_throttling" in said[0]
+    assert code in said[0]
 
 
 @pytest.mark.parametrize(

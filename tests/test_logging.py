@@ -6,7 +6,7 @@ import threading
 import lightning.pytorch as pl
 import pytest
 import pytorch_lightning
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, ProgressBar, Timer
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger
 from tensorboard.plugins.custom_scalar import layout_pb2
 
@@ -66,6 +66,28 @@ def test_the_step_that_stops_a_run_has_its_point(gpu, min_steps):
 
     run = Fit(None, None, LambdaCallback(on_train_batch_end=stop), monitor=TIMED, min_steps=min_steps)
     assert 6 in run.series["loss"]
+    assert_on_the_losses_axis(run.series)
+
+
+@pytest.mark.parametrize("stopper", ["the module", "a progress bar of the user's", "Timer"])
+def test_the_last_point_whoever_stops_the_run(gpu, stopper):
+    class Stopping(Model):
+        def on_train_batch_end(self, *_):
+            self.trainer.should_stop = self.global_step >= 7
+
+    class Bar(ProgressBar):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.should_stop = trainer.global_step >= 7
+
+    timer = Timer({"hours": 1})
+    late = {"time_elapsed": {"train": 4000}}
+    if stopper == "the module":
+        run = Fit(Stopping(forward=100), monitor=TIMED)
+    elif stopper == "Timer":
+        run = Fit(Model(forward=100, at={6: lambda: timer.load_state_dict(late)}), None, timer, monitor=TIMED)
+    else:
+        run = Fit(None, None, Bar(), monitor=TIMED, enable_progress_bar=True)
+    assert list(run.series["loss"]) == [4, 6]
     assert_on_the_losses_axis(run.series)
 
 

@@ -1,11 +1,16 @@
 """What is read from which card, on both backends."""
 
 import os
+from functools import partial
+from types import SimpleNamespace
 
+import psutil
 import pynvml
 import pytest
+import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
+from lightning_gpustats._run import host
 from tests.helpers import Fit, Model, loader
 from tests.sim import driver as sim
 from tests.sim.driver import uuid
@@ -78,11 +83,47 @@ def test_one_pass_for_each_interval_with_each_call_made_once(gpu, driver):
     assert set(calls.values()) == {passes}
 
 
-def test_what_only_the_rules_need_is_read_once_a_second_in_a_fast_loop(gpu, driver):
+def test_counters_and_what_only_the_rules_need_are_read_once_a_second_in_a_fast_loop(gpu, driver):
     run = Fit(Model(forward=10), loader(500), monitor={"temperature": True})
     assert len(run.series["gpu0/temp_c"]) == 100
     calls = driver.calls(0)
-    assert (calls["utilization"], calls["sm_clock"], calls["processes"]) == (102, 16 + 4, 16 + 4)
+    assert calls["utilization"] == 102
+    # The baseline, the first 16 points, one for each later second, and the last reading.
+    assert calls["sm_clock"] == calls["processes"] == calls["energy"] == 1 + 16 + 4 + 1
+
+
+@pytest.mark.parametrize("failing", [{}, {"utilization": pynvml.NVML_ERROR_UNKNOWN}], ids=["well", "a fault"])
+def test_counters_stay_right_in_a_fast_loop(gpu, driver, failing):
+    driver.set_card(0, power_share=0.25)
+    run = Fit(Model(forward=10, at={150: lambda: driver.fail(0, **failing)}), loader(650))
+    throttled = run.series["gpu0/power_throttled_pct"]
+    assert min(throttled) == 104
+    assert len(throttled) >= 5
+    for x, pct in throttled.items():  # The counters advance in jumps of 0.1 s.
+        assert (pct, run.series["gpu0/power_w"][x]) == pytest.approx((25, 400), rel=0.1)
+    assert run.summary.energy_j == pytest.approx(400 * 6.5, abs=400 * 0.11)
+
+
+def test_no_rate_spans_a_loss_between_two_readings_of_the_counters(gpu, driver):
+    lost = {
+        200: lambda: driver.set_card(0, error=pynvml.NVML_ERROR_GPU_IS_LOST),
+        205: lambda: driver.set_card(0, error=0),
+    }
+    run = Fit(Model(forward=10, at=lost), loader(400))
+    assert min(x for x in run.series["gpu0/power_throttled_pct"] if x >= 200) >= 305
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+def test_resident_memory_is_what_psutil_says(clock, monkeypatch, platform):
+    monkeypatch.setattr(host, "sys", SimpleNamespace(platform=platform))
+    kept, seen = [], {}
+
+    def grow(step):
+        kept.append(torch.ones(64 * 2**20, dtype=torch.uint8))
+        seen[step] = psutil.Process().memory_info().rss / 2**20
+
+    run = Fit(Model(at={step: partial(grow, step) for step in (4, 9)}), loader(10))
+    assert run.series["host/rss_mib"] == pytest.approx(seen, abs=16)
 
 
 def test_without_a_report_only_the_charted_is_read(gpu, driver):

@@ -1,5 +1,6 @@
 """Lightning's file loggers, of either namespace."""
 
+import functools
 from typing import Any
 
 from lightning.fabric.loggers.csv_logs import CSVLogger
@@ -15,25 +16,31 @@ _STOCK_METHODS = tuple(logger.log_metrics for logger in TENSORBOARD_LOGGERS)
 
 def log_metrics(logger: Any, values: dict[str, float], x: int) -> None:
     """As ``logger.log_metrics``, but TensorBoard gets one event for all the values, not a costly one each."""
-    if not _is_stock_tensorboard(logger):
+    writer = _stock_file_writer(logger)
+    if writer is None:
         logger.log_metrics(values, step=x)
         return
-    from tensorboard.compat.proto.summary_pb2 import Summary
-
-    summary = Summary()
+    event = _event_class()()
+    add = event.summary.value.add
     for key, value in values.items():
-        summary.value.add(tag=key, simple_value=value)
-    logger.experiment._get_file_writer().add_summary(summary, x)
+        add(tag=key, simple_value=value)
+    writer.add_event(event, x)
 
 
-def _is_stock_tensorboard(logger: Any) -> bool:
-    """Whether no subclass, patch or prefix could tell the difference."""
+def _stock_file_writer(logger: Any) -> Any:
+    """torch's writer of TensorBoard's file, where no subclass, patch or prefix could tell the difference."""
     method = logger.log_metrics
     if isinstance(method, Around):
         method = method.original
-    return (
-        getattr(method, "__func__", None) in _STOCK_METHODS
-        and not getattr(logger, "_prefix", True)
-        and type(logger.experiment).__module__ == "torch.utils.tensorboard.writer"
-        and hasattr(logger.experiment, "_get_file_writer")
-    )
+    if getattr(method, "__func__", None) not in _STOCK_METHODS or getattr(logger, "_prefix", True):
+        return None
+    experiment = logger.experiment
+    is_torchs = type(experiment).__module__ == "torch.utils.tensorboard.writer"
+    return experiment._get_file_writer() if is_torchs and hasattr(experiment, "_get_file_writer") else None
+
+
+@functools.cache
+def _event_class() -> Any:
+    from tensorboard.compat.proto.event_pb2 import Event  # TensorBoard is optional.
+
+    return Event

@@ -55,6 +55,14 @@ class _Ignored:
         self.__exit__ = "".format  # Takes any arguments, and returns something false.
 
 
+class _Spans(dict[str, tuple[Any, Any]]):
+    def __init__(self, learn: Callable[[str], tuple[Any, Any]]) -> None:
+        self._learn = learn
+
+    def __missing__(self, name: str) -> tuple[Any, Any]:
+        return self.setdefault(name, self._learn(name))
+
+
 class Listener:
     """Stands in for the profiler's `start`, `stop` and `profile`.
 
@@ -69,28 +77,29 @@ class Listener:
         self._edges_of = edges_of
         self._clock = clock
         self._notices = notices
-        self._spans: dict[str, tuple[Any, Any]] = {}
+        self._spans = _Spans(self._learn)
         self._ready: dict[str, tuple[Any, Any]] = {}
         self._start, self._stop, self._profile = profiler.start, profiler.stop, profiler.profile
         self._listening = True
         is_patched = not {"start", "stop", "profile"}.isdisjoint(vars(profiler))
-        is_idle = type(profiler).__name__ == "PassThroughProfiler" and not is_patched
+        self._is_idle = type(profiler).__name__ == "PassThroughProfiler" and not is_patched
         methods: list[Callable[[str], Any]] = [self.start, self.stop]
         # Under manual optimization torch.compile traces the profiler's calls, and cannot trace ready spans.
-        if is_idle and trainer.lightning_module.automatic_optimization:
+        if self._is_idle and trainer.lightning_module.automatic_optimization:
             methods.append(self.profile)
         self._shadows = [Shadow(profiler, method.__name__, method) for method in methods]
 
     def start(self, action_name: str) -> None:
-        self._start(action_name)
+        if not self._is_idle:
+            self._start(action_name)
         if action_name.startswith(_LIGHTNINGS) and self._listening:
-            (self._spans.get(action_name) or self._learn(action_name))[self._clock.in_full].__enter__()
+            self._spans[action_name][self._clock.in_full].__enter__()
 
     def stop(self, action_name: str) -> None:
         if action_name.startswith(_LIGHTNINGS) and self._listening:
-            spans = self._spans.get(action_name) or self._learn(action_name)
-            spans[self._clock.in_full].__exit__(None, None, None)
-        self._stop(action_name)
+            self._spans[action_name][self._clock.in_full].__exit__(None, None, None)
+        if not self._is_idle:
+            self._stop(action_name)
 
     def profile(self, action_name: str) -> Any:
         """The default profiler builds a generator for each action, in order to do nothing.
@@ -104,7 +113,7 @@ class Listener:
             action_name.startswith(_LIGHTNINGS) and self._listening and self._profiler.start == self.start
         ):
             return self._profile(action_name)
-        self._ready[action_name] = self._learn(action_name)
+        self._ready[action_name] = self._spans[action_name]
         return self.profile(action_name)
 
     def _learn(self, name: str) -> tuple[Any, Any]:
@@ -113,7 +122,7 @@ class Listener:
         with self._notices.containing("the monitor"):
             edges = self._edges_of(name)
         span = _Span(name, edges, self._notices) if edges.start or edges.stop else _Ignored(name)
-        return self._spans.setdefault(name, (_Ignored(name) if edges.fine else span, span))
+        return _Ignored(name) if edges.fine else span, span
 
     def remove(self) -> None:
         self._listening = False
@@ -124,4 +133,8 @@ class Listener:
     def __reduce__(self) -> tuple[Any, ...]:
         """The copy in a copied Trainer only passes calls on."""
         originals = {"_start": self._start, "_stop": self._stop, "_profile": self._profile}
-        return object.__new__, (Listener,), {**originals, "_listening": False, "_ready": {}}
+        return (
+            object.__new__,
+            (Listener,),
+            {**originals, "_listening": False, "_is_idle": False, "_ready": {}},
+        )

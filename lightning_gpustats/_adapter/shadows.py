@@ -34,7 +34,7 @@ class Around(Shadow):
     """Calls `before` and `after` around a method, on our thread. `after` is given what it raised."""
 
     def __init__(self, owner: object, name: str, notices: Notices, before: Action, after: After) -> None:
-        self._notices = notices
+        self._edge = notices.containing("the monitor")
         self._before = before
         self._after = after
         self._thread = threading.get_ident()
@@ -44,19 +44,17 @@ class Around(Shadow):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != self._thread or self._stand_in is None:
             return self.original(*args, **kwargs)
-        with self._notices.containing("the monitor"):
+        with self._edge:
             self._before()
         try:
             result = self.original(*args, **kwargs)
         except BaseException as error:
-            self._finish(error)
+            with self._edge:
+                self._after(error)
             raise
-        self._finish(None)
+        with self._edge:
+            self._after(None)
         return result
-
-    def _finish(self, error: BaseException | None) -> None:
-        with self._notices.containing("the monitor"):
-            self._after(error)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the Trainer gets the bare method, and nothing of the run."""

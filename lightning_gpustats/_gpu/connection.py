@@ -45,9 +45,9 @@ class Connection:
         self._retry_at = 0.0
         self._retry_gap_s = 1.0
 
-    def read(self) -> Reading:
+    def read(self, *, brief: bool = False) -> Reading:
         source, found = self._connected or self._connect()
-        samples = source.read(found.cards) if self._has_metrics and found.cards else {}
+        samples = source.read(found.cards, brief=brief) if self._has_metrics and found.cards else {}
         for card in found.cards if samples else ():
             _keep_only_real(card, samples[card.uuid])
         return Reading(found.driver, found.nvml_failure, found.cards, samples)

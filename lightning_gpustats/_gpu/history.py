@@ -32,7 +32,7 @@ class CardHistory:
     def __init__(self, card: Card) -> None:
         self.card = card
         self.lacking: set[str] = set()
-        self.lost = False
+        self.lost = self.counter_was_reset = False
         self._counters: defaultdict[str, Counter] = defaultdict(Counter)
         self._latest: dict[str, float] = {}
         self._peaks: dict[str, float] = {}
@@ -44,29 +44,28 @@ class CardHistory:
         self._processes: dict[int, float] = {}
 
     @property
-    def counter_was_reset(self) -> bool:
-        return any(counter.was_reset for counter in self._counters.values())
-
-    @property
     def energy_j(self) -> float | None:
         counter = self._counters.get("energy_j")
         return counter.total if counter and counter.total else self._estimated_j
 
     def add(self, sample: Sample, at: float, latency_s: float) -> dict[str, float]:
         """The sample's values in the units of their keys."""
-        self.lacking |= sample.lacking
-        self.lost |= LOST in sample.faults.values()
-        for key in self._counters.keys() - sample.values.keys():
-            self._counters[key].interrupt()
+        if sample.faults or sample.lacking:
+            self.lacking |= sample.lacking
+            self.lost |= LOST in sample.faults.values()
+            for key in self._counters.keys() - sample.values.keys():
+                self._counters[key].interrupt()
         values = {}
         for key, raw in sample.values.items():
             kind = BY_KEY[key].kind
             if kind is Kind.AS_READ:
                 values[key] = raw
                 continue
-            rate = self._counters[key].advance(raw, at, latency_s)
+            counter = self._counters[key]
+            rate = counter.advance(raw, at, latency_s)
+            self.counter_was_reset |= counter.was_reset
             if kind is Kind.TOTAL:
-                values[key] = self._counters[key].total
+                values[key] = counter.total
             elif rate is not None:
                 values[key] = min(rate, 100.0) if key.endswith("_pct") else rate
         self._estimate_energy(values.get("power_w"), at)

@@ -14,7 +14,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Call:
-    """One of the NVML calls in `nvml.py`, and the member of its answer to take."""
+    """One of the NVML calls in `nvml_card.py`, and the member of its answer to take."""
 
     name: str
     member: str | None = None
@@ -51,9 +51,14 @@ class Metric:
     """Whether its minimum, mean and maximum over several GPUs are worth a chart."""
     for_rules: bool = False
     occasional: bool = False
-    """Unless it is charted, NVML is not asked for it in passes that come in quick succession."""
+    """Unless it is charted, a brief pass leaves it out."""
     zero_is_absent: bool = False
     """Cards without this sensor may answer 0 and call it a success."""
+
+    @property
+    def in_brief_pass(self) -> bool:
+        """A brief pass comes too soon after a full one for a counter to give a rate."""
+        return not self.occasional and self.kind is not Kind.RATE
 
 
 # fmt: off

@@ -69,16 +69,17 @@ class NvmlSource:
         count = handle and _optional(lambda: pynvml.nvmlDeviceGetMaxMigDeviceCount(handle))
         return _each_card(lambda i: pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, i), count or 0)
 
-    def read(self, cards: Sequence[Card]) -> dict[str, Sample]:
+    def read(self, cards: Sequence[Card], *, brief: bool = False) -> dict[str, Sample]:
         if not self._holds_reference:
             self.open()
+        samples = {}
         for card in cards:
             if card.uuid not in self._readers:
                 self._readers[card.uuid] = CardReader(card, self._metrics, processes=self._processes)
-        samples = {card.uuid: self._readers[card.uuid].read() for card in cards}
-        # One nvmlShutdown too many elsewhere in the process takes our reference with it.
-        released = cause_of(pynvml.NVML_ERROR_UNINITIALIZED)
-        self._holds_reference = not any(released in sample.faults.values() for sample in samples.values())
+            samples[card.uuid] = sample = self._readers[card.uuid].read(brief=brief)
+            # One nvmlShutdown too many elsewhere in the process takes our reference with it.
+            if sample.faults and cause_of(pynvml.NVML_ERROR_UNINITIALIZED) in sample.faults.values():
+                self._holds_reference = False
         return samples
 
     def abort(self) -> None:

@@ -30,9 +30,6 @@ _FORMS: dict[str, list[tuple[Any, ...]]] = {
 }
 _SLICE_CALLS = ("utilization", "memory")  # All other sensors belong to the board.
 _UNION_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # By valueType.
-# Each call hands the GIL back and forth. Once a short run would have its evidence, what only the rules
-# need is read once a second at most.
-_FIRST_FULL_PASSES = 16
 _DEPRECATED = 26  # The oldest bindings have no name for it.
 _NOT_THERE = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
@@ -70,7 +67,6 @@ class CardReader:
         self._card = card
         self._plan(metrics)
         self._wants_processes = processes
-        self._full_passes, self._full_pass_at = 0, 0.0
         self._has_worked: set[str] = set()
         self._forms = {name: [f for f in forms if hasattr(pynvml, f[0])] for name, forms in _FORMS.items()}
         self._own: Any = None
@@ -80,9 +76,9 @@ class CardReader:
 
     def _plan(self, metrics: Sequence[Metric]) -> None:
         self._wanted = metrics
-        self._full, self._quick = _Plan(metrics), _Plan([m for m in metrics if not m.occasional])
+        self._full, self._brief = _Plan(metrics), _Plan([m for m in metrics if m.in_brief_pass])
 
-    def read(self) -> Sample:
+    def read(self, *, brief: bool) -> Sample:
         sample = Sample()
         try:
             if self._own is None:
@@ -91,16 +87,15 @@ class CardReader:
                 self._own = self._board if whole else pynvml.nvmlDeviceGetHandleByUUID(self._card.uuid)
         except pynvml.NVMLError as error:
             return Sample(faults={metric.key: cause_of(error.value) for metric in self._wanted})
-        is_full = self._full_passes < _FIRST_FULL_PASSES or _time.now() - self._full_pass_at >= MIN_SPAN_S
-        if is_full:
-            self._full_passes, self._full_pass_at = self._full_passes + 1, _time.now()
-        plan = self._full if is_full else self._quick
+        plan = self._brief if brief else self._full
         for name, members in plan.calls.items():
             self._read_call(name, members, sample)
-        if is_full and self._wants_processes:
+        if self._wants_processes and not brief:
             self._read_processes(sample)
-        self._attempt(self._read_gpm, plan.gpm, sample)
-        self._attempt(self._read_fields, plan.fields, sample)  # Last: the pass's end dates the counters.
+        if plan.gpm:
+            self._attempt(self._read_gpm, plan.gpm, sample)
+        if plan.fields:  # Last: the pass's end dates the counters.
+            self._attempt(self._read_fields, plan.fields, sample)
         self._has_worked.update(sample.values)
         if sample.lacking:
             self._plan([metric for metric in self._wanted if metric.key not in sample.lacking])
@@ -110,8 +105,7 @@ class CardReader:
 
     def _attempt(self, read: Callable[[Any, Sample], None], by_key: dict[str, Any], sample: Sample) -> None:
         try:
-            if by_key:
-                read(by_key, sample)
+            read(by_key, sample)
         except pynvml.NVMLError as error:
             self._refused(by_key, error.value, sample)
 

@@ -20,19 +20,19 @@ class Sampler:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._questions: queue.SimpleQueue[float | None] = queue.SimpleQueue()
+        self._questions: queue.SimpleQueue[tuple[float, bool] | None] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
         self.asked_at: float | None = None
         """When the query that is still out was asked for."""
         self._thread = threading.Thread(target=self._serve, name="gpustats-sampler", daemon=True)
         self._thread.start()
 
-    def ask(self) -> bool:
+    def ask(self, *, brief: bool = False) -> bool:
         """Start a query, unless one is out. Does not block."""
         if self.asked_at is not None:
             return False
         self.asked_at = _time.now()
-        self._questions.put(self.asked_at)
+        self._questions.put((self.asked_at, brief))
         return True
 
     def take(self, wait_s: float = 0.0) -> Answer | None:
@@ -52,10 +52,10 @@ class Sampler:
         self._thread.join(wait_s)
 
     def _serve(self) -> None:
-        while (asked_at := self._questions.get()) is not None:
+        for asked_at, brief in iter(self._questions.get, None):
             result: Reading | Exception
             try:
-                result = self._connection.read()
+                result = self._connection.read(brief=brief)
             except Exception as error:  # noqa: BLE001
                 result = error
             at = _time.now()

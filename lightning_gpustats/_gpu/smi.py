@@ -59,7 +59,7 @@ class SmiSource:
             if board in self._boards
         ]
 
-    def read(self, cards: Sequence[Card]) -> dict[str, Sample]:
+    def read(self, cards: Sequence[Card], *, brief: bool = False) -> dict[str, Sample]:
         wanted = {c: [m for m in self._metrics if (c.uuid, m.key) not in self._lacking] for c in cards}
         fields = dict.fromkeys(m.smi for metrics in wanted.values() for m in metrics if m.smi)
         boards = ",".join(dict.fromkeys(card.board for card in cards))

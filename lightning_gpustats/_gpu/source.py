@@ -60,8 +60,8 @@ class Source(Protocol):
 
     def slices(self, board: Card) -> list[Card]: ...
 
-    def read(self, cards: Sequence[Card]) -> dict[str, Sample]:
-        """One pass over these cards alone, by UUID."""
+    def read(self, cards: Sequence[Card], *, brief: bool = False) -> dict[str, Sample]:
+        """One pass over these cards alone, by UUID. A `brief` one may keep to `Metric.in_brief_pass`."""
 
     def abort(self) -> None:
         """End what can be ended of a call in flight. The only method for another thread."""

@@ -7,6 +7,7 @@ from functools import partial
 from lightning_gpustats import _time
 from lightning_gpustats._gpu import metrics
 from lightning_gpustats._gpu.connection import Connection, Reading
+from lightning_gpustats._gpu.counters import MIN_SPAN_S
 from lightning_gpustats._gpu.devices import CudaDevice, UnknownGpu, card_of, chosen_cards
 from lightning_gpustats._gpu.history import CardHistory
 from lightning_gpustats._gpu.sampler import Answer, Sampler
@@ -20,6 +21,9 @@ SLOW_S = 2.0
 LATE_S = 10.0
 # Utilization covers the driver's last second, so a slower answer may show what came after the step.
 PROMPT_S = 1.0
+# Each driver call hands the GIL back and forth. Once a short run would have its evidence, counters and
+# what only the rules need are read once a second at most.
+FIRST_FULL_PASSES = 16
 
 
 @dataclass
@@ -53,6 +57,7 @@ class Gpus:
         self._histories: dict[str, CardHistory] = {}
         self._windows: deque[_Window] = deque()
         self._awaited: _Window | None = None
+        self._full_pass_due_at = _time.now() + MIN_SPAN_S
         self._charted = {metric.key for metric in metrics.charted(options.groups)}
         # `devices` is the same list on every rank of a node, so one of them reads it.
         self.has_cards = local_rank == 0 if options.devices else device is not None
@@ -122,9 +127,13 @@ class Gpus:
         window = _Window(x, {}, allocator_mib, steady, calm)
         self._windows.append(window)
         if self._sampler and self._wanted:
-            if self._sampler.ask():
+            now = _time.now()
+            is_due = now >= self._full_pass_due_at
+            if self._sampler.ask(brief=not is_due and self.queries >= FIRST_FULL_PASSES):
                 self.queries += 1
                 self._awaited = window
+                if is_due:
+                    self._full_pass_due_at = now + MIN_SPAN_S
             else:
                 self.skipped += 1
 
@@ -197,7 +206,10 @@ class Gpus:
             history = self._histories[uuid]
             newly_lacking = sample.lacking - history.lacking
             values = history.add(sample, answer.at, answer.latency_s)
-            self._tell_of(history, sample, newly_lacking)
+            if sample.faults or newly_lacking or history.counter_was_reset:
+                self._tell_of(history, sample, newly_lacking)
+            if sample.faults:  # Otherwise a lasting fault would cut off the counters at every brief pass.
+                self._full_pass_due_at = 0.0
             if window:
                 window.cards[uuid] = values
                 calm = window.calm and answer.latency_s <= PROMPT_S

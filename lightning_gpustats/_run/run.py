@@ -63,13 +63,15 @@ class Run:
         trainer, options, notices = self.trainer, self._options, self.notices
         device = cuda.cuda_device(self._device)
         self._figures = Figures(trainer, self.stage, clock_kind(options, self._device), device, notices)
-        self._host = Host()
         with ExitStack() as resources:
+            self._host = Host()
+            resources.callback(self._host.close)
             survey = self._is_rank_zero and options.report and self._device.type == "cpu"
             self._gpus = Gpus(options, device, notices, local_rank=trainer.local_rank, survey=survey)
             resources.callback(self._gpus.close, 0.0)
             start.check(trainer, options, self._gpus, notices)
-            self._has_cards = device is not None or options.devices is not None
+            self._is_on_gpu = device is not None
+            self._has_cards = self._is_on_gpu or options.devices is not None
             self._exchange = self._join_ranks()
             resources.callback(self._exchange.close, 0.0)
             self._sections = SectionRecorder(notices, speaks_for_workers=self._is_rank_zero)
@@ -152,7 +154,7 @@ class Run:
             self._open_window(self._steps)
 
     def _allocator_mib(self) -> dict[str, float]:
-        return cuda.allocator_mib(self._device) if self._gpus.own_uuid else {}
+        return cuda.allocator_mib(self._device) if self._is_on_gpu else {}
 
     def _open_window(self, steps: Steps) -> None:
         self._charted_x = x = self._x
@@ -162,7 +164,8 @@ class Run:
         self._windows_open += parts
         steps.cut(x)
         if self._has_cards:
-            self._send(self._gpus.poll())  # An answer that no window awaits would hold up the next query.
+            if self._gpus.is_busy:  # An answer that no window awaits would hold up the next query.
+                self._send(self._gpus.poll())
             allocator_mib = self._allocator_mib() if "allocator" in self._options.groups else {}
             self._gpus.open_window(x, allocator_mib, steady=steps.steady, calm=steps.calm)
         self._chart_arrivals()
@@ -183,9 +186,8 @@ class Run:
 
     def _chart_arrivals(self) -> None:
         while self._steps and self._steps.clock.intervals:
-            interval = self._steps.clock.intervals.popleft()
             self._windows_open -= 1
-            self._charts.add(interval.x, self._steps.keys(interval))
+            self._charts.add(*self._steps.take_point())
         while self._exchange.charts:
             self._windows_open -= 1
             self._charts.add(*self._exchange.charts.popleft())

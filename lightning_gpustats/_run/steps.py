@@ -10,9 +10,10 @@ from lightning_gpustats._adapter.boundaries import Boundaries
 from lightning_gpustats._adapter.shadows import Action
 from lightning_gpustats._notices import Notices
 from lightning_gpustats._options import Options
+from lightning_gpustats._report.summary import PHASES
 from lightning_gpustats._run.batches import SampleCounter
 from lightning_gpustats._timing.clock import StepClock
-from lightning_gpustats._timing.ledger import Interval, Ledger
+from lightning_gpustats._timing.ledger import Ledger, Tally
 from lightning_gpustats._timing.sections import SectionRecorder
 from lightning_gpustats._timing.timeline import CudaTimeline, HostTimeline
 
@@ -56,7 +57,7 @@ class Steps:
         """Whether the last step was past warm-up."""
         self.clock = StepClock(CudaTimeline(device) if device.type == "cuda" else HostTimeline(), ledger)
         self._options = options
-        self._several_ranks = trainer.world_size > 1
+        self._phase_keys = {p: f"time/{p}_ms" for p in PHASES if p != "rank_wait" or trainer.world_size > 1}
         self._sections = sections
         self._notices = notices
         self._samples = SampleCounter(trainer)
@@ -118,45 +119,45 @@ class Steps:
         self.mark_last_step()
         self.clock.cut(x)
 
-    def _choose_share_marked(self, interval: Interval) -> None:
-        run = self._ledger.steady()
-        if (
-            interval.steady.steps * LEAST_SHARE_MARKED < 2
-            or self._ledger.unplaced_s > MOST_UNPLACED * run.total_s
-        ):
-            self._share_marked = 1.0
-        else:
-            step_s = max(run.total_s / run.steps, interval.steady.total_s / interval.steady.steps)
-            self._share_marked = max(LEAST_SHARE_MARKED, (step_s / FULL_MARKING_S) ** 2)
-
-    def keys(self, interval: Interval) -> dict[str, float]:
-        """Call it once for each interval."""
-        self._choose_share_marked(interval)
-        groups, steady = self._options.groups, interval.steady
-        values = {}
-        if steady.steps:
-            values = {f"section/{name}_ms": ms for name, ms in steady.sections_ms().items()}
-        if steady.steps and "step_breakdown" in groups:
-            phases = steady.phases_ms()
-            values["time/step_ms"] = sum(phases.values())
-            values.update(
-                (f"time/{phase}_ms", ms)
-                for phase, ms in phases.items()
-                if phase != "rank_wait" or self._several_ranks
-            )
-            if steady.samples_per_s:
-                values["time/samples_per_s"] = steady.samples_per_s
-        # The removed callback gave these from the first step on, so warm-up stands in until there is better.
-        tally = steady if steady.steps else interval.warmup
-        for switch, seconds in zip(_BATCH_KEYS, (tally.intra_s, tally.total_s - tally.intra_s), strict=True):
-            if switch in groups and tally.intra_s:
-                values[_BATCH_KEYS[switch][self._options.legacy_names]] = (
-                    1000 * max(seconds, 0.0) / tally.steps
-                )
+    def take_point(self) -> tuple[int, dict[str, float]]:
+        """The x and the logged keys of the first of the clock's `intervals`."""
+        interval = self.clock.intervals.popleft()
+        self._choose_share_marked(interval.steady)
         if self.clock.lost_marks:
             text = "steps that could not be marked (graph capture, or too many marks) are left out."
             self._notices.say("marks", text, gap="some steps' phases")
+        values = self._steady_keys(interval.steady) if interval.steady.steps else {}
+        if self._marks_every_batch:
+            # The removed callback gave these from the first step on, so warm-up stands in at first.
+            values.update(self._batch_keys(interval.steady if interval.steady.steps else interval.warmup))
+        return interval.x, values
+
+    def _choose_share_marked(self, latest: Tally) -> None:
+        run = self._ledger.earlier_steady
+        if latest.steps * LEAST_SHARE_MARKED < 2 or self._ledger.unplaced_s > MOST_UNPLACED * run.total_s:
+            self._share_marked = 1.0
+        else:
+            step_s = max(run.total_s / run.steps, latest.total_s / latest.steps)
+            self._share_marked = max(LEAST_SHARE_MARKED, (step_s / FULL_MARKING_S) ** 2)
+
+    def _steady_keys(self, steady: Tally) -> dict[str, float]:
+        values = {f"section/{name}_ms": ms for name, ms in steady.sections_ms().items()}
+        if "step_breakdown" in self._options.groups:
+            phases = steady.phases_ms()
+            values["time/step_ms"] = sum(phases.values())
+            for phase, key in self._phase_keys.items():
+                values[key] = phases[phase]
+            if samples_per_s := steady.samples_per_s:
+                values["time/samples_per_s"] = samples_per_s
         return values
+
+    def _batch_keys(self, tally: Tally) -> dict[str, float]:
+        both_s = (tally.intra_s, max(0.0, tally.total_s - tally.intra_s))
+        return {
+            keys[self._options.legacy_names]: 1000 * seconds / tally.steps
+            for (switch, keys), seconds in zip(_BATCH_KEYS.items(), both_s, strict=True)
+            if switch in self._options.groups and tally.intra_s
+        }
 
     def remove_from_trainer(self) -> None:
         self._boundaries.remove()

@@ -1,8 +1,9 @@
 """Books measured time to steps, log intervals and the whole run. Its size does not grow with the run."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from lightning_gpustats._report.summary import BUDGET, PHASES
 
@@ -15,9 +16,7 @@ FINE = ("transfer", "forward", "backward", "optimizer", OTHER)
 # The fine phases of unmarked steps may take this much longer than the sample's. More is a stall.
 _SAMPLE_TOLERANCE = 1.5
 
-
-def _seconds() -> defaultdict[str, float]:
-    return defaultdict(float)
+_seconds: Callable[[], defaultdict[str, float]] = partial(defaultdict, float)
 
 
 @dataclass
@@ -83,12 +82,14 @@ class Ledger:
         self._outside = _seconds()
         # The present interval's steps: in warm-up, marked in full, and with their fine phases unmarked.
         self._warmup, self._marked, self._unmarked = Tally(), Tally(), Tally()
-        self._earlier_warmup, self._earlier_steady = Tally(), Tally()
+        self._earlier_warmup = Tally()
+        self.earlier_steady = Tally()
+        """The steady steps of the intervals that have ended."""
 
     def book_outside(self, label: str, seconds: float) -> None:
         self._outside[label] += seconds
 
-    def end_steps(self, count: int, *, steady: bool, whole: bool, in_full: bool = True) -> None:
+    def end_steps(self, count: int, *, steady: bool, whole: bool, in_full: bool) -> None:
         """A step that is not `whole` has lost marks, so its time cannot be put to phases."""
         step = self.step
         step.steps = count
@@ -117,7 +118,7 @@ class Ledger:
         steady, unplaced_s = self._present_steady()
         interval = Interval(x, steady, self._warmup)
         self.unplaced_s += unplaced_s
-        self._earlier_steady.add(steady)
+        self.earlier_steady.add(steady)
         self._earlier_warmup.add(self._warmup)
         self._warmup, self._marked, self._unmarked = Tally(), Tally(), Tally()
         return interval
@@ -125,19 +126,20 @@ class Ledger:
     def _present_steady(self) -> tuple[Tally, float]:
         """With the unmarked steps' time split as the marked steps' is; and the part that would not split."""
         tally = _sum(self._marked, self._unmarked)
-        sample = self._marked if self._marked.steps else self._earlier_steady
-        sample_s = sum(sample.labels.get(label, 0.0) for label in FINE)
+        sample = self._marked if self._marked.steps else self.earlier_steady
+        fine_s = [sample.labels.get(label, 0.0) for label in FINE]
+        sample_s = sum(fine_s)
         if not (self._unmarked.steps and sample_s):
             return tally, 0.0
         unsplit_s = self._unmarked.labels.get(OTHER, 0.0)
         split_s = min(unsplit_s, _SAMPLE_TOLERANCE * sample_s * self._unmarked.steps / sample.steps)
         tally.labels[OTHER] -= split_s
-        for label in FINE:
-            tally.labels[label] += split_s * sample.labels.get(label, 0.0) / sample_s
+        for label, seconds in zip(FINE, fine_s, strict=True):
+            tally.labels[label] += split_s * seconds / sample_s
         return tally, unsplit_s - split_s
 
     def steady(self) -> Tally:
-        return _sum(self._earlier_steady, self._present_steady()[0])
+        return _sum(self.earlier_steady, self._present_steady()[0])
 
     def warmup(self) -> Tally:
         return _sum(self._earlier_warmup, self._warmup)
