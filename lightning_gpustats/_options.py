@@ -11,6 +11,7 @@ from lightning_gpustats._gpu.metrics import METRICS
 GPU_SWITCHES = ("memory_utilization", "gpu_utilization", "fan_speed", "temperature")
 GROUPS = (*dict.fromkeys(m.group for m in METRICS if m.group and m.group not in GPU_SWITCHES), "host")
 BACKENDS = ("auto", "nvml", "nvidia-smi")
+MAX_SERIES = 8
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class Options:
     @property
     def times_phases(self) -> bool:
         return self.report or "step_breakdown" in self.groups
+
+    def charts_each_of(self, job_gpus: int) -> bool:
+        return job_gpus <= MAX_SERIES if self.per_device is None else self.per_device
 
 
 def choice(option: str, typed: object, choices: Sequence[str]) -> str:

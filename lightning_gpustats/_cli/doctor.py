@@ -28,12 +28,6 @@ class CardCheck:
 
 
 @dataclass(frozen=True)
-class Problem:
-    problem: str
-    fix: str
-
-
-@dataclass(frozen=True)
 class Checkup:
     torch: TorchFacts
     cuda_visible_devices: str | None
@@ -41,7 +35,7 @@ class Checkup:
     driver_error: str | None = None
     query_ms: float | None = None
     cards: tuple[CardCheck, ...] = ()
-    problems: tuple[Problem, ...] = ()
+    problems: tuple[causes.Cause, ...] = ()
     can_train_on_gpu: bool = False
 
 
@@ -55,12 +49,7 @@ def examine(smi_path: str | None) -> Checkup:
     else:
         checkup = replace(checkup, driver_error=str(reading))
     problems, can_train = _diagnose(checkup)
-    return replace(
-        checkup,
-        query_ms=query_ms,
-        problems=tuple(Problem(*cause) for cause in problems),
-        can_train_on_gpu=can_train,
-    )
+    return replace(checkup, query_ms=query_ms, problems=tuple(problems), can_train_on_gpu=can_train)
 
 
 def _ask_driver(smi_path: str | None) -> tuple[Reading | Exception, float | None]:
@@ -93,9 +82,8 @@ def _check(card: Card, sample: Sample) -> CardCheck:
 def _diagnose(checkup: Checkup) -> tuple[list[causes.Cause], bool]:
     torch, driver = checkup.torch, checkup.driver
     if torch.rocm:
-        return [
-            causes.Cause("this is a ROCm torch", "Timings work; GPU readings need NVIDIA.")
-        ], torch.device_count > 0
+        rocm = causes.Cause("this is a ROCm torch", "Timings work; GPU readings need NVIDIA.")
+        return [rocm], torch.device_count > 0
     found = []
     if driver is None:
         fix = "Install NVIDIA's driver, or reboot after an update of it. Start a container with --gpus."
@@ -130,12 +118,8 @@ def render(checkup: Checkup) -> str:
         instead = f" (NVML: {checkup.driver_error})" if checkup.driver_error else ""
         query = f"; one query takes {millis(checkup.query_ms)}" if checkup.query_ms is not None else ""
         rows.append(("Backend", f"{driver.backend} at {driver.location}{instead}{query}"))
-        rows.append(
-            (
-                "Driver",
-                f"{driver.version}" + (f", CUDA up to {driver.cuda_version}" if driver.cuda_version else ""),
-            )
-        )
+        cuda = f", CUDA up to {driver.cuda_version}" if driver.cuda_version else ""
+        rows.append(("Driver", f"{driver.version}{cuda}"))
     else:
         rows.append(("Backend", f"none. {checkup.driver_error}"))
     alike: dict[tuple[str, ...], list[str]] = {}
@@ -149,12 +133,8 @@ def render(checkup: Checkup) -> str:
     rows.append(("torch", f"{torch.version}, {build}" if torch.version else "no answer"))
     places = {card.uuid.removeprefix("GPU-"): f"GPU {card.index}" for card in checkup.cards}
     seen = ", ".join(f"cuda:{d.index} = {places.get(d.uuid, d.mask_entry or d.uuid)}" for d in torch.devices)
-    rows.append(
-        (
-            "Mask",
-            f"CUDA_VISIBLE_DEVICES{' is unset' if mask is None else f'={mask!r}'}: {seen or 'no device'}",
-        )
-    )
+    setting = " is unset" if mask is None else f"={mask!r}"
+    rows.append(("Mask", f"CUDA_VISIBLE_DEVICES{setting}: {seen or 'no device'}"))
     for problem in checkup.problems:
         rows += [("Problem", problem.problem), ("  Fix", problem.fix)]
     rows.append(("Verdict", f"training {'can' if checkup.can_train_on_gpu else 'cannot'} use a GPU here"))

@@ -52,9 +52,8 @@ class TorchProbe:
 
 
 def _ask(answers: Connection) -> None:
-    os.dup2(
-        os.open(os.devnull, os.O_WRONLY), 1
-    )  # A stuck child must not hold open the pipe that we print to.
+    # A stuck child must not hold open the pipe that we print to.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     import torch
 
     from lightning_gpustats._adapter.cuda import cuda_device

@@ -26,14 +26,13 @@ class Exchange:
         self.shares: dict[int, Share] = {}
         """The other ranks' latest."""
         self.energy_j: dict[str, float] = {}
-        """By board."""
+        """The other ranks', by board."""
 
     def sit(self, seat: Seat) -> None:
         self.roster.learn([seat])
 
     def send(self, x: int, cards: CardValues, energy_j: dict[str, float]) -> None:
         """Call it in the order of x."""
-        self.energy_j = energy_j
         self.charts.append((x, self.roster.chart([cards])))
 
     def share(self, share: Share) -> None:

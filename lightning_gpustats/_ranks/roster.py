@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from lightning_gpustats._gpu.metrics import charted
 from lightning_gpustats._options import Options
 
-MAX_SERIES = 8
-
 CardValues = dict[str, dict[str, float]]
 """By card UUID, then by metric key."""
 
@@ -79,7 +77,7 @@ class Roster:
         cards = {uuid: values for uuid, values in cards.items() if uuid in self._keys}
         unheard = self._world_size - len(self._seats) if self._options.devices is None else 0
         job_gpus = len(self.labels) + unheard
-        per_device = job_gpus <= MAX_SERIES if self._options.per_device is None else self._options.per_device
+        per_device = self._options.charts_each_of(job_gpus)
         logged = {}
         for uuid, values in cards.items() if per_device else ():
             keys = self._keys[uuid]

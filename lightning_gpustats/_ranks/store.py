@@ -206,7 +206,7 @@ class Collector(_StoreExchange):
     def _read_windows(self) -> None:
         news = self._news("windows")
         self.roster.learn(Seat(**message["seat"]) for message in news.values())
-        energy_j = {**self.energy_j, **self._own_energy_j}
+        energy_j = dict(self.energy_j)
         for rank, message in news.items():
             energy_j.update(message["energy_j"])
             if message["last_x"] > self._reached.get(rank, -1):

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 # Jetson's chips do not run the desktop binaries of their major version.
 _JETSON = ((5, 3), (6, 2), (7, 2), (8, 7), (10, 1))
 _INSTALL = "(https://pytorch.org/get-started/locally/)"
 
 
-class Cause(NamedTuple):
+@dataclass(frozen=True)
+class Cause:
     problem: str
     fix: str
 

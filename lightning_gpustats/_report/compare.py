@@ -24,7 +24,6 @@ _EFFECTS = {
     "world_size": ("backward", "rank_wait"),
     "nodes": ("backward", "rank_wait"),
     "strategy": (*_COMPUTE, "rank_wait"),
-    "parameters": _COMPUTE,
     "persistent_workers": ("data",),
     "prefetch_factor": ("data",),
     "reload_dataloaders_every_n_epochs": ("data",),

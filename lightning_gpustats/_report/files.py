@@ -105,12 +105,8 @@ def read(location: str) -> Summary:
             raise UnreadableReport("the folder holds no gpustats.json")
     except FileNotFoundError:
         raise UnreadableReport(f"cannot read {location}: no such file or folder") from None
-    except (
-        UnreadableReport,
-        OSError,
-        ValueError,
-        ImportError,
-    ) as error:  # The last two: an unknown protocol.
+    # The last two come from a protocol that fsspec does not know, or has no package for.
+    except (UnreadableReport, OSError, ValueError, ImportError) as error:
         raise UnreadableReport(f"cannot read {path}: {error}") from None
     return latest
 

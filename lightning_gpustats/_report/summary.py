@@ -110,7 +110,7 @@ class Rank:
     error: str | None = None
     """The exception's type."""
     out_of_memory: str | None = None
-    """ "gpu" or "host"."""
+    """Either "gpu" or "host"."""
     not_measured: tuple[str, ...] = ()
 
     @property
@@ -121,7 +121,7 @@ class Rank:
 @dataclass(frozen=True)
 class Job:
     kind: str
-    """ "ray_tune", "nni" or "slurm"."""
+    """One of "ray_tune", "nni" or "slurm"."""
     id: str
     gpus_requested: float | None = None
 
@@ -150,7 +150,7 @@ class Summary:
     run_id: str = ""
     started: str = ""
     clock: str = "host"
-    """ "device", "host", "untrusted" (the host's, beside a device that runs behind it) or "off"."""
+    """One of "device", "host", "untrusted" (the host's, beside a device that runs behind it) or "off"."""
     not_measured: tuple[str, ...] = ()
     unsaved: Unsaved | None = None
     jobs: tuple[Job, ...] = ()

@@ -11,7 +11,7 @@ def status(error: BaseException | None) -> str:
 
 
 def exhausted_memory(error: BaseException | None) -> str | None:
-    """ "gpu" or "host", where the error is for want of memory."""
+    """Whose memory ran out, "gpu" or "host", where the error is for want of it."""
     text = str(error) if isinstance(error, RuntimeError) else ""
     if isinstance(error, MemoryError) or "DefaultCPUAllocator" in text:
         return "host"

@@ -13,7 +13,7 @@ from lightning_gpustats._adapter.shadows import After
 from lightning_gpustats._notices import Notices
 from lightning_gpustats._options import Options
 from lightning_gpustats._ranks.exchange import Exchange, Share
-from lightning_gpustats._ranks.roster import MAX_SERIES, CardValues, Roster, Seat
+from lightning_gpustats._ranks.roster import CardValues, Roster, Seat
 from lightning_gpustats._report import text
 from lightning_gpustats._report.summary import Summary
 from lightning_gpustats._run import progress, settings, start
@@ -77,8 +77,7 @@ class Run:
             self._sections = SectionRecorder(notices, speaks_for_workers=self._is_rank_zero)
             resources.callback(self._sections.stop)
             self._charts = Charts(list(trainer.loggers) if self._is_rank_zero else [], self.stage, notices)
-            many = max(trainer.world_size, len(self._gpus.numbers)) > MAX_SERIES
-            spreads = many if options.per_device is None else not options.per_device
+            spreads = not options.charts_each_of(max(trainer.world_size, len(self._gpus.numbers)))
             self._charts.add_layout(options, self._gpus.keys, spreads=spreads)
             self._reporter = None
             if self._is_rank_zero and options.report:

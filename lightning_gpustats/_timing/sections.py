@@ -41,9 +41,9 @@ class section:
         if not isinstance(name, str):
             raise TypeError(f'section needs a name, as in section("fetch"), and got {name!r}.')
         self._name = name
-        self._on_device = (
-            clock if clock in _CLOCKS else _options.choice("clock", clock, _CLOCKS)
-        ) == "device"
+        if clock not in _CLOCKS:
+            clock = _options.choice("clock", clock, _CLOCKS)
+        self._on_device = clock == "device"
 
     def __enter__(self) -> None:
         if is_compiling():
@@ -159,9 +159,8 @@ class SectionRecorder:
 def _safe(name: str) -> str:
     """A key that TensorBoard, CSV, MLflow and W&B all take unchanged."""
     plain = "".join(c for c in unicodedata.normalize("NFKD", name[:100]) if not unicodedata.combining(c))
-    return "/".join(re.sub(r"[^\w-]+", "_", part, flags=re.ASCII) for part in plain.split("/") if part)[
-        :100
-    ].rstrip("/")
+    parts = (re.sub(r"[^\w-]+", "_", part, flags=re.ASCII) for part in plain.split("/") if part)
+    return "/".join(parts)[:100].rstrip("/")
 
 
 _recorders: list[SectionRecorder] = []

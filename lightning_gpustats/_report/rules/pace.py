@@ -56,6 +56,11 @@ def _quote(run: Summary, *names: str) -> str:
     return ", ".join(f"{name}={run.settings[name]}" for name in names if run.settings.get(name) is not None)
 
 
+def _checkpointing(run: Summary) -> str:
+    quoted = _quote(run, "checkpoint_every_n_train_steps", "checkpoint_every_n_epochs")
+    return quoted.replace("checkpoint_", "")
+
+
 def input_bound(run: Summary) -> Finding | None:
     lost_s = run.budget_s.get("data", 0.0)
     if not is_large(run, lost_s):
@@ -113,8 +118,7 @@ def checkpoint_heavy(run: Summary) -> Finding | None:
     lost_s = run.budget_s.get("checkpoint", 0.0)
     if not is_large(run, lost_s) or not run.rank_zero.checkpoints:
         return None
-    setting = _quote(run, "checkpoint_every_n_train_steps", "checkpoint_every_n_epochs")
-    setting = setting.replace("checkpoint_", "")
+    setting = _checkpointing(run)
     cure = "less often, to a faster disk, or through AsyncCheckpointIO."
     advice = f"ModelCheckpoint({setting}): save {cure}" if setting else f"Save {cure}"
     evidence = f"{count(run.rank_zero.checkpoints, 'checkpoint')} took {_cost(run, lost_s)}."
@@ -162,9 +166,8 @@ def unsaved_progress(run: Summary) -> Finding | None:
         return None
     why = "it wrote no checkpoint" if work.never_saved else "they came after its last checkpoint"
     evidence = f"The run loses {count(work.steps, 'step')} and {duration(work.wall_s)}: {why}."
-    setting = _quote(run, "checkpoint_every_n_train_steps", "checkpoint_every_n_epochs")
     advice = (
-        f"{setting.replace('checkpoint_', '') or 'No ModelCheckpoint is set'}: save more often with "
+        f"{_checkpointing(run) or 'No ModelCheckpoint is set'}: save more often with "
         "ModelCheckpoint(train_time_interval=...), or add OnExceptionCheckpoint."
     )
     return Finding("unsaved_progress", evidence, advice, work.wall_s)
