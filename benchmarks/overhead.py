@@ -2,6 +2,7 @@
 
 import statistics
 import subprocess
+from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
@@ -9,11 +10,13 @@ import torch
 from lightning.pytorch.callbacks import DeviceStatsMonitor
 
 from benchmarks import rig, traceml_peer
+from benchmarks.turns import Player, fastest_tenth, take, train
 from lightning_gpustats import GPUStatsMonitor
 from lightning_gpustats._run import steps
 from tests.sim.driver import Driver
 
 BLOCKS = 5
+BARE, TRACEML, TRACEML_OFF = "bare", "TraceML (CPU)", "bare, under TraceML's launcher"
 
 
 class BlockingSmi(pl.Callback):
@@ -51,8 +54,8 @@ class Added:
     def __init__(self, times: list[float], bare: list[float]) -> None:
         size = len(times) // BLOCKS
         spans = [slice(start, start + size) for start in range(0, BLOCKS * size, size)]
-        self.blocks = [rig.fastest_tenth(times[span]) - rig.fastest_tenth(bare[span]) for span in spans]
-        self.us = rig.fastest_tenth(times) - rig.fastest_tenth(bare)
+        self.blocks = [fastest_tenth(times[span]) - fastest_tenth(bare[span]) for span in spans]
+        self.us = fastest_tenth(times) - fastest_tenth(bare)
         self.mean_us = statistics.mean(times) - statistics.mean(bare)
 
     def __str__(self) -> str:
@@ -64,46 +67,55 @@ class Added:
         return f"{self.us / other.us:6.3f}     ({min(shares):.3f} to {max(shares):.3f})"
 
 
-def measure(title: str, variants: dict[str, dict[str, Any]], turns: int, every: int = 50) -> dict[str, Added]:
-    options = [{"log_every_n_steps": every, **variant} for variant in ({}, *variants.values())]
-    bare, *others = rig.take_turns(options, turns, steps=max(every, 10))
-    print(f"\n{title}. A bare step takes {rig.fastest_tenth(bare):.0f} us; added to it:")
-    added = {name: Added(times, bare) for name, times in zip(variants, others, strict=True)}
+def measure(title: str, players: dict[str, Player], turns: int, steps: int = 50) -> dict[str, Added]:
+    """`players` holds the bare Trainers too."""
+    times = dict(zip(players, take(list(players.values()), turns, steps), strict=True))
+    print(f"\n{title}. A bare step takes {fastest_tenth(times[BARE]):.0f} us; added to it:")
+    added = {
+        name: Added(times[name], times[TRACEML_OFF if name == TRACEML else BARE])
+        for name in players
+        if name not in (BARE, TRACEML_OFF)
+    }
     for name, figure in added.items():
         print(f"  {name:<28}{figure}", flush=True)
     return added
 
 
-def _each_alone(*callbacks: pl.Callback) -> dict[str, dict[str, Any]]:
-    return {type(callback).__name__: {"callbacks": [callback]} for callback in callbacks}
+def _each_alone(*callbacks: pl.Callback, **options: Any) -> dict[str, Player]:
+    alone = {
+        type(callback).__name__: partial(train, callbacks=[callback], **options) for callback in callbacks
+    }
+    return {BARE: partial(train, **options), **alone}
+
+
+def _print_share(added: dict[str, Added], peer: str, target: float) -> None:
+    print(
+        f"  {f'ours / {peer}':<28}{added['GPUStatsMonitor'].share_of(added[peer])}  target: at most {target}"
+    )
 
 
 def against_peers(turns: int, *, with_traceml: bool) -> None:
     peers = _each_alone(pl.Callback(), GPUStatsMonitor(), DeviceStatsMonitor(), BlockingSmi())
-    peers["ours, every step in full"] = {"callbacks": [MarkingInFull()]}
-    usual = measure("log_every_n_steps=50", peers, turns)
-    ours = usual["GPUStatsMonitor"]
-    print(
-        f"  ours / DeviceStatsMonitor   {ours.share_of(usual['DeviceStatsMonitor'])}  target: at most 0.167"
-    )
+    peers["ours, every step in full"] = partial(train, callbacks=[MarkingInFull()])
     if with_traceml:
-        theirs = Added(*traceml_peer.measure(BLOCKS, turns // BLOCKS))
-        print(f"  {'TraceML (CPU Trainer)':<28}{theirs}")
-        print(f"  ours / TraceML              {ours.share_of(theirs)}  target: at most 0.5")
-    dense = measure(
-        "log_every_n_steps=1", _each_alone(GPUStatsMonitor(), DeviceStatsMonitor()), turns // 2, 1
-    )
-    share = dense["GPUStatsMonitor"].share_of(dense["DeviceStatsMonitor"])
-    print(f"  ours / DeviceStatsMonitor   {share}  target: at most 0.1")
+        traceml_peer.install()
+        peers[TRACEML] = partial(traceml_peer.play, traced=True)
+        peers[TRACEML_OFF] = partial(traceml_peer.play, traced=False)
+    usual = measure("log_every_n_steps=50", peers, turns)
+    _print_share(usual, "DeviceStatsMonitor", 0.167)
+    if with_traceml:
+        _print_share(usual, TRACEML, 0.5)
+    dense = _each_alone(GPUStatsMonitor(), DeviceStatsMonitor(), log_every_n_steps=1)
+    _print_share(measure("log_every_n_steps=1", dense, turns // 2, steps=10), "DeviceStatsMonitor", 0.1)
 
 
 def against_a_slow_driver(driver: Driver, turns: int) -> None:
     driver.delay(1, power=0.5)
     driver.set(smi_latency=0)
-    variants = {
-        f"{backend}, {ms} ms a query": {"callbacks": [GPUStatsMonitor(backend=backend)], "devices": [card]}
-        for backend in ("nvml", "nvidia-smi")
-        for card, ms in ((2, 0), (1, 500))
-    }
-    measure("By the driver's delay", variants, turns)
+    players: dict[str, Player] = {BARE: train}
+    for backend in ("nvml", "nvidia-smi"):
+        for card, ms in ((2, 0), (1, 500)):
+            monitor = GPUStatsMonitor(backend=backend)
+            players[f"{backend}, {ms} ms a query"] = partial(train, callbacks=[monitor], devices=[card])
+    measure("By the driver's delay", players, turns)
     driver.set(smi_latency=rig.SMI_LATENCY_S)

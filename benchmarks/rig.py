@@ -1,18 +1,13 @@
 """The machine and the empty model that every benchmark shares."""
 
-import contextlib
 import ctypes
-import io
 import logging
-import multiprocessing
 import os
 import platform
-import statistics
 import subprocess
 import tempfile
-import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +16,6 @@ import pynvml
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lightning_gpustats import _time
 from tests.sim import driver as sim
 from tests.sim.cuda import FakeCuda
 
@@ -90,17 +84,6 @@ class Empty(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.0)
 
 
-class Pausing(Empty):
-    """Pauses in the place of the validation loop, since a pause in a step would look like a stall."""
-
-    def __init__(self, every: int, pause: Callable[[], object]) -> None:
-        super().__init__(every, lambda: self.trainer.fit_loop.epoch_loop.val_loop.run())
-        self.pause, self.offset = pause, every // 2
-
-    def on_fit_start(self) -> None:
-        self.trainer.fit_loop.epoch_loop.val_loop.run = self.pause
-
-
 def fit(model: Empty, steps: int, **options: Any) -> None:
     with tempfile.TemporaryDirectory() as folder:
         trainer = pl.Trainer(
@@ -113,54 +96,3 @@ def fit(model: Empty, steps: int, **options: Any) -> None:
         )
         batch = torch.ones(1)
         trainer.fit(model, (batch for _ in range(steps)))
-
-
-def take_turns(variants: Sequence[dict[str, Any]], turns: int, steps: int = 50) -> list[list[float]]:
-    """For each Trainer, given by its options, the mean step of each turn in microseconds.
-
-    Each Trainer has a process of its own, and one runs at a time, so that a change in the machine's speed
-    meets them all alike. A turn ends midway between log points, when no background work is left over.
-    """
-    context = multiprocessing.get_context("fork")
-    batons = [context.Semaphore(0) for _ in variants]
-    results = context.SimpleQueue()
-
-    def train(number: int) -> None:
-        times: list[float] = []
-        began = paused_s = 0.0
-        # Our clock stands still between turns, so that what we do once a second comes as often as in a run.
-        _time.now = lambda: time.perf_counter() - paused_s
-
-        def end_turn() -> None:
-            nonlocal began, paused_s
-            ended = time.perf_counter()
-            times.append(1e6 * (ended - began) / steps)
-            batons[(number + 1) % len(batons)].release()
-            batons[number].acquire()
-            began = time.perf_counter()
-            paused_s += began - ended
-
-        batons[number].acquire()
-        try:
-            with contextlib.redirect_stdout(io.StringIO()):
-                fit(Pausing(steps, end_turn), (turns + 2) * steps, **variants[number])
-        finally:
-            for _ in range(turns + 3):  # After an error, the others must not wait for us.
-                batons[(number + 1) % len(batons)].release()
-            results.put((number, times[2:]))
-
-    processes = [context.Process(target=train, args=(number,)) for number in range(len(variants))]
-    for process in processes:
-        process.start()
-    batons[0].release()
-    by_number = dict(results.get() for _ in processes)
-    for process in processes:
-        process.join()
-        if process.exitcode:
-            raise RuntimeError("a Trainer failed")
-    return [by_number[number] for number in range(len(variants))]
-
-
-def fastest_tenth(times: Sequence[float]) -> float:
-    """A figure that holds steady on a noisy machine."""
-    return statistics.mean(sorted(times)[: max(1, len(times) // 10)])

@@ -1,0 +1,106 @@
+"""Trainers in processes of their own that run one at a time, so that the machine's noise meets all alike."""
+
+import contextlib
+import io
+import json
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks import rig
+from lightning_gpustats import _time
+
+_START_TURNS = 2  # These hold the Trainer's start, and are dropped.
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A place in the ring. The baton goes through named pipes, so that any process can take part."""
+
+    folder: str
+    number: int
+    seats: int
+    turns: int
+    steps: int
+
+    @property
+    def result(self) -> Path:
+        return Path(self.folder, f"{self.number}.json")
+
+    def pipe(self, offset: int = 0) -> str:
+        return f"{self.folder}/{(self.number + offset) % self.seats}.pipe"
+
+
+class _Pausing(rig.Empty):
+    """Pauses in the place of the validation loop, since a pause in a step would look like a stall."""
+
+    def __init__(self, every: int, pause: Callable[[], object]) -> None:
+        super().__init__(every, lambda: self.trainer.fit_loop.epoch_loop.val_loop.run())
+        self.pause, self.offset = pause, every // 2
+
+    def on_fit_start(self) -> None:
+        self.trainer.fit_loop.epoch_loop.val_loop.run = self.pause
+
+
+def train(seat: Seat, **options: Any) -> None:
+    """A turn ends midway between log points, when no background work is left over."""
+    own, following = (os.open(seat.pipe(offset), os.O_RDWR) for offset in (0, 1))
+    times: list[float] = []
+    began = paused_s = 0.0
+    # Our clock stands still between turns, so that what we do once a second comes as often as in a run.
+    _time.now = lambda: time.perf_counter() - paused_s
+
+    def end_turn() -> None:
+        nonlocal began, paused_s
+        ended = time.perf_counter()
+        times.append(1e6 * (ended - began) / seat.steps)
+        os.write(following, b".")
+        os.read(own, 1)
+        began = time.perf_counter()
+        paused_s += began - ended
+
+    os.read(own, 1)
+    with contextlib.redirect_stdout(io.StringIO()):
+        rig.fit(_Pausing(seat.steps, end_turn), (seat.turns + _START_TURNS) * seat.steps, **options)
+    seat.result.write_text(json.dumps(times[_START_TURNS:]))
+
+
+Player = Callable[[Seat], None]
+
+
+def take(players: Sequence[Player], turns: int, steps: int) -> list[list[float]]:
+    """For each player, who sees to it that `train` runs, the mean step of each turn in microseconds."""
+
+    def play(seat: Seat) -> None:
+        try:
+            players[seat.number](seat)
+        finally:  # After an error, the others must not wait for us.
+            with open(seat.pipe(1), "wb") as following:
+                following.write(b"." * (turns + _START_TURNS + 1))
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        seats = [Seat(folder, number, len(players), turns, steps) for number in range(len(players))]
+        for seat in seats:
+            os.mkfifo(seat.pipe())
+        # Held open, so that a baton waits for a player who is still starting.
+        pipes = [stack.enter_context(open(seat.pipe(), "r+b", buffering=0)) for seat in seats]
+        processes = [multiprocessing.get_context("fork").Process(target=play, args=(s,)) for s in seats]
+        for process in processes:
+            process.start()
+        pipes[0].write(b".")
+        for process in processes:
+            process.join()
+        if any(process.exitcode for process in processes):
+            raise RuntimeError("a Trainer failed")
+        return [json.loads(seat.result.read_text()) for seat in seats]
+
+
+def fastest_tenth(times: Sequence[float]) -> float:
+    """A figure that holds steady on a noisy machine."""
+    return statistics.mean(sorted(times)[: max(1, len(times) // 10)])
