@@ -106,8 +106,8 @@ class Listener:
 
         Handing out a ready span instead wins back much of what the monitor costs.
         """
-        if action_name in self._ready:
-            return self._ready[action_name][self._clock.in_full]
+        if spans := self._ready.get(action_name):
+            return spans[self._clock.in_full]
         # Where someone else has begun to listen to `start`, they must hear every action too.
         if not (
             action_name.startswith(_LIGHTNINGS) and self._listening and self._profiler.start == self.start
