@@ -8,8 +8,10 @@ import time
 import warnings
 from pydoc_data.topics import topics
 
+import fsspec
 import lightning.pytorch as pl
 import torch
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
@@ -58,24 +60,39 @@ class NextCharacter(pl.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=2e-3)
 
 
+class BadLogDir(Exception):
+    """The message is one line for the user."""
+
+
+def _logger(log_dir: str, name: str) -> TensorBoardLogger | CSVLogger:
+    try:
+        has_tensorboard = importlib.util.find_spec("tensorboard") is not None
+        logger = (
+            TensorBoardLogger(log_dir, name, default_hp_metric=False)
+            if has_tensorboard
+            else CSVLogger(log_dir, name)
+        )
+        fs, folder = fsspec.core.url_to_fs(logger.log_dir)
+        fs.makedirs(folder, exist_ok=True)
+    # The last two come from a protocol that fsspec does not know, or has no package for.
+    except (OSError, ValueError, ImportError) as error:
+        raise BadLogDir(f"cannot write to {log_dir}: {error}") from None
+    return logger
+
+
 def run(steps: int, log_dir: str, *, slow_loader: bool) -> None:
+    logger = _logger(log_dir, "slow_loader" if slow_loader else "healthy")
     on_gpu = torch.cuda.is_available()
     if not on_gpu:
         print("No CUDA GPU is available, so this run shows timings and host figures only.")
     # A GPU needs a larger model to be busy at all.
     width, depth, batch_size = (512, 6, 128) if on_gpu else (96, 2, 24)
     data = HelpText(SLOW_BATCH_S / batch_size if slow_loader else 0.0)
-    has_tensorboard = importlib.util.find_spec("tensorboard") is not None
-    name = "slow_loader" if slow_loader else "healthy"
-    logger = (
-        TensorBoardLogger(log_dir, name, default_hp_metric=False)
-        if has_tensorboard
-        else CSVLogger(log_dir, name)
-    )
     torch.manual_seed(0)
     trainer = pl.Trainer(
         accelerator="cuda" if on_gpu else "cpu",
         devices=1,
+        plugins=[LightningEnvironment()],  # One process, whatever a SLURM job around it asked for.
         max_steps=steps,
         limit_train_batches=steps,
         log_every_n_steps=min(10, steps),
@@ -90,7 +107,7 @@ def run(steps: int, log_dir: str, *, slow_loader: bool) -> None:
         trainer.fit(
             NextCharacter(width, depth), DataLoader(data, batch_size, shuffle=True, pin_memory=on_gpu)
         )
-    if not has_tensorboard:
+    if isinstance(logger, CSVLogger):
         print("\nThe figures went to a CSV file. For charts, pip install tensorboard and run the demo again.")
     quoted = subprocess.list2cmdline([log_dir]) if os.name == "nt" else shlex.quote(log_dir)
     print(f"\nSee the charts:  tensorboard --logdir {quoted}")

@@ -18,8 +18,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return int(options.command(options))
     except (files.UnreadableReport, compare.NotComparable) as error:
-        print(f"lightning-gpustats: {plain(error)}", file=sys.stderr)
-        return BAD_INPUT
+        return _refuse(error)
+
+
+def _refuse(error: Exception) -> int:
+    print(f"lightning-gpustats: {plain(error)}", file=sys.stderr)
+    return BAD_INPUT
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -76,7 +80,10 @@ def _percent(typed: str) -> float:
 def _demo(options: argparse.Namespace) -> int:
     from lightning_gpustats._cli import demo
 
-    demo.run(options.steps, options.log_dir, slow_loader=options.slow_loader)
+    try:
+        demo.run(options.steps, options.log_dir or ".", slow_loader=options.slow_loader)
+    except demo.BadLogDir as error:
+        return _refuse(error)
     return 0
 
 
