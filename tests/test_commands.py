@@ -84,6 +84,42 @@ def test_doctor_names_the_cause_and_fails(gpu, driver, capsys, monkeypatch, faul
     assert words in screen
 
 
+@pytest.mark.parametrize(("visible", "code"), [((0, 1), 0), ((1,), 1), ((), 1)])
+def test_doctor_names_a_card_that_gives_no_handle(gpu, driver, backend, capsys, monkeypatch, visible, code):
+    if backend == "nvidia-smi":
+        use_library(monkeypatch, "absent.so")
+    driver.set_card(1, handle_error=sim.GPU_IS_LOST)
+    gpu.uuids = [sim.uuid(card) for card in visible]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, visible)) or "3"
+    exit_code, _, facts = run_doctor(capsys)
+    name = "1" if backend == "nvml" else "0000:31:00.0"
+    assert exit_code == code
+    assert [p["problem"] for p in facts["problems"]] == [f"GPU {name} does not answer (the GPU is lost)"]
+
+
+def test_doctor_takes_another_jobs_card_for_no_fault(gpu, driver, backend, capsys, monkeypatch):
+    if backend == "nvidia-smi":
+        use_library(monkeypatch, "absent.so")
+    driver.set_card(1, handle_error=sim.NO_PERMISSION)
+    gpu.uuids = [sim.uuid(0)]
+    assert run_doctor(capsys)[2]["problems"] == []
+
+
+def test_doctor_quotes_whatever_torch_raises(gpu, capsys, monkeypatch):
+    def fail():
+        raise torch.cuda.DeferredCudaCallError("failed lazily")
+
+    monkeypatch.setattr(torch.cuda, "init", fail)
+    assert "torch cannot use CUDA: failed lazily" in run_doctor(capsys)[1]
+
+
+def test_doctor_on_a_torch_that_does_not_load(tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('libcudnn.so.9: cannot open shared object file')")
+    done = python("-m", "lightning_gpustats", "doctor", check=False)
+    assert (done.returncode, done.stderr) == (1, "")
+    assert "torch does not load: libcudnn.so.9" in done.stdout
+
+
 def test_doctor_minds_ptx(gpu, capsys):
     gpu.capability, gpu.architectures = (12, 0), ["sm_90", "compute_90"]
     assert run_doctor(capsys)[0] == 0
@@ -96,6 +132,8 @@ def test_doctor_returns_though_the_driver_and_cuda_hang(gpu, driver, capsys, mon
     monkeypatch.setattr(torch_probe, "CUDA_TIMEOUT_S", 0.2)
     code, screen, _ = run_doctor(capsys)
     assert (code, screen.count("no answer in 0.2 s")) == (1, 2)
+    assert "the driver is hung" in screen
+    assert "Install" not in screen
 
 
 def test_the_demo_without_a_gpu_invents_nothing(capsys):
@@ -106,6 +144,22 @@ def test_the_demo_without_a_gpu_invents_nothing(capsys):
     series = read_tensorboard("my logs/healthy/version_0")
     assert {key.partition("/")[0] for key in series} == {"loss", "time", "host"}
     assert series["loss"][19] < series["loss"][9]
+
+
+@pytest.mark.parametrize("folder", ["a file", "a file/below", "/proc/none", "none://logs"])
+def test_the_demo_refuses_a_folder_that_it_cannot_write(capsys, tmp_path, folder):
+    (tmp_path / "a file").write_text("kept")
+    assert main(["demo", "--log-dir", folder]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"cannot write to {folder}: " in line
+    assert (tmp_path / "a file").read_text() == "kept"
+
+
+def test_the_demo_in_a_slurm_job_of_many_tasks_and_in_the_current_folder(capsys):
+    os.environ.update(SLURM_NTASKS="4", SLURM_JOB_NAME="job")
+    assert main(["demo", "--steps", "2", "--log-dir", ""]) == 0
+    assert capsys.readouterr().out.endswith("tensorboard --logdir .\n")
+    assert files.read(".").steps == 2
 
 
 def test_the_demo_with_a_slow_loader(clock, monkeypatch):

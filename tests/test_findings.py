@@ -373,6 +373,16 @@ def test_gpu_not_used_warns_at_the_start_and_says_why(
     assert not any(driver.calls(card) for card in range(4))
 
 
+@pytest.mark.parametrize("mask", ["3", sim.uuid(1)])
+def test_gpu_not_used_does_not_blame_a_good_mask_beside_a_lost_card(driver, clock, monkeypatch, mask):
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    driver.set_card(1, handle_error=sim.GPU_IS_LOST)
+    os.environ["CUDA_VISIBLE_DEVICES"] = mask
+    evidence = fit().finding("gpu_not_used").evidence
+    assert "has 4 GPUs" in evidence
+    assert "hides" not in evidence
+
+
 @pytest.mark.parametrize(("request_", "planted"), [({"SLURM_GPUS": "a100:2"}, True), ({}, False)])
 def test_gpu_not_used_where_the_job_asked_for_one(clock, request_, planted):
     os.environ.update(SLURM_JOB_ID="77", **request_)

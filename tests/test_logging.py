@@ -69,7 +69,9 @@ def test_the_step_that_stops_a_run_has_its_point(gpu, min_steps):
     assert_on_the_losses_axis(run.series)
 
 
-@pytest.mark.parametrize("stopper", ["the module", "a progress bar of the user's", "Timer"])
+@pytest.mark.parametrize(
+    "stopper", ["the module", "a progress bar of the user's", "Timer", "a checkpoint's hook"]
+)
 def test_the_last_point_whoever_stops_the_run(gpu, stopper):
     class Stopping(Model):
         def on_train_batch_end(self, *_):
@@ -79,10 +81,17 @@ def test_the_last_point_whoever_stops_the_run(gpu, stopper):
         def on_train_batch_end(self, trainer, *_):
             trainer.should_stop = trainer.global_step >= 7
 
+    class StoppingOnSave(Model):
+        def on_save_checkpoint(self, checkpoint):
+            self.trainer.should_stop = True
+
     timer = Timer({"hours": 1})
     late = {"time_elapsed": {"train": 4000}}
     if stopper == "the module":
         run = Fit(Stopping(forward=100), monitor=TIMED)
+    elif stopper == "a checkpoint's hook":
+        saver = ModelCheckpoint("saved", every_n_train_steps=7)
+        run = Fit(StoppingOnSave(forward=100), None, saver, monitor=TIMED)
     elif stopper == "Timer":
         run = Fit(Model(forward=100, at={6: lambda: timer.load_state_dict(late)}), None, timer, monitor=TIMED)
     else:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from lightning_gpustats._gpu import locate, smi_output
 from lightning_gpustats._gpu.child import ChildRunner
+from lightning_gpustats._gpu.smi import SmiSource
 from lightning_gpustats._gpu.source import LOST
 from tests.conftest import use_library
 from tests.helpers import Fit, Model, wait_until
@@ -75,6 +76,36 @@ def test_it_is_found_off_path(gpu, built, tmp_path, said, given_as):
     assert Fit(monitor={**SMI, "nvidia_smi_path": hint}).values("gpu0/util_pct") == {80}
     assert os.environ["PATH"] == path
     assert len(said) == (given_as == "a wrong path")
+
+
+@pytest.mark.parametrize(
+    "obstacle", ["not executable", "no program", "~nobody_here/bin", "no current folder"]
+)
+def test_the_search_goes_on_past_an_obstacle(gpu, smi, tmp_path, obstacle):
+    (first := tmp_path / "first").mkdir()
+    hint = obstacle if obstacle.startswith("~") else "relative/bin"
+    if obstacle == "no current folder":
+        os.chdir(first)
+        first.rmdir()
+    elif obstacle != hint:
+        (first / "nvidia-smi").touch(0o755 if obstacle == "no program" else 0o644)
+        os.environ["PATH"] = f"{first}{os.pathsep}{os.environ['PATH']}"
+    try:
+        assert SmiSource([], hint=hint).open().location == str(smi)
+    finally:
+        os.chdir(tmp_path)
+
+
+def test_one_that_cannot_be_run_is_not_called_missing(gpu, tmp_path, said):
+    (tmp_path / "smi").touch(0o644)
+    Fit(monitor={**SMI, "nvidia_smi_path": tmp_path / "smi"})
+    (line,) = said
+    assert f"cannot run {tmp_path / 'smi'}: Permission denied" in line
+
+
+def test_the_home_folder_as_the_place(gpu, built):
+    os.environ["HOME"] = str(built / "bin")
+    assert Fit(monitor={**SMI, "nvidia_smi_path": "~"}).values("gpu0/util_pct") == {80}
 
 
 def test_one_in_the_current_folder_is_never_run_and_a_failure_lists_the_places(

@@ -10,6 +10,7 @@ import pytest
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
+from lightning_gpustats._gpu.passes import FIRST_FULL_PASSES, PassSchedule
 from lightning_gpustats._run import host
 from tests.helpers import Fit, Model, loader
 from tests.sim import driver as sim
@@ -92,16 +93,46 @@ def test_counters_and_what_only_the_rules_need_are_read_once_a_second_in_a_fast_
     assert calls["sm_clock"] == calls["processes"] == calls["energy"] == 1 + 16 + 4 + 1
 
 
-@pytest.mark.parametrize("failing", [{}, {"utilization": pynvml.NVML_ERROR_UNKNOWN}], ids=["well", "a fault"])
-def test_counters_stay_right_in_a_fast_loop(gpu, driver, failing):
+@pytest.mark.parametrize("fault", ["none", "lasting", "now and then"])
+def test_counters_stay_right_in_a_fast_loop_whatever_another_sensor_does(gpu, driver, fault):
+    def plant(step):
+        fails = {"none": False, "lasting": step >= 150, "now and then": step % 50 < 5}[fault]
+        driver.fail(0, utilization=sim.UNKNOWN if fails else 0)
+
     driver.set_card(0, power_share=0.25)
-    run = Fit(Model(forward=10, at={150: lambda: driver.fail(0, **failing)}), loader(650))
+    run = Fit(Model(forward=10, at={step: partial(plant, step) for step in range(650)}), loader(650))
     throttled = run.series["gpu0/power_throttled_pct"]
     assert min(throttled) == 104
-    assert len(throttled) >= 5
+    assert len(throttled) == 6
     for x, pct in throttled.items():  # The counters advance in jumps of 0.1 s.
         assert (pct, run.series["gpu0/power_w"][x]) == pytest.approx((25, 400), rel=0.1)
     assert run.summary.energy_j == pytest.approx(400 * 6.5, abs=400 * 0.11)
+
+
+def test_energy_runs_to_the_end_of_a_fast_loop_without_a_report(gpu):
+    run = Fit(Model(forward=10), loader(190), monitor={"report": False})
+    assert run.summary.energy_j == pytest.approx(400 * 1.9, abs=400 * 0.11)
+
+
+def test_a_pass_that_came_too_soon_for_a_rate_is_followed_by_another_full_one():
+    schedule = PassSchedule()
+    for _ in range(FIRST_FULL_PASSES + 1):
+        schedule.note(brief=False, asked_at=0.0, answered_at=0.05)
+    assert (schedule.is_brief(0.99), schedule.is_brief(1.0)) == (True, False)
+    schedule.note(brief=False, asked_at=1.0, answered_at=1.01)
+    assert not schedule.is_brief(1.05)
+    schedule.note(brief=False, asked_at=1.05, answered_at=1.06)
+    assert schedule.is_brief(1.1)
+
+
+@pytest.mark.parametrize(("devices", "charted"), [("all", [0, 2, 3]), ([1], [])])
+def test_a_card_that_gives_no_handle_is_told_of(gpu, driver, backend, said, devices, charted):
+    driver.set_card(1, handle_error=sim.GPU_IS_LOST)
+    run = Fit(monitor={"devices": devices, "backend": backend})
+    assert [card for card in range(4) if f"gpu{card}/util_pct" in run.series] == charted
+    (line,) = said
+    assert "does not answer (the GPU is lost)" in line
+    assert run.summary.not_measured
 
 
 def test_no_rate_spans_a_loss_between_two_readings_of_the_counters(gpu, driver):

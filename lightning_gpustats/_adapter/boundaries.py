@@ -3,7 +3,6 @@
 Time under no name that we know is labelled "other".
 """
 
-import re
 from functools import partial
 
 from lightning_gpustats._adapter.profiler import Edges, Listener
@@ -26,9 +25,6 @@ _MODULE_HOOKS = {
 }
 _IF_OVERRIDDEN = {"on_before_batch_transfer": "data", "on_after_batch_transfer": "forward"}
 _EMPTY_HOOK_HOMES = ("callbacks.callback", "core.hooks", "core.module", "core.datamodule")
-_NEVER_STOPS = re.compile(
-    r"lightning_gpustats\.|(lightning\.pytorch|pytorch_lightning)\.callbacks\.(progress|model_checkpoint)"
-)
 _CHECKPOINTER = "checkpointer"
 
 
@@ -114,14 +110,10 @@ class Boundaries:
         edges = self._phase_edges(action, kind, name, hook) if self._phases else Edges()
         if self._batch_starts and hook.endswith("_batch_start") and self._starts_batch(action):
             return Edges(partial(_both, self._clock.start_batch, edges.start), edges.stop)
-        if (kind, hook) == ("LightningModule", "on_train_batch_end") and self._may_stop_run(hook):
-            return Edges(edges.start, partial(_both, edges.stop, self._on_hooks_done))
+        if (kind, hook) == ("LightningModule", "on_train_batch_end"):
+            done = self._on_hooks_done
+            return Edges(edges.start, partial(_both, edges.stop, done) if edges.stop else done)
         return edges
-
-    def _may_stop_run(self, hook: str) -> bool:
-        """Whether anyone but us, the stock progress bars and ModelCheckpoint has code in this hook."""
-        owners = (self._trainer.lightning_module, *self._trainer.callbacks)
-        return any(_overrides(owner, hook) and not _NEVER_STOPS.match(_home(owner, hook)) for owner in owners)
 
     def _starts_batch(self, action: str) -> bool:
         """Whether this is the first of the hooks before a step."""
@@ -169,9 +161,8 @@ class Boundaries:
         return Edges(partial(self._clock.enter, key, label), partial(self._clock.leave, key), label in FINE)
 
 
-def _both(first: Action | None, second: Action | None) -> None:
-    if first:
-        first()
+def _both(first: Action, second: Action | None) -> None:
+    first()
     if second:
         second()
 

@@ -48,7 +48,7 @@ def examine(smi_path: str | None) -> Checkup:
         checkup = replace(checkup, driver=reading.driver, driver_error=reading.nvml_failure, cards=cards)
     else:
         checkup = replace(checkup, driver_error=str(reading))
-    problems, can_train = _diagnose(checkup)
+    problems, can_train = _diagnose(checkup, reading)
     return replace(checkup, query_ms=query_ms, problems=tuple(problems), can_train_on_gpu=can_train)
 
 
@@ -79,35 +79,43 @@ def _check(card: Card, sample: Sample) -> CardCheck:
     )
 
 
-def _diagnose(checkup: Checkup) -> tuple[list[causes.Cause], bool]:
+def _diagnose(checkup: Checkup, reading: Reading | Exception) -> tuple[list[causes.Cause], bool]:
     torch, driver = checkup.torch, checkup.driver
     if torch.rocm:
         rocm = causes.Cause("this is a ROCm torch", "Timings work; GPU readings need NVIDIA.")
         return [rocm], torch.device_count > 0
     found = []
-    if driver is None:
+    uuids, unreachable = (
+        (reading.machine_uuids, reading.unreachable) if isinstance(reading, Reading) else ((), ())
+    )
+    if isinstance(reading, TimeoutError):
+        fix = "Look for Xid errors in dmesg. If there are none, turn on persistence mode (nvidia-smi -pm 1)."
+        found.append(causes.Cause("the driver is hung, or very slow", fix))
+    elif driver is None:
         fix = "Install NVIDIA's driver, or reboot after an update of it. Start a container with --gpus."
         found.append(causes.Cause("no NVIDIA driver answers", fix))
     if torch.version and not torch.devices:
-        uuids = [card.uuid for card in checkup.cards]
         mask = checkup.cuda_visible_devices
         found += causes.why_no_cuda(
             torch.version, torch.cuda, driver.cuda_version if driver else None, mask, uuids
         )
-    if torch.error or not (found or torch.devices):
+    if torch.error and not torch.version:
+        found.append(causes.Cause(f"torch does not load: {torch.error}", "Install torch again."))
+    elif torch.error or not (found or unreachable or torch.devices):
         found.append(
             causes.Cause(f"torch cannot use CUDA: {torch.error or 'it sees no GPU'}", "Check the driver.")
         )
     lost = [card for card in checkup.cards if LOST in card.faults]
-    found += [
-        causes.Cause(f"GPU {card.index} is lost", "Look for Xid errors in dmesg, and reboot.")
-        for card in lost
-    ]
+    faults = (*(f"GPU {card.index} is lost" for card in lost), *unreachable)
+    found += [causes.Cause(fault, "Look for Xid errors in dmesg, and reboot.") for fault in faults]
     usable = False
     for device in torch.devices:
         no_kernels = causes.why_no_kernels(device.name, device.capability, torch.architectures)
         found += [no_kernels] if no_kernels else []
-        usable |= not no_kernels and not any(card.uuid.endswith(device.uuid) for card in lost)
+        card = next((card for card in checkup.cards if card.uuid.endswith(device.uuid)), None)
+        # A device that is not listed is a MIG slice, or a card out of reach.
+        answers = card not in lost if card else not unreachable or any(c.mig for c in checkup.cards)
+        usable |= answers and not no_kernels
     return list(dict.fromkeys(found)), usable
 
 

@@ -40,6 +40,8 @@ class TorchProbe:
                 if not self._answers.poll(timeout_s):
                     return replace(facts, error=f"{what} gave no answer in {timeout_s:g} s")
                 facts = self._answers.recv()
+                if facts.error:
+                    break
         except (EOFError, OSError):
             return replace(facts, error="the process that asked torch has crashed")
         finally:
@@ -54,13 +56,14 @@ class TorchProbe:
 def _ask(answers: Connection) -> None:
     # A stuck child must not hold open the pipe that we print to.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    import torch
-
-    from lightning_gpustats._adapter.cuda import cuda_device
-
-    facts = TorchFacts(str(torch.__version__), torch.version.cuda, torch.version.hip)
-    answers.send(facts)
+    facts = TorchFacts()
     try:
+        import torch
+
+        from lightning_gpustats._adapter.cuda import cuda_device
+
+        facts = TorchFacts(str(torch.__version__), torch.version.cuda, torch.version.hip)
+        answers.send(facts)
         if facts.cuda or facts.rocm:
             torch.cuda.init()
             count = torch.cuda.device_count()
@@ -71,6 +74,6 @@ def _ask(answers: Connection) -> None:
                 device_count=count,
                 devices=tuple(filter(None, devices)),
             )
-    except RuntimeError as error:
-        facts = replace(facts, error=" ".join(str(error).split())[:300])
+    except Exception as error:  # noqa: BLE001  (Whatever torch raises is the answer.)
+        facts = replace(facts, error=" ".join(str(error).split())[:300] or type(error).__name__)
     answers.send(facts)

@@ -21,6 +21,10 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+class CannotRun(DriverError):
+    """The program did not start."""
+
+
 class ChildRunner:
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
@@ -38,7 +42,7 @@ class ChildRunner:
                     creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
                 )
         except OSError as error:
-            raise DriverError(f"cannot run {command[0]}: {error.strerror}") from None
+            raise CannotRun(f"cannot run {command[0]}: {error.strerror}") from None
         timed_out = threading.Event()
 
         def give_up() -> None:

@@ -8,6 +8,7 @@ from lightning_gpustats._gpu.metrics import BY_KEY, MEMORY_KEYS, Metric
 from lightning_gpustats._gpu.nvml import NvmlSource
 from lightning_gpustats._gpu.smi import SmiSource
 from lightning_gpustats._gpu.source import LOST, Card, Driver, DriverError, Sample, Source
+from lightning_gpustats._report.causes import UNKNOWN_UUID
 
 MAX_RETRY_GAP_S = 30.0
 
@@ -18,7 +19,13 @@ class Reading:
     nvml_failure: str | None
     """Why nvidia-smi stands in for NVML, if it does."""
     cards: tuple[Card, ...]
+    unreachable: tuple[str, ...]
     samples: dict[str, Sample] = field(default_factory=dict)
+
+    @property
+    def machine_uuids(self) -> tuple[str, ...]:
+        """One for each board, where all were chosen."""
+        return (*(card.uuid for card in self.cards), *(UNKNOWN_UUID for _ in self.unreachable))
 
 
 class Connection:
@@ -50,7 +57,7 @@ class Connection:
         samples = source.read(found.cards, brief=brief) if self._has_metrics and found.cards else {}
         for card in found.cards if samples else ():
             _keep_only_real(card, samples[card.uuid])
-        return Reading(found.driver, found.nvml_failure, found.cards, samples)
+        return Reading(found.driver, found.nvml_failure, found.cards, found.unreachable, samples)
 
     def _connect(self) -> tuple[Source, Reading]:
         if self._failure and _time.now() < self._retry_at:
@@ -58,7 +65,8 @@ class Connection:
         self.close()
         try:
             source, driver, nvml_failure = self._open_first()
-            self._connected = source, Reading(driver, nvml_failure, tuple(self._choose(source)))
+            cards = tuple(self._choose(source))
+            self._connected = source, Reading(driver, nvml_failure, cards, source.unreachable)
         except DriverError as error:
             self._failure = error
             self._retry_at = _time.now() + self._retry_gap_s

@@ -41,7 +41,7 @@ def chosen_cards(source: Source, devices: tuple[int | str, ...]) -> list[Card]:
     boards = source.cards()
     if devices == ("all",):
         if not boards:
-            raise DriverError("the driver lists no GPU")
+            raise DriverError("; ".join(source.unreachable) or "the driver lists no GPU")
         return boards
     known = boards + [piece for board in boards if board.partitioned for piece in source.slices(board)]
     chosen: dict[int, Card] = {}
@@ -51,6 +51,8 @@ def chosen_cards(source: Source, devices: tuple[int | str, ...]) -> list[Card]:
         else:
             start = device.lower()
             matches = [c for c in known if c.uuid.lower().startswith(start) or c.uuid[4:].startswith(start)]
+        if not matches and source.unreachable:  # It may be that one, which is no mistake of the user's.
+            raise DriverError(f"no GPU {device!r} was found, and {'; '.join(source.unreachable)}")
         if len(matches) != 1:
             listing = "; ".join(f"{c.index}: {c.name} ({c.uuid})" for c in known) or "none"
             problem = "fits several GPUs" if matches else "is not a GPU of this machine"

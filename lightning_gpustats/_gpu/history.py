@@ -53,8 +53,10 @@ class CardHistory:
         if sample.faults or sample.lacking:
             self.lacking |= sample.lacking
             self.lost |= LOST in sample.faults.values()
-            for key in self._counters.keys() - sample.values.keys():
-                self._counters[key].interrupt()
+            for key, counter in self._counters.items():
+                # A brief pass does not ask for counters, but one that fails altogether stands for them too.
+                if key in sample.faults or key in sample.lacking or not sample.values:
+                    counter.interrupt()
         values = {}
         for key, raw in sample.values.items():
             kind = BY_KEY[key].kind

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 WINDOWS = sys.platform == "win32"
@@ -19,10 +20,12 @@ def nvml_candidates(hint: str | None) -> list[Path]:
 
 
 def _hinted(hint: str | None) -> list[Path]:
+    path = os.path.expanduser(hint or "")
     # A bare name is a command, as in a shell: it does not mean the current folder.
-    if not hint or not (os.path.dirname(hint) or os.path.isdir(hint)):
-        return []
-    return [Path(hint).expanduser().absolute()]
+    if os.path.dirname(path) or os.path.isdir(path):
+        with suppress(FileNotFoundError):  # The current folder has been deleted.
+            return [Path(path).absolute()]
+    return []
 
 
 def _candidates(name: str, hint: str | None) -> list[Path]:
@@ -35,8 +38,14 @@ def _candidates(name: str, hint: str | None) -> list[Path]:
 def _path_folders() -> list[Path]:
     # Not shutil.which: on Windows it tries the current folder first.
     entries = (entry.strip('"') for entry in os.environ.get("PATH", "").split(os.pathsep))
-    here = os.path.normcase(os.path.realpath(os.curdir))
-    return [Path(e) for e in entries if os.path.isabs(e) and os.path.normcase(os.path.realpath(e)) != here]
+    return [Path(entry) for entry in entries if os.path.isabs(entry) and not _is_here(entry)]
+
+
+def _is_here(folder: str) -> bool:
+    try:
+        return os.path.normcase(os.path.realpath(folder)) == os.path.normcase(os.path.realpath(os.curdir))
+    except FileNotFoundError:
+        return False
 
 
 def _windows_folders(name: str) -> list[Path]:

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 class NvmlSource:
     def __init__(self, metrics: Sequence[Metric], *, processes: bool, hint: str | None) -> None:
+        self.unreachable: tuple[str, ...] = ()
         self._metrics = metrics
         self._processes = processes
         self._hint = hint
@@ -54,7 +55,14 @@ class NvmlSource:
             count = pynvml.nvmlDeviceGetCount()
         except pynvml.NVMLError as error:
             raise DriverError(cause_of(error.value)) from None
-        return _each_card(pynvml.nvmlDeviceGetHandleByIndex, count)
+        cards, errors = _each_card(pynvml.nvmlDeviceGetHandleByIndex, count)
+        # A job's cgroup denies it the other jobs' cards, and that is no fault.
+        self.unreachable = tuple(
+            f"GPU {index} does not answer ({cause_of(code)})"
+            for index, code in errors.items()
+            if code != pynvml.NVML_ERROR_NO_PERMISSION
+        )
+        return cards
 
     def find(self, uuid: str) -> Card | None:
         try:
@@ -67,7 +75,7 @@ class NvmlSource:
     def slices(self, board: Card) -> list[Card]:
         handle = _optional(lambda: pynvml.nvmlDeviceGetHandleByUUID(board.uuid))
         count = handle and _optional(lambda: pynvml.nvmlDeviceGetMaxMigDeviceCount(handle))
-        return _each_card(lambda i: pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, i), count or 0)
+        return _each_card(lambda i: pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, i), count or 0)[0]
 
     def read(self, cards: Sequence[Card], *, brief: bool = False) -> dict[str, Sample]:
         if not self._holds_reference:
@@ -102,12 +110,15 @@ def _optional(call: Callable[[], T]) -> T | None:
         return None
 
 
-def _each_card(handle_at: Callable[[int], Any], count: int) -> list[Card]:
-    cards = []
+def _each_card(handle_at: Callable[[int], Any], count: int) -> tuple[list[Card], dict[int, int]]:
+    """Also NVML's error for each index that gave none: a lost card, or an empty MIG slot."""
+    cards, errors = [], {}
     for index in range(count):
-        with suppress(pynvml.NVMLError):  # A lost card, or an empty MIG slot.
+        try:
             cards.append(_identify(handle_at(index)))
-    return cards
+        except pynvml.NVMLError as error:
+            errors[index] = error.value
+    return cards, errors
 
 
 def _identify(handle: Any) -> Card:

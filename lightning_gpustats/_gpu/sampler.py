@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from lightning_gpustats import _time
 from lightning_gpustats._gpu.connection import Connection, Reading
+from lightning_gpustats._gpu.passes import PassSchedule
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Sampler:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self.schedule = PassSchedule()
         self._questions: queue.SimpleQueue[tuple[float, bool] | None] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
         self.asked_at: float | None = None
@@ -27,12 +29,12 @@ class Sampler:
         self._thread = threading.Thread(target=self._serve, name="gpustats-sampler", daemon=True)
         self._thread.start()
 
-    def ask(self, *, brief: bool = False) -> bool:
+    def ask(self, *, in_full: bool = False) -> bool:
         """Start a query, unless one is out. Does not block."""
         if self.asked_at is not None:
             return False
         self.asked_at = _time.now()
-        self._questions.put((self.asked_at, brief))
+        self._questions.put((self.asked_at, not in_full and self.schedule.is_brief(self.asked_at)))
         return True
 
     def take(self, wait_s: float = 0.0) -> Answer | None:
@@ -59,6 +61,8 @@ class Sampler:
             except Exception as error:  # noqa: BLE001
                 result = error
             at = _time.now()
+            if isinstance(result, Reading):
+                self.schedule.note(brief=brief, asked_at=asked_at, answered_at=at)
             self._answers.put(Answer(result, at, at - asked_at))
         # On this thread, so that nvmlShutdown never meets a call in flight.
         self._connection.close()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lightning_gpustats._gpu import smi_output
-from lightning_gpustats._gpu.child import ChildRunner
+from lightning_gpustats._gpu.child import CannotRun, ChildRunner
 from lightning_gpustats._gpu.locate import smi_candidates
 from lightning_gpustats._gpu.metrics import MEMORY_KEYS, Metric
 from lightning_gpustats._gpu.source import Card, Driver, DriverError, Sample
@@ -17,6 +17,7 @@ READ_TIMEOUT_S = 10.0
 
 class SmiSource:
     def __init__(self, metrics: Sequence[Metric], *, hint: str | None) -> None:
+        self.unreachable: tuple[str, ...] = ()
         self._metrics = metrics
         self._hint = hint
         self._runner = ChildRunner()
@@ -28,11 +29,19 @@ class SmiSource:
 
     def open(self) -> Driver:
         places = [str(path) for path in smi_candidates(self._hint)]
-        programs = [path for path in places if os.path.isfile(path) and os.access(path, os.X_OK)]
-        if not programs:
-            raise DriverError(f"not found in {', '.join(dict.fromkeys(map(os.path.dirname, places)))}")
-        self._program = programs[0]
-        rows, _ = self._query(["index", "driver_version", "mig.mode.current", "name"], [], OPEN_TIMEOUT_S)
+        failures = []
+        for program in filter(os.path.isfile, places):
+            self._program = program
+            try:
+                return self._list_boards()
+            except CannotRun as error:
+                failures.append(str(error))
+        folders = ", ".join(dict.fromkeys(map(os.path.dirname, places)))
+        raise DriverError("; ".join(failures) or f"not found in {folders}")
+
+    def _list_boards(self) -> Driver:
+        rows, text = self._query(["index", "driver_version", "mig.mode.current", "name"], [], OPEN_TIMEOUT_S)
+        self.unreachable = smi_output.unreachable(text)
         self._boards = {
             uuid: Card(uuid, row["name"], int(index), uuid, row.get("mig.mode.current") == "Enabled")
             for uuid, row in rows.items()

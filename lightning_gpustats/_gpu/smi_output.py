@@ -47,6 +47,12 @@ def cause(text: str) -> str:
     return lines[0].strip("[] ")[:200] if lines else "no output"
 
 
+def unreachable(text: str) -> tuple[str, ...]:
+    """From a listing of all GPUs, in the words of `Source.unreachable`."""
+    lost = re.findall(r"Unable to determine the device handle for GPU ?(\S{1,40}?):? (?!.*Permissions)", text)
+    return tuple(f"GPU {name} does not answer ({LOST})" for name in dict.fromkeys(lost))
+
+
 def unknown_field(text: str) -> str | None:
     match = re.search(r'Field "([^"]+)" is not a valid field', text)
     return match[1] if match else None

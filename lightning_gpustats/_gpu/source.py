@@ -50,6 +50,9 @@ class Driver:
 class Source(Protocol):
     """Each method but `abort` and `close` may raise DriverError."""
 
+    unreachable: tuple[str, ...]
+    """After `cards`: a line for each board that the driver counts and cannot reach."""
+
     def open(self) -> Driver: ...
 
     def cards(self) -> list[Card]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 # Jetson's chips do not run the desktop binaries of their major version.
 _JETSON = ((5, 3), (6, 2), (7, 2), (8, 7), (10, 1))
+UNKNOWN_UUID = "unknown"  # Of a GPU that the driver counts and cannot reach.
 _INSTALL = "(https://pytorch.org/get-started/locally/)"
 
 
@@ -45,7 +46,11 @@ def _hides_all(mask: str, uuids: Sequence[str]) -> bool:
     if entries[0].startswith("MIG-"):
         return False
     if entries[0].startswith("GPU-"):
-        return bool(uuids) and sum(uuid.startswith(entries[0]) for uuid in uuids) != 1
+        return (
+            bool(uuids)
+            and UNKNOWN_UUID not in uuids
+            and sum(uuid.startswith(entries[0]) for uuid in uuids) != 1
+        )
     indices: list[int] = []
     for entry in entries:
         digits = re.match(r"\d{1,9}", entry)

@@ -157,7 +157,7 @@ class Summary:
     """Innermost first: a tuner's trial may run inside a SLURM job."""
     settings: dict[str, Setting] = field(default_factory=dict)
     machine_gpus: tuple[str, ...] = ()
-    """The UUIDs of the GPUs that stood by while training ran on the CPU."""
+    """The UUIDs of the GPUs that stood by while training ran on the CPU; "unknown" for one out of reach."""
     gpus: tuple[Gpu, ...] = ()
     ranks: tuple[Rank, ...] = ()
     missing_ranks: tuple[int, ...] = ()

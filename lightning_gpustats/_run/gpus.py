@@ -7,7 +7,6 @@ from functools import partial
 from lightning_gpustats import _time
 from lightning_gpustats._gpu import metrics
 from lightning_gpustats._gpu.connection import Connection, Reading
-from lightning_gpustats._gpu.counters import MIN_SPAN_S
 from lightning_gpustats._gpu.devices import CudaDevice, UnknownGpu, card_of, chosen_cards
 from lightning_gpustats._gpu.history import CardHistory
 from lightning_gpustats._gpu.sampler import Answer, Sampler
@@ -21,9 +20,6 @@ SLOW_S = 2.0
 LATE_S = 10.0
 # Utilization covers the driver's last second, so a slower answer may show what came after the step.
 PROMPT_S = 1.0
-# Each driver call hands the GIL back and forth. Once a short run would have its evidence, counters and
-# what only the rules need are read once a second at most.
-FIRST_FULL_PASSES = 16
 
 
 @dataclass
@@ -57,7 +53,6 @@ class Gpus:
         self._histories: dict[str, CardHistory] = {}
         self._windows: deque[_Window] = deque()
         self._awaited: _Window | None = None
-        self._full_pass_due_at = _time.now() + MIN_SPAN_S
         self._charted = {metric.key for metric in metrics.charted(options.groups)}
         # `devices` is the same list on every rank of a node, so one of them reads it.
         self.has_cards = local_rank == 0 if options.devices else device is not None
@@ -127,13 +122,9 @@ class Gpus:
         window = _Window(x, {}, allocator_mib, steady, calm)
         self._windows.append(window)
         if self._sampler and self._wanted:
-            now = _time.now()
-            is_due = now >= self._full_pass_due_at
-            if self._sampler.ask(brief=not is_due and self.queries >= FIRST_FULL_PASSES):
+            if self._sampler.ask():
                 self.queries += 1
                 self._awaited = window
-                if is_due:
-                    self._full_pass_due_at = now + MIN_SPAN_S
             else:
                 self.skipped += 1
 
@@ -164,7 +155,8 @@ class Gpus:
             if self.is_busy:
                 deadline = _time.Deadline(0.0)
                 self.complain(TimeoutError("the driver had given no answer when the run ended"))
-            elif self._wanted and self._options.report and sampler.ask():  # For the last stretch's energy.
+            elif self._wanted and (self._options.report or sampler.schedule.last_was_brief):
+                sampler.ask(in_full=True)  # For the last stretch's energy.
                 self.poll(deadline.left_s)
             self._sampler = self._awaited = None
             sampler.stop(max(deadline.left_s, 0.1))
@@ -208,8 +200,6 @@ class Gpus:
             values = history.add(sample, answer.at, answer.latency_s)
             if sample.faults or newly_lacking or history.counter_was_reset:
                 self._tell_of(history, sample, newly_lacking)
-            if sample.faults:  # Otherwise a lasting fault would cut off the counters at every brief pass.
-                self._full_pass_due_at = 0.0
             if window:
                 window.cards[uuid] = values
                 calm = window.calm and answer.latency_s <= PROMPT_S
@@ -218,11 +208,13 @@ class Gpus:
     def _meet(self, reading: Reading) -> None:
         self.driver = reading.driver
         if not self.has_cards:
-            self.idle_uuids = tuple(card.uuid for card in reading.cards)
+            self.idle_uuids = reading.machine_uuids
             return
         self._histories = {card.uuid: CardHistory(card) for card in reading.cards}
         if self._device is None:
             self.idle_uuids = tuple(self._histories)
+        for fault in reading.unreachable if self._options.devices == ("all",) else ():
+            self._notices.say(fault, f"a GPU is left out: {fault}.", gap="a GPU that does not answer")
         if reading.nvml_failure:
             text = f"NVML is not available ({reading.nvml_failure}), so {reading.driver.location} is used."
             self._notices.say("fallback", text, every_rank=False)

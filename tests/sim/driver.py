@@ -39,7 +39,7 @@ def h100(index):
         "power": 300 + 10 * index, "mean_power": 400 + 10 * index, "power_share": 0, "heat_share": 0,
         "counters_since": 0, "reasons": 0, "sm_clock": 1980 - 15 * index, "mem_clock": 2619 - index,
         "max_sm_clock": 1980, "limit": 700, "default_limit": 700, "ecc_corrected": 7, "ecc_uncorrected": 1,
-        "gpm": 10 + index,
+        "gpm": 10 + index, "handle_error": 0,
     }
 # fmt: on
 

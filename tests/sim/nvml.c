@@ -122,7 +122,7 @@ nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count) {
 
 nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *handle) {
     *handle = handle_of(index, 0);
-    return index < GLOBAL(cards) ? 0 : NVML_ERROR_INVALID_ARGUMENT;
+    return index < GLOBAL(cards) ? (nvmlReturn_t)SLOT(index, V_handle_error) : NVML_ERROR_INVALID_ARGUMENT;
 }
 
 nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *wanted, nvmlDevice_t *handle) {

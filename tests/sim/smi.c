@@ -68,6 +68,11 @@ static int query(const char *fields, const char *ids) {
         char copy[2048], row[4096] = "", text[128];
         uuid_of(handle_of(card, 0), text);
         if (ids && !strstr(ids, text)) continue;
+        if (SLOT(card, V_handle_error)) {
+            printf("Unable to determine the device handle for GPU0000:3%d:00.0: %s\n", card,
+                   error_text((nvmlReturn_t)SLOT(card, V_handle_error)));
+            continue;
+        }
         snprintf(copy, sizeof copy, "%s", fields);
         for (char *field = strtok(copy, ","); field; field = strtok(NULL, ",")) {
             if (!cell(handle_of(card, 0), field, text)) {

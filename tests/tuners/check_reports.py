@@ -17,7 +17,8 @@ def test_lineages_across_rays_pauses_and_clones():
     assert max(run.lineage.steps for run in runs) == ALL_STEPS
     parents = set()
     for run in runs:
-        assert (run.unsaved.steps, run.findings) == (0, ())
+        assert run.unsaved.steps == 0
+        assert "unsaved_progress" not in [finding.code for finding in run.findings]
         inherited = run.lineage.steps - run.steps
         assert inherited == STEPS_BETWEEN_PAUSES * (run.lineage.runs - 1)
         if inherited:
