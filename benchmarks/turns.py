@@ -49,7 +49,7 @@ class _Pausing(rig.Empty):
 
 
 def train(seat: Seat, **options: Any) -> None:
-    """A turn ends midway between log points, when no background work is left over."""
+    """A turn ends midway between log points, when a prompt driver has left no work over."""
     own, following = (os.open(seat.pipe(offset), os.O_RDWR) for offset in (0, 1))
     times: list[float] = []
     began = paused_s = 0.0
