@@ -374,11 +374,12 @@ def test_gpu_not_used_warns_at_the_start_and_says_why(
 
 
 @pytest.mark.parametrize("mask", ["3", sim.uuid(1)])
-def test_gpu_not_used_does_not_blame_a_good_mask_beside_a_lost_card(driver, clock, monkeypatch, mask):
+@pytest.mark.parametrize("devices", [None, [0], "all"])
+def test_gpu_not_used_counts_lost_and_unread_cards_too(driver, clock, monkeypatch, mask, devices):
     monkeypatch.setattr(torch.version, "cuda", "12.8")
     driver.set_card(1, handle_error=sim.GPU_IS_LOST)
     os.environ["CUDA_VISIBLE_DEVICES"] = mask
-    evidence = fit().finding("gpu_not_used").evidence
+    evidence = fit(monitor={"devices": devices}).finding("gpu_not_used").evidence
     assert "has 4 GPUs" in evidence
     assert "hides" not in evidence
 

@@ -20,12 +20,9 @@ class Reading:
     """Why nvidia-smi stands in for NVML, if it does."""
     cards: tuple[Card, ...]
     unreachable: tuple[str, ...]
+    machine_uuids: tuple[str, ...]
+    """From a survey: one for each board, chosen or not."""
     samples: dict[str, Sample] = field(default_factory=dict)
-
-    @property
-    def machine_uuids(self) -> tuple[str, ...]:
-        """One for each board, where all were chosen."""
-        return (*(card.uuid for card in self.cards), *(UNKNOWN_UUID for _ in self.unreachable))
 
 
 class Connection:
@@ -39,8 +36,10 @@ class Connection:
         backend: str = "auto",
         smi_path: str | None = None,
         processes: bool = False,
+        survey: bool = False,
     ) -> None:
         self._choose = choose
+        self._survey = survey
         self._has_metrics = bool(metrics)
         self._sources: dict[str, Source] = {}
         if backend != "nvidia-smi":
@@ -57,7 +56,9 @@ class Connection:
         samples = source.read(found.cards, brief=brief) if self._has_metrics and found.cards else {}
         for card in found.cards if samples else ():
             _keep_only_real(card, samples[card.uuid])
-        return Reading(found.driver, found.nvml_failure, found.cards, found.unreachable, samples)
+        return Reading(
+            found.driver, found.nvml_failure, found.cards, found.unreachable, found.machine_uuids, samples
+        )
 
     def _connect(self) -> tuple[Source, Reading]:
         if self._failure and _time.now() < self._retry_at:
@@ -66,7 +67,8 @@ class Connection:
         try:
             source, driver, nvml_failure = self._open_first()
             cards = tuple(self._choose(source))
-            self._connected = source, Reading(driver, nvml_failure, cards, source.unreachable)
+            machine = _all_uuids(source) if self._survey else ()
+            self._connected = source, Reading(driver, nvml_failure, cards, source.unreachable, machine)
         except DriverError as error:
             self._failure = error
             self._retry_at = _time.now() + self._retry_gap_s
@@ -90,6 +92,10 @@ class Connection:
     def close(self) -> None:
         for source in self._sources.values():
             source.close()
+
+
+def _all_uuids(source: Source) -> tuple[str, ...]:
+    return (*(card.uuid for card in source.cards()), *(UNKNOWN_UUID for _ in source.unreachable))
 
 
 def _keep_only_real(card: Card, sample: Sample) -> None:

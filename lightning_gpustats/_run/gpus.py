@@ -65,6 +65,7 @@ class Gpus:
                 backend=options.backend,
                 smi_path=options.nvidia_smi_path,
                 processes=options.report,
+                survey=device is None,
             )
             self._sampler = Sampler(connection)
             self._sampler.ask()
@@ -207,12 +208,10 @@ class Gpus:
 
     def _meet(self, reading: Reading) -> None:
         self.driver = reading.driver
+        self.idle_uuids = reading.machine_uuids
         if not self.has_cards:
-            self.idle_uuids = reading.machine_uuids
             return
         self._histories = {card.uuid: CardHistory(card) for card in reading.cards}
-        if self._device is None:
-            self.idle_uuids = tuple(self._histories)
         for fault in reading.unreachable if self._options.devices == ("all",) else ():
             self._notices.say(fault, f"a GPU is left out: {fault}.", gap="a GPU that does not answer")
         if reading.nvml_failure:
