@@ -112,11 +112,16 @@ def _diagnose(checkup: Checkup, reading: Reading | Exception) -> tuple[list[caus
     for device in torch.devices:
         no_kernels = causes.why_no_kernels(device.name, device.capability, torch.architectures)
         found += [no_kernels] if no_kernels else []
-        card = next((card for card in checkup.cards if card.uuid.endswith(device.uuid)), None)
-        # A device that is not listed is a MIG slice, or a card out of reach.
-        answers = card not in lost if card else not unreachable or any(c.mig for c in checkup.cards)
-        usable |= answers and not no_kernels
+        usable |= not no_kernels and _answers(device.uuid, checkup.cards, unreachable)
     return list(dict.fromkeys(found)), usable
+
+
+def _answers(uuid: str, cards: tuple[CardCheck, ...], unreachable: tuple[str, ...]) -> bool:
+    for card in cards:
+        if card.uuid.endswith(uuid):
+            return LOST not in card.faults
+    # A device that is not listed is a MIG slice, or a card out of reach.
+    return not unreachable or any(card.mig for card in cards)
 
 
 def render(checkup: Checkup) -> str:

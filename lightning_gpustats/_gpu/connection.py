@@ -26,7 +26,7 @@ class Reading:
 
 
 class Connection:
-    """`choose` picks the cards. With no `metrics`, they are only listed."""
+    """`choose` picks the cards to read. A `survey` also lists all the machine's."""
 
     def __init__(
         self,

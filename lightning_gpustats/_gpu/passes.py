@@ -24,7 +24,6 @@ class PassSchedule:
         if brief:
             return
         self._full_passes += 1
-        if (
-            answered_at - self._baseline_at >= MIN_SPAN_S
-        ):  # As in Counter, which keeps its baseline till then.
+        # As in Counter, which keeps its baseline till then.
+        if answered_at - self._baseline_at >= MIN_SPAN_S:
             self._baseline_at, self._due_at = answered_at, asked_at + MIN_SPAN_S

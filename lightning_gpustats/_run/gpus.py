@@ -34,7 +34,7 @@ class _Window:
 def _choose(options: Options, device: CudaDevice | None, source: Source) -> list[Card]:
     if options.devices:
         return chosen_cards(source, options.devices)
-    return [card_of(source, device)] if device else source.cards()
+    return [card_of(source, device)] if device else []
 
 
 class Gpus:

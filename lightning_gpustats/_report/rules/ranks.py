@@ -27,7 +27,7 @@ def doubt(run: Summary) -> str | None:
         return None
     # Every rank waits out every other's stall, in backward. Whether the stalls coincide is not known.
     stalls_s = [rank.stall_s for rank in run.ranks]
-    waiting_s = _ms(run.rank_zero, _WAITING) * run.rank_zero.steady_steps / 1000
+    waiting_s = _over_run_s(run, _ms(run.rank_zero, _WAITING))
     at_most_s = min(sum(stalls_s), stalls_s[0] + waiting_s)
     if median(stalls_s) < STALL_SHARE * pace.steady_s(run) or not pace.is_large(run, at_most_s):
         return None
@@ -38,31 +38,31 @@ def straggler(run: Summary) -> Finding | None:
     ranks = [rank for rank in run.ranks if rank.phases_ms]
     if run.stage != "fit" or len(ranks) < 2:
         return None
-
-    def lost_s(ms_per_step: float) -> float:
-        return ms_per_step * run.rank_zero.steady_steps / 1000
-
     for phases in (_NEVER_WAITING, _MAYBE_WAITING):
         slowest = max(ranks, key=lambda rank: _ms(rank, phases))
         peers = [rank for rank in ranks if rank is not slowest]
         excess = {p: _ms(slowest, (p,)) - median(_ms(peer, (p,)) for peer in peers) for p in PHASES}
         late_ms = sum(excess[phase] for phase in phases)
         peers_wait = -sum(excess[phase] for phase in _WAITING) >= late_ms / 2
-        if pace.is_large(run, lost_s(late_ms)) and (phases is _NEVER_WAITING or peers_wait):
+        if pace.is_large(run, _over_run_s(run, late_ms)) and (phases is _NEVER_WAITING or peers_wait):
             phase = max(phases, key=lambda phase: excess[phase])
-            return _named(slowest, phase, excess[phase], lost_s(late_ms))
+            return _named(slowest, phase, excess[phase], _over_run_s(run, late_ms))
     # Waiting that no one rank accounts for: between steps, or as ranks that differ in where their time goes.
     gaps = {p: max(_ms(r, (p,)) for r in ranks) - min(_ms(r, (p,)) for r in ranks) for p in PHASES}
     gaps["rank_wait"] = max(gaps["rank_wait"], median(_ms(rank, ("rank_wait",)) for rank in ranks))
     phase = max(gaps, key=lambda phase: gaps[phase])
-    if not pace.is_large(run, lost_s(gaps[phase])):
+    if not pace.is_large(run, _over_run_s(run, gaps[phase])):
         return None
     evidence = (
         f"Ranks wait for each other for about {millis(gaps[phase])} of each {millis(run.rank_zero.step_ms)} "
         f"step (seen in {phase}). All-reduce and other collectives hide which rank is the slow one."
     )
     advice = "Compare the ranks' phases_ms in gpustats.json, their batch sizes and clocks, and the network."
-    return Finding("straggler", evidence, advice, lost_s(gaps[phase]))
+    return Finding("straggler", evidence, advice, _over_run_s(run, gaps[phase]))
+
+
+def _over_run_s(run: Summary, ms_per_step: float) -> float:
+    return ms_per_step * run.rank_zero.steady_steps / 1000
 
 
 def _ms(rank: Rank, phases: tuple[str, ...]) -> float:
