@@ -7,6 +7,8 @@ from lightning_gpustats._report import files
 
 LOGS = Path(os.environ["TUNER_LOGS"])
 STEPS_BETWEEN_PAUSES, ALL_STEPS = 80, 240
+# The trials run on the real clock, where these can be true of a toy.
+ON_A_BUSY_MACHINE = {"input_bound", "checkpoint_heavy", "callback_heavy", "slow_start"}
 
 
 def test_lineages_across_rays_pauses_and_clones():
@@ -18,7 +20,7 @@ def test_lineages_across_rays_pauses_and_clones():
     parents = set()
     for run in runs:
         assert run.unsaved.steps == 0
-        assert "unsaved_progress" not in [finding.code for finding in run.findings]
+        assert {finding.code for finding in run.findings} <= ON_A_BUSY_MACHINE
         inherited = run.lineage.steps - run.steps
         assert inherited == STEPS_BETWEEN_PAUSES * (run.lineage.runs - 1)
         if inherited:
