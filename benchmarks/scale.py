@@ -16,11 +16,11 @@ from torch.distributed import PrefixStore, TCPStore
 
 from benchmarks import rig
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._adapter import trainer as adapter
+from lightning_gpustats._lightning import trainer as adapter
 from lightning_gpustats._ranks.exchange import Share
 from lightning_gpustats._ranks.roster import Seat
-from lightning_gpustats._report import text
-from lightning_gpustats._report.summary import Gpu, Rank
+from lightning_gpustats._records.summary import Gpu, Rank
+from lightning_gpustats._views import text
 from tests.helpers import read_tensorboard
 
 EVERY, POINTS, STEP_S = 50, 20, 0.01

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import rig
-from lightning_gpustats import _time
+from lightning_gpustats._base import clock as _time
 
 _START_TURNS = 2  # These hold the Trainer's start, and are dropped.
 

@@ -10,9 +10,9 @@ import lightning.pytorch
 import pytorch_lightning
 
 from lightning_gpustats import _options
-from lightning_gpustats._adapter.trainer import Misconfiguration, returns_to_parent
-from lightning_gpustats._notices import Notices
-from lightning_gpustats._report.summary import Summary
+from lightning_gpustats._base.notices import Notices
+from lightning_gpustats._lightning.trainer import Misconfiguration, returns_to_parent
+from lightning_gpustats._records.summary import Summary
 from lightning_gpustats._run import progress
 from lightning_gpustats._run.mailbox import Mailbox
 from lightning_gpustats._run.run import Run
@@ -115,7 +115,7 @@ class GPUStatsMonitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  
             return
         run = Run(trainer, getattr(stage, "value", stage), self._options, every, self._close)
         refusal = None
-        with run.notices.containing("starting the monitor"):
+        with run.notices.guard("starting the monitor"):
             try:
                 run.open()
             except Misconfiguration as error:
@@ -135,12 +135,12 @@ class GPUStatsMonitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  
             trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
         elif chosen is not self:
             text = "the Trainer has more than one GPUStatsMonitor, and only the last one runs."
-            Notices(trainer.global_rank).say("several", text, every_rank=False)
+            Notices(trainer.global_rank).warn_once("several", text, every_rank=False)
         return chosen is self
 
     def _forward(self, method: Callable[..., object], *arguments: object) -> None:
         if run := self._run:
-            with run.notices.containing("the monitor"):
+            with run.notices.guard("the monitor"):
                 method(run, *arguments)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -204,7 +204,7 @@ class GPUStatsMonitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  
         if run is None or run.pid != os.getpid():
             return
         atexit.unregister(self._abandon)
-        with run.notices.containing("ending the monitor"):
+        with run.notices.guard("ending the monitor"):
             if summary := run.close(error):
                 self._remember(summary)
                 if run.trainer.is_global_zero and returns_to_parent(run.trainer):

@@ -6,9 +6,9 @@ import os
 def callbacks() -> list[object]:
     if os.environ.get("LIGHTNING_GPUSTATS", "").strip().lower() not in ("1", "true", "yes", "on"):
         return []
-    from lightning_gpustats._notices import Notices
+    from lightning_gpustats._base.notices import Notices
 
-    with Notices().containing("adding the monitor for LIGHTNING_GPUSTATS"):
+    with Notices().guard("adding the monitor for LIGHTNING_GPUSTATS"):
         from lightning_gpustats._callback import AutomaticGPUStatsMonitor
 
         return [AutomaticGPUStatsMonitor()]

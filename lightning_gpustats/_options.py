@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from lightning_gpustats._gpu.metrics import METRICS
+from lightning_gpustats._records.keys import METRICS
 
 GPU_SWITCHES = ("memory_utilization", "gpu_utilization", "fan_speed", "temperature")
 GROUPS = (*dict.fromkeys(m.group for m in METRICS if m.group and m.group not in GPU_SWITCHES), "host")

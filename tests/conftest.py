@@ -21,9 +21,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from lightning_gpustats import _time
+from lightning_gpustats._base import clock as _time
 from lightning_gpustats._gpu import locate
-from lightning_gpustats._gpu.sampler import Sampler
+from lightning_gpustats._gpu.poller import GpuPoller
 from tests import helpers
 from tests.sim import driver as sim
 from tests.sim.cuda import FakeCuda, forget_device_count
@@ -118,7 +118,7 @@ class VirtualClock:
 def clock(request, monkeypatch):
     virtual = VirtualClock()
     state = request.getfixturevalue("driver") if "driver" in request.fixturenames else None
-    ask = Sampler.ask
+    ask = GpuPoller.ask
 
     def ask_and_await(sampler, **options):
         if state and sampler.asked_at is None:
@@ -129,7 +129,7 @@ def clock(request, monkeypatch):
         return asked
 
     monkeypatch.setattr(_time, "now", virtual.now)
-    monkeypatch.setattr(Sampler, "ask", ask_and_await)
+    monkeypatch.setattr(GpuPoller, "ask", ask_and_await)
     monkeypatch.setattr(helpers.Rig, "clock", virtual)
     return virtual
 

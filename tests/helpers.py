@@ -250,7 +250,8 @@ def wait_until(condition, seconds=60):
 
 def python(*arguments, env=None, check=True):
     """A fresh interpreter that can import the tests' stand-ins."""
-    env = {**(env or {**os.environ, "CUDA_VISIBLE_DEVICES": ""}), "PYTHONPATH": str(ROOT)}
+    env = dict(env or {**os.environ, "CUDA_VISIBLE_DEVICES": ""})
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), env.get("PYTHONPATH"))))
     command = [sys.executable, *map(str, arguments)]
     result = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace", timeout=280)
     assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]

@@ -14,7 +14,7 @@ from lightning.pytorch.demos.boring_classes import BoringDataModule, DemoModel
 from lightning_gpustats import GPUStatsMonitor
 from lightning_gpustats._cli import doctor, torch_probe
 from lightning_gpustats._cli.main import main
-from lightning_gpustats._report import files
+from lightning_gpustats._views import files
 from tests.conftest import use_library
 from tests.helpers import ROOT, python, read_tensorboard
 from tests.sim import driver as sim

@@ -9,10 +9,10 @@ import yaml
 
 from lightning_gpustats import GPUStatsMonitor
 from lightning_gpustats._cli.main import _parser
-from lightning_gpustats._gpu.metrics import METRICS
 from lightning_gpustats._options import GROUPS
-from lightning_gpustats._report import files
-from lightning_gpustats._report.summary import PHASES
+from lightning_gpustats._records.keys import METRICS
+from lightning_gpustats._records.summary import PHASES
+from lightning_gpustats._views import files
 from tests.helpers import ROOT, Model, loader
 from tests.test_commands import lightning_cli
 
@@ -56,7 +56,7 @@ def test_the_keys_and_their_groups():
 
 
 def test_the_findings():
-    source = "".join(path.read_text() for path in (ROOT / "lightning_gpustats/_report/rules").glob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "lightning_gpustats/_analysis/rules").glob("*.py"))
     assert set(rows("docs/findings.md")) == set(re.findall(r'Finding\(\s*"(\w+)"', source))
 
 

@@ -18,9 +18,9 @@ from lightning_gpustats import GPUStatsMonitor
 from lightning_gpustats._gpu import smi as smi_source
 from lightning_gpustats._gpu.history import CardHistory
 from lightning_gpustats._gpu.nvml import NvmlSource
-from lightning_gpustats._report import files
 from lightning_gpustats._run.host import Host
 from lightning_gpustats._timing.clock import StepClock
+from lightning_gpustats._views import files
 from tests.helpers import Fit, Model, loader, python, read_csv, trainer_with, wait_until
 from tests.sim import driver as sim
 

@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.strategies import DDPStrategy
 
-from lightning_gpustats._report import files
+from lightning_gpustats._views import files
 from tests.helpers import ROOT, Fit, Model, Rig, about, host_work, loader, python, read_csv
 from tests.sim import driver as sim
 

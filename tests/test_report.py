@@ -16,12 +16,13 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.plugin_util import markdown_to_safe_html
 
 from lightning_gpustats import section
+from lightning_gpustats._analysis import compare, rules
 from lightning_gpustats._cli.main import main
-from lightning_gpustats._report import compare, files, rules, text
-from lightning_gpustats._report import summary as records
+from lightning_gpustats._records import summary as records
 from lightning_gpustats._timing.clock import StepClock
 from lightning_gpustats._timing.ledger import Ledger
 from lightning_gpustats._timing.timeline import HostTimeline
+from lightning_gpustats._views import files, text
 from tests.helpers import ROOT, Fit, Model, event_values, host_work, loader, python
 from tests.sim.driver import GEFORCE
 
@@ -70,7 +71,16 @@ def test_the_fixed_fields_and_the_settings(gpu):
     assert list(saved["budget_s"]) == lines.split()
     assert sum(saved["budget_s"].values()) == pytest.approx(saved["wall_s"])
     assert (saved["lineage"]["steps"], saved["lineage"]["wall_s"]) == (60, saved["wall_s"])
-    assert set(saved["findings"][0]) == {"code", "evidence", "advice", "lost_s", "rank"}
+    assert set(saved["findings"][0]) >= {
+        "code",
+        "evidence",
+        "advice",
+        "lost_s",
+        "rank",
+        "phase",
+        "step",
+        "where",
+    }
     expected = {"batch_size": 4, "num_workers": 0, "precision": "32-true", "cuda_visible_devices": "0"}
     assert expected.items() <= saved["settings"].items()
     assert all(

@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._report import files
+from lightning_gpustats._views import files
 from tests.helpers import ROOT, Fit, Model, Planted, loader, read_csv, trainer_with
 
 

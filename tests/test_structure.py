@@ -9,14 +9,16 @@ from tests.helpers import ROOT, python
 PACKAGE = ROOT / "lightning_gpustats"
 # Each part may import only from itself and from those before it.
 LAYERS = [
-    "_time",
-    "_notices",
-    "_report",
-    "_gpu",
+    "_base",
+    "_records",
     "_options",
+    "_analysis",
+    "_views",
+    "_gpu",
     "_timing",
     "_ranks",
-    "_adapter",
+    "_probes",
+    "_lightning",
     "_run",
     "_callback",
 ]

@@ -4,14 +4,13 @@ import os
 import textwrap
 from dataclasses import dataclass, replace
 
+from lightning_gpustats._analysis import causes
+from lightning_gpustats._base.units import WIDTH, memory, millis, plain
 from lightning_gpustats._cli.torch_probe import TorchFacts, TorchProbe
 from lightning_gpustats._gpu.connection import Connection, Reading
-from lightning_gpustats._gpu.metrics import BY_KEY, METRICS
-from lightning_gpustats._gpu.sampler import Sampler
+from lightning_gpustats._gpu.poller import GpuPoller
 from lightning_gpustats._gpu.source import LOST, Card, Driver, Sample
-from lightning_gpustats._report import causes
-from lightning_gpustats._report.text import WIDTH
-from lightning_gpustats._report.units import memory, millis, plain
+from lightning_gpustats._records.keys import BY_KEY, METRICS
 
 DRIVER_TIMEOUT_S = 10.0
 
@@ -55,7 +54,7 @@ def examine(smi_path: str | None) -> Checkup:
 def _ask_driver(smi_path: str | None) -> tuple[Reading | Exception, float | None]:
     """The first answer, which shows what each card lacks, and the time of a second, as in training."""
     metrics = [metric for metric in METRICS if metric.nvml]
-    sampler = Sampler(Connection(lambda source: source.cards(), metrics, smi_path=smi_path, survey=True))
+    sampler = GpuPoller(Connection(lambda source: source.cards(), metrics, smi_path=smi_path, survey=True))
     try:
         sampler.ask()
         first = sampler.take(DRIVER_TIMEOUT_S)

@@ -7,8 +7,9 @@ import math
 import sys
 from collections.abc import Sequence
 
-from lightning_gpustats._report import compare, files, text
-from lightning_gpustats._report.units import plain
+from lightning_gpustats._analysis import compare
+from lightning_gpustats._base.units import plain
+from lightning_gpustats._views import files, text
 
 FAILED, BAD_INPUT = 1, 2
 

@@ -60,7 +60,7 @@ def _ask(answers: Connection) -> None:
     try:
         import torch
 
-        from lightning_gpustats._adapter.cuda import cuda_device
+        from lightning_gpustats._probes.cuda import cuda_device
 
         facts = TorchFacts(str(torch.__version__), torch.version.cuda, torch.version.hip)
         answers.send(facts)

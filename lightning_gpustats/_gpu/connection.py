@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from lightning_gpustats import _time
-from lightning_gpustats._gpu.metrics import BY_KEY, MEMORY_KEYS, Metric
+from lightning_gpustats._analysis.causes import UNKNOWN_UUID
+from lightning_gpustats._base import clock
 from lightning_gpustats._gpu.nvml import NvmlSource
 from lightning_gpustats._gpu.smi import SmiSource
 from lightning_gpustats._gpu.source import LOST, Card, Driver, DriverError, Sample, Source
-from lightning_gpustats._report.causes import UNKNOWN_UUID
+from lightning_gpustats._records.keys import BY_KEY, MEMORY_KEYS, Metric
 
 MAX_RETRY_GAP_S = 30.0
 
@@ -61,7 +61,7 @@ class Connection:
         )
 
     def _connect(self) -> tuple[Source, Reading]:
-        if self._failure and _time.now() < self._retry_at:
+        if self._failure and clock.now() < self._retry_at:
             raise self._failure.with_traceback(None)
         self.close()
         try:
@@ -71,7 +71,7 @@ class Connection:
             self._connected = source, Reading(driver, nvml_failure, cards, source.unreachable, machine)
         except DriverError as error:
             self._failure = error
-            self._retry_at = _time.now() + self._retry_gap_s
+            self._retry_at = clock.now() + self._retry_gap_s
             self._retry_gap_s = min(2 * self._retry_gap_s, MAX_RETRY_GAP_S)
             raise
         return self._connected

@@ -3,9 +3,9 @@
 from collections import defaultdict
 
 from lightning_gpustats._gpu.counters import Counter
-from lightning_gpustats._gpu.metrics import BY_KEY, Kind
 from lightning_gpustats._gpu.source import LOST, Card, Sample
-from lightning_gpustats._report.summary import Gpu, Throttling
+from lightning_gpustats._records.keys import BY_KEY, Kind
+from lightning_gpustats._records.summary import Gpu, Throttling
 
 # NVML's clock event reasons: software and hardware slowdown for heat; the power cap and the power brake.
 _REASON_BITS = {"thermal": 0x20 | 0x40, "power": 0x4 | 0x80}

@@ -7,10 +7,10 @@ from typing import Any
 
 import pynvml
 
-from lightning_gpustats import _time
+from lightning_gpustats._base import clock
 from lightning_gpustats._gpu.counters import MIN_SPAN_S
-from lightning_gpustats._gpu.metrics import MIB, Call, Field, Gpm, Metric
 from lightning_gpustats._gpu.source import LOST, Card, Sample
+from lightning_gpustats._records.keys import MIB, Call, Field, Gpm, Metric
 
 # For each call, pynvml's function and its further arguments: the current form first, then older ones.
 _FORMS: dict[str, list[tuple[Any, ...]]] = {
@@ -155,7 +155,7 @@ class CardReader:
             while len(self._gpm_buffers) < 2:
                 self._gpm_buffers.append(pynvml.nvmlGpmSampleAlloc())
         earlier_at = self._gpm_sampled_at
-        if earlier_at is not None and _time.now() - earlier_at < MIN_SPAN_S:
+        if earlier_at is not None and clock.now() - earlier_at < MIN_SPAN_S:
             return
         self._gpm_sampled_at = None  # So that no figure spans a failure.
         self._gpm_buffers.reverse()
@@ -164,7 +164,7 @@ class CardReader:
             pynvml.nvmlGpmSampleGet(self._board, later)
         else:
             pynvml.nvmlGpmMigSampleGet(self._board, pynvml.nvmlDeviceGetGpuInstanceId(self._own), later)
-        self._gpm_sampled_at = _time.now()
+        self._gpm_sampled_at = clock.now()
         if earlier_at is None:
             return
         query = pynvml.c_nvmlGpmMetricsGet_t(pynvml.NVML_GPM_METRICS_GET_VERSION, len(wanted), earlier, later)

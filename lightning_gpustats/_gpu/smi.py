@@ -7,8 +7,8 @@ from dataclasses import replace
 from lightning_gpustats._gpu import smi_output
 from lightning_gpustats._gpu.child import CannotRun, ChildRunner
 from lightning_gpustats._gpu.locate import smi_candidates
-from lightning_gpustats._gpu.metrics import MEMORY_KEYS, Metric
 from lightning_gpustats._gpu.source import Card, Driver, DriverError, Sample
+from lightning_gpustats._records.keys import MEMORY_KEYS, Metric
 
 # Without persistence mode, the first run on a large machine can take this long.
 OPEN_TIMEOUT_S = 30.0

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from lightning_gpustats._ranks.roster import CardValues, Roster, Seat
-from lightning_gpustats._report.summary import Gpu, Rank
+from lightning_gpustats._records.summary import Gpu, Rank
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from lightning_gpustats._gpu.metrics import charted
 from lightning_gpustats._options import Options
+from lightning_gpustats._records.keys import charted
 
 CardValues = dict[str, dict[str, float]]
 """By card UUID, then by metric key."""
@@ -72,7 +72,7 @@ class Roster:
                 card = cards.setdefault(uuid, {})
                 for key, value in values.items():
                     # Ranks that share a card read one sensor, but each has its own allocator.
-                    if key in self._metrics and (key not in card or self._metrics[key].nvml is None):
+                    if key in self._metrics and (key not in card or not self._metrics[key].from_driver):
                         card[key] = card.get(key, 0.0) + value
         cards = {uuid: values for uuid, values in cards.items() if uuid in self._keys}
         unheard = self._world_size - len(self._seats) if self._options.devices is None else 0

@@ -14,11 +14,11 @@ from typing import Any
 
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
-from lightning_gpustats._notices import Notices
+from lightning_gpustats._base.clock import Deadline
+from lightning_gpustats._base.notices import Notices
 from lightning_gpustats._ranks.exchange import Exchange, Share
 from lightning_gpustats._ranks.roster import CardValues, Roster, Seat
-from lightning_gpustats._report import records
-from lightning_gpustats._time import Deadline
+from lightning_gpustats._records import decode
 
 # A rank holds a window back for up to 10 s while its driver is slow.
 PATIENCE_S = 12.0
@@ -65,7 +65,7 @@ class _StoreExchange(Exchange):
             self._store = None  # This closes our connection.
 
     def _serve(self, store: Any) -> None:
-        with self._notices.containing("the exchange between ranks"):
+        with self._notices.guard("the exchange between ranks"):
             # A connection of our own, where torch can give one, so that we never hold up the user's.
             self._store = PrefixStore(
                 "lightning_gpustats", store.clone() if hasattr(store, "clone") else store
@@ -200,7 +200,7 @@ class Collector(_StoreExchange):
         return news
 
     def _read_shares(self) -> None:
-        news = {rank: records.load(Share, message["share"]) for rank, message in self._news("share").items()}
+        news = {rank: decode.load(Share, message["share"]) for rank, message in self._news("share").items()}
         self.shares = {**self.shares, **news}
 
     def _read_windows(self) -> None:

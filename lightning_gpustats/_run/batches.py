@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_gpustats._adapter import trainer as lightning
+from lightning_gpustats._lightning import trainer as lightning
 
 UNKNOWN = math.nan
 _MAX_DEPTH, _MAX_PARTS = 4, 16

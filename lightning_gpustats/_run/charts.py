@@ -6,11 +6,11 @@ import re
 import weakref
 from typing import Any
 
-from lightning_gpustats import _time
-from lightning_gpustats._adapter.loggers import CSV_LOGGERS, TENSORBOARD_LOGGERS, log_metrics
-from lightning_gpustats._gpu.metrics import METRICS
-from lightning_gpustats._notices import Notices
+from lightning_gpustats._base import clock as _time
+from lightning_gpustats._base.notices import Notices
+from lightning_gpustats._lightning.loggers import CSV_LOGGERS, TENSORBOARD_LOGGERS, log_metrics
 from lightning_gpustats._options import Options
+from lightning_gpustats._records.keys import METRICS
 
 Layout = dict[str, dict[str, list[Any]]]
 
@@ -73,14 +73,14 @@ class Charts:
             keyed = {self._prefix + key: float(value) for key, value in values.items()}
             if self._csv_lacks_degrees and isinstance(logger, CSV_LOGGERS):
                 keyed = {key.replace("°", ""): value for key, value in keyed.items()}
-            with self._notices.containing(f"writing to {type(logger).__name__}"):
+            with self._notices.guard(f"writing to {type(logger).__name__}"):
                 log_metrics(logger, keyed, x)
 
     def add_text(self, text: str, x: int) -> None:
         # An indented block: nothing in a name can end it and become Markdown.
         block = "\n".join(f"    {line}" for line in text.splitlines())
         for logger in self._tensorboards:
-            with self._notices.containing(f"writing to {type(logger).__name__}"):
+            with self._notices.guard(f"writing to {type(logger).__name__}"):
                 logger.experiment.add_text(f"{self._prefix}gpustats", block, x)
 
     def add_layout(self, options: Options, gpu_keys: set[str], *, spreads: bool) -> None:
@@ -103,5 +103,5 @@ class Charts:
                         name: ["Multiline", [f"(.*-)?{self._prefix}({tags})$"]]
                         for name, tags in charts.items()
                     }
-            with self._notices.containing(f"writing to {type(logger).__name__}"):
+            with self._notices.guard(f"writing to {type(logger).__name__}"):
                 logger.experiment.add_custom_scalars(layout)

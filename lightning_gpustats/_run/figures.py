@@ -5,11 +5,11 @@ import socket
 import uuid
 from datetime import datetime, timezone
 
-from lightning_gpustats import _time
-from lightning_gpustats._adapter import trainer as lightning
+from lightning_gpustats._base import clock as _time
+from lightning_gpustats._base.notices import Notices
 from lightning_gpustats._gpu.devices import CudaDevice
-from lightning_gpustats._notices import Notices
-from lightning_gpustats._report.summary import FORMAT, Rank, Summary
+from lightning_gpustats._lightning import trainer as lightning
+from lightning_gpustats._records.summary import FORMAT, Rank, Summary
 from lightning_gpustats._run import ending, host, settings
 from lightning_gpustats._run.gpus import Gpus
 from lightning_gpustats._run.progress import Progress
@@ -112,5 +112,5 @@ class Figures:
             queries_skipped=gpus.skipped,
             error=None if error is None else type(error).__name__,
             out_of_memory=ending.exhausted_memory(error),
-            not_measured=tuple(self._notices.gaps),
+            not_measured=tuple(self._notices.not_measured),
         )

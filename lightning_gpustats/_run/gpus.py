@@ -4,17 +4,17 @@ from collections import deque
 from dataclasses import dataclass
 from functools import partial
 
-from lightning_gpustats import _time
-from lightning_gpustats._gpu import metrics
+from lightning_gpustats._base import clock as _time
+from lightning_gpustats._base.notices import Notices
 from lightning_gpustats._gpu.connection import Connection, Reading
 from lightning_gpustats._gpu.devices import CudaDevice, UnknownGpu, card_of, chosen_cards
 from lightning_gpustats._gpu.history import CardHistory
-from lightning_gpustats._gpu.sampler import Answer, Sampler
+from lightning_gpustats._gpu.poller import GpuPoller, QueryResult
 from lightning_gpustats._gpu.source import Card, Driver, DriverError, Sample, Source
-from lightning_gpustats._notices import Notices
 from lightning_gpustats._options import Options
 from lightning_gpustats._ranks.roster import CardValues
-from lightning_gpustats._report.summary import Gpu
+from lightning_gpustats._records import keys as metrics
+from lightning_gpustats._records.summary import Gpu
 
 SLOW_S = 2.0
 LATE_S = 10.0
@@ -57,7 +57,7 @@ class Gpus:
         # `devices` is the same list on every rank of a node, so one of them reads it.
         self.has_cards = local_rank == 0 if options.devices else device is not None
         self._wanted = metrics.to_read(options.groups, for_rules=options.report) if self.has_cards else ()
-        self._sampler: Sampler | None = None
+        self._sampler: GpuPoller | None = None
         if self.has_cards or survey:
             connection = Connection(
                 partial(_choose, options, device),
@@ -67,7 +67,7 @@ class Gpus:
                 processes=options.report,
                 survey=device is None,
             )
-            self._sampler = Sampler(connection)
+            self._sampler = GpuPoller(connection)
             self._sampler.ask()
 
     @property
@@ -92,7 +92,7 @@ class Gpus:
         """The metrics that may come to be charted."""
         lacking = [history.lacking for history in self._histories.values()]
         keys = self._charted - set.intersection(*lacking) if lacking else self._charted
-        return {key for key in keys if (self.has_cards if metrics.BY_KEY[key].nvml else self._device)}
+        return {key for key in keys if (self.has_cards if metrics.BY_KEY[key].from_driver else self._device)}
 
     @property
     def energy_j(self) -> dict[str, float]:
@@ -178,14 +178,14 @@ class Gpus:
             str(error) if isinstance(error, UnknownGpu) else f"cannot read {names}: {str(error).rstrip('.')}."
         )
         gap = "some GPU readings (slow driver)" if is_slow else "GPU readings (driver failed)"
-        self._notices.say(topic, f"{text} {outcome}.", gap=gap)
+        self._notices.warn_once(topic, f"{text} {outcome}.", gap=gap)
 
     def _name(self, uuid: str) -> str:
         history = self._histories.get(uuid)
         name = history.card.name if history else self._device.name if self._device else ""
         return f"gpu{self.numbers[uuid]} ({name}, {uuid})"
 
-    def _digest(self, answer: Answer) -> None:
+    def _digest(self, answer: QueryResult) -> None:
         reading = answer.result
         if isinstance(reading, Exception):
             self.complain(reading)
@@ -213,21 +213,21 @@ class Gpus:
             return
         self._histories = {card.uuid: CardHistory(card) for card in reading.cards}
         for fault in reading.unreachable if self._options.devices == ("all",) else ():
-            self._notices.say(fault, f"a GPU is left out: {fault}.", gap="a GPU that does not answer")
+            self._notices.warn_once(fault, f"a GPU is left out: {fault}.", gap="a GPU that does not answer")
         if reading.nvml_failure:
             text = f"NVML is not available ({reading.nvml_failure}), so {reading.driver.location} is used."
-            self._notices.say("fallback", text, every_rank=False)
+            self._notices.warn_once("fallback", text, every_rank=False)
         hint = self._options.nvidia_smi_path
         if (
             hint
             and reading.driver.backend == "nvidia-smi"
             and hint.strip("~.") not in reading.driver.location
         ):
-            self._notices.say("hint", f"nvidia_smi_path={hint!r}: using {reading.driver.location}.")
+            self._notices.warn_once("hint", f"nvidia_smi_path={hint!r}: using {reading.driver.location}.")
         for card in reading.cards:
             if "\N{REPLACEMENT CHARACTER}" in card.name:
                 text = f"the name of gpu{self.numbers[card.uuid]} ({card.uuid}) is not UTF-8."
-                self._notices.say((card.uuid, "name"), text)
+                self._notices.warn_once((card.uuid, "name"), text)
 
     def _tell_of(self, history: CardHistory, sample: Sample, newly_lacking: set[str]) -> None:
         uuid = history.card.uuid
@@ -235,10 +235,10 @@ class Gpus:
             keys = ", ".join(key for key, why in sample.faults.items() if why == cause)
             what = f"{keys} of " if sample.values else ""
             text = f"cannot read {what}{self._name(uuid)}: {cause}. The charts have a gap until that ends."
-            self._notices.say((uuid, cause), text, gap=f"some of gpu{self.numbers[uuid]} ({cause})")
+            self._notices.warn_once((uuid, cause), text, gap=f"some of gpu{self.numbers[uuid]} ({cause})")
         if lacking := ", ".join(sorted(newly_lacking & self._charted)):
             text = f"{self._name(uuid)} does not report {lacking}."
-            self._notices.say((history.card.name, lacking), text, gap=lacking, every_rank=False)
+            self._notices.warn_once((history.card.name, lacking), text, gap=lacking, every_rank=False)
         if history.counter_was_reset:
             text = f"a counter of {self._name(uuid)} was reset. No figure spans the reset."
-            self._notices.say((uuid, "reset"), text)
+            self._notices.warn_once((uuid, "reset"), text)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import psutil
 
-from lightning_gpustats import _time
+from lightning_gpustats._base import clock as _time
 from lightning_gpustats._gpu.counters import MIN_SPAN_S, Counter
-from lightning_gpustats._gpu.metrics import MIB
+from lightning_gpustats._records.keys import MIB
 
 _CGROUP = Path("/sys/fs/cgroup")
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lightning_gpustats._report import files
-from lightning_gpustats._report.summary import Summary
+from lightning_gpustats._records.summary import Summary
+from lightning_gpustats._views import files
 
 
 class Mailbox:

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from lightning_gpustats._notices import Notices
-from lightning_gpustats._report import records
-from lightning_gpustats._report.summary import Lineage, Unsaved
+from lightning_gpustats._base.notices import Notices
+from lightning_gpustats._records import decode
+from lightning_gpustats._records.summary import Lineage, Unsaved
 
 STATE_FORMAT = 1
 _NO_ANCESTORS = Lineage(runs=0)
@@ -26,7 +26,7 @@ def _from_state(state: object) -> Lineage:
             and state.get("format") == STATE_FORMAT
             and {"steps", "wall_s"} <= state.keys()
         ):
-            lineage = records.load(Lineage, state)
+            lineage = decode.load(Lineage, state)
             if min(lineage.steps, lineage.wall_s, lineage.energy_j or 0, lineage.runs) >= 0:
                 return lineage
     except ValueError:
@@ -50,7 +50,7 @@ class Progress:
             self._ancestors = _from_state(state)
         except ValueError as problem:
             text = f"the checkpoint {problem}, so the lineage starts afresh."
-            self._notices.say("state", text, gap="the runs before this one", every_rank=False)
+            self._notices.warn_once("state", text, gap="the runs before this one", every_rank=False)
 
     def lineage(self, steps: int, wall_s: float, energy_j: float | None) -> Lineage:
         before = self._ancestors

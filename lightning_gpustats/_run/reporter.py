@@ -4,14 +4,14 @@ import os
 import threading
 from dataclasses import replace
 
-from lightning_gpustats._adapter.loggers import CSV_LOGGERS, TENSORBOARD_LOGGERS
-from lightning_gpustats._adapter.trainer import Trainer
-from lightning_gpustats._notices import Notices
+from lightning_gpustats._analysis import rules
+from lightning_gpustats._base.notices import Notices
+from lightning_gpustats._base.units import count, plain
+from lightning_gpustats._lightning.loggers import CSV_LOGGERS, TENSORBOARD_LOGGERS
+from lightning_gpustats._lightning.trainer import Trainer
 from lightning_gpustats._ranks.exchange import Exchange
-from lightning_gpustats._report import rules
-from lightning_gpustats._report.files import ReportFile
-from lightning_gpustats._report.summary import Gpu, Summary
-from lightning_gpustats._report.units import count, plain
+from lightning_gpustats._records.summary import Gpu, Summary
+from lightning_gpustats._views.files import ReportFile
 
 
 def complete(own: Summary, exchange: Exchange) -> Summary:
@@ -61,7 +61,9 @@ class Reporter:
 
     def warn(self, summary: Summary) -> None:
         for finding in rules.urgent(summary):
-            self._notices.say(finding.code, plain(f"{finding.code}: {finding.evidence} {finding.advice}"))
+            self._notices.warn_once(
+                finding.code, plain(f"{finding.code}: {finding.evidence} {finding.advice}")
+            )
 
     def refresh(self, own: Summary) -> None:
         """Does not block. Skipped while the last write is still going."""
@@ -73,7 +75,7 @@ class Reporter:
         thread = self._start(summary, after=self._thread)
         thread.join(wait_s)
         if thread.is_alive():
-            self._notices.say("slow folder", f"gpustats.json is still being written to {self._folder}.")
+            self._notices.warn_once("slow folder", f"gpustats.json is still being written to {self._folder}.")
         return self._saved[1] if self._saved and self._saved[0] is summary else None
 
     def _start(self, summary: Summary, after: threading.Thread | None) -> threading.Thread:
@@ -84,7 +86,7 @@ class Reporter:
         return self._thread
 
     def _write(self, summary: Summary, after: threading.Thread | None) -> None:
-        with self._notices.containing(f"writing gpustats.json to {self._folder}"):
+        with self._notices.guard(f"writing gpustats.json to {self._folder}"):
             if after:
                 after.join()
             if summary.status == "running":

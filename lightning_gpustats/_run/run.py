@@ -6,16 +6,16 @@ import threading
 from contextlib import ExitStack
 from dataclasses import replace
 
-from lightning_gpustats import _time
-from lightning_gpustats._adapter import cuda, failures
-from lightning_gpustats._adapter import trainer as lightning
-from lightning_gpustats._adapter.shadows import After
-from lightning_gpustats._notices import Notices
+from lightning_gpustats._base import clock as _time
+from lightning_gpustats._base.notices import Notices
+from lightning_gpustats._base.patch import After
+from lightning_gpustats._lightning import failures
+from lightning_gpustats._lightning import trainer as lightning
 from lightning_gpustats._options import Options
+from lightning_gpustats._probes import cuda
 from lightning_gpustats._ranks.exchange import Exchange, Share
 from lightning_gpustats._ranks.roster import CardValues, Roster, Seat
-from lightning_gpustats._report import text
-from lightning_gpustats._report.summary import Summary
+from lightning_gpustats._records.summary import Summary
 from lightning_gpustats._run import progress, settings, start
 from lightning_gpustats._run.charts import Charts
 from lightning_gpustats._run.figures import Figures
@@ -25,6 +25,7 @@ from lightning_gpustats._run.reporter import Reporter, complete, folder_of
 from lightning_gpustats._run.steps import WARMUP_STEPS, Steps, clock_kind
 from lightning_gpustats._timing.ledger import WARMUP
 from lightning_gpustats._timing.sections import SectionRecorder
+from lightning_gpustats._views import text
 
 # By how long into the end each wait must be over. The rest of the promised 2 s is for the process to exit.
 DEVICE_END_S, DRIVER_END_S, RANKS_END_S, FILE_END_S = 0.3, 0.5, 1.4, 1.8
@@ -98,7 +99,7 @@ class Run:
             exchange = connect(roster, store, self._seat, self.notices, trainer.world_size)
         elif trainer.world_size > 1:
             message = "this strategy has no torch.distributed store, so only rank zero is shown."
-            self.notices.say("no store", message, gap="the other ranks", every_rank=False)
+            self.notices.warn_once("no store", message, gap="the other ranks", every_rank=False)
         exchange.sit(self._seat)
         return exchange
 
@@ -253,14 +254,14 @@ class Run:
         with self._resources:
             all_marks_read = self._steps is None or self._steps.close(wait_s(DEVICE_END_S))
             self._figures.ledger.settle(self._figures.wall_s, all_marks_read=all_marks_read)
-            with self.notices.containing("reading torch's allocator"):
+            with self.notices.guard("reading torch's allocator"):
                 self._figures.allocator_mib = self._allocator_mib()
             self._send(self._gpus.close(wait_s(DRIVER_END_S)))
             self._sections.stop()
             own = self._figures.summary(self._gpus, self._steps_done, None, ended=True, error=error)
             self._exchange.share(Share(own.rank_zero, own.gpus, final=True))
             # Once another rank has died, Lightning's handler of SIGTERM may raise in the middle of this wait.
-            with self.notices.containing("waiting for the other ranks"):
+            with self.notices.guard("waiting for the other ranks"):
                 self._exchange.close(wait_s(RANKS_END_S))
         self._chart_arrivals()
         self._charts.flush()
@@ -277,7 +278,7 @@ class Run:
 
     def _show(self, summary: Summary, path: str | None) -> None:
         self._charts.add_text(text.render(summary), max(self._x, 0))
-        with self.notices.containing("printing the report"):
+        with self.notices.guard("printing the report"):
             here = os.getcwd() + os.sep
             shown = path and path.removeprefix(here)
             print(text.render(summary, saved_as=shown, max_lines=text.END_OF_RUN_LINES), flush=True)

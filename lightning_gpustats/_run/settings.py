@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from lightning_gpustats._adapter import trainer as lightning
-from lightning_gpustats._report.summary import Job, Setting
+from lightning_gpustats._lightning import trainer as lightning
+from lightning_gpustats._records.summary import Job, Setting
 from lightning_gpustats._run import host
 from lightning_gpustats._run.batches import declared_size
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from lightning_gpustats._adapter.trainer import Misconfiguration, Trainer
+from lightning_gpustats._base.notices import Notices
 from lightning_gpustats._gpu.devices import UnknownGpu
-from lightning_gpustats._notices import Notices
+from lightning_gpustats._lightning.trainer import Misconfiguration, Trainer
 from lightning_gpustats._options import Options
 from lightning_gpustats._run.gpus import Gpus
 
@@ -36,7 +36,7 @@ def check(trainer: Trainer, options: Options, gpus: Gpus, notices: Notices) -> N
     if missing:
         text = f"{'; '.join(missing)}. Timings and training go on."
         gap = f"GPU readings (training on {_name(device)})" if no_gpu else None
-        notices.say("start", text, gap=gap, every_rank=False)
+        notices.warn_once("start", text, gap=gap, every_rank=False)
 
 
 def _name(device: torch.device) -> str:

@@ -4,13 +4,13 @@ import random
 
 import torch
 
-from lightning_gpustats import _time
-from lightning_gpustats._adapter import trainer as lightning
-from lightning_gpustats._adapter.boundaries import Boundaries
-from lightning_gpustats._adapter.shadows import Action
-from lightning_gpustats._notices import Notices
+from lightning_gpustats._base import clock as _time
+from lightning_gpustats._base.notices import Notices
+from lightning_gpustats._base.patch import Action
+from lightning_gpustats._lightning import trainer as lightning
+from lightning_gpustats._lightning.boundaries import Boundaries
 from lightning_gpustats._options import Options
-from lightning_gpustats._report.summary import PHASES
+from lightning_gpustats._records.summary import PHASES
 from lightning_gpustats._run.batches import SampleCounter
 from lightning_gpustats._timing.clock import StepClock
 from lightning_gpustats._timing.ledger import Ledger, Tally
@@ -125,7 +125,7 @@ class Steps:
         self._choose_share_marked(interval.steady)
         if self.clock.lost_marks:
             text = "steps that could not be marked (graph capture, or too many marks) are left out."
-            self._notices.say("marks", text, gap="some steps' phases")
+            self._notices.warn_once("marks", text, gap="some steps' phases")
         values = self._steady_keys(interval.steady) if interval.steady.steps else {}
         if self._marks_every_batch:
             # The removed callback gave these from the first step on, so warm-up stands in at first.

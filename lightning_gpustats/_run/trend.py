@@ -1,6 +1,6 @@
 """Memory over a run of any length, in a few evenly spaced points."""
 
-from lightning_gpustats._report.summary import Trend
+from lightning_gpustats._records.summary import Trend
 
 _MAX_POINTS = 48
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from lightning_gpustats._report.summary import BUDGET, PHASES
+from lightning_gpustats._records.summary import BUDGET, PHASES
 
 # A label is a line of the budget, perhaps with a detail: "other/TQDMProgressBar".
 WARMUP, VALIDATION, CHECKPOINT, OTHER = "warmup", "validation", "checkpoint", "other"

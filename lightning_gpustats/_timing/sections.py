@@ -16,8 +16,9 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.compiler import is_compiling
 
-from lightning_gpustats import _options, _time
-from lightning_gpustats._notices import Notices
+from lightning_gpustats import _options
+from lightning_gpustats._base import clock as _time
+from lightning_gpustats._base.notices import Notices
 from lightning_gpustats._timing.clock import StepClock
 from lightning_gpustats._timing.ledger import OUTSIDE_STEPS
 
@@ -113,7 +114,7 @@ class SectionRecorder:
         else:
             entries.append(None)
             text = f"section {name!r} is not timed: the device's clock serves the training thread alone"
-            self._notices.say("section on a thread", text)
+            self._notices.warn_once("section on a thread", text)
 
     def close(self, name: str) -> None:
         entries = self._open.sections.get(name)
@@ -137,7 +138,7 @@ class SectionRecorder:
         with self._lock:
             if len(self._keys) >= MAX_NAMES:
                 text = f"more than {MAX_NAMES} section names: {name!r} and later new ones are ignored"
-                self._notices.say("section names", text, gap=f"sections past the first {MAX_NAMES}")
+                self._notices.warn_once("section names", text, gap=f"sections past the first {MAX_NAMES}")
                 return None
             key = _safe(name)
             if key in self._keys.values() or not key.strip("_/"):
@@ -153,7 +154,7 @@ class SectionRecorder:
             os.environ.pop(_WORKER_FLAG, None)
             with suppress(OSError):
                 os.remove(self._worker_flag)
-                self._notices.gaps.append("sections in DataLoader workers")
+                self._notices.not_measured.append("sections in DataLoader workers")
 
 
 def _safe(name: str) -> str:
@@ -180,7 +181,7 @@ def _speak_for_workers(name: str) -> None:
     if torch.utils.data.get_worker_info() is None:
         return
     with suppress(OSError, KeyError), open(os.environ.pop(_WORKER_FLAG), "x"):
-        Notices().say(
+        Notices().warn_once(
             "section in a worker",
             f"section {name!r} runs in a DataLoader worker, where it cannot be timed. "
             "Use num_workers=0 while you measure it.",

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
-from lightning_gpustats import _time
+from lightning_gpustats._base import clock as _time
 
 MAX_EVENTS = 4096
 

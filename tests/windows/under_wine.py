@@ -13,7 +13,7 @@ import pynvml
 import pytest
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lightning_gpustats._report import files
+from lightning_gpustats._views import files
 from tests.helpers import Fit, Model, loader, read_tensorboard
 from tests.sim import driver as sim
 

@@ -1,5 +1,7 @@
 """Numbers and names as the report prints them."""
 
+WIDTH = 80
+
 
 def duration(seconds: float) -> str:
     for limit, size, unit in ((1, 1e-3, "ms"), (600, 1, "s"), (7200, 60, "min")):

@@ -5,7 +5,7 @@ import os
 import torch
 
 from lightning_gpustats._gpu.devices import CudaDevice
-from lightning_gpustats._gpu.metrics import MIB
+from lightning_gpustats._records.keys import MIB
 
 
 def cuda_device(device: torch.device) -> CudaDevice | None:

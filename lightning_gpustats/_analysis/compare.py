@@ -3,9 +3,8 @@
 import textwrap
 from dataclasses import dataclass
 
-from lightning_gpustats._report.summary import PHASES, Setting, Summary
-from lightning_gpustats._report.text import WIDTH
-from lightning_gpustats._report.units import millis, plain
+from lightning_gpustats._base.units import WIDTH, millis, plain
+from lightning_gpustats._records.summary import PHASES, Setting, Summary
 
 _COMPUTE = ("forward", "backward", "optimizer")
 _BETWEEN_STEPS = ("validation", "checkpoint")

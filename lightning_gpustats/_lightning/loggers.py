@@ -7,7 +7,7 @@ from lightning.fabric.loggers.csv_logs import CSVLogger
 from lightning.fabric.loggers.tensorboard import TensorBoardLogger
 from lightning_fabric.loggers import csv_logs, tensorboard
 
-from lightning_gpustats._adapter.shadows import Around
+from lightning_gpustats._base.patch import Around
 
 TENSORBOARD_LOGGERS = (TensorBoardLogger, tensorboard.TensorBoardLogger)
 CSV_LOGGERS = (CSVLogger, csv_logs.CSVLogger)

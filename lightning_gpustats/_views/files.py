@@ -11,8 +11,8 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from lightning_gpustats._report import records
-from lightning_gpustats._report.summary import FORMAT, Summary
+from lightning_gpustats._records import decode
+from lightning_gpustats._records.summary import FORMAT, Summary
 
 MAX_BYTES = 16 * 2**20
 _NAME = re.compile(r"gpustats(?:-(\d+))?\.json")
@@ -45,7 +45,7 @@ def from_json(data: bytes) -> Summary:
     if value["format"] > FORMAT:
         raise UnreadableReport(f"it has format {value['format']}; upgrade lightning-gpustats to read it")
     try:
-        return records.load(Summary, value)
+        return decode.load(Summary, value)
     except ValueError as error:
         raise UnreadableReport(f"it is damaged, or is not a lightning-gpustats report ({error})") from None
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from lightning_gpustats._notices import Notices
+from lightning_gpustats._base.notices import Notices
 
 Action = Callable[[], object]
 After = Callable[[BaseException | None], object]
@@ -34,7 +34,7 @@ class Around(Shadow):
     """Calls `before` and `after` around a method, on our thread. `after` is given what it raised."""
 
     def __init__(self, owner: object, name: str, notices: Notices, before: Action, after: After) -> None:
-        self._edge = notices.containing("the monitor")
+        self._edge = notices.guard("the monitor")
         self._before = before
         self._after = after
         self._thread = threading.get_ident()

@@ -13,28 +13,30 @@ class Notices:
     def __init__(self, rank: int = 0) -> None:
         self._rank = rank
         self._said: set[Hashable] = set()
-        self.gaps: list[str] = []
+        self.not_measured: list[str] = []
         """What could not be measured, for the report."""
 
-    def say(self, topic: Hashable, text: str, *, gap: str | None = None, every_rank: bool = True) -> None:
+    def warn_once(
+        self, topic: Hashable, text: str, *, gap: str | None = None, every_rank: bool = True
+    ) -> None:
         """Warn, unless `topic` has come up. What all ranks would say alike is left to rank zero."""
         if topic in self._said:
             return
         self._said.add(topic)
         if gap:
-            self.gaps.append(gap)
+            self.not_measured.append(gap)
         if every_rank or self._rank == 0:
             speaker = f"lightning-gpustats (rank {self._rank})" if self._rank else "lightning-gpustats"
             log.warning("%s: %s", speaker, " ".join(text.split()))
 
     def failed(self, what: str, error: Exception) -> None:
         log.debug("%s failed", what, exc_info=error)
-        self.say(
+        self.warn_once(
             (what, type(error).__name__),
             f"{what} failed, and training goes on: {type(error).__name__}: {error}",
         )
 
-    def containing(self, what: str) -> "Edge":
+    def guard(self, what: str) -> "Edge":
         return Edge(self, what)
 
 

@@ -1,8 +1,8 @@
 """Learns of the error that ends a run, where Lightning's on_exception is too early or never comes."""
 
-from lightning_gpustats._adapter.shadows import Action, After, Around, Shadow
-from lightning_gpustats._adapter.trainer import Trainer
-from lightning_gpustats._notices import Notices
+from lightning_gpustats._base.notices import Notices
+from lightning_gpustats._base.patch import Action, After, Around, Shadow
+from lightning_gpustats._lightning.trainer import Trainer
 
 
 def when_the_loop_ends(trainer: Trainer, notices: Notices, then: After) -> Shadow:

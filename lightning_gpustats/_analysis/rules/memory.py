@@ -2,8 +2,8 @@
 
 from itertools import pairwise
 
-from lightning_gpustats._report.summary import Finding, Rank, Summary, Trend
-from lightning_gpustats._report.units import count, memory
+from lightning_gpustats._base.units import count, memory
+from lightning_gpustats._records.summary import Finding, Rank, Summary, Trend
 
 MIN_TREND_STEPS = 48
 GROWTH_MIB = {"gpu": 64.0, "host": 256.0}

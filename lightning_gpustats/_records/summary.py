@@ -5,11 +5,28 @@ Files of earlier releases must open, so a new field needs a default. None means 
 
 from dataclasses import dataclass, field
 
+from lightning_gpustats._records.memory import MemoryEvidence
+from lightning_gpustats._records.throughput import Throughput
+
 FORMAT = 1
 PHASES = ("data", "transfer", "forward", "backward", "optimizer", "rank_wait", "other")
 BUDGET = ("warmup", *PHASES[:-1], "validation", "checkpoint", "other")
 
 Setting = bool | int | float | str | None
+
+
+@dataclass(frozen=True)
+class Place:
+    """A line of code."""
+
+    file: str
+    line: int
+    function: str
+    share: float | None = None
+    """Of its finding's time, from 0 to 1. None for a hang or an error."""
+    rank: int | None = None
+    workers: int = 0
+    """How many DataLoader workers run it. 0 for the training process."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +36,72 @@ class Finding:
     advice: str
     lost_s: float | None = None
     rank: int | None = None
+    phase: str | None = None
+    """A line of the budget."""
+    step: int | None = None
+    """Where the trouble began."""
+    where: tuple[Place, ...] = ()
+    """Up to five, largest first."""
+    lost_gpu_hours: float | None = None
+    lost_cost: float | None = None
+
+
+@dataclass(frozen=True)
+class Hint:
+    """Something worth trying in a run that may be healthy."""
+
+    code: str
+    evidence: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class TimelinePoint:
+    """Rank zero's steps since the point before. The GPU's figures are None where none was read in them."""
+
+    time_s: float
+    """Since the run began, at the last of these steps."""
+    step: int
+    """The last of them, on the loggers' axis."""
+    steps: int
+    """How many were steady."""
+    phases_ms: dict[str, float] = field(default_factory=dict)
+    """Their mean, less `stall_ms`."""
+    stall_ms: float = 0.0
+    """Stalls and the loaders' restarts, spread over these steps."""
+    batch_elements: float | None = None
+    """The size of the batches' first tensor, summed over a step."""
+    util_pct: float | None = None
+    mem_used_mib: float | None = None
+    power_w: float | None = None
+    sm_clock_mhz: float | None = None
+    gpu_processes: int | None = None
+    host_mib: float | None = None
+    events: dict[str, int] = field(default_factory=dict)
+    """How often each of "validation", "checkpoint", "recompile" and "stall" came."""
+
+
+@dataclass(frozen=True)
+class StuckRanks:
+    """Ranks that stand at one place."""
+
+    ranks: str
+    """As in "0-4, 6-63"."""
+    count: int
+    phase: str | None
+    doing: str = ""
+    """Such as "waiting for other ranks"."""
+    place: Place | None = None
+    stack: tuple[Place, ...] = ()
+    """Innermost first."""
+
+
+@dataclass(frozen=True)
+class Hang:
+    still_s: float
+    step: int | None
+    groups: tuple[StuckRanks, ...] = ()
+    """Smallest first."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +195,13 @@ class Rank:
     out_of_memory: str | None = None
     """Either "gpu" or "host"."""
     not_measured: tuple[str, ...] = ()
+    step_median_ms: float | None = None
+    step_p99_ms: float | None = None
+    step_max_ms: float | None = None
+    backward_wait_ms: float | None = None
+    """The part of `phases_ms["backward"]` spent waiting for the gradients of other ranks."""
+    throughput: Throughput = field(default_factory=Throughput)
+    memory: MemoryEvidence = field(default_factory=MemoryEvidence)
 
     @property
     def step_ms(self) -> float:
@@ -162,6 +252,22 @@ class Summary:
     ranks: tuple[Rank, ...] = ()
     missing_ranks: tuple[int, ...] = ()
     """Those whose readings or last figures never reached rank zero."""
+    version: str = ""
+    """Of lightning-gpustats. Empty in the files of 0.1.0."""
+    front_end: str = "trainer"
+    """One of "trainer", "fabric" or "loop"."""
+    seen: str = ""
+    """With no finding: what took the time."""
+    seen_where: tuple[Place, ...] = ()
+    hints: tuple[Hint, ...] = ()
+    timeline: tuple[TimelinePoint, ...] = ()
+    hang: Hang | None = None
+    gpu_hours: float | None = None
+    cost: float | None = None
+    remaining_s: float | None = None
+    job_tokens_per_s: float | None = None
+    tracker_runs: dict[str, str] = field(default_factory=dict)
+    """The run's id in "wandb" or "mlflow"."""
 
     @property
     def rank_zero(self) -> Rank:

@@ -4,26 +4,26 @@ import queue
 import threading
 from dataclasses import dataclass
 
-from lightning_gpustats import _time
+from lightning_gpustats._base import clock
 from lightning_gpustats._gpu.connection import Connection, Reading
 from lightning_gpustats._gpu.passes import PassSchedule
 
 
 @dataclass(frozen=True)
-class Answer:
+class QueryResult:
     result: Reading | Exception
     at: float
     latency_s: float
 
 
-class Sampler:
+class GpuPoller:
     """All methods are for the one thread that owns the sampler."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self.schedule = PassSchedule()
         self._questions: queue.SimpleQueue[tuple[float, bool] | None] = queue.SimpleQueue()
-        self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[QueryResult] = queue.SimpleQueue()
         self.asked_at: float | None = None
         """When the query that is still out was asked for."""
         self._thread = threading.Thread(target=self._serve, name="gpustats-sampler", daemon=True)
@@ -33,11 +33,11 @@ class Sampler:
         """Start a query, unless one is out. Does not block."""
         if self.asked_at is not None:
             return False
-        self.asked_at = _time.now()
+        self.asked_at = clock.now()
         self._questions.put((self.asked_at, not in_full and self.schedule.is_brief(self.asked_at)))
         return True
 
-    def take(self, wait_s: float = 0.0) -> Answer | None:
+    def take(self, wait_s: float = 0.0) -> QueryResult | None:
         if self.asked_at is None or (not wait_s and self._answers.empty()):
             return None
         try:
@@ -60,9 +60,9 @@ class Sampler:
                 result = self._connection.read(brief=brief)
             except Exception as error:  # noqa: BLE001
                 result = error
-            at = _time.now()
+            at = clock.now()
             if isinstance(result, Reading):
                 self.schedule.note(brief=brief, asked_at=asked_at, answered_at=at)
-            self._answers.put(Answer(result, at, at - asked_at))
+            self._answers.put(QueryResult(result, at, at - asked_at))
         # On this thread, so that nvmlShutdown never meets a call in flight.
         self._connection.close()

@@ -5,10 +5,10 @@ Time under no name that we know is labelled "other".
 
 from functools import partial
 
-from lightning_gpustats._adapter.profiler import Edges, Listener
-from lightning_gpustats._adapter.shadows import Action, After, Around
-from lightning_gpustats._adapter.trainer import Trainer, is_callback
-from lightning_gpustats._notices import Notices
+from lightning_gpustats._base.notices import Notices
+from lightning_gpustats._base.patch import Action, After, Around
+from lightning_gpustats._lightning.profiler import Edges, Listener
+from lightning_gpustats._lightning.trainer import Trainer, is_callback
 from lightning_gpustats._timing.clock import StepClock
 from lightning_gpustats._timing.ledger import CHECKPOINT, FINE, OTHER, RESTART, VALIDATION, WARMUP
 

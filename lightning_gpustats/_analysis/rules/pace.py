@@ -1,7 +1,7 @@
 """Rules about where the time went."""
 
-from lightning_gpustats._report.summary import Finding, Summary
-from lightning_gpustats._report.units import count, duration, millis
+from lightning_gpustats._base.units import count, duration, millis
+from lightning_gpustats._records.summary import Finding, Summary
 
 # Enough evidence: this many steady steps, or fewer that took long.
 MIN_STEPS = 50

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from lightning_gpustats._report.rules import device, memory, pace, ranks
-from lightning_gpustats._report.summary import Finding, Summary
+from lightning_gpustats._analysis.rules import device, memory, pace, ranks
+from lightning_gpustats._records.summary import Finding, Summary
 
 HEALTHY = "no bottleneck found"
 UNDECIDED = "not enough to tell"

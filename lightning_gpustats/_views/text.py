@@ -3,10 +3,9 @@
 import textwrap
 from statistics import mean
 
-from lightning_gpustats._report.summary import Finding, Gpu, Summary
-from lightning_gpustats._report.units import count, duration, energy, memory, millis, number, plain
+from lightning_gpustats._base.units import WIDTH, count, duration, energy, memory, millis, number, plain
+from lightning_gpustats._records.summary import Finding, Gpu, Summary
 
-WIDTH = 80
 END_OF_RUN_LINES = 20
 _GLUE = "\0"  # A space that does not break. `plain` lets no real one through.
 

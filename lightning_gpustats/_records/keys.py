@@ -56,6 +56,10 @@ class Metric:
     """Cards without this sensor may answer 0 and call it a success."""
 
     @property
+    def from_driver(self) -> bool:
+        return self.group != "allocator"
+
+    @property
     def in_brief_pass(self) -> bool:
         """A brief pass comes too soon after a full one for a counter to give a rate."""
         return not self.occasional and self.kind is not Kind.RATE

@@ -6,9 +6,9 @@ longer in some phase while the others spend that time in a phase where ranks mee
 
 from statistics import median
 
-from lightning_gpustats._report.rules import pace
-from lightning_gpustats._report.summary import PHASES, Finding, Rank, Summary
-from lightning_gpustats._report.units import count, duration, millis
+from lightning_gpustats._analysis.rules import pace
+from lightning_gpustats._base.units import count, duration, millis
+from lightning_gpustats._records.summary import PHASES, Finding, Rank, Summary
 
 # Ranks never meet in these, so an excess there is the rank's own.
 _NEVER_WAITING = ("data", "transfer")

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from lightning_gpustats._report import causes
-from lightning_gpustats._report.rules import pace
-from lightning_gpustats._report.summary import Finding, Gpu, Rank, Summary
-from lightning_gpustats._report.units import count, memory
+from lightning_gpustats._analysis import causes
+from lightning_gpustats._analysis.rules import pace
+from lightning_gpustats._base.units import count, memory
+from lightning_gpustats._records.summary import Finding, Gpu, Rank, Summary
 
 MIN_READINGS = 2  # What 100 steps give at the default interval.
 

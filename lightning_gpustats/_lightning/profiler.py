@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from lightning_gpustats._adapter.shadows import Action, Shadow
-from lightning_gpustats._notices import Notices
+from lightning_gpustats._base.notices import Notices
+from lightning_gpustats._base.patch import Action, Shadow
 from lightning_gpustats._timing.clock import StepClock
 
 _LIGHTNINGS = ("[", "run_training_batch", "optimizer_step")
@@ -119,7 +119,7 @@ class Listener:
     def _learn(self, name: str) -> tuple[Any, Any]:
         """The action's span in steps that are not marked in full, and in those that are."""
         edges = Edges()
-        with self._notices.containing("the monitor"):
+        with self._notices.guard("the monitor"):
             edges = self._edges_of(name)
         span = _Span(name, edges, self._notices) if edges.start or edges.stop else _Ignored(name)
         return _Ignored(name) if edges.fine else span, span

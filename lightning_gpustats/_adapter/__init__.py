@@ -1,1 +1,0 @@
-"""Every private name of Lightning and torch that we touch."""

@@ -1,0 +1,1 @@
+"""From a summary to findings. Pure, and no torch here."""

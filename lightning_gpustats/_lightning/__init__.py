@@ -1,0 +1,1 @@
+"""All that knows Lightning, in either namespace."""

@@ -1,1 +1,0 @@
-"""The summary of a run, the findings drawn from it, and its text and JSON. No torch here."""

@@ -1,0 +1,1 @@
+"""From a summary to something to read. No torch here."""
