@@ -1,14 +1,58 @@
-"""Builds the summary's records from JSON values, checking each against its annotation."""
+"""Turns the summary's records into JSON values and back, holding each to its annotation."""
 
 import dataclasses
 import functools
+import math
 import types
+from collections.abc import Callable
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+from lightning_gpustats._records.summary import Setting
 
 T = TypeVar("T")
 
-_LARGEST = 1e18  # Also keeps out NaN, and whole numbers that overflow a float.
-_hints = functools.cache(get_type_hints)
+_LARGEST = 2**64  # Of a measurement. Also keeps out NaN, and whole numbers that overflow a float.
+_LONGEST_SETTING_BITS = 2000  # Python may refuse to print or parse a whole number of over 640 digits.
+_hints: Callable[[type], dict[str, Any]] = functools.cache(get_type_hints)
+
+
+def dump(record: object) -> dict[str, Any]:
+    """Strict JSON values that `load` accepts.
+
+    A setting that JSON has no number for becomes text, such as "inf". A measurement that is NaN or out of all
+    range is left out: it becomes null, leaves its collection, or is 0 where the record needs a number.
+    """
+    values = {}
+    for name, kind in _hints(type(record)).items():
+        value = _dump(kind, getattr(record, name))
+        values[name] = kind() if value is None and kind in (int, float) else value
+    return values
+
+
+def _dump(kind: Any, value: Any) -> Any:
+    if value is None:
+        return None
+    if isinstance(value, str):  # Many JSON parsers refuse a lone surrogate.
+        return value.encode(errors="backslashreplace").decode()
+    if kind in (int, float):
+        return kind(value) if abs(value) < _LARGEST else None
+    if kind == Setting:
+        return _setting(value)
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is types.UnionType:
+        return _dump(parts[0], value)
+    if origin is dict:
+        pairs = ((_dump(str, key), _dump(parts[1], item)) for key, item in value.items())
+        return {key: item for key, item in pairs if item is not None or parts[1] == Setting}
+    if origin is tuple:
+        return [dumped for item in value if (dumped := _dump(parts[0], item)) is not None]
+    return bool(value) if kind is bool else dump(value)
+
+
+def _setting(value: Setting) -> Setting:
+    if isinstance(value, int) and value.bit_length() > _LONGEST_SETTING_BITS:
+        return "inf" if value > 0 else "-inf"
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def load(record: type[T], value: object, where: str = "") -> T:
@@ -19,6 +63,8 @@ def load(record: type[T], value: object, where: str = "") -> T:
 
 def _load(kind: Any, value: Any, where: str) -> Any:
     origin, parts = get_origin(kind), get_args(kind)
+    if kind == Setting and type(value) in parts:
+        return _setting(value)  # 0.1.0 wrote Infinity and NaN as numbers.
     if isinstance(value, dict) and dataclasses.is_dataclass(kind):
         return _load_record(kind, value, f"{where}." if where else "")
     if isinstance(value, dict) and origin is dict:

@@ -1,10 +1,13 @@
 """gpustats.json: naming, writing and finding it, on any file system that fsspec knows."""
 
-import dataclasses
 import json
 import os
 import posixpath
 import re
+import sys
+import tarfile
+import uuid
+import zipfile
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +21,9 @@ MAX_BYTES = 16 * 2**20
 _NAME = re.compile(r"gpustats(?:-(\d+))?\.json")
 _SEARCH_DEPTH = 4
 _MAX_RANKS_TO_INDENT = 64
+_RANK_DETAILS = ("sections_ms", "other_s", "gpu_memory", "host_memory", "memory", "pids")
+_ARCHIVES = ("zip", "tar")
+_COLONS = "\ue000"  # Hides "::" from fsspec, which takes it for a chain of file systems.
 
 
 class UnreadableReport(Exception):
@@ -25,8 +31,15 @@ class UnreadableReport(Exception):
 
 
 def to_json(summary: Summary) -> str:
-    indent = 1 if len(summary.ranks) <= _MAX_RANKS_TO_INDENT else None
-    return json.dumps(dataclasses.asdict(summary), indent=indent) + "\n"
+    """Strict JSON, in ASCII. Where it would be too large to read, only rank zero keeps its details."""
+    values = decode.dump(summary)
+    text = json.dumps(values, indent=1 if len(summary.ranks) <= _MAX_RANKS_TO_INDENT else None)
+    if len(text) >= MAX_BYTES:
+        for rank in values["ranks"][1:]:
+            for name in _RANK_DETAILS:
+                del rank[name]
+        text = json.dumps(values, separators=(",", ":"))
+    return text + "\n"
 
 
 def from_json(data: bytes) -> Summary:
@@ -51,34 +64,82 @@ def from_json(data: bytes) -> Summary:
 
 
 class ReportFile:
-    """One run's file in a folder that other runs may share. Blocks."""
+    """One file in a folder that other runs may share. Each write replaces the one before. Blocks."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._name: str | None = None
+        self._run_id = ""
 
     def write(self, summary: Summary) -> str:
         """Whole or not at all. Returns the path."""
-        fs, folder = fsspec.core.url_to_fs(self._folder)
+        fs, folder = _locate(self._folder)
+        data = to_json(summary).encode()
         fs.makedirs(folder, exist_ok=True)
-        # Two runs that start together may pick one name. The one that finds the other's file moves on.
-        if self._name is None or _is_another_runs(fs, f"{folder}/{self._name}", summary.run_id):
-            number = max(map(_number, fs.ls(folder, detail=False)), default=0) + 1
-            self._name = "gpustats.json" if number == 1 else f"gpustats-{number}.json"
-        path, draft = f"{folder}/{self._name}", f"{folder}/.gpustats-{summary.run_id}.tmp"
-        try:
-            fs.pipe_file(draft, to_json(summary).encode())
-            (os.replace if isinstance(fs, LocalFileSystem) else fs.mv)(draft, path)
-        except OSError:
-            with suppress(OSError):
-                fs.rm_file(draft)
-            raise
+        # On a store that cannot claim a name, the run that finds another's report in its file moves on.
+        if self._name is None or _is_another_runs(fs, f"{folder}/{self._name}", self._run_id):
+            self._name = _write_new(fs, folder, data)
+        else:
+            _put(fs, f"{folder}/{self._name}", data, claim=False)
+        self._run_id = summary.run_id
         return os.path.join(self._folder, self._name)
+
+
+def _locate(location: str) -> tuple[Any, str]:
+    """The file system and the path on it. "::" is part of a name, unless it joins protocols."""
+    protocol, *rest = location.split("://")
+    is_chain = len(rest) > 1 or (rest and ("::" in protocol or protocol in _ARCHIVES))
+    fs, path = fsspec.core.url_to_fs(location if is_chain else location.replace("::", _COLONS))
+    fs.invalidate_cache()  # Other processes write here too.
+    return fs, path.replace(_COLONS, "::")
+
+
+def _write_new(fs: Any, folder: str, data: bytes) -> str:
+    number = 0
+    with suppress(FileNotFoundError):  # An object store has no empty folders.
+        number = max(map(_number, fs.ls(folder, detail=False)), default=0)
+    while True:
+        number += 1
+        name = "gpustats.json" if number == 1 else f"gpustats-{number}.json"
+        with suppress(FileExistsError):
+            _put(fs, f"{folder}/{name}", data, claim=True)
+            return name
+
+
+def _put(fs: Any, path: str, data: bytes, *, claim: bool) -> None:
+    """With `claim`, raises FileExistsError where the name is taken."""
+    is_local = isinstance(fs, LocalFileSystem)
+    if claim and not is_local:
+        try:
+            fs.pipe_file(path, data, mode="create")
+            return
+        except FileExistsError:
+            raise
+        except (OSError, TypeError, ValueError, NotImplementedError):
+            pass  # An older fsspec, or a store with no conditional write.
+    if fs.async_impl:  # An object store shows an object only once it is whole.
+        fs.pipe_file(path, data)
+        return
+    draft = f"{posixpath.dirname(path)}/.gpustats-{uuid.uuid4().hex}.tmp"
+    try:
+        fs.pipe_file(draft, data)
+        (fs.mv if not is_local else _link if claim else os.replace)(draft, path)
+    finally:
+        with suppress(OSError):
+            fs.rm_file(draft)
+
+
+def _link(draft: str, path: str) -> None:
+    try:
+        os.link(draft, path)
+    except OSError:  # Without hard links, an empty file holds the name for an instant.
+        open(path, "x").close()
+        os.replace(draft, path)
 
 
 def _is_another_runs(fs: Any, path: str, run_id: str) -> bool:
     try:
-        return run_id.encode() not in fs.cat_file(path)
+        return json.dumps(run_id).encode() not in fs.cat_file(path)
     except FileNotFoundError:
         return False
 
@@ -93,7 +154,7 @@ def read(location: str) -> Summary:
     """The report in this file, or the latest fit in or below this folder."""
     path = location
     try:
-        fs, path = fsspec.core.url_to_fs(location)
+        fs, path = _locate(location)
         latest = None
         for path in _newest_first(fs, path) if fs.isdir(path) else [path]:  # noqa: B020
             with fs.open(path, "rb") as file:
@@ -105,10 +166,16 @@ def read(location: str) -> Summary:
             raise UnreadableReport("the folder holds no gpustats.json")
     except FileNotFoundError:
         raise UnreadableReport(f"cannot read {location}: no such file or folder") from None
-    # The last two come from a protocol that fsspec does not know, or has no package for.
-    except (UnreadableReport, OSError, ValueError, ImportError) as error:
+    except _reading_errors() as error:
         raise UnreadableReport(f"cannot read {path}: {error}") from None
     return latest
+
+
+def _reading_errors() -> tuple[type[Exception], ...]:
+    """Beyond OSError: an unknown protocol, a missing package, a bad chain or archive, and no credentials."""
+    of_s3 = getattr(sys.modules.get("botocore.exceptions"), "BotoCoreError", OSError)
+    of_archives = zipfile.BadZipFile, tarfile.TarError
+    return UnreadableReport, OSError, ValueError, ImportError, TypeError, *of_archives, of_s3
 
 
 def _newest_first(fs: Any, folder: str) -> list[str]:
