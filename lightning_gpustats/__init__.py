@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from lightning_gpustats._timing.sections import section
 
 __all__ = ["GPUStatsMonitor", "GpuUsageLogger", "section"]
+__version__ = "0.2.0"
 
 # Loaded on first use: the commands and Lightning's entry point must start without torch.
 _HOMES = {"GPUStatsMonitor": "_callback", "GpuUsageLogger": "_callback", "section": "_timing.sections"}

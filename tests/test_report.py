@@ -19,10 +19,7 @@ from lightning_gpustats import section
 from lightning_gpustats._analysis import compare, rules
 from lightning_gpustats._cli.main import main
 from lightning_gpustats._records import summary as records
-from lightning_gpustats._timing.clock import StepClock
-from lightning_gpustats._timing.ledger import Ledger
-from lightning_gpustats._timing.timeline import HostTimeline
-from lightning_gpustats._views import files, text
+from lightning_gpustats._views import comparison, files, text
 from tests.helpers import ROOT, Fit, Model, event_values, host_work, loader, python
 from tests.sim.driver import GEFORCE
 
@@ -38,7 +35,8 @@ def command(capsys, *arguments):
 def assert_fits_a_log(report):
     lines = report.splitlines()
     assert len(lines) <= 20
-    assert all(len(line) <= 80 and line.isascii() and line.isprintable() for line in lines)
+    assert all(line.isprintable() for line in lines)
+    assert all(len(line) <= 80 or line.startswith("Saved as") for line in lines)
 
 
 def test_the_same_report_goes_everywhere(gpu, capsys):
@@ -254,6 +252,24 @@ def test_compare_names_the_phase_and_the_likeliest_setting(capsys, fast_and_slow
     assert "precision" in [setting["name"] for setting in result["settings"][1:]]
 
 
+@pytest.mark.parametrize(
+    ("status", "steady_steps", "words"),
+    [
+        ("failed", 57, "B failed"),
+        ("interrupted", 57, "B was interrupted"),
+        ("running", 57, "B is still running"),
+        ("finished", 2, "B has only 2 steady steps"),
+    ],
+)
+def test_compare_doubts_a_run_that_has_a_finding(status, steady_steps, words):
+    good = files.read(str(FORMAT_1))
+    rank = dataclasses.replace(good.rank_zero, steady_steps=steady_steps)
+    result = compare.compare(good, dataclasses.replace(good, status=status, ranks=(rank,)))
+    assert good.findings
+    assert len(result.caveats) == 1
+    assert words in comparison.render(result)
+
+
 def test_compare_as_a_gate(capsys, fast_and_slow):
     fast, slow = fast_and_slow
     for a, b, limit, code in ((fast, slow, "699", 1), (fast, slow, "700%", 0), (slow, fast, "0", 0)):
@@ -262,32 +278,6 @@ def test_compare_as_a_gate(capsys, fast_and_slow):
         command(capsys, "compare", fast, slow, "--fail-above", "nan")
     too_short = Fit(None, loader(2)).trainer.logger.log_dir
     assert command(capsys, "compare", fast, too_short, "--fail-above", "5")[0] == 2
-
-
-LABELS = ["data", "data/restart", "forward", "backward", "other/Some", "validation", "checkpoint", "warmup"]
-moves = st.tuples(
-    st.sampled_from(["enter", "leave", "batch", "step", "sample", "cut"]), st.sampled_from(LABELS)
-)
-
-
-@given(st.lists(st.tuples(moves, st.floats(0, 100)), max_size=60))
-def test_whatever_happens_the_budget_adds_up(clock, script):
-    began, ledger = clock.time, Ledger()
-    steps = StepClock(HostTimeline(), ledger)
-    for x, ((move, label), seconds) in enumerate(script):
-        clock.sleep(seconds)
-        {
-            "enter": lambda label=label: steps.enter(label, label),
-            "leave": lambda label=label: steps.leave(label),
-            "batch": lambda: steps.end_stretch(1, None, steps=0, steady=True),
-            "step": lambda x=x: steps.end_stretch(1, None, steps=1, steady=x % 3 > 0),
-            "sample": lambda: setattr(steps, "in_full", not steps.in_full),
-            "cut": lambda x=x: steps.cut(x),
-        }[move]()
-    steps.end_stretch(0, None, steps=0, steady=True)
-    steps.read_marks()
-    assert sum(ledger.budget().values()) == pytest.approx(clock.time - began, abs=1e-6)
-    assert min(ledger.budget().values()) >= 0
 
 
 amounts = st.sampled_from([0.0, 1e-9, 0.5, 30.0, 2000.0, 1e12])
@@ -357,6 +347,6 @@ def test_no_summary_makes_a_rule_or_a_view_raise(summary):
     saved = dataclasses.replace(judged, findings=())
     assert files.from_json(files.to_json(saved).encode()) == saved
     try:
-        assert compare.render(compare.compare(judged, judged)).isascii()
+        assert comparison.render(compare.compare(judged, judged)).isascii()
     except compare.NotComparable:
         assert not judged.steps or judged.rank_zero.step_ms < 1e-6

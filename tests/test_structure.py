@@ -39,6 +39,8 @@ def test_imports_run_one_way():
         part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for top, *rest in imports_of(path):
             if top == "lightning_gpustats":
+                if rest[0] == "__version__":
+                    continue
                 assert LAYERS.index(rest[0]) <= LAYERS.index(part), f"{path} imports {rest[0]}"
             elif part in WITHOUT_TORCH:
                 assert top not in ("torch", "lightning", "pytorch_lightning"), f"{path} imports {top}"

@@ -1,12 +1,18 @@
 """Why one run's step is slower than another's."""
 
-import textwrap
 from dataclasses import dataclass
 
-from lightning_gpustats._base.units import WIDTH, millis, plain
+from lightning_gpustats._base.units import count
 from lightning_gpustats._records.summary import PHASES, Setting, Summary
 
 _COMPUTE = ("forward", "backward", "optimizer")
+# A mean step is sound after this many steady steps, or fewer that took long.
+_MIN_STEPS, _MIN_LONG_STEPS, _MIN_LONG_MS = 50, 10, 60_000
+_UNFINISHED = {
+    "failed": "failed",
+    "interrupted": "was interrupted",
+    "running": "is still running, or was killed",
+}
 _BETWEEN_STEPS = ("validation", "checkpoint")
 # The phases that each setting can move. Among those that explain as much, the earlier is the likelier.
 _EFFECTS = {
@@ -93,9 +99,7 @@ def compare(a: Summary, b: Summary) -> Comparison:
         if (values := (a.settings.get(name), b.settings.get(name)))[0] != values[1]
     ]
     caveats = [f"A is a {a.stage} run and B a {b.stage} run."] if a.stage != b.stage else []
-    caveats += [
-        f"{n}: {run.verdict}." for n, run in (("A", a), ("B", b)) if run.verdict.startswith("not enough")
-    ]
+    caveats += [*_caveats(a, "A"), *_caveats(b, "B")]
     return Comparison(
         a_step_ms=a_step,
         b_step_ms=b_step,
@@ -107,6 +111,22 @@ def compare(a: Summary, b: Summary) -> Comparison:
     )
 
 
+def _caveats(run: Summary, name: str) -> list[str]:
+    caveats = []
+    if run.status in _UNFINISHED:
+        error = f" ({run.rank_zero.error})" if run.rank_zero.error else ""
+        caveats.append(
+            f"{name} {_UNFINISHED[run.status]}{error}: its figures cover {count(run.steps, 'step')}."
+        )
+    steps = run.rank_zero.steady_steps if run.ranks else run.steps
+    took_long = steps >= _MIN_LONG_STEPS and steps * run.rank_zero.step_ms >= _MIN_LONG_MS
+    if steps < _MIN_STEPS and not took_long:
+        caveats.append(f"{name} has only {count(steps, 'steady step')}, too few to rely on.")
+    elif run.verdict.startswith("not enough"):
+        caveats.append(f"{name}: {run.verdict}.")
+    return caveats
+
+
 def _per_step(run: Summary, name: str) -> dict[str, float]:
     times = {line: 1000 * run.budget_s.get(line, 0.0) / max(run.steps, 1) for line in PHASES + _BETWEEN_STEPS}
     if run.ranks:  # Without them, the budget is all that the file tells.
@@ -114,35 +134,3 @@ def _per_step(run: Summary, name: str) -> dict[str, float]:
     if run.steps < 1 or sum(times[phase] for phase in PHASES) < 1e-6:
         raise NotComparable(f"cannot compare: run {name} has no steady steps")
     return times
-
-
-def render(result: Comparison) -> str:
-    ratio = result.b_step_ms / result.a_step_ms
-    factor = f", {max(ratio, 1 / ratio):.1f} times {'slower' if ratio > 1 else 'faster'}"
-    lines = [
-        f"Step: {millis(result.a_step_ms)} in A, {millis(result.b_step_ms)} in B "
-        f"({result.change_pct:+.0f}%{factor if abs(result.change_pct) >= 25 else ''})",
-        *result.caveats,
-        "",
-        f"{'per step':<14}{'A':>12}{'B':>12}{'change':>12}",
-        *_table(result.phases),
-    ]
-    if between := _table(result.between_steps):
-        lines += ["not in the step:", *between]
-    lines += [
-        "",
-        "Settings that differ, likeliest cause first:" if result.settings else "No setting differs.",
-    ]
-    for setting in result.settings:
-        hint = f" (may explain {', '.join(setting.may_explain)})" if setting.may_explain else ""
-        lines.append(f"  {setting.name}: {setting.a} -> {setting.b}{hint}")
-    return "\n".join(textwrap.fill(plain(line), WIDTH, subsequent_indent="    ") for line in lines)
-
-
-def _table(changes: tuple[TimeChange, ...]) -> list[str]:
-    return [
-        f"  {c.name:<12}{millis(c.a_ms):>12}{millis(c.b_ms):>12}"
-        f"{('+' if c.change_ms >= 0 else '') + millis(c.change_ms):>12}"
-        for c in changes
-        if c.a_ms or c.b_ms
-    ]

@@ -31,5 +31,16 @@ def count(amount: int, noun: str) -> str:
 
 
 def plain(text: object) -> str:
-    """Printable ASCII on one line, so that a name can neither steer a terminal nor fail to encode."""
-    return "".join(c if " " <= c <= "~" else c.encode("unicode_escape").decode() for c in str(text))
+    """One line that cannot steer a terminal. Escapes control, bidi and undecodable characters."""
+    return "".join(
+        c if c.isprintable() and c != "\ufffd" else c.encode("unicode_escape").decode() for c in str(text)
+    )
+
+
+def encodable(text: str, stream: object) -> str:
+    """The text, with escapes for the characters that the stream's encoding lacks."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    try:
+        return text.encode(encoding, "backslashreplace").decode(encoding)
+    except (LookupError, TypeError):  # A stand-in for a stream may name anything.
+        return text.encode("ascii", "backslashreplace").decode()

@@ -7,9 +7,10 @@ import math
 import sys
 from collections.abc import Sequence
 
+from lightning_gpustats import __version__
 from lightning_gpustats._analysis import compare
-from lightning_gpustats._base.units import plain
-from lightning_gpustats._views import files, text
+from lightning_gpustats._base.units import encodable, plain
+from lightning_gpustats._views import comparison, files, text
 
 FAILED, BAD_INPUT = 1, 2
 
@@ -22,13 +23,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _refuse(error)
 
 
+def _show(output: str) -> None:
+    print(encodable(output, sys.stdout))
+
+
 def _refuse(error: Exception) -> int:
-    print(f"lightning-gpustats: {plain(error)}", file=sys.stderr)
+    print(encodable(f"lightning-gpustats: {plain(error)}", sys.stderr), file=sys.stderr)
     return BAD_INPUT
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("lightning-gpustats", description="A GPU monitor for PyTorch Lightning.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="{demo,doctor,report,compare}")
     run_help = "a gpustats.json, or a log folder for its latest fit"
 
@@ -46,18 +52,18 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("path", metavar="PATH", help=run_help)
     report.set_defaults(command=_report)
 
-    comparison = commands.add_parser("compare", help="say why run B's step differs from run A's")
-    comparison.add_argument("a", metavar="A", help=run_help)
-    comparison.add_argument("b", metavar="B", help="the same, for the other run")
-    comparison.add_argument(
+    versus = commands.add_parser("compare", help="say why run B's step differs from run A's")
+    versus.add_argument("a", metavar="A", help=run_help)
+    versus.add_argument("b", metavar="B", help="the same, for the other run")
+    versus.add_argument(
         "--fail-above",
         type=_percent,
         metavar="PCT",
         help="exit with 1 if B's step is over PCT percent slower",
     )
-    comparison.set_defaults(command=_compare)
+    versus.set_defaults(command=_compare)
 
-    for command in (doctor, report, comparison):
+    for command in (doctor, report, versus):
         command.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
@@ -92,19 +98,19 @@ def _doctor(options: argparse.Namespace) -> int:
     from lightning_gpustats._cli import doctor
 
     checkup = doctor.examine(options.nvidia_smi_path)
-    print(json.dumps(dataclasses.asdict(checkup), indent=1) if options.json else doctor.render(checkup))
+    _show(json.dumps(dataclasses.asdict(checkup), indent=1) if options.json else doctor.render(checkup))
     return 0 if checkup.can_train_on_gpu else FAILED
 
 
 def _report(options: argparse.Namespace) -> int:
     summary = files.read(options.path)
-    print(files.to_json(summary).rstrip() if options.json else text.render(summary))
+    _show(files.to_json(summary).rstrip() if options.json else text.render(summary))
     return 0
 
 
 def _compare(options: argparse.Namespace) -> int:
     result = compare.compare(files.read(options.a), files.read(options.b))
-    print(json.dumps(dataclasses.asdict(result), indent=1) if options.json else compare.render(result))
+    _show(json.dumps(dataclasses.asdict(result), indent=1) if options.json else comparison.render(result))
     if options.fail_above is None or round(result.change_pct, 6) <= options.fail_above:
         return 0
     change = f"{result.change_pct:+.1f}%"

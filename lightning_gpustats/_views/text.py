@@ -1,4 +1,4 @@
-"""A summary as plain ASCII text, 80 columns wide."""
+"""A summary as plain text, 80 columns wide but for long paths, which are never broken."""
 
 import textwrap
 from statistics import mean
@@ -27,7 +27,7 @@ def render(run: Summary, *, saved_as: str | None = None, max_lines: int | None =
         *row("GPU" if len(run.gpus) == 1 else "GPUs", _gpus(run), 3),
         *row("Lineage", _lineage(run), 1),
         *row("Unmeasured", list(run.not_measured)),
-        *(_wrap("Saved as", plain(saved_as).replace(" ", _GLUE), None)[:2] if saved_as else []),
+        *([f"Saved as   {plain(saved_as)}"] if saved_as else []),
     ]
     body: list[str] = []
     for position, finding in enumerate(run.findings):
