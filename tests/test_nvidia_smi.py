@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_gpustats._gpu import locate, smi_output
-from lightning_gpustats._gpu.child import ChildRunner
-from lightning_gpustats._gpu.smi import SmiSource
+from lightning_gpustats._gpu.nvidia import locate, smi_output
+from lightning_gpustats._gpu.nvidia.child import ChildRunner
+from lightning_gpustats._gpu.nvidia.smi import SmiSource
 from lightning_gpustats._gpu.source import LOST
 from tests.conftest import use_library
 from tests.helpers import Fit, Model, wait_until

@@ -53,7 +53,7 @@ def examine(smi_path: str | None) -> Checkup:
 
 def _ask_driver(smi_path: str | None) -> tuple[Reading | Exception, float | None]:
     """The first answer, which shows what each card lacks, and the time of a second, as in training."""
-    metrics = [metric for metric in METRICS if metric.nvml]
+    metrics = [metric for metric in METRICS if metric.from_driver]
     sampler = GpuPoller(Connection(lambda source: source.cards(), metrics, smi_path=smi_path, survey=True))
     try:
         sampler.ask()

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from lightning_gpustats._analysis.causes import UNKNOWN_UUID
 from lightning_gpustats._base import clock
-from lightning_gpustats._gpu.nvml import NvmlSource
-from lightning_gpustats._gpu.smi import SmiSource
+from lightning_gpustats._gpu.nvidia.nvml import NvmlSource
+from lightning_gpustats._gpu.nvidia.smi import SmiSource
 from lightning_gpustats._gpu.source import LOST, Card, Driver, DriverError, Sample, Source
 from lightning_gpustats._records.keys import BY_KEY, MEMORY_KEYS, Metric
 

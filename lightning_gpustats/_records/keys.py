@@ -13,38 +13,11 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True)
-class Call:
-    """One of the NVML calls in `nvml_card.py`, and the member of its answer to take."""
-
-    name: str
-    member: str | None = None
-    scale: float = 1.0
-
-
-@dataclass(frozen=True)
-class Field:
-    """An id for nvmlDeviceGetFieldValues. Only ids that kept their meaning across drivers belong here."""
-
-    id: int
-    scale: float = 1.0
-
-
-@dataclass(frozen=True)
-class Gpm:
-    """An id for nvmlGpmMetricsGet."""
-
-    id: int
-
-
-@dataclass(frozen=True)
 class Metric:
     key: str
     group: str | None
     """The switch or group that charts it. None: it is read but never charted."""
     title: str
-    nvml: Call | Field | Gpm | None = None
-    smi: str | None = None
-    smi_scale: float = 1.0
     kind: Kind = Kind.AS_READ
     legacy: str | None = None
     spread: bool = False
@@ -67,54 +40,45 @@ class Metric:
 
 # fmt: off
 METRICS = (
-    Metric("util_pct", "gpu_utilization", "Utilization (%)", Call("utilization", "gpu"), "utilization.gpu",
-           legacy="utilization.gpu (%)", spread=True, for_rules=True),
-    Metric("mem_used_mib", "memory_utilization", "Memory used (MiB)", Call("memory", "used", 1 / MIB),
-           "memory.used", legacy="memory.used (MB)", spread=True, for_rules=True),
-    Metric("mem_free_mib", "memory_utilization", "Memory free (MiB)", Call("memory", "free", 1 / MIB),
-           "memory.free", legacy="memory.free (MB)", for_rules=True),
-    Metric("mem_busy_pct", "memory_utilization", "Memory busy (% of time)", Call("utilization", "memory"),
-           "utilization.memory", legacy="utilization.memory (%)"),
-    Metric("fan_pct", "fan_speed", "Fan (%)", Call("fan"), "fan.speed", legacy="fan.speed (%)"),
-    Metric("temp_c", "temperature", "Temperature (C)", Call("temperature"), "temperature.gpu",
-           legacy="temperature.gpu (°C)", spread=True, for_rules=True, occasional=True, zero_is_absent=True),
-    Metric("mem_temp_c", "temperature", "Memory temperature (C)", Field(82), "temperature.memory",
-           legacy="temperature.memory (°C)", zero_is_absent=True),
-    Metric("power_w", "power", "Power (W)", Call("power", scale=1e-3), "power.draw",
-           spread=True, for_rules=True, zero_is_absent=True),
-    # The counters are in ns and us. Scaled to hundredths of a second, their rate is a percentage.
-    Metric("power_throttled_pct", "throttling", "Throttled by power (% of time)", Field(74, 1e-7),
-           "clocks_event_reasons_counters.sw_power_cap", 1e-4, Kind.RATE, for_rules=True),
-    Metric("thermal_throttled_pct", "throttling", "Throttled by heat (% of time)", Field(75, 1e-7),
-           "clocks_event_reasons_counters.sw_thermal_slowdown", 1e-4, Kind.RATE, spread=True, for_rules=True),
+    Metric("util_pct", "gpu_utilization", "Utilization (%)", legacy="utilization.gpu (%)",
+           spread=True, for_rules=True),
+    Metric("mem_used_mib", "memory_utilization", "Memory used (MiB)", legacy="memory.used (MB)",
+           spread=True, for_rules=True),
+    Metric("mem_free_mib", "memory_utilization", "Memory free (MiB)", legacy="memory.free (MB)",
+           for_rules=True),
+    Metric("mem_busy_pct", "memory_utilization", "Memory busy (% of time)", legacy="utilization.memory (%)"),
+    Metric("fan_pct", "fan_speed", "Fan (%)", legacy="fan.speed (%)"),
+    Metric("temp_c", "temperature", "Temperature (C)", legacy="temperature.gpu (°C)",
+           spread=True, for_rules=True, occasional=True, zero_is_absent=True),
+    Metric("mem_temp_c", "temperature", "Memory temperature (C)", legacy="temperature.memory (°C)",
+           zero_is_absent=True),
+    Metric("power_w", "power", "Power (W)", spread=True, for_rules=True, zero_is_absent=True),
+    # Sources count these two in hundredths of a second, so that their rate is a percentage.
+    Metric("power_throttled_pct", "throttling", "Throttled by power (% of time)", Kind.RATE, for_rules=True),
+    Metric("thermal_throttled_pct", "throttling", "Throttled by heat (% of time)", Kind.RATE,
+           spread=True, for_rules=True),
     Metric("torch_allocated_mib", "allocator", "torch allocated (MiB)"),
     Metric("torch_reserved_mib", "allocator", "torch reserved (MiB)"),
     Metric("torch_peak_mib", "allocator", "torch peak (MiB)"),
-    Metric("sm_clock_mhz", "clocks", "SM clock (MHz)", Call("sm_clock"), "clocks.sm",
+    Metric("sm_clock_mhz", "clocks", "SM clock (MHz)",
            spread=True, for_rules=True, occasional=True, zero_is_absent=True),
-    Metric("mem_clock_mhz", "clocks", "Memory clock (MHz)", Call("mem_clock"), "clocks.mem",
-           zero_is_absent=True),
-    Metric("ecc_corrected", "ecc", "ECC errors, corrected", Field(3),
-           "ecc.errors.corrected.volatile.total", kind=Kind.TOTAL),
-    Metric("ecc_uncorrected", "ecc", "ECC errors, uncorrected", Field(4),
-           "ecc.errors.uncorrected.volatile.total", kind=Kind.TOTAL, for_rules=True, occasional=True),
-    Metric("sm_active_pct", "activity", "SMs active (%)", Gpm(2), spread=True),
-    Metric("tensor_active_pct", "activity", "Tensor cores active (%)", Gpm(5), spread=True),
-    Metric("dram_active_pct", "activity", "Memory bandwidth used (%)", Gpm(10)),
-    Metric("pcie_tx_mibps", "interconnect", "PCIe sent (MiB/s)", Gpm(20)),
-    Metric("pcie_rx_mibps", "interconnect", "PCIe received (MiB/s)", Gpm(21)),
-    Metric("nvlink_tx_mibps", "interconnect", "NVLink sent (MiB/s)", Gpm(61)),
-    Metric("nvlink_rx_mibps", "interconnect", "NVLink received (MiB/s)", Gpm(60)),
+    Metric("mem_clock_mhz", "clocks", "Memory clock (MHz)", zero_is_absent=True),
+    Metric("ecc_corrected", "ecc", "ECC errors, corrected", Kind.TOTAL),
+    Metric("ecc_uncorrected", "ecc", "ECC errors, uncorrected", Kind.TOTAL, for_rules=True, occasional=True),
+    Metric("sm_active_pct", "activity", "SMs active (%)", spread=True),
+    Metric("tensor_active_pct", "activity", "Tensor cores active (%)", spread=True),
+    Metric("dram_active_pct", "activity", "Memory bandwidth used (%)"),
+    Metric("pcie_tx_mibps", "interconnect", "PCIe sent (MiB/s)"),
+    Metric("pcie_rx_mibps", "interconnect", "PCIe received (MiB/s)"),
+    Metric("nvlink_tx_mibps", "interconnect", "NVLink sent (MiB/s)"),
+    Metric("nvlink_rx_mibps", "interconnect", "NVLink received (MiB/s)"),
 
-    Metric("mem_total_mib", None, "memory size", Call("memory", "total", 1 / MIB), "memory.total"),
-    Metric("energy_j", None, "energy", Field(83, 1e-3), kind=Kind.RATE, zero_is_absent=True),
-    Metric("clock_reasons", None, "throttle reasons", Call("clock_reasons"), "clocks_throttle_reasons.active",
-           for_rules=True, occasional=True),
-    Metric("max_sm_clock_mhz", None, "highest SM clock", Call("max_sm_clock"), "clocks.max.sm",
-           for_rules=True, occasional=True, zero_is_absent=True),
-    Metric("power_limit_w", None, "power limit", Field(190, 1e-3), "enforced.power.limit",
-           for_rules=True, occasional=True, zero_is_absent=True),
-    Metric("default_power_limit_w", None, "default power limit", Field(189, 1e-3), "power.default_limit",
+    Metric("mem_total_mib", None, "memory size"),
+    Metric("energy_j", None, "energy", Kind.RATE, zero_is_absent=True),
+    Metric("clock_reasons", None, "throttle reasons", for_rules=True, occasional=True),
+    Metric("max_sm_clock_mhz", None, "highest clock", for_rules=True, occasional=True, zero_is_absent=True),
+    Metric("power_limit_w", None, "power limit", for_rules=True, occasional=True, zero_is_absent=True),
+    Metric("default_power_limit_w", None, "default power limit",
            for_rules=True, occasional=True, zero_is_absent=True),
 )
 # fmt: on
@@ -133,5 +97,5 @@ def to_read(groups: frozenset[str], *, for_rules: bool) -> tuple[Metric, ...]:
     """What one pass asks the driver for."""
     keys = {m.key for m in METRICS if m.group in groups or (for_rules and m.for_rules)}
     keys |= {_COMPANIONS[key] for key in keys & _COMPANIONS.keys()}
-    wanted = (metric for metric in METRICS if metric.key in keys and metric.nvml)
+    wanted = (metric for metric in METRICS if metric.key in keys and metric.from_driver)
     return tuple(replace(m, occasional=False) if m.group in groups else m for m in wanted)

@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lightning_gpustats._gpu import smi_output
-from lightning_gpustats._gpu.child import CannotRun, ChildRunner
-from lightning_gpustats._gpu.locate import smi_candidates
+from lightning_gpustats._gpu.nvidia import smi_output
+from lightning_gpustats._gpu.nvidia.child import CannotRun, ChildRunner
+from lightning_gpustats._gpu.nvidia.locate import smi_candidates
 from lightning_gpustats._gpu.source import Card, Driver, DriverError, Sample
 from lightning_gpustats._records.keys import MEMORY_KEYS, Metric
 
@@ -14,11 +14,27 @@ from lightning_gpustats._records.keys import MEMORY_KEYS, Metric
 OPEN_TIMEOUT_S = 30.0
 READ_TIMEOUT_S = 10.0
 
+# fmt: off
+_FIELDS = {
+    "util_pct": "utilization.gpu", "mem_busy_pct": "utilization.memory", "fan_pct": "fan.speed",
+    "mem_used_mib": "memory.used", "mem_free_mib": "memory.free", "mem_total_mib": "memory.total",
+    "temp_c": "temperature.gpu", "mem_temp_c": "temperature.memory", "power_w": "power.draw",
+    "power_limit_w": "enforced.power.limit", "default_power_limit_w": "power.default_limit",
+    "sm_clock_mhz": "clocks.sm", "mem_clock_mhz": "clocks.mem", "max_sm_clock_mhz": "clocks.max.sm",
+    "clock_reasons": "clocks_throttle_reasons.active",
+    "power_throttled_pct": "clocks_event_reasons_counters.sw_power_cap",
+    "thermal_throttled_pct": "clocks_event_reasons_counters.sw_thermal_slowdown",
+    "ecc_corrected": "ecc.errors.corrected.volatile.total",
+    "ecc_uncorrected": "ecc.errors.uncorrected.volatile.total",
+}
+# fmt: on
+_SCALES = {"power_throttled_pct": 1e-4, "thermal_throttled_pct": 1e-4}  # From microseconds.
+
 
 class SmiSource:
-    def __init__(self, metrics: Sequence[Metric], *, hint: str | None) -> None:
+    def __init__(self, metrics: Sequence[Metric], *, hint: str | None, processes: bool = False) -> None:
         self.unreachable: tuple[str, ...] = ()
-        self._metrics = metrics
+        self._keys = [metric.key for metric in metrics]
         self._hint = hint
         self._runner = ChildRunner()
         self._program = ""
@@ -69,34 +85,33 @@ class SmiSource:
         ]
 
     def read(self, cards: Sequence[Card], *, brief: bool = False) -> dict[str, Sample]:
-        wanted = {c: [m for m in self._metrics if (c.uuid, m.key) not in self._lacking] for c in cards}
-        fields = dict.fromkeys(m.smi for metrics in wanted.values() for m in metrics if m.smi)
+        wanted = {c: [key for key in self._keys if (c.uuid, key) not in self._lacking] for c in cards}
+        fields = dict.fromkeys(_FIELDS[key] for keys in wanted.values() for key in keys if key in _FIELDS)
         boards = ",".join(dict.fromkeys(card.board for card in cards))
         rows, text = self._query(list(fields), [f"--id={boards}"], READ_TIMEOUT_S)
-        samples = {}
-        for card, metrics in wanted.items():
-            if card.board in rows:
-                samples[card.uuid] = self._sample(card, metrics, rows[card.board])
-            else:
-                remarks = [line for line in text.splitlines() if not line.startswith("GPU-")]
-                cause = smi_output.cause("\n".join(remarks) or "nvidia-smi does not list it")
-                samples[card.uuid] = Sample(faults={metric.key: cause for metric in metrics})
-        return samples
+        remarks = "\n".join(line for line in text.splitlines() if not line.startswith("GPU-"))
+        why_absent = smi_output.cause(remarks or "nvidia-smi does not list it")
+        return {
+            card.uuid: self._sample(card, keys, rows[card.board])
+            if card.board in rows
+            else Sample(faults=dict.fromkeys(keys, why_absent))
+            for card, keys in wanted.items()
+        }
 
-    def _sample(self, card: Card, metrics: Sequence[Metric], row: dict[str, str]) -> Sample:
+    def _sample(self, card: Card, keys: Sequence[str], row: dict[str, str]) -> Sample:
         sample = Sample()
-        for metric in metrics:
+        for key in keys:
             # nvidia-smi tells the memory of the whole board, which is not a slice's.
-            of_board_only = card.uuid != card.board and metric.key in MEMORY_KEYS
-            cell = "N/A" if of_board_only else row.get(metric.smi or "", "N/A")
+            of_board_only = card.uuid != card.board and key in MEMORY_KEYS
+            cell = "N/A" if of_board_only else row.get(_FIELDS.get(key, ""), "N/A")
             if (value := smi_output.number(cell)) is not None:
-                sample.values[metric.key] = value * metric.smi_scale
-                self._has_worked.add((card.uuid, metric.key))
-            elif smi_output.is_unsupported(cell) and (card.uuid, metric.key) not in self._has_worked:
-                sample.lacking.add(metric.key)
-                self._lacking.add((card.uuid, metric.key))
+                sample.values[key] = value * _SCALES.get(key, 1.0)
+                self._has_worked.add((card.uuid, key))
+            elif smi_output.is_unsupported(cell) and (card.uuid, key) not in self._has_worked:
+                sample.lacking.add(key)
+                self._lacking.add((card.uuid, key))
             else:
-                sample.faults[metric.key] = smi_output.cause(cell)
+                sample.faults[key] = smi_output.cause(cell)
         return sample
 
     def _query(

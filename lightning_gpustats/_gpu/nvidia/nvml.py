@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import pynvml
 
-from lightning_gpustats._gpu.locate import nvml_candidates
-from lightning_gpustats._gpu.nvml_card import CardReader, cause_of
+from lightning_gpustats._gpu.nvidia.locate import nvml_candidates
+from lightning_gpustats._gpu.nvidia.nvml_card import CardReader, cause_of
 from lightning_gpustats._gpu.source import Card, Driver, DriverError, Sample
 from lightning_gpustats._records.keys import Metric
 

@@ -1,0 +1,1 @@
+"""NVIDIA's two sources: NVML through the pynvml binding, and the nvidia-smi program."""
