@@ -22,7 +22,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from lightning_gpustats._base import clock as _time
-from lightning_gpustats._gpu import locate
+from lightning_gpustats._gpu.nvidia import locate
 from lightning_gpustats._gpu.poller import GpuPoller
 from tests import helpers
 from tests.sim import driver as sim

@@ -15,9 +15,9 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._gpu import smi as smi_source
 from lightning_gpustats._gpu.history import CardHistory
-from lightning_gpustats._gpu.nvml import NvmlSource
+from lightning_gpustats._gpu.nvidia import smi as smi_source
+from lightning_gpustats._gpu.nvidia.nvml import NvmlSource
 from lightning_gpustats._run.host import Host
 from lightning_gpustats._timing.clock import StepClock
 from lightning_gpustats._views import files
