@@ -84,9 +84,8 @@ def _diagnose(checkup: Checkup, reading: Reading | Exception) -> tuple[list[caus
         rocm = causes.Cause("this is a ROCm torch", "Timings work; GPU readings need NVIDIA.")
         return [rocm], torch.device_count > 0
     found = []
-    uuids, unreachable = (
-        (reading.machine_uuids, reading.unreachable) if isinstance(reading, Reading) else ((), ())
-    )
+    uuids = reading.machine_uuids if isinstance(reading, Reading) else ()
+    unreachable = reading.unreachable if isinstance(reading, Reading) else ()
     if isinstance(reading, TimeoutError):
         fix = "Look for Xid errors in dmesg. If there are none, turn on persistence mode (nvidia-smi -pm 1)."
         found.append(causes.Cause("the driver is hung, or very slow", fix))
@@ -95,15 +94,13 @@ def _diagnose(checkup: Checkup, reading: Reading | Exception) -> tuple[list[caus
         found.append(causes.Cause("no NVIDIA driver answers", fix))
     if torch.version and not torch.devices:
         mask = checkup.cuda_visible_devices
-        found += causes.why_no_cuda(
-            torch.version, torch.cuda, driver.cuda_version if driver else None, mask, uuids
-        )
+        newest_cuda = driver.cuda_version if driver else None
+        found += causes.why_no_cuda(torch.version, torch.cuda, newest_cuda, mask, uuids)
     if torch.error and not torch.version:
         found.append(causes.Cause(f"torch does not load: {torch.error}", "Install torch again."))
     elif torch.error or not (found or unreachable or torch.devices):
-        found.append(
-            causes.Cause(f"torch cannot use CUDA: {torch.error or 'it sees no GPU'}", "Check the driver.")
-        )
+        why = torch.error or "it sees no GPU"
+        found.append(causes.Cause(f"torch cannot use CUDA: {why}", "Check the driver."))
     lost = [card for card in checkup.cards if LOST in card.faults]
     faults = (*(f"GPU {card.index} is lost" for card in lost), *unreachable)
     found += [causes.Cause(fault, "Look for Xid errors in dmesg, and reboot.") for fault in faults]
@@ -150,13 +147,5 @@ def render(checkup: Checkup) -> str:
     for problem in checkup.problems:
         rows += [("Problem", problem.problem), ("  Fix", problem.fix)]
     rows.append(("Verdict", f"training {'can' if checkup.can_train_on_gpu else 'cannot'} use a GPU here"))
-    return "\n".join(
-        textwrap.fill(
-            plain(text),
-            WIDTH,
-            initial_indent=f"{title:<9}",
-            subsequent_indent=" " * 9,
-            break_on_hyphens=False,
-        )
-        for title, text in rows
-    )
+    wrapper = textwrap.TextWrapper(WIDTH, subsequent_indent=" " * 9, break_on_hyphens=False)
+    return "\n".join(wrapper.fill(f"{title:<9}{plain(text)}") for title, text in rows)

@@ -1,16 +1,22 @@
 """Picks a source, finds the cards in it, and tries again where that fails. Blocks."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from lightning_gpustats._analysis.causes import UNKNOWN_UUID
 from lightning_gpustats._base import clock
-from lightning_gpustats._gpu.nvidia.nvml import NvmlSource
+from lightning_gpustats._gpu.devices import UnknownGpu
+from lightning_gpustats._gpu.nvidia import load_nvml
 from lightning_gpustats._gpu.nvidia.smi import SmiSource
 from lightning_gpustats._gpu.source import LOST, Card, Driver, DriverError, Sample, Source
-from lightning_gpustats._records.keys import BY_KEY, MEMORY_KEYS, Metric
+from lightning_gpustats._gpu.vetting import Vetting
+from lightning_gpustats._records.keys import Metric
 
+# Best first. In lower case, a name is the `backend` that asks for that source alone.
+SOURCES: dict[str, Callable[..., Source]] = {"NVML": load_nvml, "nvidia-smi": SmiSource}
 MAX_RETRY_GAP_S = 30.0
+SILENCE_S = 10.0  # A source that has given only errors for this long yields to a later one that works.
 
 
 @dataclass(frozen=True)
@@ -42,48 +48,72 @@ class Connection:
         self._survey = survey
         self._has_metrics = bool(metrics)
         self._sources: dict[str, Source] = {}
-        if backend != "nvidia-smi":
-            self._sources["NVML"] = NvmlSource(metrics, processes=processes, hint=smi_path)
-        if backend != "nvml":
-            self._sources["nvidia-smi"] = SmiSource(metrics, hint=smi_path)
-        self._connected: tuple[Source, Reading] | None = None
+        self._failures: dict[str, str] = {}
+        for name, make in SOURCES.items():
+            try:
+                if backend in ("auto", name.lower()):
+                    self._sources[name] = make(metrics, processes=processes, hint=smi_path)
+            except DriverError as error:
+                self._failures[name] = str(error)
+        self._connected: tuple[str, Reading] | None = None
+        self._vettings: dict[str, Vetting] = {}
         self._failure: DriverError | None = None
-        self._retry_at = 0.0
-        self._retry_gap_s = 1.0
+        self._retry_at, self._retry_gap_s = 0.0, 1.0
+        self._replace_at: float | None = None
 
     def read(self, *, brief: bool = False) -> Reading:
-        source, found = self._connected or self._connect()
-        samples = source.read(found.cards, brief=brief) if self._has_metrics and found.cards else {}
-        for card in found.cards if samples else ():
-            _keep_only_real(card, samples[card.uuid])
-        return Reading(
-            found.driver, found.nvml_failure, found.cards, found.unreachable, found.machine_uuids, samples
-        )
+        name, found = self._connected or self._connect()
+        if not (self._has_metrics and found.cards):
+            return found
+        reading = replace(found, samples=self._sources[name].read(found.cards, brief=brief))
+        if not (cause := _why_silent(reading.samples)):
+            self._replace_at = None
+        elif self._replace_at is None:  # So a failed pass always parts two sources' counters.
+            self._replace_at = clock.now() + SILENCE_S
+        elif clock.now() >= self._replace_at:
+            self._failures[name] = f"it stopped answering: {cause}"
+            reading = self._replace(name, found) or reading
+        for uuid, sample in reading.samples.items():
+            self._vettings[uuid].clean(sample)
+        return reading
 
-    def _connect(self) -> tuple[Source, Reading]:
+    def _connect(self) -> tuple[str, Reading]:
         if self._failure and clock.now() < self._retry_at:
             raise self._failure.with_traceback(None)
         self.close()
-        try:
-            source, driver, nvml_failure = self._open_first()
-            cards = tuple(self._choose(source))
-            machine = _all_uuids(source) if self._survey else ()
-            self._connected = source, Reading(driver, nvml_failure, cards, source.unreachable, machine)
-        except DriverError as error:
-            self._failure = error
-            self._retry_at = clock.now() + self._retry_gap_s
-            self._retry_gap_s = min(2 * self._retry_gap_s, MAX_RETRY_GAP_S)
-            raise
-        return self._connected
-
-    def _open_first(self) -> tuple[Source, Driver, str | None]:
-        failures: dict[str, str] = {}
         for name, source in self._sources.items():
             try:
-                return source, source.open(), failures.get("NVML")
+                driver, cards = source.open(), tuple(self._choose(source))
+                machine = _all_uuids(source) if self._survey else ()
+            except UnknownGpu as error:  # The user's mistake, in any source.
+                self._failure = error
+                break
             except DriverError as error:
-                failures[name] = str(error)
-        raise DriverError("; ".join(f"{name}: {cause}" for name, cause in failures.items()))
+                self._failures[name] = str(error)
+                continue
+            self._failures.pop(name, None)
+            self._vettings = {card.uuid: Vetting(card) for card in cards}
+            found = Reading(driver, self._failures.get("NVML"), cards, source.unreachable, machine)
+            self._connected = name, found
+            return self._connected
+        else:
+            self._failure = DriverError("; ".join(f"{name}: {why}" for name, why in self._failures.items()))
+        self._retry_at = clock.now() + self._retry_gap_s
+        self._retry_gap_s = min(2 * self._retry_gap_s, MAX_RETRY_GAP_S)
+        raise self._failure
+
+    def _replace(self, silent: str, found: Reading) -> Reading | None:
+        """The same cards through a later source, which is kept if it gives values."""
+        names = list(self._sources)
+        for name in names[names.index(silent) + 1 :]:
+            with suppress(DriverError, TimeoutError):
+                driver, samples = self._sources[name].open(), self._sources[name].read(found.cards)
+                if any(sample.values for sample in samples.values()):
+                    found = replace(found, driver=driver, nvml_failure=self._failures.get("NVML"))
+                    self._connected, self._replace_at = (name, found), None
+                    return replace(found, samples=samples)
+        self._replace_at = clock.now() + MAX_RETRY_GAP_S
+        return None
 
     def abort(self) -> None:
         for source in self._sources.values():
@@ -98,19 +128,7 @@ def _all_uuids(source: Source) -> tuple[str, ...]:
     return (*(card.uuid for card in source.cards()), *(UNKNOWN_UUID for _ in source.unreachable))
 
 
-def _keep_only_real(card: Card, sample: Sample) -> None:
-    """Drop the values that drivers give with success though they are no readings."""
-    if LOST in sample.faults.values():  # What a lost card still answers is stale.
-        sample.faults.update(dict.fromkeys([*sample.values, *sample.faults], LOST))
-        sample.values.clear()
-    if sample.values.get("mem_total_mib") == 0:
-        # A driver that answers this way answers 0 for whatever else it cannot read.
-        for key in [key for key, value in sample.values.items() if key in MEMORY_KEYS or not value]:
-            del sample.values[key]
-            sample.faults[key] = "the driver reports a total memory of 0"
-    hollow = [key for key, value in sample.values.items() if not value and BY_KEY[key].zero_is_absent]
-    if card.partitioned and card.uuid == card.board:  # Other tenants' slices are in the board's memory.
-        hollow += [key for key in MEMORY_KEYS if key in sample.values]
-    for key in hollow:
-        del sample.values[key]
-        sample.lacking.add(key)
+def _why_silent(samples: dict[str, Sample]) -> str | None:
+    """The cause, where no card gave a value. A lost card is no fault of the source's."""
+    causes = (why for sample in samples.values() for why in sample.faults.values() if why != LOST)
+    return None if any(sample.values for sample in samples.values()) else next(causes, None)

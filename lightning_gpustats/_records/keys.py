@@ -85,8 +85,12 @@ METRICS = (
 
 BY_KEY = {metric.key: metric for metric in METRICS}
 MEMORY_KEYS = ("mem_used_mib", "mem_free_mib", "mem_total_mib")
-# The size tells a real memory reading from a hollow one, and energy gives power over the whole interval.
-_COMPANIONS = {"mem_used_mib": "mem_total_mib", "power_w": "energy_j"}
+# The size and the throttle reasons expose false zeros, and energy gives power over the whole interval.
+_COMPANIONS = {
+    "mem_used_mib": "mem_total_mib",
+    "thermal_throttled_pct": "clock_reasons",
+    "power_w": "energy_j",
+}
 
 
 def charted(groups: frozenset[str]) -> tuple[Metric, ...]:

@@ -16,7 +16,8 @@ NAME_NOT_UTF8 = 3
 # fmt: off
 GLOBALS = [
     "cards", "driver", "cuda", "virtual_now", "init_error", "hang", "shutdowns_in_flight", "gpm_buffers",
-    "smi_runs", "smi_latency", "smi_error", "smi_floods", "smi_windows",
+    "smi_runs", "smi_latency", "smi_error", "smi_floods", "smi_windows", "bare_uuids",
+    "memory_v2_error", "library_error",
 ]
 CALLS = [
     "utilization", "memory", "fan", "power", "temperature", "sm_clock", "mem_clock", "max_clock", "reasons",

@@ -62,7 +62,7 @@ static int card_of(nvmlDevice_t handle) { return ((intptr_t)handle - 0x1000) / 1
 static int slice_of(nvmlDevice_t handle) { return (intptr_t)handle % 16; }
 
 static void uuid_of(nvmlDevice_t handle, char *uuid) {
-    sprintf(uuid, "%s-%04x%04x-5a5a-4bcd-8ef0-123456789abc", slice_of(handle) ? "MIG" : "GPU",
+    sprintf(uuid, "%s%04x%04x-5a5a-4bcd-8ef0-123456789abc", slice_of(handle) ? "MIG-" : GLOBAL(bare_uuids) ? "" : "GPU-",
             0xa0a0 + 0x101 * card_of(handle), slice_of(handle));
 }
 
@@ -79,6 +79,9 @@ static nvmlReturn_t sensor(nvmlDevice_t handle, int call, double value) {
     SLOT(card, COUNTS + call) += 1;
     hang(1);
     pause_for(SLOT(card, LATENCIES + call));
+#ifndef IN_NVIDIA_SMI  /* A fresh process may work where one that is running has lost the driver. */
+    CHECK((nvmlReturn_t)GLOBAL(library_error));
+#endif
     if (SLOT(card, ERRORS + call)) return (nvmlReturn_t)SLOT(card, ERRORS + call);
     /* A lost card was seen to go on answering these with old values. */
     int is_stale = SLOT(card, V_error) == NVML_ERROR_GPU_IS_LOST && (call == C_fields || call == C_mem_temp);
@@ -128,6 +131,8 @@ nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *handle)
 nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *wanted, nvmlDevice_t *handle) {
     char uuid[96];
     if (!references) return NVML_ERROR_UNINITIALIZED;
+    for (int card = 0; card < GLOBAL(cards); card++)  /* As nvml.h says: if any GPU has fallen off the bus. */
+        if (SLOT(card, V_handle_error) == NVML_ERROR_GPU_IS_LOST) return NVML_ERROR_GPU_IS_LOST;
     for (int card = 0; card < GLOBAL(cards); card++)
         for (int slice = 0; slice <= SLOT(card, V_slices); slice++) {
             uuid_of(*handle = handle_of(card, slice), uuid);
@@ -245,6 +250,7 @@ nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t h, int count, nvmlFieldValue_
 #ifndef OLD_DRIVER
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t h, nvmlMemory_v2_t *memory) {
+    CHECK((nvmlReturn_t)GLOBAL(memory_v2_error));
     return memory->version == nvmlMemory_v2 ? memory_of(h, memory) : NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
 }
 

@@ -1,5 +1,6 @@
 /* A stand-in nvidia-smi over the simulated driver. Like the real one, it prints errors to stdout,
  * gives rows in index order, and passes over an id that matches nothing. */
+#define IN_NVIDIA_SMI
 #include "nvml.c"
 
 static const char *error_text(nvmlReturn_t code) {
@@ -67,7 +68,7 @@ static int query(const char *fields, const char *ids) {
     for (int card = 0; card < GLOBAL(cards); card++) {
         char copy[2048], row[4096] = "", text[128];
         uuid_of(handle_of(card, 0), text);
-        if (ids && !strstr(ids, text)) continue;
+        if (ids && (GLOBAL(bare_uuids) || !strstr(ids, text))) continue;
         if (SLOT(card, V_handle_error)) {
             printf("Unable to determine the device handle for GPU0000:3%d:00.0: %s\n", card,
                    error_text((nvmlReturn_t)SLOT(card, V_handle_error)));
@@ -89,6 +90,7 @@ static int query(const char *fields, const char *ids) {
 
 int main(int count, char **arguments) {
     const char *fields = "", *ids = NULL;
+    int loop_ms = 0;
     GLOBAL(smi_runs) += 1;
 #ifdef _WIN32
     GLOBAL(smi_windows) += GetConsoleWindow() != NULL;
@@ -105,6 +107,11 @@ int main(int count, char **arguments) {
         if (!strcmp(arguments[i], "-L")) return list();
         if (!strncmp(arguments[i], "--query-gpu=", 12)) fields = arguments[i] + 12;
         if (!strncmp(arguments[i], "--id=", 5)) ids = arguments[i] + 5;
+        if (!strncmp(arguments[i], "--loop-ms=", 10)) loop_ms = atoi(arguments[i] + 10);
+    }
+    for (; loop_ms; pause_for(loop_ms / 1e3)) {
+        query(fields, ids);
+        fflush(stdout);
     }
     return query(fields, ids);
 }

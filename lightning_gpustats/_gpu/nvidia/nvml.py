@@ -2,14 +2,14 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import pynvml
 
 from lightning_gpustats._gpu.nvidia.locate import nvml_candidates
-from lightning_gpustats._gpu.nvidia.nvml_card import CardReader, cause_of
+from lightning_gpustats._gpu.nvidia.nvml_card import CardReader, cause_of, handle_of, slice_handles, uuid_of
 from lightning_gpustats._gpu.source import Card, Driver, DriverError, Sample
 from lightning_gpustats._records.keys import Metric
 
@@ -26,60 +26,50 @@ class NvmlSource:
         self._holds_reference = False
 
     def open(self) -> Driver:
-        try:
-            self._initialise()
-        except pynvml.NVMLError as error:
-            raise DriverError(cause_of(error.value)) from None
+        with _as_driver_error():
+            try:
+                pynvml.nvmlInit()
+            except pynvml.NVMLError_LibraryNotFound:
+                # pynvml knows two folders on Windows. It skips its own search once nvmlLib is set.
+                for path in filter(os.path.isfile, nvml_candidates(self._hint)):
+                    with suppress(OSError):
+                        pynvml.nvmlLib = ctypes.CDLL(str(path))
+                        break
+                pynvml.nvmlInit()
+        self._holds_reference = True
         cuda = _optional(pynvml.nvmlSystemGetCudaDriverVersion)
         return Driver(
             backend="nvml",
-            location=str(getattr(pynvml.nvmlLib, "_name", "")),
+            location=str(getattr(pynvml.nvmlLib, "_name", "its usual place")),
             version=_optional(pynvml.nvmlSystemGetDriverVersion),
             cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
         )
 
-    def _initialise(self) -> None:
-        try:
-            pynvml.nvmlInit()
-        except pynvml.NVMLError_LibraryNotFound:
-            # pynvml knows two folders on Windows. It skips its own search once nvmlLib is set.
-            for path in filter(os.path.isfile, nvml_candidates(self._hint)):
-                with suppress(OSError):
-                    pynvml.nvmlLib = ctypes.CDLL(str(path))
-                    break
-            pynvml.nvmlInit()
-        self._holds_reference = True
-
     def cards(self) -> list[Card]:
-        try:
+        with _as_driver_error():
             count = pynvml.nvmlDeviceGetCount()
-        except pynvml.NVMLError as error:
-            raise DriverError(cause_of(error.value)) from None
-        cards, errors = _each_card(pynvml.nvmlDeviceGetHandleByIndex, count)
-        # A job's cgroup denies it the other jobs' cards, and that is no fault.
-        self.unreachable = tuple(
-            f"GPU {index} does not answer ({cause_of(code)})"
-            for index, code in errors.items()
-            if code != pynvml.NVML_ERROR_NO_PERMISSION
-        )
+        cards, self.unreachable = [], ()
+        for index in range(count):
+            try:
+                cards.append(_identify(pynvml.nvmlDeviceGetHandleByIndex(index)))
+            except pynvml.NVMLError as error:
+                # A job's cgroup denies it the other jobs' cards, and that is no fault.
+                if error.value != pynvml.NVML_ERROR_NO_PERMISSION:
+                    self.unreachable += (f"GPU {index} does not answer ({cause_of(error.value)})",)
         return cards
 
     def find(self, uuid: str) -> Card | None:
-        try:
-            return _identify(pynvml.nvmlDeviceGetHandleByUUID(uuid))
-        except (pynvml.NVMLError_NotFound, pynvml.NVMLError_InvalidArgument):
-            return None
-        except pynvml.NVMLError as error:
-            raise DriverError(cause_of(error.value)) from None
+        with _as_driver_error(), suppress(pynvml.NVMLError_NotFound, pynvml.NVMLError_InvalidArgument):
+            return _identify(handle_of(uuid))
+        return None
 
     def slices(self, board: Card) -> list[Card]:
-        handle = _optional(lambda: pynvml.nvmlDeviceGetHandleByUUID(board.uuid))
-        count = handle and _optional(lambda: pynvml.nvmlDeviceGetMaxMigDeviceCount(handle))
-        return _each_card(lambda i: pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, i), count or 0)[0]
+        return _optional(lambda: list(map(_identify, slice_handles(handle_of(board.uuid))))) or []
 
     def read(self, cards: Sequence[Card], *, brief: bool = False) -> dict[str, Sample]:
         if not self._holds_reference:
-            self.open()
+            with suppress(DriverError):  # Each card's faults then tell of it.
+                self.open()
         samples = {}
         for card in cards:
             if card.uuid not in self._readers:
@@ -110,19 +100,16 @@ def _optional(call: Callable[[], T]) -> T | None:
         return None
 
 
-def _each_card(handle_at: Callable[[int], Any], count: int) -> tuple[list[Card], dict[int, int]]:
-    """Also NVML's error for each index that gave none: a lost card, or an empty MIG slot."""
-    cards, errors = [], {}
-    for index in range(count):
-        try:
-            cards.append(_identify(handle_at(index)))
-        except pynvml.NVMLError as error:
-            errors[index] = error.value
-    return cards, errors
+@contextmanager
+def _as_driver_error() -> Iterator[None]:
+    try:
+        yield
+    except pynvml.NVMLError as error:
+        raise DriverError(cause_of(error.value)) from None
 
 
 def _identify(handle: Any) -> Card:
-    uuid = pynvml.nvmlDeviceGetUUID(handle)
+    uuid = uuid_of(handle)
     is_slice = uuid.startswith("MIG-")
     board = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if is_slice else handle
     try:
@@ -135,6 +122,6 @@ def _identify(handle: Any) -> Card:
         uuid=uuid,
         name=name,
         index=pynvml.nvmlDeviceGetIndex(board),
-        board=pynvml.nvmlDeviceGetUUID(board) if is_slice else uuid,
+        board=uuid_of(board),
         partitioned=is_slice or bool(_optional(lambda: pynvml.nvmlDeviceGetMigMode(board)[0])),
     )

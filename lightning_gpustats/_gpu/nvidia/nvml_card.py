@@ -1,7 +1,7 @@
 """One pass over one card through NVML, with each distinct call made once."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -60,6 +60,32 @@ def cause_of(code: int) -> str:
     return str(pynvml.NVMLError(code))
 
 
+def uuid_of(handle: Any) -> str:
+    uuid: str = pynvml.nvmlDeviceGetUUID(handle)
+    return uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"  # Jetson's come bare.
+
+
+def handle_of(uuid: str) -> Any:
+    """Lookup by UUID fails for every GPU once any is lost, so then each board and slice is asked."""
+    try:
+        return pynvml.nvmlDeviceGetHandleByUUID(uuid)
+    except pynvml.NVMLError:
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with suppress(pynvml.NVMLError):
+                board = pynvml.nvmlDeviceGetHandleByIndex(index)
+                for handle in (board, *slice_handles(board)):
+                    if uuid_of(handle)[4:] == uuid[4:]:
+                        return handle
+        raise
+
+
+def slice_handles(board: Any) -> Iterator[Any]:
+    with suppress(pynvml.NVMLError):
+        for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(board)):
+            with suppress(pynvml.NVMLError):  # An empty slot.
+                yield pynvml.nvmlDeviceGetMigDeviceHandleByIndex(board, slot)
+
+
 class CardReader:
     """Learns from the first answers what the card lacks, and stops asking for that."""
 
@@ -79,9 +105,8 @@ class CardReader:
         sample = Sample()
         try:
             if self._own is None:
-                self._board = pynvml.nvmlDeviceGetHandleByUUID(self._card.board)
-                whole = self._card.uuid == self._card.board
-                self._own = self._board if whole else pynvml.nvmlDeviceGetHandleByUUID(self._card.uuid)
+                self._board = handle_of(self._card.board)
+                self._own = self._board if self._card.uuid == self._card.board else handle_of(self._card.uuid)
         except pynvml.NVMLError as error:
             return Sample(faults=dict.fromkeys(sorted(self._wanted), cause_of(error.value)))
         wanted = self._wanted & self._brief if brief else self._wanted

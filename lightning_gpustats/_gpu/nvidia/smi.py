@@ -88,7 +88,9 @@ class SmiSource:
         wanted = {c: [key for key in self._keys if (c.uuid, key) not in self._lacking] for c in cards}
         fields = dict.fromkeys(_FIELDS[key] for keys in wanted.values() for key in keys if key in _FIELDS)
         boards = ",".join(dict.fromkeys(card.board for card in cards))
-        rows, text = self._query(list(fields), [f"--id={boards}"], READ_TIMEOUT_S)
+        # A machine's only GPU needs no id, and Jetson's would not be known by ours.
+        is_alone = len(self._boards) == 1 and not self.unreachable
+        rows, text = self._query(list(fields), [] if is_alone else [f"--id={boards}"], READ_TIMEOUT_S)
         remarks = "\n".join(line for line in text.splitlines() if not line.startswith("GPU-"))
         why_absent = smi_output.cause(remarks or "nvidia-smi does not list it")
         return {

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from lightning_gpustats._gpu.source import LOST
 
 _UUID = r"(?:GPU|MIG)-[0-9A-Za-z/-]+"
+_BARE_UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"  # As Jetson gives it.
 _NUMBER = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)(?: ?(?:%|MiB|W|MHz|us))?|0x([0-9A-Fa-f]{1,16})", re.ASCII)
 _NOT_THERE = ("n/a", "not supported", "function not found", "requested functionality has been deprecated")
 
@@ -25,6 +26,8 @@ def rows(text: str, fields: Sequence[str]) -> dict[str, dict[str, str]]:
             row = {field: cell.strip() for field, cell in zip(fields, cells, strict=True)}
             if re.fullmatch(_UUID, row["uuid"]):
                 found[row["uuid"]] = row
+            elif re.fullmatch(_BARE_UUID, row["uuid"]):
+                found[f"GPU-{row['uuid']}"] = row
     return found
 
 
