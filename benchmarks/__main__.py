@@ -1,8 +1,10 @@
 import argparse
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import footprint, overhead, rig, scale
+from benchmarks import footprint, overhead, rig, scale, traceml_peer
 
 PARTS = ("peers", "driver", "scale", "start-up", "memory")
 
@@ -14,19 +16,28 @@ def main() -> None:
     parser.add_argument("--no-traceml", action="store_true", help="do not install and run TraceML")
     options = parser.parse_args()
     rig.be_quiet()
+    sys.stdout.reconfigure(line_buffering=True)  # A run that is cut short keeps what it has measured.
+    wants_traceml = "peers" in options.only and not options.no_traceml
     with tempfile.TemporaryDirectory() as folder:
         driver = rig.use_gpu(Path(folder))
         print(rig.describe(driver))
         if "peers" in options.only:
-            overhead.against_peers(options.turns, with_traceml=not options.no_traceml)
+            overhead.against_peers(options.turns, with_traceml=wants_traceml and traceml_peer.is_installed())
         if "driver" in options.only and driver:  # A real driver cannot be slowed.
             overhead.against_a_slow_driver(driver, options.turns)
         if "scale" in options.only:
             scale.run()
-    if "start-up" in options.only:
-        footprint.start_up()
-    if "memory" in options.only:
-        footprint.memory()
+        if "start-up" in options.only:
+            footprint.start_up()
+        if "memory" in options.only:
+            footprint.memory()
+        if wants_traceml and not traceml_peer.is_installed():  # Last, since pip needs a network.
+            print("\nInstalling TraceML, to measure the peers again beside it.")
+            try:
+                traceml_peer.install()
+            except subprocess.CalledProcessError:
+                sys.exit("TraceML could not be installed. All the other figures are above.")
+            overhead.against_peers(options.turns, with_traceml=True)
 
 
 if __name__ == "__main__":

@@ -17,8 +17,12 @@ VERSION = "0.5.0"
 HOME = rig.ROOT / ".cache" / f"traceml-{VERSION}"
 
 
+def is_installed() -> bool:
+    return (HOME / "bin" / "traceml").exists()
+
+
 def install() -> None:
-    if (HOME / "bin" / "traceml").exists():
+    if is_installed():
         return
     venv.create(HOME, with_pip=True, clear=True)
     (packages,) = HOME.glob("lib/*/site-packages")
