@@ -1,10 +1,12 @@
 """Started by test_real_gpu.py. Trains under a real load, and prints our figures beside a reference's."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import lightning.pytorch as pl
 import torch
@@ -12,7 +14,8 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from tests.helpers import Fit
 
-WIDTH, ROWS = 4096, 4096
+SIMULATED = os.environ.get("GPUSTATS_TEST_GPU") == "simulated"
+WIDTH = ROWS = 8 if SIMULATED else 4096
 SMI_FIELDS = {
     "util_pct": "utilization.gpu",
     "mem_used_mib": "memory.used",
@@ -37,9 +40,11 @@ class Heavy(pl.LightningModule):
 
 
 def batches(count, load_s=0.0, pinned=False):
-    batch = torch.randn(ROWS, WIDTH, pin_memory=pinned)
+    batch = torch.randn(ROWS, WIDTH, pin_memory=pinned and not SIMULATED)
     for _ in range(count):
         time.sleep(load_s)
+        if SIMULATED and not pinned:
+            torch.cuda.synchronize()  # As a real copy from pageable memory does.
         yield batch
 
 
@@ -68,7 +73,7 @@ class Profiling(pl.Callback):
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         if batch_idx == 4:  # Starting takes long, so that is done in the interval before.
             self.profiler = profile(
-                activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA],
+                activities=[ProfilerActivity.CPU, *([] if SIMULATED else [ProfilerActivity.CUDA])],
                 schedule=torch.profiler.schedule(wait=0, warmup=1, active=1, repeat=1),
             )
             self.profiler.start()
@@ -80,25 +85,36 @@ class Profiling(pl.Callback):
             self.profiler.stop()
 
 
+def device_us(events):
+    """GPU time by phase, from a Chrome trace. A kernel counts once, for the span in which it was launched.
+
+    The profiler's own `device_time_total` can credit one kernel to two events.
+    """
+    on_gpu = [e for e in events if e.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")]
+    launches = (e for e in events if e.get("cat") in ("cuda_runtime", "cuda_driver"))
+    launched_at = {e["args"].get("correlation"): e["ts"] for e in launches}
+    on_host = [e for e in events if e.get("cat") in ("cpu_op", "user_annotation")]
+
+    def launched_in(name):
+        spans = [(e["ts"], e["ts"] + e["dur"]) for e in on_host if e["name"].startswith(name)]
+        times = ((launched_at.get(e["args"]["correlation"], -1), e["dur"]) for e in on_gpu)
+        return sum(us for at, us in times if any(start <= at <= end for start, end in spans))
+
+    span_us = max(e["ts"] + e["dur"] for e in on_gpu) - min(e["ts"] for e in on_gpu)
+    return {
+        "data": span_us - sum(e["dur"] for e in on_gpu),
+        "transfer": sum(e["dur"] for e in on_gpu if "HtoD" in e["name"]),
+        "forward": launched_in("the model"),
+        "backward": launched_in("autograd::engine::evaluate"),
+    }
+
+
 def phases(load_ms, copy):
     profiling = Profiling()
     data = batches(40, float(load_ms) / 1000, copy == "pinned")
     series = Fit(Heavy(), data, profiling, accelerator="cuda", log_every_n_steps=10).series
-    events = profiling.profiler.events()
-    on_gpu = [
-        e for e in events if e.device_type == torch.autograd.DeviceType.CUDA and not e.is_user_annotation
-    ]
-    on_host = [e for e in events if e.device_type == torch.autograd.DeviceType.CPU]
-    busy_us = sum(e.time_range.elapsed_us() for e in on_gpu)
-    span_us = max(e.time_range.end for e in on_gpu) - min(e.time_range.start for e in on_gpu)
-    reference_us = {
-        "data": span_us - busy_us,
-        "transfer": sum(e.time_range.elapsed_us() for e in on_gpu if "HtoD" in e.name),
-        "forward": sum(e.device_time_total for e in on_host if e.name == "the model"),
-        "backward": sum(
-            e.device_time_total for e in on_host if e.name.startswith("autograd::engine::evaluate")
-        ),
-    }
+    profiling.profiler.export_chrome_trace("trace.json")
+    reference_us = device_us(json.loads(Path("trace.json").read_text())["traceEvents"])
     return {
         phase: [statistics.mean(series[f"time/{phase}_ms"][x] for x in (19, 29, 39)), us / 1000 / 30]
         for phase, us in reference_us.items()

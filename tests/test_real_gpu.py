@@ -1,4 +1,4 @@
-"""On real hardware: `python -m pytest -m gpu`. The card must be otherwise idle, so do not pass -n."""
+"""On real hardware: `.ci/gpu FOLDER`, or `python -m pytest -m gpu`. The card must be otherwise idle."""
 
 import json
 import os
@@ -6,10 +6,12 @@ import os
 import pytest
 import torch
 
-from tests.helpers import ROOT, about, python
+from tests.helpers import about, python
 from tests.real_environment import REAL_ENVIRONMENT
 
-HAS_GPU = bool(torch.version.cuda) and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
+# .ci/gpu sets it to "real" or "simulated", so that nothing is skipped there.
+CHOSEN = REAL_ENVIRONMENT.get("GPUSTATS_TEST_GPU")
+HAS_GPU = CHOSEN or (torch.version.cuda and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))))
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU and a CUDA build of torch"),
@@ -18,12 +20,16 @@ pytestmark = [
 TOLERANCES = {"util_pct": 10, "mem_used_mib": 64, "mem_free_mib": 64, "temp_c": 4}
 
 
+def on_gpu(module, *arguments):
+    """What a module prints in a process that sees the GPU."""
+    stand_in = ["tests.sim.rehearse"] if CHOSEN == "simulated" else []
+    return python("-m", *stand_in, module, *arguments, env=REAL_ENVIRONMENT).stdout
+
+
 def measured(*arguments):
-    return json.loads(
-        python(ROOT / "tests" / "real_gpu_script.py", *arguments, env=REAL_ENVIRONMENT).stdout.splitlines()[
-            -1
-        ]
-    )
+    output = on_gpu("tests.real_gpu_script", *arguments)
+    print(output)  # For the results file, which shows the figures of passed tests too.
+    return json.loads(output.splitlines()[-1])
 
 
 @pytest.mark.parametrize("backend", ["nvml", "nvidia-smi"])
@@ -43,6 +49,6 @@ def test_phases_agree_with_torch_profiler(load_ms, copy):
 
 
 def test_doctor_finds_the_gpu():
-    facts = json.loads(python("-m", "lightning_gpustats", "doctor", "--json", env=REAL_ENVIRONMENT).stdout)
+    facts = json.loads(on_gpu("lightning_gpustats", "doctor", "--json"))
     assert facts["can_train_on_gpu"]
     assert facts["driver"]["backend"] == "nvml"
