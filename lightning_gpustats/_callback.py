@@ -1,26 +1,29 @@
-"""The callback: it checks the options, and forwards Lightning's hooks to the live run."""
+"""The callback: it checks the options, and forwards Lightning's hooks to the live session."""
 
 import atexit
+import json
 import os
+import sys
 import warnings
 from collections.abc import Callable, Sequence
+from traceback import walk_stack
 from typing import Any
-
-import lightning.pytorch
-import pytorch_lightning
 
 from lightning_gpustats import _options
 from lightning_gpustats._base.notices import Notices
-from lightning_gpustats._lightning.trainer import Misconfiguration, returns_to_parent
+from lightning_gpustats._lightning import trainer as lightning
+from lightning_gpustats._lightning.namespaces import Callback, Misconfiguration
+from lightning_gpustats._lightning.session import Session
 from lightning_gpustats._records.summary import Summary
-from lightning_gpustats._run import progress
+from lightning_gpustats._run import lineage
 from lightning_gpustats._run.mailbox import Mailbox
-from lightning_gpustats._run.run import Run
+from lightning_gpustats._run.start import Refusal
+from lightning_gpustats._views import files
 
 _STATE_KEY = "GPUStatsMonitor"
 
 
-class GPUStatsMonitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+class GPUStatsMonitor(Callback):
     """Charts GPU readings and step times beside the loss, and says at the end why a run was slow.
 
     Args:
@@ -41,6 +44,11 @@ class GPUStatsMonitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  
         report: Print the verdict at the end of a run, and write gpustats.json.
         legacy_names: Use the keys of the GPUStatsMonitor that Lightning removed in 1.7.
         strict: Raise MisconfigurationException at the start where there is no GPU, driver or logger.
+        stacks: Sample Python stacks, in DataLoader workers too, to name the lines that cost time.
+        hang_after_s: Seconds without progress that mean a hang. None learns it from the run, and 0 is off.
+        flops: One batch's FLOPs, or "count" to count them. None takes the module's flops_per_batch.
+        peak_tflops: The card's dense peak, for MFU. None looks the card up.
+        price_per_gpu_hour: In any currency. It adds the cost to the report.
     """
 
     state_key = _STATE_KEY
@@ -65,28 +73,15 @@ class GPUStatsMonitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  
         report: bool = True,
         legacy_names: bool = False,
         strict: bool = False,
+        stacks: bool = True,
+        hang_after_s: float | None = None,
+        flops: float | str | None = None,
+        peak_tflops: float | None = None,
+        price_per_gpu_hour: float | None = None,
     ) -> None:
-        switches = {
-            "memory_utilization": memory_utilization,
-            "gpu_utilization": gpu_utilization,
-            "intra_step_time": intra_step_time,
-            "inter_step_time": inter_step_time,
-            "fan_speed": fan_speed,
-            "temperature": temperature,
-            "step_breakdown": step_breakdown,
-        }
-        self._options = _options.Options(
-            groups=_options.groups(stats, switches),
-            devices=_options.devices(devices),
-            backend=_options.choice("backend", backend, _options.BACKENDS),
-            nvidia_smi_path=_options.path(nvidia_smi_path),
-            log_every_n_steps=_options.interval(log_every_n_steps),
-            per_device=None if per_device is None else _options.flag("per_device", per_device),
-            report=_options.flag("report", report),
-            legacy_names=_options.flag("legacy_names", legacy_names),
-            strict=_options.flag("strict", strict),
-        )
-        self._run: Run | None = None
+        given = locals()
+        self._options = _options.parse(**{name: given[name] for name in _options.DEFAULTS})
+        self._session: Session | None = None
         self._last: Summary | None = None
         self._last_fit_state: dict[str, object] | None = None
         self._mailbox = Mailbox()
@@ -94,37 +89,51 @@ class GPUStatsMonitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  
     @property
     def summary(self) -> Summary | None:
         """The report of the current run, or else of the last. None before the first."""
-        if run := self._run:
-            return run.summary()
+        if session := self._session:
+            return session.run.summary()
         self._collect_from_workers()
         return self._last
 
     def _collect_from_workers(self) -> None:
-        if returned := self._mailbox.receive():
-            self._remember(returned)
+        with Notices().guard("fetching the workers' report"):
+            self._remember(self._mailbox.receive())
+
+    def _remember(self, summary: Summary | None) -> None:
+        self._last = summary or self._last
+        if summary and summary.stage == "fit":
+            self._last_fit_state = lineage.to_state(summary.lineage, summary.run_id)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_run": None}
+        return {**vars(self), "_session": None, "_last": self._last and files.to_json(self._last)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _session=None)
+        if last := state["_last"]:  # 0.1.0 pickled the records themselves.
+            self._last = files.from_json(
+                (last if isinstance(last, str) else json.dumps(last, default=vars)).encode()
+            )
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        refusal = None
+        with Notices(trainer.global_rank).guard("starting the monitor"):
+            try:
+                self._start(trainer, getattr(stage, "value", stage))
+            except Refusal as error:
+                refusal = str(error)
+        if refusal:
+            raise Misconfiguration(refusal)
+
+    def _start(self, trainer: Any, stage: str) -> None:
+        if self._session and self._session.encloses(frame for frame, _ in walk_stack(sys._getframe())):
+            self._session.enter_inner(trainer)
+            return
         self._abandon()
         self._collect_from_workers()
         every = self._options.log_every_n_steps
         every = trainer.log_every_n_steps if every is None else every
-        if not every or trainer.fast_dev_run or trainer.barebones or not self._is_the_one_to_run(trainer):
-            return
-        run = Run(trainer, getattr(stage, "value", stage), self._options, every, self._close)
-        refusal = None
-        with run.notices.guard("starting the monitor"):
-            try:
-                run.open()
-            except Misconfiguration as error:
-                refusal = error
-            else:
-                self._run = run
-                atexit.register(self._abandon)
-        if refusal:
-            raise refusal
+        if every and not trainer.fast_dev_run and not trainer.barebones and self._is_the_one_to_run(trainer):
+            self._session = Session(trainer, stage, self._options, int(min(every, sys.maxsize)), self._close)
+            atexit.register(self._abandon)
 
     def _is_the_one_to_run(self, trainer: Any) -> bool:
         """Of several monitors, the last that the user added. YAML and the command line may each give one."""
@@ -138,82 +147,74 @@ class GPUStatsMonitor(lightning.pytorch.Callback, pytorch_lightning.Callback):  
             Notices(trainer.global_rank).warn_once("several", text, every_rank=False)
         return chosen is self
 
-    def _forward(self, method: Callable[..., object], *arguments: object) -> None:
-        if run := self._run:
-            with run.notices.guard("the monitor"):
-                method(run, *arguments)
+    def _forward(self, trainer: Any, method: Callable[..., object], *arguments: object) -> None:
+        if session := self._session:
+            with session.guard:
+                if session.is_about(trainer):
+                    method(session, *arguments)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._forward(Run.begin_loop)
+        self._forward(trainer, Session.begin_loop)
 
     on_test_start = on_predict_start = on_train_start
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._run and self._run.stage == "validate":
-            self._forward(Run.begin_loop)
+        if trainer.state.fn == "validate":
+            self._forward(trainer, Session.begin_loop)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if run := self._run:
-            try:  # `_forward`, written out: this runs on every batch.
-                run.end_batch(batch)
-            except Exception as error:  # noqa: BLE001
-                run.notices.failed("the monitor", error)
+        self._forward(trainer, Session.end_batch, batch, None)
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._run and self._run.stage == "fit":
-            self._forward(Run.deliver)  # The last point before a long validation need not wait for its end.
-        else:
-            self._forward(Run.end_batch, batch, dataloader_idx)
+        self._forward(trainer, Session.end_batch, batch, dataloader_idx)
 
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._forward(Run.end_epoch)
-
-    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = on_train_epoch_end
+        self._forward(trainer, lambda session: session.run.end_epoch())
 
     # These two stand in for state_dict, with which a second monitor would make Trainer() raise.
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        states = checkpoint.setdefault("callbacks", {})
-        if self._run and self._run.stage == "fit":
-            self._forward(lambda run: states.update({_STATE_KEY: run.state()}))
-        elif self.summary and self._last_fit_state:
-            states[_STATE_KEY] = dict(self._last_fit_state)
+        with Notices(trainer.global_rank).guard("adding our totals to the checkpoint"):
+            session, states = self._session, checkpoint.setdefault("callbacks", {})
+            if session and session.trainer is trainer and session.loop.stage == "fit":
+                states[_STATE_KEY] = session.run.state()
+                return
+            self._collect_from_workers()
+            if self._last_fit_state:
+                states[_STATE_KEY] = dict(self._last_fit_state)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self._forward(lambda run: run.resume(checkpoint["callbacks"].get(_STATE_KEY)))
+        if trainer.state.fn == "fit":  # Testing a checkpoint does not continue its training.
+            self._forward(trainer, lambda s: s.run.lineage.resume(checkpoint["callbacks"].get(_STATE_KEY)))
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._forward(Run.fail, exception)
+        self._forward(trainer, Session.fail, exception)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._close(None)
+        if self._session and self._session.trainer is trainer:
+            self._session.end(None)
 
     def _abandon(self) -> None:
         """For a run whose last hook never came, as when another callback raised in on_exception."""
-        if self._run:
-            self._close(self._run.error or SystemExit())
+        if self._session:
+            self._close(self._session.error or SystemExit())
 
     def _close(self, error: BaseException | None) -> None:
-        run, self._run = self._run, None
-        # A forked child has a copy of the run, and not its threads.
-        if run is None or run.pid != os.getpid():
+        session, self._session = self._session, None
+        if session is None:
             return
         atexit.unregister(self._abandon)
-        with run.notices.guard("ending the monitor"):
-            if summary := run.close(error):
-                self._remember(summary)
-                if run.trainer.is_global_zero and returns_to_parent(run.trainer):
-                    self._mailbox.send_to_parent(summary)
-
-    def _remember(self, summary: Summary) -> None:
-        self._last = summary
-        if summary.stage == "fit":
-            self._last_fit_state = progress.to_state(summary.lineage, summary.run_id)
+        with session.run.notices.guard("ending the monitor"):
+            # The Tuner takes the callbacks out of the Trainer while it searches.
+            summary = session.close(error, is_searching=self not in session.trainer.callbacks)
+            self._remember(summary)
+            if summary and session.trainer.is_global_zero and lightning.returns_to_parent(session.trainer):
+                self._mailbox.send_to_parent(summary)
 
 
 class GpuUsageLogger(GPUStatsMonitor):

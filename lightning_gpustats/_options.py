@@ -1,10 +1,12 @@
 """Checks the monitor's options, and accepts them as people type them."""
 
 import difflib
+import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 
 from lightning_gpustats._records.keys import METRICS
 
@@ -12,6 +14,26 @@ GPU_SWITCHES = ("memory_utilization", "gpu_utilization", "fan_speed", "temperatu
 GROUPS = (*dict.fromkeys(m.group for m in METRICS if m.group and m.group not in GPU_SWITCHES), "host")
 BACKENDS = ("auto", "nvml", "nvidia-smi")
 MAX_SERIES = 8
+SWITCHES = {
+    "memory_utilization": True,
+    "gpu_utilization": True,
+    "intra_step_time": False,
+    "inter_step_time": False,
+    "fan_speed": False,
+    "temperature": False,
+    "step_breakdown": True,
+}
+DEFAULTS = {
+    **SWITCHES,
+    **dict.fromkeys(("devices", "nvidia_smi_path", "log_every_n_steps", "per_device", "hang_after_s")),
+    **dict.fromkeys(("flops", "peak_tflops", "price_per_gpu_hour")),
+    "stats": ("power", "throttling", "allocator", "host"),
+    "backend": "auto",
+    "report": True,
+    "legacy_names": False,
+    "strict": False,
+    "stacks": True,
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +48,11 @@ class Options:
     report: bool
     legacy_names: bool
     strict: bool
+    stacks: bool = True
+    hang_after_s: float | None = None
+    flops: float | str | None = None
+    peak_tflops: float | None = None
+    price_per_gpu_hour: float | None = None
 
     @property
     def times_batches(self) -> bool:
@@ -37,6 +64,41 @@ class Options:
 
     def charts_each_of(self, job_gpus: int) -> bool:
         return job_gpus <= MAX_SERIES if self.per_device is None else self.per_device
+
+
+def parse(**given: object) -> Options:
+    """Raises ValueError for a wrong value, and TypeError for a wrong name."""
+    for name in given.keys() - DEFAULTS.keys():
+        nearest = difflib.get_close_matches(name, DEFAULTS, n=1)
+        raise TypeError(f"there is no option {name!r}." + "".join(f" Did you mean {n!r}?" for n in nearest))
+    typed = {**DEFAULTS, **given}
+    counts_flops = str(typed["flops"]).strip().lower() == "count"
+    return Options(
+        groups=groups(typed["stats"], {name: typed[name] for name in SWITCHES}),
+        devices=devices(typed["devices"]),
+        backend=choice("backend", typed["backend"], BACKENDS),
+        nvidia_smi_path=path(typed["nvidia_smi_path"]),
+        log_every_n_steps=interval(typed["log_every_n_steps"]),
+        per_device=None if typed["per_device"] is None else flag("per_device", typed["per_device"]),
+        hang_after_s=amount("hang_after_s", typed["hang_after_s"], may_be_zero=True),
+        flops="count" if counts_flops else amount("flops", typed["flops"], besides=", 'count'"),
+        peak_tflops=amount("peak_tflops", typed["peak_tflops"]),
+        price_per_gpu_hour=amount("price_per_gpu_hour", typed["price_per_gpu_hour"], may_be_zero=True),
+        **{name: flag(name, typed[name]) for name in ("report", "legacy_names", "strict", "stacks")},
+    )
+
+
+def amount(option: str, typed: object, *, may_be_zero: bool = False, besides: str = "") -> float | None:
+    if typed is None:
+        return None
+    # YAML reads 1e12 as text.
+    is_text = isinstance(typed, str) and re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)(e[+-]?\d+)?\s*", typed, re.I)
+    if is_text or (isinstance(typed, Real) and not isinstance(typed, bool)):
+        value = float(str(typed))
+        if math.isfinite(value) and (value > 0 or (may_be_zero and value == 0)):
+            return value
+    least = "of 0 or more" if may_be_zero else "above 0"
+    raise ValueError(f"{option}: {typed!r} is not a number {least}{besides}, or None.")
 
 
 def choice(option: str, typed: object, choices: Sequence[str]) -> str:

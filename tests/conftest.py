@@ -1,8 +1,8 @@
+import contextlib
 import ctypes
 import logging
 import os
 import threading
-import time
 
 from tests.real_environment import REAL_ENVIRONMENT  # noqa: F401  (It is taken before the lines below.)
 
@@ -19,20 +19,25 @@ os.environ.update(
 import pynvml
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 from lightning_gpustats._base import clock as _time
+from lightning_gpustats._base.notices import FAILED
 from lightning_gpustats._gpu.nvidia import locate
 from lightning_gpustats._gpu.poller import GpuPoller
+from lightning_gpustats._probes.gpu import GpuProbe
+from lightning_gpustats._run import saver
 from tests import helpers
 from tests.sim import driver as sim
 from tests.sim.cuda import FakeCuda, forget_device_count
 
 torch.cuda.is_available()  # CUDA reads its mask once.
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # The `gpu` tests run without it.
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +53,7 @@ def bare_machine(monkeypatch, tmp_path):
     use_library(monkeypatch, tmp_path / "absent.so")
     monkeypatch.chdir(tmp_path)
     forget_device_count()
+    saver.short_runs.clear()
     yield
     os.environ.clear()
     os.environ.update(environment)
@@ -120,14 +126,16 @@ def clock(request, monkeypatch):
     state = request.getfixturevalue("driver") if "driver" in request.fixturenames else None
     ask = GpuPoller.ask
 
-    def ask_and_await(sampler, **options):
-        if state and sampler.asked_at is None:
+    def ask_and_await(poller, *arguments):
+        if state and poller.running is None:
             state.set(virtual_now=virtual.time)
-        asked = ask(sampler, **options)
-        while not (state and state.get("hang")) and sampler._answers.empty():
-            time.sleep(0.0005)
-        return asked
+        query = ask(poller, *arguments)
+        while not poller.wait(query, 0.001) and not (state and state.get("hang") and poller.running):
+            pass
+        return query
 
+    # Asking ahead is a matter of real time.
+    monkeypatch.setattr(GpuProbe, "prepare", lambda probe, step, in_s: None)
     monkeypatch.setattr(_time, "now", virtual.now)
     monkeypatch.setattr(GpuPoller, "ask", ask_and_await)
     monkeypatch.setattr(helpers.Rig, "clock", virtual)
@@ -158,4 +166,4 @@ def said(request):
     yield lines
     logging.getLogger("lightning_gpustats").removeHandler(handler)
     if not request.node.get_closest_marker("contained_error"):
-        assert not [line for line in lines if "failed, and training goes on" in line]
+        assert not [line for line in lines if FAILED in line]

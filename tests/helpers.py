@@ -16,6 +16,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_gpustats import GPUStatsMonitor
+from lightning_gpustats._gpu.poller import GpuPoller
 from tests.sim.cuda import RealClock
 
 ROOT = Path(__file__).parent.parent
@@ -246,6 +247,17 @@ def wait_until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.002)
+
+
+class PollerSpy:
+    """Lets a test wait until the driver's thread has dealt with the query that is out."""
+
+    def __init__(self, monkeypatch):
+        self.pollers, start = [], GpuPoller.__init__
+        monkeypatch.setattr(GpuPoller, "__init__", lambda new, *a: self.pollers.append(new) or start(new, *a))
+
+    def await_answer(self):
+        wait_until(lambda: self.pollers[-1].running is None)
 
 
 def python(*arguments, env=None, check=True):

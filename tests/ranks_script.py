@@ -4,12 +4,13 @@ import json
 import os
 import signal
 import sys
+import time
 
 import torch.distributed as dist
 from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.loggers import CSVLogger
 
-from tests.helpers import Fit, Model, loader, wait_until
+from tests.helpers import Fit, Model, loader
 from tests.sim.cuda import FakeCuda
 
 ON_NODES = "NODE_RANK" in os.environ and sys.argv[1:] == ["nodes"]
@@ -17,14 +18,13 @@ FakeCuda([2 + int(os.environ["NODE_RANK"])] if ON_NODES else [0, 1]).install()
 
 
 class Watcher(Callback):
-    """Lets each point reach the logger before the next step, so that a busy machine skips none."""
+    """Gives the steps a length, so that a busy machine skips no query."""
 
     def __init__(self):
         self.store_keys = []
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        run = trainer.callbacks[0]._run
-        wait_until(lambda: run.deliver() or not run._windows_open)
+        time.sleep(0.05)
         if batch_idx > 5:
             self.store_keys.append(dist.distributed_c10d._get_default_store().num_keys())
         trainer.strategy.barrier()

@@ -56,8 +56,12 @@ def test_the_keys_and_their_groups():
 
 
 def test_the_findings():
-    source = "".join(path.read_text() for path in (ROOT / "lightning_gpustats/_analysis/rules").glob("*.py"))
-    assert set(rows("docs/findings.md")) == set(re.findall(r'Finding\(\s*"(\w+)"', source))
+    source = "".join(
+        path.read_text() for path in (ROOT / "lightning_gpustats/_analysis/wording").glob("[!_]*.py")
+    )
+    assert set(rows("docs/findings.md")) == set(
+        re.findall(r"def (\w+)\(\s*run: Summary,\s*found: Diagnosis", source)
+    )
 
 
 def test_links_lead_somewhere():

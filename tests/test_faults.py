@@ -18,10 +18,11 @@ from lightning_gpustats import GPUStatsMonitor
 from lightning_gpustats._gpu.history import CardHistory
 from lightning_gpustats._gpu.nvidia import smi as smi_source
 from lightning_gpustats._gpu.nvidia.nvml import NvmlSource
-from lightning_gpustats._run.host import Host
-from lightning_gpustats._timing.clock import StepClock
+from lightning_gpustats._probes import host
+from lightning_gpustats._run.run import Run
+from lightning_gpustats._timing.timer import PhaseTimer
 from lightning_gpustats._views import files
-from tests.helpers import Fit, Model, loader, python, read_csv, trainer_with, wait_until
+from tests.helpers import Fit, Model, PollerSpy, loader, python, read_csv, trainer_with
 from tests.sim import driver as sim
 
 ALL_POINTS = list(range(4, 30, 5))
@@ -142,17 +143,17 @@ def smi_children():
     ("until", "points"), [(20, [4, 9, 14, 24, 29, 34, 39, 44, 49]), (42, [4, 9, 44, 49])]
 )
 def test_a_slow_query_is_skipped_over_and_a_late_one_is_not_charted(
-    gpu, driver, backend, said, until, points
+    gpu, driver, backend, said, monkeypatch, until, points
 ):
+    spy = PollerSpy(monkeypatch)
+
     def answer():
         assert len(smi_children()) <= 1
         driver.set(hang=0)
-        wait_until(lambda: not run_of[0]._run._gpus._sampler._answers.empty())
+        spy.await_answer()
 
-    run_of = []
-    grab = LambdaCallback(on_train_start=lambda trainer, _: run_of.append(trainer.callbacks[0]))
     model = Model(forward=400, at={10: lambda: driver.set(hang=sim.HANG_IN_SENSORS), until: answer})
-    run = Fit(model, loader(50), grab, monitor={"backend": backend})
+    run = Fit(model, loader(50), monitor={"backend": backend})
     assert list(run.series["gpu0/util_pct"]) == points
     assert (
         list(run.series["time/step_ms"]) == list(run.series["gpu0/torch_peak_mib"]) == list(range(4, 50, 5))
@@ -177,8 +178,10 @@ def test_a_query_that_never_returns(gpu, driver, backend, said, hang):
 
 
 def test_a_hung_nvidia_smi_is_killed_and_the_next_one_works(gpu, driver, smi, said, monkeypatch):
+    spy = PollerSpy(monkeypatch)
+
     def outwait():
-        wait_until(lambda: not monitors[0]._run._gpus._sampler._answers.empty())
+        spy.await_answer()
         assert smi_children() == []
         driver.set(hang=0)
         monkeypatch.setattr(smi_source, "READ_TIMEOUT_S", 60)
@@ -187,11 +190,7 @@ def test_a_hung_nvidia_smi_is_killed_and_the_next_one_works(gpu, driver, smi, sa
         driver.set(hang=sim.HANG_IN_SENSORS)
         monkeypatch.setattr(smi_source, "READ_TIMEOUT_S", 0.2)
 
-    monitors = []
-    grab = LambdaCallback(on_train_start=lambda trainer, _: monitors.append(trainer.callbacks[0]))
-    run = Fit(
-        Model(forward=400, at={10: hang, 20: outwait}), loader(30), grab, monitor={"backend": "nvidia-smi"}
-    )
+    run = Fit(Model(forward=400, at={10: hang, 20: outwait}), loader(30), monitor={"backend": "nvidia-smi"})
     assert list(run.series["gpu0/util_pct"]) == WITH_A_GAP
     assert len(said) == 1
 
@@ -218,7 +217,7 @@ def test_a_logger_that_raises_on_our_write(gpu, said):
         refuses = False
 
         def log_metrics(self, metrics, step=None):
-            if self.refuses and "loss" not in metrics:
+            if self.refuses and "gpu0/util_pct" in metrics:
                 raise ConnectionError("no route")
             super().log_metrics(metrics, step)
 
@@ -226,7 +225,8 @@ def test_a_logger_that_raises_on_our_write(gpu, said):
     begin, end = (lambda value=value: setattr(loggers[0], "refuses", value) for value in (True, False))
     fit_with_fault(begin, end, logger=loggers)
     first, second = (list(read_csv(logger.log_dir)["gpu0/util_pct"]) for logger in loggers)
-    assert (first, second) == ([4, 19, 24, 29], ALL_POINTS)
+    assert (first, second) == (WITH_A_GAP, ALL_POINTS)
+    assert list(read_csv(loggers[0].log_dir)["loss"]) == ALL_POINTS
     (line,) = said
     assert "Refusing" in line
     assert "no route" in line
@@ -256,9 +256,9 @@ def test_a_full_or_read_only_folder(gpu, said, monkeypatch, tmp_path, capsys, co
     [
         (NvmlSource, "read"),
         (CardHistory, "add"),
-        (Host, "values"),
-        (StepClock, "enter"),
-        (StepClock, "end_stretch"),
+        (host, "resident_mib"),
+        (PhaseTimer, "_mark"),
+        (PhaseTimer, "end_batch"),
     ],
     ids=lambda where: f"{where[0].__name__}.{where[1]}",
 )
@@ -270,12 +270,12 @@ def test_a_bug_of_our_own(gpu, said, where):
         warnings.filterwarnings("error", module="lightning_gpustats")
         run = fit_with_fault(lambda: patch.setattr(*where, bug), patch.undo)
     assert run.series["gpu0/util_pct"][29] == 80
-    (line,) = said
-    assert "AssertionError: planted" in line
+    assert 1 <= len(said) <= 2  # Once for each measurement that needed it.
+    assert all("AssertionError: planted" in line for line in said)
 
 
 @contained
-@pytest.mark.parametrize("where", ["start.check", "run.complete"])
+@pytest.mark.parametrize("where", ["start.Context", "run.status"])
 def test_the_users_exception_comes_out_unchanged_whatever_fails_in_us(gpu, monkeypatch, said, where):
     own = ValueError("the user's")
 
@@ -330,7 +330,7 @@ def test_200_fits_leave_nothing_behind(gpu, driver, smi):
     def held():
         gc.collect()
         process = psutil.Process()
-        runs = sum(type(thing).__name__ == "Run" for thing in gc.get_objects())
+        runs = sum(type(thing) is Run for thing in gc.get_objects())
         return threading.active_count(), process.num_fds(), len(smi_children()), driver.references(), runs
 
     def fit(number):

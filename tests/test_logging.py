@@ -24,7 +24,7 @@ from tests.helpers import (
     trainer_with,
 )
 
-KEYS = ("gpu0/util_pct", "gpu0/torch_allocated_mib", "host/rss_mib", "time/intra_step_ms")
+KEYS = ("gpu0/util_pct", "gpu0/torch_allocated_mib", "host/rss_mib")
 TIMED = {"intra_step_time": True, "inter_step_time": True}
 SHAPES = {
     "automatic": (Model, {}),
@@ -37,6 +37,8 @@ def assert_on_the_losses_axis(series):
     assert series["loss"]
     for key in KEYS:
         assert list(series[key]) == list(series["loss"]), key
+    # The GPU has not finished a step when its point is logged, so a point with no earlier step has no times.
+    assert list(series["time/intra_step_ms"]) in (list(series["loss"]), list(series["loss"])[1:])
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -125,7 +127,7 @@ def test_tensorboard_csv_and_mlflow_get_the_same_values_from_the_training_thread
         assert board[key] == pytest.approx(points, rel=1e-6, abs=1e-6)
         history = flow.experiment.get_metric_history(flow.run_id, key)
         assert {point.step: point.value for point in history} == pytest.approx(points)
-    assert threads == [threading.current_thread()] * (4 + 4)  # One write of ours beside each of Lightning's.
+    assert threads == [threading.current_thread()] * 4  # Lightning's own calls, and no more.
 
 
 @pytest.mark.parametrize("changed_by", ["subclass", "instance"])
@@ -163,9 +165,10 @@ def test_intra_and_inter_step_time_from_the_first_step_on_the_devices_clock(gpu,
     run = Fit(
         model, loader(6, ms=50), val=loader(2), monitor=options, log_every_n_steps=1, val_check_interval=4
     )
-    assert run.series["time/intra_step_ms"] == dict.fromkeys(range(6), about(30))
-    # The first batch has no compute to hide behind, and the fifth hides behind validation.
-    assert list(run.series["time/inter_step_ms"].values()) == [about(ms) for ms in (50, 20, 20, 20, 0, 20)]
+    assert run.series["time/intra_step_ms"] == dict.fromkeys(range(1, 6), about(30))
+    # Each point has the step before it. The first batch has no compute to hide behind, and the fifth
+    # hides behind validation.
+    assert list(run.series["time/inter_step_ms"].values()) == [about(ms) for ms in (50, 20, 20, 20, 0)]
 
 
 def test_legacy_names(gpu, driver):
@@ -215,10 +218,12 @@ def test_the_custom_scalars_layout_has_a_chart_for_each_quantity(driver, clock, 
         for chart in category.chart
     }
     assert {title for title, _ in lines} == {
-        f"{title}{stage}" for title in ("Steps", "GPUs", "Other phases") for stage in ("", " (test)")
+        f"{title}{stage}"
+        for title in ("Steps", "GPUs", "All GPUs", "Other phases")
+        for stage in ("", " (test)")
     }
     assert {len(found) for (title, _), found in lines.items() if title.startswith("GPUs")} == {2}
-    assert {len(found) for (title, _), found in lines.items() if not title.startswith("GPUs")} == {1}
+    assert {len(found) for (title, _), found in lines.items() if "GPUs" not in title} == {1}
     charted = {tag for found in lines.values() for tag in found}
     assert {tag for tag in tags if re.search(r"gpu\d|device_id|time/", tag)} <= charted
 

@@ -36,6 +36,11 @@ def test_the_signature_is_the_released_one():
         "report": True,
         "legacy_names": False,
         "strict": False,
+        "stacks": True,
+        "hang_after_s": None,
+        "flops": None,
+        "peak_tflops": None,
+        "price_per_gpu_hour": None,
     }
 
 

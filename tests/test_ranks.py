@@ -217,7 +217,7 @@ def test_a_forked_worker_reports_its_own_failure(gpu):
 
 
 def test_rank_zero_charts_its_own_gpu_after_the_store_fails(gpu, monkeypatch):
-    monkeypatch.setattr("lightning_gpustats._ranks.store.Collector._news", None)
+    monkeypatch.setattr("lightning_gpustats._ranks.store.Collector._read", None)
     run = Fit(None, loader(40), **FORK)
     assert (list(run.series["gpu0/util_pct"]), run.summary.missing_ranks) == (POINTS, (1,))
 

@@ -16,7 +16,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.plugin_util import markdown_to_safe_html
 
 from lightning_gpustats import section
-from lightning_gpustats._analysis import compare, rules
+from lightning_gpustats._analysis import compare, findings
 from lightning_gpustats._cli.main import main
 from lightning_gpustats._records import summary as records
 from lightning_gpustats._views import comparison, files, text
@@ -341,7 +341,7 @@ summaries = st.builds(
 @settings(max_examples=300)
 @given(summaries)
 def test_no_summary_makes_a_rule_or_a_view_raise(summary):
-    judged = rules.judge(summary)
+    judged = findings.judge(summary)
     assert judged.verdict
     assert_fits_a_log(text.render(judged, saved_as="x" * 300, max_lines=20))
     saved = dataclasses.replace(judged, findings=())

@@ -1,12 +1,10 @@
 import re
-import sys
 import threading
 
 import pytest
-from torch.utils.data import DataLoader
 
 from lightning_gpustats import section
-from tests.helpers import Fit, Model, Rows, about, device_work, host_work, loader
+from tests.helpers import Fit, Model, about, device_work, host_work, loader
 
 
 def each_step(work):
@@ -123,28 +121,3 @@ def test_past_64_names_new_ones_are_ignored(clock, said):
 
     assert set(sections_of(Fit(each_step(work)))) == {f"section/part{number}_ms" for number in range(64)}
     assert len([line for line in said if "more than 64" in line]) == 1
-
-
-class TimedRows(Rows):
-    @section("decode")
-    def __getitem__(self, row):
-        return super().__getitem__(row)
-
-
-def print_warnings(worker):
-    import logging
-
-    logging.getLogger("lightning_gpustats").addHandler(logging.StreamHandler(sys.__stderr__))
-
-
-@pytest.mark.parametrize(("start_method", "workers", "epochs"), [("fork", 2, 3), ("spawn", 1, 1)])
-def test_in_workers_it_says_once_that_it_cannot(capfd, start_method, workers, epochs):
-    options = {
-        "num_workers": workers,
-        "multiprocessing_context": start_method,
-        "worker_init_fn": print_warnings,
-    }
-    run = Fit(Model(), DataLoader(TimedRows(20, 0), 4, **options), max_epochs=epochs)
-    assert capfd.readouterr().err.count("'decode' runs in a DataLoader worker") == 1
-    assert "sections in DataLoader workers" in run.summary.not_measured
-    assert sections_of(run) == {}

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import pickle
-import random
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -17,7 +16,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gpustats import GPUStatsMonitor, section
-from lightning_gpustats._timing.timeline import MAX_EVENTS
+from lightning_gpustats._timing.marks import MAX_EVENTS
 from tests.helpers import (
     BATCH_SIZE,
     Fit,
@@ -131,45 +130,11 @@ def test_a_progress_bar_that_waits_for_the_gpu_costs_nothing(gpu, pinned):
     assert run.summary.ranks[0].other_s["Waiting"] == pytest.approx(0)
 
 
-TINY = {"forward": 0.2, "backward": 0.4, "optimizer": 0.1, "transfer": 0.05}
-
-
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_very_short_steps_are_marked_in_part_and_come_back_the_same(gpu, monkeypatch, accumulate):
-    records = []
-    record = torch.cuda.Event.record
-    monkeypatch.setattr(torch.cuda.Event, "record", lambda *args: records.append(record(*args)))
-    rare = LambdaCallback(on_train_epoch_end=lambda *_: device_work(30))
-    data = loader(100 * accumulate, lambda batch: 5.7 * (batch % 50 == 25))
-    options = {"log_every_n_steps": 50, "max_epochs": 5, "accumulate_grad_batches": accumulate}
-    state = random.getstate()
-    run = Fit(Model(**TINY), data, rare, **options)
-    assert random.getstate() == state
-    rank = run.summary.ranks[0]
-    for phase, ms in TINY.items():
-        assert rank.phases_ms[phase] == pytest.approx(ms * (1 if phase == "optimizer" else accumulate))
-    assert rank.steady_steps == 497
-    assert run.summary.budget_s["data"] == pytest.approx(10 * accumulate * 0.005, rel=0.03)
-    assert rank.other_s["LambdaCallback"] == pytest.approx(5 * 0.03)
-    assert len(records) < 0.7 * 11 * 500 * accumulate
-
-
-def test_the_runs_end_does_not_enter_its_last_unmarked_steps(gpu, monkeypatch):
-    monkeypatch.setattr(random, "Random", lambda: SimpleNamespace(random=lambda: 0.999))
-    farewell = LambdaCallback(on_train_end=lambda *_: device_work(1000))
-    rank = Fit(Model(**TINY), loader(130), farewell, log_every_n_steps=50).summary.ranks[0]
-    assert (rank.steady_steps, rank.step_ms) == (127, pytest.approx(0.75))
-
-
-def test_a_stall_in_an_unmarked_step_is_not_spread_over_the_phases(gpu, monkeypatch):
-    monkeypatch.setattr(random, "Random", lambda: SimpleNamespace(random=lambda: 0.999))
-    stalls = {step: lambda: device_work(1000) for step in (120, 220)}
-    rank = Fit(Model(**TINY, at=stalls), loader(303), log_every_n_steps=50).summary.ranks[0]
-    # The first is missed. From then on every step is marked, so the second is placed.
-    assert (rank.phases_ms["other"], rank.phases_ms["forward"]) == pytest.approx(
-        (10 / 3, 10 / 3 + 0.2), rel=0.03
-    )
-    assert rank.phases_ms["transfer"] < 0.06
+def test_a_rare_stall_in_one_phase_leaves_the_others_right_in_very_short_steps(clock):
+    stalls = {step: lambda: host_work(20) for step in range(25, 300, 50)}
+    run = Fit(Model(forward=0.5, backward=1, at=stalls), loader(300), log_every_n_steps=50)
+    assert list(run.series["time/backward_ms"].values()) == pytest.approx([1] * 6)
+    assert run.series["time/forward_ms"][99] == pytest.approx(0.5 + 20 / 50)
 
 
 def test_on_the_cpu_the_hosts_clock_is_used(clock):

@@ -8,7 +8,7 @@ from tests.helpers import ROOT, python
 
 PACKAGE = ROOT / "lightning_gpustats"
 # Each part may import only from itself and from those before it.
-LAYERS = [
+CORE = [
     "_base",
     "_records",
     "_options",
@@ -18,11 +18,19 @@ LAYERS = [
     "_timing",
     "_ranks",
     "_probes",
-    "_lightning",
     "_run",
-    "_callback",
 ]
-LAYERS += ["_entry_point", "_cli", "__init__", "__main__"]
+LAYERS = [
+    *CORE,
+    "_lightning",
+    "_callback",
+    "_watch",
+    "_entry_point",
+    "_cli",
+    "_report",
+    "__init__",
+    "__main__",
+]
 WITHOUT_TORCH = LAYERS[: LAYERS.index("_timing")]
 
 
@@ -42,8 +50,10 @@ def test_imports_run_one_way():
                 if rest[0] == "__version__":
                     continue
                 assert LAYERS.index(rest[0]) <= LAYERS.index(part), f"{path} imports {rest[0]}"
-            elif part in WITHOUT_TORCH:
-                assert top not in ("torch", "lightning", "pytorch_lightning"), f"{path} imports {top}"
+            elif "lightning" in top:
+                assert part not in CORE, f"{path} imports {top}"
+            elif top == "torch":
+                assert part not in WITHOUT_TORCH or path.name == "patch.py", f"{path} imports {top}"
 
 
 REPORT = str(ROOT / "tests" / "stored" / "gpustats-format-1.json")

@@ -54,16 +54,15 @@ def examine(smi_path: str | None) -> Checkup:
 def _ask_driver(smi_path: str | None) -> tuple[Reading | Exception, float | None]:
     """The first answer, which shows what each card lacks, and the time of a second, as in training."""
     metrics = [metric for metric in METRICS if metric.from_driver]
-    sampler = GpuPoller(Connection(lambda source: source.cards(), metrics, smi_path=smi_path, survey=True))
+    poller = GpuPoller(Connection(lambda source: source.cards(), metrics, smi_path=smi_path, survey=True))
     try:
-        sampler.ask()
-        first = sampler.take(DRIVER_TIMEOUT_S)
-        if first is None:
+        if not poller.wait(first := poller.ask(), DRIVER_TIMEOUT_S) or first.result is None:
             return TimeoutError(f"no answer in {DRIVER_TIMEOUT_S:g} s"), None
-        second = isinstance(first.result, Reading) and sampler.ask() and sampler.take(DRIVER_TIMEOUT_S)
-        return first.result, 1000 * second.latency_s if second else None
+        if isinstance(first.result, Reading) and poller.wait(second := poller.ask(), DRIVER_TIMEOUT_S):
+            return first.result, 1000 * second.latency_s
+        return first.result, None
     finally:
-        sampler.stop(0.5)
+        poller.stop(0.5)
 
 
 def _check(card: Card, sample: Sample) -> CardCheck:

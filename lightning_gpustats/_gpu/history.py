@@ -38,6 +38,7 @@ class CardHistory:
         self._peaks: dict[str, float] = {}
         self._last_power: tuple[float, float] | None = None
         self._estimated_j: float | None = None
+        self._uncounted_j = 0.0
         self._utilization, self._any_utilization = _Mean(), _Mean()
         self._clock = _Mean()
         self._throttled_clock = {cause: _Mean() for cause in _REASON_BITS}
@@ -46,7 +47,7 @@ class CardHistory:
     @property
     def energy_j(self) -> float | None:
         counter = self._counters.get("energy_j")
-        return counter.total if counter and counter.total else self._estimated_j
+        return counter.total + self._uncounted_j if counter and counter.total else self._estimated_j
 
     def add(self, sample: Sample, at: float, latency_s: float) -> dict[str, float]:
         """The sample's values in the units of their keys."""
@@ -79,15 +80,17 @@ class CardHistory:
     def _estimate_energy(self, power_w: float | None, at: float) -> None:
         if power_w is not None and self._last_power is not None:
             last_w, last_at = self._last_power
-            self._estimated_j = (self._estimated_j or 0.0) + (power_w + last_w) / 2 * (at - last_at)
+            joules = (power_w + last_w) / 2 * (at - last_at)
+            self._estimated_j = (self._estimated_j or 0.0) + joules
+            self._uncounted_j += joules * ("energy_j" in self.lacking)  # nvidia-smi has taken over from NVML.
         self._last_power = None if power_w is None else (power_w, at)
 
-    def weigh(
-        self, values: dict[str, float], processes: dict[int, float], *, steady: bool, calm: bool
+    def record(
+        self, values: dict[str, float], processes: dict[int, float], *, steady: bool, util_is_valid: bool
     ) -> None:
         """Count a log point's reading as evidence. Those at the run's start and end show an empty card.
 
-        `steady`: it came after warm-up. `calm`: its last second held only steps.
+        `steady`: it came after warm-up. `util_is_valid`: its last second held only steps.
         """
         for key in values.keys() & {"mem_used_mib", "temp_c"}:
             self._peaks[key] = max(values[key], self._peaks.get(key, 0.0))
@@ -95,7 +98,7 @@ class CardHistory:
             return
         if "util_pct" in values:
             self._any_utilization.add(values["util_pct"])
-            if calm:
+            if util_is_valid:
                 self._utilization.add(values["util_pct"])
         if len(processes) >= len(self._processes):
             self._processes = dict(sorted(processes.items(), key=lambda p: -p[1])[:_MAX_PROCESSES])
@@ -122,7 +125,8 @@ class CardHistory:
             mem_peak_mib=self._peaks.get("mem_used_mib"),
             mem_usable_mib=latest["mem_used_mib"] + latest["mem_free_mib"] if has_memory else None,
             energy_j=energy_j,
-            energy_estimated=energy_j is not None and energy_j is self._estimated_j,
+            energy_estimated=energy_j is not None
+            and (energy_j is self._estimated_j or self._uncounted_j > 0),
             temp_peak_c=self._peaks.get("temp_c"),
             clock_readings=self._clock.count,
             max_sm_clock_mhz=latest.get("max_sm_clock_mhz"),

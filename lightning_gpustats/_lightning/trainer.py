@@ -1,57 +1,54 @@
-"""Questions to a Trainer of either namespace, and to torch."""
+"""From a Trainer of either namespace to what the core asks of a job."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
-import lightning.pytorch
-import pytorch_lightning
-import torch
-from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning_fabric.utilities import exceptions as standalone_exceptions
+from lightning_gpustats._lightning import loggers
+from lightning_gpustats._ranks.group import default_store
+from lightning_gpustats._records.job import JobInfo, Loop, Work
 
 Trainer = Any
 """Of lightning.pytorch or of pytorch_lightning, which share no base class."""
 
-
-class Misconfiguration(MisconfigurationException, standalone_exceptions.MisconfigurationException):
-    """Lightning's MisconfigurationException, from whichever namespace the user catches it."""
-
-
-def is_callback(callback: object, *class_names: str) -> bool:
-    namespaces = (lightning.pytorch.callbacks, pytorch_lightning.callbacks)
-    return any(isinstance(callback, getattr(space, name)) for space in namespaces for name in class_names)
-
-
-def x_if_step_ends(trainer: Trainer) -> int | None:
-    """In on_train_batch_end: where ``self.log`` puts this batch's values. None while gradients accumulate."""
-    loop = trainer.fit_loop
-    if trainer.accumulate_grad_batches != 1 and loop._should_accumulate():
-        return None
-    x: int = loop.epoch_loop._batches_that_stepped
-    return x
+_SETTINGS = (
+    "precision",
+    "accumulate_grad_batches",
+    "log_every_n_steps",
+    "val_check_interval",
+    "check_val_every_n_epoch",
+    "limit_val_batches",
+    "num_sanity_val_steps",
+    "reload_dataloaders_every_n_epochs",
+)
 
 
-def is_after_training_step(trainer: Trainer) -> bool:
-    """Whether a batch has been trained on, and its on_train_batch_end hooks are not yet all done."""
-    progress = trainer.fit_loop.epoch_loop.batch_progress.current
-    return bool(progress.started == progress.processed > progress.completed)
+def job_info(loop: "TrainerLoop", log_every_n_steps: int) -> JobInfo:
+    trainer = loop.trainer
+    return JobInfo(
+        device=trainer.strategy.root_device,
+        stage=loop.stage,
+        log_every_n_steps=log_every_n_steps,
+        has_loggers=bool(trainer.loggers),
+        log_dir=loggers.log_dir(trainer.loggers)
+        if trainer.is_global_zero
+        else None,  # trainer's is a broadcast.
+        root_dir=trainer.default_root_dir,
+        rank=trainer.global_rank,
+        local_rank=trainer.local_rank,
+        node=trainer.node_rank,
+        world_size=trainer.world_size,
+        nodes=trainer.num_nodes,
+        store=default_store(),
+        entry=run_code(trainer),
+        loop=loop,
+    )
 
 
-def loaders(trainer: Trainer) -> list[Any]:
-    combined = getattr(trainer._active_loop, "_combined_loader", None)
-    if combined is None and trainer.state.fn == "fit":
-        combined = trainer.fit_loop._combined_loader
-    return [] if combined is None else list(combined.flattened)
-
-
-def step_fetches_itself(trainer: Trainer) -> bool:
-    """Whether the step takes ``dataloader_iter``."""
-    return type(getattr(trainer._active_loop, "_data_fetcher", None)).__name__ == "_DataLoaderIterDataFetcher"
-
-
-def batches_fetched(trainer: Trainer) -> int:
-    """So far in this epoch."""
-    return int(trainer._active_loop._data_fetcher.fetched)
+def run_code(trainer: Trainer) -> Any:
+    """The code of the method that holds a whole fit, validate, test or predict."""
+    owner = next(kind for kind in reversed(type(trainer).__mro__) if "_run" in vars(kind))
+    return getattr(vars(owner)["_run"], "__code__", None)
 
 
 def returns_to_parent(trainer: Trainer) -> bool:
@@ -59,25 +56,74 @@ def returns_to_parent(trainer: Trainer) -> bool:
     return hasattr(trainer.strategy.launcher, "_start_method")
 
 
-def private_settings(trainer: Trainer) -> dict[str, Any]:
-    callback = trainer.checkpoint_callback
-    every_n_steps = getattr(callback, "_every_n_train_steps", 0)
-    return {
-        "compiled": getattr(trainer.lightning_module, "_compiler_ctx", None) is not None,
-        "detect_anomaly": getattr(trainer, "_detect_anomaly", None),
-        "checkpoint_every_n_train_steps": every_n_steps or None,
-        "checkpoint_every_n_epochs": getattr(callback, "_every_n_epochs", 0) or None,
-    }
+class TrainerLoop(Loop):
+    def __init__(self, trainer: Trainer, stage: str) -> None:
+        self.trainer, self.stage = trainer, stage
+        self.last_step: int | None = None
+        self._own = getattr(trainer, f"{stage}_loop")
+        self._fetched = 0
 
+    def next_step(self) -> int:
+        """Where ``self.log`` puts the values of the step under way."""
+        if self.stage == "fit":
+            return int(self._own.epoch_loop._batches_that_stepped)
+        return 0 if self.last_step is None else self.last_step + 1
 
-def compiled_graphs() -> int:
-    """A count that grows whenever torch.compile builds a graph."""
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    stats = getattr(dynamo, "counters", {}).get("stats")
-    return int(stats.get("unique_graphs", 0)) if stats else 0
+    def is_accumulating(self) -> bool:
+        return (
+            self.stage == "fit"
+            and self.trainer.accumulate_grad_batches != 1
+            and self._own._should_accumulate()
+        )
 
+    def work(self, batch: object, loader: int | None) -> Work:
+        fetcher = self._own._data_fetcher
+        if type(fetcher).__name__ != "_DataLoaderIterDataFetcher":
+            return Work(batch, loader)
+        # A step that takes dataloader_iter shows only the last of its batches.
+        before, self._fetched = self._fetched, fetcher.fetched
+        return Work(batch, loader, self._fetched in (1, before + 1))
 
-def process_group_store() -> Any:
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return None
-    return torch.distributed.distributed_c10d._get_default_store()
+    def steps_ahead(self) -> int:
+        """A callback ahead of ours may save, or stop the run, after a step that we have not heard of."""
+        if self.stage != "fit":
+            return 0
+        batches = self._own.epoch_loop.batch_progress.current
+        is_in_last_hooks = batches.started == batches.processed > batches.completed
+        return int(is_in_last_hooks and not self.is_accumulating() and self.next_step() != self.last_step)
+
+    def loaders(self) -> list[Any]:
+        combined = getattr(self.trainer._active_loop, "_combined_loader", None)
+        combined = self._own._combined_loader if combined is None else combined
+        return [] if combined is None else list(combined.flattened)
+
+    def objects(self) -> Mapping[str, object]:
+        trainer = self.trainer
+        found = {"module": trainer.lightning_module, "datamodule": getattr(trainer, "datamodule", None)}
+        found |= {type(callback).__name__: callback for callback in trainer.callbacks}
+        return {name: owner for name, owner in found.items() if owner is not None}
+
+    def progress(self) -> object:
+        epochs = self.trainer.fit_loop.epoch_loop
+        return epochs.batch_progress.total.ready, epochs.val_loop.batch_progress.total.ready
+
+    def batches(self) -> int | None:
+        batches = self._own.max_batches
+        total = sum(batches) if isinstance(batches, list) else batches
+        return total if isinstance(total, int) else None
+
+    def settings(self) -> Mapping[str, object]:
+        trainer, saver = self.trainer, self.trainer.checkpoint_callback
+        return {
+            "devices": ",".join(map(str, trainer.device_ids)),
+            "strategy": type(trainer.strategy).__name__,
+            **{name: getattr(trainer, name, None) for name in _SETTINGS},
+            "compiled": getattr(trainer.lightning_module, "_compiler_ctx", None) is not None,
+            "detect_anomaly": getattr(trainer, "_detect_anomaly", None),
+            "checkpoint_every_n_train_steps": getattr(saver, "_every_n_train_steps", 0) or None,
+            "checkpoint_every_n_epochs": getattr(saver, "_every_n_epochs", 0) or None,
+            "callbacks": ", ".join(type(callback).__name__ for callback in trainer.callbacks),
+            "loggers": ", ".join(type(logger).__name__ for logger in trainer.loggers),
+            "profiler": type(trainer.profiler).__name__,
+            "lightning": sys.modules[type(trainer.predict_loop).__module__.partition(".")[0]].__version__,
+        }

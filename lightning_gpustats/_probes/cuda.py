@@ -4,7 +4,9 @@ import os
 
 import torch
 
+from lightning_gpustats._base.signals import pass_on_if_signalled
 from lightning_gpustats._gpu.devices import CudaDevice
+from lightning_gpustats._probes.probe import Context
 from lightning_gpustats._records.keys import MIB
 
 
@@ -24,9 +26,16 @@ def cuda_device(device: torch.device) -> CudaDevice | None:
     )
 
 
-def allocator_mib(device: torch.device) -> dict[str, float]:
+def allocator_mib(context: Context) -> dict[str, float]:
     """One call, where memory_allocated and its kin each flatten all the statistics."""
-    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    device, stats = context.job.device, None
+    try:
+        if device.type == "cuda" and not torch.version.hip:
+            stats = torch.cuda.memory_stats_as_nested_dict(device)
+    except RuntimeError as error:  # A pluggable allocator, such as RMM, keeps none.
+        pass_on_if_signalled(error)
+        text = f"torch's allocator gives no statistics: {error}"
+        context.notices.warn_once("allocator", text, gap="torch's allocator", every_rank=False)
     if not stats:
         return {}
     allocated = stats["allocated_bytes"]["all"]

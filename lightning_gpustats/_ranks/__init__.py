@@ -1,1 +1,1 @@
-"""From every rank's readings to one set of charts on rank zero."""
+"""Carries messages between the ranks, and merges them on rank zero."""

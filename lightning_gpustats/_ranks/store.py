@@ -1,254 +1,218 @@
-"""Carries windows and summaries to rank zero through the process group's store, on a thread of its own.
+"""Carries readings and summaries to rank zero through the process group's store, on a thread of its own.
 
 Each rank overwrites two keys of its own, so the store does not grow. Nothing here is a collective, and
-no key is read before it exists, so no rank ever waits for another.
+no key is read before it exists, so no rank ever waits for another. The store outlives a run, and under
+torchrun even a restart, so rank zero names each run with a token, and messages without it are ignored.
 """
 
 import dataclasses
 import json
 import threading
 import time
-from collections import deque
-from dataclasses import dataclass, field
+import uuid
+from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import Any
 
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
-from lightning_gpustats._base.clock import Deadline
+from lightning_gpustats._base.clock import Backoff, Deadline
 from lightning_gpustats._base.notices import Notices
-from lightning_gpustats._ranks.exchange import Exchange, Share
-from lightning_gpustats._ranks.roster import CardValues, Roster, Seat
+from lightning_gpustats._ranks.channel import RankChannel, RankSummary
+from lightning_gpustats._ranks.labels import CardValues, GpuLabels, RankInfo
+from lightning_gpustats._ranks.merge import Merger
 from lightning_gpustats._records import decode
+from lightning_gpustats._records.job import JobInfo, Point
 
-# A rank holds a window back for up to 10 s while its driver is slow.
-PATIENCE_S = 12.0
 _MAX_UNREAD = 64
-_MAX_PENDING = 1024
-_POLL_S, _MAX_POLL_S = 0.02, 1.0
+_POLL_S, _LEAST_LEAD_S, _MOST_LEAD_S = 0.01, 0.05, 2.0
 _EMPTY = "{}"
 
 
-class _StoreExchange(Exchange):
-    def __init__(self, roster: Roster, store: Any, seat: Seat, notices: Notices) -> None:
-        super().__init__(roster)
-        self._seat = seat
-        self._notices = notices
-        self._own_energy_j: dict[str, float] = {}
-        self._windows: deque[tuple[int, CardValues]] = deque(maxlen=_MAX_PENDING)
-        self._share: Share | None = None
-        self._closing: Deadline | None = None
-        self._store: Any = None
-        self._woken = threading.Event()
-        self._thread = threading.Thread(target=self._serve, args=(store,), name="gpustats-ranks", daemon=True)
+class _StoreChannel(RankChannel):
+    last_token: str | None = None
+    """Of this process's last run."""
 
-    def start(self) -> None:
+    def __init__(
+        self, labels: GpuLabels, info: RankInfo, job: JobInfo, notices: Notices, beat_s: float
+    ) -> None:
+        super().__init__(labels, info)
+        self.lead_s = _LEAST_LEAD_S
+        self._store = job.store
+        self._peers = range(1, job.world_size)
+        self._notices = notices
+        self._beat_s = beat_s
+        self._token: str | None = None
+        self._sent: deque[tuple[str, int, CardValues]] = deque(maxlen=1024)
+        self._summaries_due = Backoff(1.0)
+        self._starting = Deadline(2.0)
+        self._final: RankSummary | None = None
+        self._closing: Deadline | None = None
+        self._woken = threading.Event()
+        self._thread = threading.Thread(target=self._serve, name="gpustats-ranks", daemon=True)
+
+    def start(self, summarize: Callable[[], RankSummary]) -> None:
+        self._summarize = summarize
         self._thread.start()
 
-    def sit(self, seat: Seat) -> None:
-        self._seat = seat
+    def register(self, cards: dict[str, int]) -> None:
+        self.info = dataclasses.replace(self.info, cards=cards)
+
+    def send(self, source: str, step: int, cards: CardValues) -> None:
+        self._sent.append((source, step, cards))
         self._woken.set()
 
-    def send(self, x: int, cards: CardValues, energy_j: dict[str, float]) -> None:
-        self._own_energy_j = energy_j
-        self._windows.append((x, cards))
+    def close(self, final: RankSummary, deadline: Deadline) -> None:
+        self._final, self._closing = final, Deadline(deadline.left_s - 0.1)
         self._woken.set()
+        if self._thread.is_alive():
+            self._thread.join(deadline.left_s)
+        type(self).last_token = self._token or self.last_token
 
-    def share(self, share: Share) -> None:
-        self._share = share
-        self._woken.set()
-
-    def close(self, wait_s: float) -> None:
-        self._closing = Deadline(max(0.0, wait_s - 0.1))
-        self._woken.set()
-        self._thread.join(wait_s)
-        if not self._thread.is_alive():
-            self._store = None  # This closes our connection.
-
-    def _serve(self, store: Any) -> None:
+    def _serve(self) -> None:
         with self._notices.guard("the exchange between ranks"):
-            # A connection of our own, where torch can give one, so that we never hold up the user's.
-            self._store = PrefixStore(
-                "lightning_gpustats", store.clone() if hasattr(store, "clone") else store
-            )
-            # The group may outlive a run. Each rank counts its runs, and older messages are ignored.
-            self._run = self._store.add(f"runs/{self._seat.rank}", 1)
-            self._work()
-            return
-        self._go_on_alone()
+            self.connect()
+            self._repeat()
+        self._store = None  # This closes our connection.
 
-    def _go_on_alone(self) -> None:
-        """After the store has failed."""
+    def _repeat(self) -> None:
+        while (pause_s := self.exchange()) is not None:
+            self._woken.wait(pause_s)
+            self._woken.clear()
 
-    def _work(self) -> None:
+    def connect(self) -> None:
+        """A connection of our own, where torch can give one, so that we never hold up the user's."""
+        own = self._store.clone() if hasattr(self._store, "clone") else self._store
+        self._store = PrefixStore("lightning_gpustats", own)
+        self._store.compare_set("zero", "", _EMPTY)  # Reading a key that nobody has set would block.
+
+    def exchange(self) -> float | None:
+        """One round of messages. Returns the seconds until the next, or None after the last."""
         raise NotImplementedError
 
-    def _sleep(self, seconds: float | None) -> bool:
-        """Until there is news. Tells whether the run has ended."""
-        self._woken.wait(seconds)
-        self._woken.clear()
-        return self._closing is not None
-
     def _write(self, key: str, **message: object) -> None:
-        self._store.set(key, json.dumps({"run": self._run, **message}))
-
-    def _decode(self, raw: bytes) -> dict[str, Any]:
-        message = json.loads(raw)
-        return message if message.get("run") == self._run else {}
+        self._store.set(key, json.dumps({"token": self._token, "sent_at": time.monotonic(), **message}))
 
 
-class Sender(_StoreExchange):
+class Sender(_StoreChannel):
     """Every rank but zero."""
 
-    def _work(self) -> None:
-        self._store.compare_set("logged", "", _EMPTY)
-        unread: list[tuple[int, CardValues]] = []
-        shared, last_x = None, -1
-        while True:
-            ended = self._sleep(None)
-            share = self._share  # Taken first: a final share must follow the last window.
-            while self._windows:
-                unread.append(self._windows.popleft())
-                last_x = unread[-1][0]
-            logged = self._decode(self._store.get("logged")).get("x", -1)
-            unread = [window for window in unread[-_MAX_UNREAD:] if window[0] > logged]
-            self._write(
-                f"windows/{self._seat.rank}",
-                seat=vars(self._seat),
-                windows=unread,
-                last_x=last_x,
-                energy_j=self._own_energy_j,
-            )
-            if share is not None and share is not shared:
-                self._write(f"share/{self._seat.rank}", share=dataclasses.asdict(share))
-                shared = share
-            if ended or (shared and shared.final):  # Rank zero may exit now, and the store with it.
-                return
+    _unread: tuple[tuple[str, int, CardValues], ...] = ()
+    _zero_sent_at: float | None = None
+    _saw_zero_open = False
+
+    def exchange(self) -> float | None:
+        closing, zero = self._closing, json.loads(self._store.get("zero"))
+        if zero.get("token") != self._token or not self._token:
+            if self._token and zero["last_token"] == self._token:  # It has gone on to its next run.
+                return None
+            if zero.get("token") in (None, self.last_token):  # It has not begun this one.
+                return (
+                    None
+                    if closing and not closing.left_s
+                    else 0.02
+                    if self._starting.left_s
+                    else self._beat_s
+                )
+            self._token, self._saw_zero_open = zero["token"], False
+        if zero["sent_at"] != self._zero_sent_at:
+            self._zero_sent_at, self.heard = zero["sent_at"], {0: (time.monotonic(), zero["status"])}
+        self.lead_s = zero["lead_s"]
+        sent = (*self._unread, *(self._sent.popleft() for _ in range(len(self._sent))))
+        self._unread = tuple(
+            item for item in sent[-_MAX_UNREAD:] if item[1] > zero["merged"].get(item[0], -1)
+        )
+        news = {"readings": self._unread, "energy_j": self.energy_j.copy(), "status": self.status}
+        self._write(f"news/{self.info.rank}", info=vars(self.info), **news)
+        # A token that was closed when we first saw it may be left from before a restart.
+        self._saw_zero_open |= zero["left_s"] is None
+        zero_is_closing = self._saw_zero_open and zero["left_s"] is not None
+        if closing or zero_is_closing or self._summaries_due.is_due():
+            summary = self._final if closing and self._final else self._summarize()
+            self._write(f"summary/{self.info.rank}", summary=decode.dump(summary))
+        # Rank zero's process takes the store with it, and a call after that prints a C++ trace.
+        if closing or (zero_is_closing and zero["left_s"] < 0.5):
+            return None
+        return 0.2 if zero_is_closing else self._beat_s
 
 
-@dataclass
-class _Point:
-    windows: dict[int, CardValues] = field(default_factory=dict)
-    since: float | None = None
-    """When rank zero's own window came."""
-
-
-class Collector(_StoreExchange):
+class Collector(_StoreChannel):
     """Rank zero. It merges on its own thread, so the training thread's work is the same for any job size."""
 
-    def __init__(self, roster: Roster, store: Any, seat: Seat, notices: Notices, world_size: int) -> None:
-        super().__init__(roster, store, seat, notices)
-        self._peers = range(1, world_size)
-        self._points: dict[int, _Point] = {}
-        self._logged_x = -1
-        self._reached: dict[int, int] = {}
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._token = uuid.uuid4().hex
+        self._mergers: defaultdict[str, Merger] = defaultdict(Merger)
         self._seen: dict[str, int] = {}
-        self._silent: set[int] = set()
-        self._missed: frozenset[int] = frozenset()
 
     def missing_ranks(self) -> tuple[int, ...]:
-        heard = {rank for rank, share in self.shares.items() if share.final or self._closing is None}
-        return tuple(rank for rank in self._peers if rank in self._missed or rank not in heard)
+        heard = {rank for rank, summary in self.summaries.items() if summary.final or not self._closing}
+        return tuple(rank for rank in self._peers if rank not in heard)
 
-    def _work(self) -> None:
-        for rank in self._peers:  # Reading a key that nobody has set would block.
-            for kind in ("windows", "share"):
+    def _serve(self) -> None:
+        super()._serve()
+        self._repeat()  # Where the store has failed, our own card is still charted.
+
+    def connect(self) -> None:
+        super().connect()
+        self._announce()
+        for rank in self._peers:
+            for kind in ("news", "summary"):
                 self._store.compare_set(f"{kind}/{rank}", "", _EMPTY)
-        poll_s: float | None = None
-        while True:
-            ended = self._sleep(poll_s)
-            self.roster.learn([self._seat])
-            while self._windows:
-                x, cards = self._windows.popleft()
-                point = self._points.setdefault(x, _Point())
-                point.windows[0], point.since = cards, time.monotonic()
-                poll_s = None
-            if ended or self._share:
-                self._share = None
-                self._read_shares()
-            self._read_windows()
-            done = self._closing is not None and ended and (not self._closing.left_s or self._all_final())
-            waiting = self._log_points(everything=done)
-            if done:
-                return
-            poll_s = _POLL_S if ended else min(2 * (poll_s or _POLL_S), _MAX_POLL_S) if waiting else None
 
-    def _go_on_alone(self) -> None:
-        self._missed = frozenset(self._peers)
-        self._windows.extendleft(
-            (x, p.windows[0]) for x, p in sorted(self._points.items())[::-1] if 0 in p.windows
+    def exchange(self) -> float | None:
+        closing = self._closing
+        self.labels.register([self.info])
+        while self._sent:
+            source, step, cards = self._sent.popleft()
+            self._mergers[source].add(0, step, cards)
+        awaited: set[int] = set()
+        if self._store:
+            if closing or self._summaries_due.is_due():  # Before the news: a final summary follows the last.
+                news = self._read("summary").items()
+                self.summaries = self.summaries | {r: decode.load(RankSummary, m["summary"]) for r, m in news}
+            self._read_news()
+            awaited = {r for r in self._peers if not (r in self.summaries and self.summaries[r].final)}
+        is_last = closing is not None and not (awaited and closing.left_s)
+        for merger in self._mergers.values():
+            for step, readings in merger.take(set() if is_last else awaited | {0}):
+                self.points.append(Point(step, self.labels.chart(readings)))
+        delay_s = max((merger.delay_s for merger in self._mergers.values()), default=0.0)
+        self.lead_s = min(_LEAST_LEAD_S + 2 * delay_s, _MOST_LEAD_S)
+        if self._store:
+            self._announce()
+        if closing:
+            return None if is_last else 2 * _POLL_S
+        is_waiting = any(merger.waiting for merger in self._mergers.values())
+        return min(max(_POLL_S, delay_s / 2), self._beat_s) if is_waiting else self._beat_s
+
+    def _announce(self) -> None:
+        self._write(
+            "zero",
+            last_token=self.last_token,
+            merged={source: merger.merged_step for source, merger in self._mergers.items()},
+            lead_s=self.lead_s,
+            left_s=self._closing.left_s if self._closing else None,
+            status=self.status,
         )
-        while True:
-            ended = self._closing is not None
-            self.roster.learn([self._seat])
-            while self._windows:
-                x, cards = self._windows.popleft()
-                self.charts.append((x, self.roster.chart([cards])))
-            if ended:
-                return
-            self._sleep(None)
 
-    def _all_final(self) -> bool:
-        return sum(share.final for share in self.shares.values()) == len(self._peers)
-
-    def _news(self, kind: str) -> dict[int, dict[str, Any]]:
+    def _read(self, kind: str) -> dict[int, dict[str, Any]]:
+        """What has changed, by rank."""
         keys = [f"{kind}/{rank}" for rank in self._peers]
         news = {}
         for rank, key, raw in zip(self._peers, keys, self._store.multi_get(keys), strict=True):
-            if self._seen.get(key) != hash(raw) and (message := self._decode(raw)):
+            if self._seen.get(key) != hash(raw) and (message := json.loads(raw)).get("token") == self._token:
                 self._seen[key] = hash(raw)
                 news[rank] = message
         return news
 
-    def _read_shares(self) -> None:
-        news = {rank: decode.load(Share, message["share"]) for rank, message in self._news("share").items()}
-        self.shares = {**self.shares, **news}
-
-    def _read_windows(self) -> None:
-        news = self._news("windows")
-        self.roster.learn(Seat(**message["seat"]) for message in news.values())
-        energy_j = dict(self.energy_j)
+    def _read_news(self) -> None:
+        news = self._read("news")
+        self.labels.register(RankInfo(**message["info"]) for message in news.values())
+        self.heard = self.heard | {
+            rank: (time.monotonic(), message["status"]) for rank, message in news.items()
+        }
         for rank, message in news.items():
-            energy_j.update(message["energy_j"])
-            if message["last_x"] > self._reached.get(rank, -1):
-                self._reached[rank] = message["last_x"]
-                self._silent.discard(rank)
-            for x, cards in message["windows"]:
-                if x > self._logged_x and (x in self._points or len(self._points) < _MAX_PENDING):
-                    self._points.setdefault(x, _Point()).windows[rank] = cards
-        self.energy_j = energy_j
-
-    def _log_points(self, *, everything: bool) -> bool:
-        """Chart the points that nobody more is awaited for. Tells whether one of our own still waits."""
-        logged_before, waiting = self._logged_x, False
-        for x in sorted(x for x, point in self._points.items() if point.since is not None):
-            point = self._points[x]
-            # A rank that has passed x, or has ended, had no point there: ranks may disagree on stopping.
-            behind = {
-                rank
-                for rank in self._peers
-                if self._reached.get(rank, -1) < x and not (rank in self.shares and self.shares[rank].final)
-            }
-            is_overdue = (
-                time.monotonic() - (point.since or 0.0) > PATIENCE_S or len(self._points) >= _MAX_PENDING
-            )
-            if behind - self._silent and not (everything or is_overdue):
-                waiting = True
-                break
-            self._silent |= behind
-            self._missed |= behind
-            self.charts.append((x, self.roster.chart(point.windows[rank] for rank in sorted(point.windows))))
-            self._logged_x = x
-        if self._logged_x != logged_before:
-            self._points = {x: point for x, point in self._points.items() if x > self._logged_x}
-            self._write("logged", x=self._logged_x)
-        return waiting
-
-
-def connect(roster: Roster, store: Any, seat: Seat, notices: Notices, world_size: int) -> Exchange:
-    exchange = (
-        Sender(roster, store, seat, notices)
-        if seat.rank
-        else Collector(roster, store, seat, notices, world_size)
-    )
-    exchange.start()
-    return exchange
+            self.energy_j.update(message["energy_j"])
+            for source, step, cards in message["readings"]:
+                self._mergers[source].add(rank, step, cards)

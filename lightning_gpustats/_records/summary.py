@@ -6,11 +6,11 @@ Files of earlier releases must open, so a new field needs a default. None means 
 from dataclasses import dataclass, field
 
 from lightning_gpustats._records.memory import MemoryEvidence
+from lightning_gpustats._records.phases import BUDGET as BUDGET
+from lightning_gpustats._records.phases import PHASES as PHASES
 from lightning_gpustats._records.throughput import Throughput
 
 FORMAT = 1
-PHASES = ("data", "transfer", "forward", "backward", "optimizer", "rank_wait", "other")
-BUDGET = ("warmup", *PHASES[:-1], "validation", "checkpoint", "other")
 
 Setting = bool | int | float | str | None
 

@@ -5,10 +5,10 @@ import os
 import tempfile
 import uuid
 import weakref
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lightning_gpustats._base.signals import ignoring
 from lightning_gpustats._records.summary import Summary
 from lightning_gpustats._views import files
 
@@ -28,7 +28,7 @@ class Mailbox:
         parent = multiprocessing.parent_process()
         if parent and parent.pid:
             descriptor, draft = tempfile.mkstemp()  # Readable by this user alone.
-            with open(descriptor, "w") as file:
+            with open(descriptor, "w", encoding="utf-8") as file:
                 file.write(files.to_json(summary))
             os.replace(draft, _path(self._token, parent.pid))
 
@@ -42,7 +42,7 @@ def _path(token: str, pid: int) -> Path:
 
 
 def _collect(token: str) -> bytes | None:
-    with suppress(OSError):
+    with ignoring(OSError):
         path = _path(token, os.getpid())
         data = path.read_bytes()
         path.unlink()

@@ -1,284 +1,187 @@
-"""Owns one run's resources from its start to its end, and moves readings and times to the loggers."""
+"""One run from its start to its end. It knows no Trainer, no vendor and no particular measurement."""
 
-import math
 import os
 import threading
-from contextlib import ExitStack
-from dataclasses import replace
+import uuid
+from collections.abc import Sequence
+from dataclasses import fields
+from datetime import datetime, timezone
+from typing import Any
 
-from lightning_gpustats._base import clock as _time
-from lightning_gpustats._base.notices import Notices
-from lightning_gpustats._base.patch import After
-from lightning_gpustats._lightning import failures
-from lightning_gpustats._lightning import trainer as lightning
-from lightning_gpustats._options import Options
-from lightning_gpustats._probes import cuda
-from lightning_gpustats._ranks.exchange import Exchange, Share
-from lightning_gpustats._ranks.roster import CardValues, Roster, Seat
-from lightning_gpustats._records.summary import Summary
-from lightning_gpustats._run import progress, settings, start
-from lightning_gpustats._run.charts import Charts
-from lightning_gpustats._run.figures import Figures
-from lightning_gpustats._run.gpus import Gpus
-from lightning_gpustats._run.host import Host
-from lightning_gpustats._run.reporter import Reporter, complete, folder_of
-from lightning_gpustats._run.steps import WARMUP_STEPS, Steps, clock_kind
-from lightning_gpustats._timing.ledger import WARMUP
-from lightning_gpustats._timing.sections import SectionRecorder
-from lightning_gpustats._views import text
+from lightning_gpustats import __version__
+from lightning_gpustats._base import clock
+from lightning_gpustats._probes.probe import Context, Probe
+from lightning_gpustats._ranks.channel import RankSummary
+from lightning_gpustats._records.job import SHORT_RUN_S, Work
+from lightning_gpustats._records.phases import BUDGET
+from lightning_gpustats._records.summary import FORMAT, Rank, Summary
+from lightning_gpustats._run import lineage
+from lightning_gpustats._run.parts import each
+from lightning_gpustats._run.points import LogPoints
+from lightning_gpustats._run.sink import Sink
+from lightning_gpustats._run.summarize import is_short, status, whole_job
+from lightning_gpustats._timing.totals import by_line
 
 # By how long into the end each wait must be over. The rest of the promised 2 s is for the process to exit.
-DEVICE_END_S, DRIVER_END_S, RANKS_END_S, FILE_END_S = 0.3, 0.5, 1.4, 1.8
-MAX_REFRESH_GAP_S = 30.0
+DEVICE_END_S, PROBES_END_S, RANKS_END_S, SINKS_END_S = 0.3, 0.5, 1.4, 1.8
+TICK_S = 0.25
+_RANK_FIELDS = frozenset(field.name for field in fields(Rank))
 
 
 class Run:
-    """For the training thread, but for `summary`. Only `open` and `close` block."""
+    """For the training thread, but for `summary`. Only `close` blocks.
 
-    def __init__(
-        self, trainer: lightning.Trainer, stage: str, options: Options, every: int, end: After
-    ) -> None:
-        """`end` asks the owner to close the run."""
-        self.trainer = trainer
-        self.stage = stage
-        self.notices = Notices(trainer.global_rank)
-        self.pid = os.getpid()
-        self.error: BaseException | None = None
-        self._end = end
-        self._thread = threading.get_ident()
-        self._options = options
-        self._every = every
-        self._is_rank_zero = trainer.is_global_zero
-        self._device = trainer.strategy.root_device
-        self._resources = ExitStack()
-        self._steps: Steps | None = None
-        self._x = self._charted_x = -1
-        self._ended_step = False
-        self._trend_at = WARMUP_STEPS + 1 if options.report else math.inf
-        self._windows_open = 0
-        self._refresh_gap_s = 0.5
-        self._refresh_at = 0.0
+    A front end marks phases on `timer`, and guards its calls with `notices.guard`.
+    """
+
+    def __init__(self, context: Context, probes: Sequence[Probe], sinks: Sequence[Sink]) -> None:
+        self.context, self.timer, self.notices = context, context.timer, context.notices
+        started = datetime.now(timezone.utc)
+        self._started = started.isoformat(timespec="seconds")
+        self.lineage = lineage.LineageRecorder(
+            f"{started:%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:8]}", self.notices
+        )
+        self.points = LogPoints(context, probes, sinks)
+        self._probes, self._sinks = probes, sinks
+        self._owner = os.getpid(), threading.get_ident()
+        self._begin_batch, self._end_batch = self._each("begin_batch"), self._each("end_batch")
+        self.timer.on_timed = self._each("batch_timed")
+        self._ended = threading.Event()
+        self._ticker = threading.Thread(target=self._tick, name="gpustats-ticks", daemon=True)
+
+    def _each(self, method: str) -> Any:
+        return each(self._probes, method, self.notices)
 
     def open(self) -> None:
-        """Raises Misconfiguration. Whatever it raises, it leaves nothing behind."""
-        trainer, options, notices = self.trainer, self._options, self.notices
-        device = cuda.cuda_device(self._device)
-        self._figures = Figures(trainer, self.stage, clock_kind(options, self._device), device, notices)
-        with ExitStack() as resources:
-            self._host = Host()
-            resources.callback(self._host.close)
-            survey = self._is_rank_zero and options.report and self._device.type == "cpu"
-            self._gpus = Gpus(options, device, notices, local_rank=trainer.local_rank, survey=survey)
-            resources.callback(self._gpus.close, 0.0)
-            start.check(trainer, options, self._gpus, notices)
-            self._is_on_gpu = device is not None
-            self._has_cards = self._is_on_gpu or options.devices is not None
-            self._exchange = self._join_ranks()
-            resources.callback(self._exchange.close, 0.0)
-            self._sections = SectionRecorder(notices, speaks_for_workers=self._is_rank_zero)
-            resources.callback(self._sections.stop)
-            self._charts = Charts(list(trainer.loggers) if self._is_rank_zero else [], self.stage, notices)
-            spreads = not options.charts_each_of(max(trainer.world_size, len(self._gpus.numbers)))
-            self._charts.add_layout(options, self._gpus.keys, spreads=spreads)
-            self._reporter = None
-            if self._is_rank_zero and options.report:
-                self._reporter = Reporter(folder_of(trainer, self._figures.run_id), self._exchange, notices)
-                self._reporter.warn(self._own_summary())
-            if lightning.returns_to_parent(trainer):  # Only there: it adds a frame to the user's traceback.
-                resources.callback(failures.when_the_loop_ends(trainer, notices, self._end_if_failed).remove)
-            self._resources = resources.pop_all()
+        self._each("open")()
+        self.context.channel.start(self._rank_summary)
+        each(self._sinks, "open", self.notices)(self.summary)
+        self._ticker.start()
 
-    def _join_ranks(self) -> Exchange:
-        trainer = self.trainer
-        roster = Roster(self._options, trainer.world_size, trainer.num_nodes)
-        self._seat = Seat(trainer.global_rank, trainer.node_rank, trainer.local_rank, self._gpus.numbers)
-        exchange = Exchange(roster)
-        if trainer.world_size > 1 and (store := lightning.process_group_store()) is not None:
-            from lightning_gpustats._ranks.store import connect  # Some builds of torch have no stores.
+    def _tick(self) -> None:
+        tick = self._each("tick")
+        while not self._ended.wait(TICK_S):
+            tick()
+            if self.wall_s >= SHORT_RUN_S:
+                self.notices.release()
 
-            exchange = connect(roster, store, self._seat, self.notices, trainer.world_size)
-        elif trainer.world_size > 1:
-            message = "this strategy has no torch.distributed store, so only rank zero is shown."
-            self.notices.warn_once("no store", message, gap="the other ranks", every_rank=False)
-        exchange.sit(self._seat)
-        return exchange
+    def begin_loop(self, first_step: int = 0) -> None:
+        self._each("begin_loop")()
+        self.timer.start()
+        self.points.look_ahead(first_step - 1)
+        if self.context.job.stage == "fit":
+            self.context.news.set()
 
-    def begin_loop(self) -> None:
-        if self._steps:
-            return
-        figures = self._figures
-        figures.settings = settings.settings(self.trainer)
-        figures.ledger.book_outside(WARMUP, figures.wall_s)
-        self._steps = Steps(
-            self.trainer,
-            self._options,
-            figures.ledger,
-            self._sections,
-            self.notices,
-            on_saved=lambda: figures.progress.saved(self._steps_done, figures.wall_s),
-            on_hooks_done=self._chart_if_stopping,
-        )
-        self._resources.callback(self._steps.remove_from_trainer)
-        self._steps.start()
-        self._refresh()
+    def begin_batch(self, batch: object) -> None:
+        if self.timer.is_in_step:
+            self._begin_batch(batch)
 
-    def end_batch(self, batch: object, loader_index: int = 0) -> None:
-        steps, trainer = self._steps, self.trainer
-        if steps is None:
-            return
-        is_fit = self.stage == "fit"
-        x = lightning.x_if_step_ends(trainer) if is_fit else steps.count
-        self._ended_step = x is not None
-        steps.end_batch(batch, loader_index, self._ended_step)
-        if self._windows_open:
-            self.deliver()
-        if x is None:
-            return
-        self._x = x
-        if (x + 1) % self._every == 0 or (is_fit and trainer.should_stop):
-            self._open_window(steps)
-        if steps.count >= self._trend_at:
-            gpu_mib = self._allocator_mib().get("torch_allocated_mib")
-            self._trend_at += self._figures.trend.add(gpu_mib, self._host.private_mib())
-        if _time.now() >= self._refresh_at:
-            self._refresh()
+    def end_batch(self, work: Work, step: int | None, *, stopping: bool = False) -> None:
+        """`step` is None while gradients accumulate. A log point then stays open until `points.publish`."""
+        self.points.publish()
+        self._end_batch(work, step)
+        self.timer.end_batch(step)
+        if step is not None:
+            self.points.after_step(step, stopping=stopping)
+
+    def end_validation_batch(self) -> None:
+        """In the middle of a fit."""
+        self.points.publish()
+        self.timer.end_batch()
 
     def end_epoch(self) -> None:
-        """What follows may be the run's end, which belongs to no step."""
-        if self._steps:
-            self._steps.mark_last_step()
+        self._each("end_epoch")()
 
-    def _chart_if_stopping(self) -> None:
-        """Lightning logs the loss of the step that stops a run, and a callback after ours may be the one."""
-        if self.trainer.should_stop and self._ended_step and self._x != self._charted_x and self._steps:
-            self._open_window(self._steps)
-
-    def _allocator_mib(self) -> dict[str, float]:
-        return cuda.allocator_mib(self._device) if self._is_on_gpu else {}
-
-    def _open_window(self, steps: Steps) -> None:
-        self._charted_x = x = self._x
-        parts = 2 if self._has_cards else 1
-        has_host = self._is_rank_zero and "host" in self._options.groups
-        self._charts.open(x, self._host.values() if has_host else {}, parts)
-        self._windows_open += parts
-        steps.cut(x)
-        if self._has_cards:
-            if self._gpus.is_busy:  # An answer that no window awaits would hold up the next query.
-                self._send(self._gpus.poll())
-            allocator_mib = self._allocator_mib() if "allocator" in self._options.groups else {}
-            self._gpus.open_window(x, allocator_mib, steady=steps.steady, calm=steps.calm)
-        self._chart_arrivals()
-
-    def deliver(self) -> None:
-        """Pass on whatever has come in."""
-        self._send(self._gpus.poll())
-        self._chart_arrivals()
-
-    def _send(self, windows: list[tuple[int, CardValues]]) -> None:
-        if windows and (numbers := self._gpus.numbers) != self._seat.cards:
-            self._seat = replace(self._seat, cards=numbers)
-            self._exchange.sit(self._seat)
-        for x, cards in windows:
-            self._exchange.send(x, cards, self._gpus.energy_j)
-            if not self._is_rank_zero:
-                self._windows_open -= 1
-
-    def _chart_arrivals(self) -> None:
-        while self._steps and self._steps.clock.intervals:
-            self._windows_open -= 1
-            self._charts.add(*self._steps.take_point())
-        while self._exchange.charts:
-            self._windows_open -= 1
-            self._charts.add(*self._exchange.charts.popleft())
-
-    def _refresh(self) -> None:
-        """Often at first, so that even a job that is killed early leaves a file."""
-        self._refresh_gap_s = min(2 * self._refresh_gap_s, MAX_REFRESH_GAP_S)
-        self._refresh_at = _time.now() + self._refresh_gap_s
-        own = self._own_summary()
-        self._exchange.share(Share(own.rank_zero, own.gpus))
-        if self._reporter:
-            self._reporter.refresh(own)
+    def pause(self) -> None:
+        """The loop has ended, and `close` may never come."""
+        self._ended.set()
 
     @property
-    def _steps_done(self) -> int:
-        """A callback ahead of ours may save, or stop the run, after a step that we have not counted yet."""
-        if self._steps is None:
-            return 0
-        in_last_hooks = self.stage == "fit" and lightning.is_after_training_step(self.trainer)
-        return self._steps.count + (
-            in_last_hooks and lightning.x_if_step_ends(self.trainer) not in (None, self._x)
-        )
+    def wall_s(self) -> float:
+        return clock.now() - self.timer.started_at
 
     @property
-    def _energy_j(self) -> float | None:
-        by_board = {**self._exchange.energy_j, **self._gpus.energy_j}
-        return sum(by_board.values()) if by_board else None
+    def steps(self) -> int:
+        return self.timer.steps + self.context.job.loop.steps_ahead()
 
-    def _own_summary(self) -> Summary:
-        if self._steps and threading.get_ident() == self._thread:
-            self._steps.clock.read_marks()
-        return self._figures.summary(self._gpus, self._steps_done, self._energy_j, ended=False)
-
-    def summary(self) -> Summary:
-        return complete(self._own_summary(), self._exchange)
-
-    def resume(self, state: object) -> None:
-        if self.stage == "fit":  # Testing a checkpoint does not continue its training.
-            self._figures.progress.resume(state)
+    def saved(self) -> None:
+        """A checkpoint has been written."""
+        self.lineage.saved(self.steps, self.wall_s)
 
     def state(self) -> dict[str, object]:
-        figures = self._figures
-        return progress.to_state(
-            figures.progress.lineage(self._steps_done, figures.wall_s, self._energy_j), figures.run_id
+        """For a checkpoint."""
+        by_board = self.context.channel.energy_j.copy()
+        energy_j = sum(by_board.values()) if by_board else None
+        return lineage.to_state(self.lineage.totals(self.steps, self.wall_s, energy_j), self.lineage.run_id)
+
+    def summary(self) -> Summary:
+        """The report so far. Safe on any thread."""
+        return whole_job(self._own_summary("running"), self.context, self.lineage)
+
+    def _rank_summary(self) -> RankSummary:
+        own = self._own_summary("running")
+        return RankSummary(own.rank_zero, own.gpus)
+
+    def _own_summary(self, how: str, error: BaseException | None = None) -> Summary:
+        job, steps = self.context.job, self.timer.steps
+        if threading.get_ident() == self._owner[1]:
+            self.timer.read_marks()
+            steps = self.steps
+        found: dict[str, Any] = {}
+        for report in each([*self._probes, *self._sinks], "report", self.notices)():
+            found |= {k: found[k] | v if k in found and isinstance(v, dict) else v for k, v in report.items()}
+        budget = by_line(self.timer.seconds(), BUDGET)
+        wall_s = sum(budget.values())
+        rank = Rank(
+            job.rank,
+            checkpoints=self.lineage.checkpoints,
+            error=None if error is None else type(error).__name__,
+            not_measured=tuple(self.notices.not_measured),
+            **{name: found.pop(name) for name in found.keys() & _RANK_FIELDS},
+        )
+        return Summary(
+            FORMAT,
+            job.stage,
+            how,
+            steps,
+            wall_s,
+            budget,
+            run_id=self.lineage.run_id,
+            started=self._started,
+            unsaved=self.lineage.unsaved(steps, wall_s) if job.stage == "fit" else None,
+            ranks=(rank,),
+            version=__version__,
+            front_end=job.front_end,
+            **found,
         )
 
-    def _end_if_failed(self, error: BaseException | None) -> None:
-        if error is not None:
-            self._end(error)
-
-    def fail(self, error: BaseException) -> None:
-        self.error = error
-        shadow = failures.when_callbacks_have_heard(self.trainer, self.notices, lambda: self._end(error))
-        self._resources.callback(shadow.remove)
-
-    def close(self, error: BaseException | None) -> Summary | None:
-        """None where the loop never started and nothing went wrong, as under the Tuner."""
-        self.error = None  # Its traceback holds the user's tensors.
-        end = _time.Deadline(FILE_END_S)
-
-        def wait_s(until_s: float) -> float:
-            return max(0.0, end.left_s - (FILE_END_S - until_s))
-
-        with self._resources:
-            all_marks_read = self._steps is None or self._steps.close(wait_s(DEVICE_END_S))
-            self._figures.ledger.settle(self._figures.wall_s, all_marks_read=all_marks_read)
-            with self.notices.guard("reading torch's allocator"):
-                self._figures.allocator_mib = self._allocator_mib()
-            self._send(self._gpus.close(wait_s(DRIVER_END_S)))
-            self._sections.stop()
-            own = self._figures.summary(self._gpus, self._steps_done, None, ended=True, error=error)
-            self._exchange.share(Share(own.rank_zero, own.gpus, final=True))
-            # Once another rank has died, Lightning's handler of SIGTERM may raise in the middle of this wait.
-            with self.notices.guard("waiting for the other ranks"):
-                self._exchange.close(wait_s(RANKS_END_S))
-        self._chart_arrivals()
-        self._charts.flush()
-        if self._steps is None and error is None:
+    def close(self, error: BaseException | None, *, discard: bool = False) -> Summary | None:
+        """With `discard`, there is no report. Nor is there in a forked child, whose copy has no threads."""
+        if os.getpid() != self._owner[0]:
             return None
-        summary = complete(own, self._exchange)
-        summary = replace(
-            summary, lineage=self._figures.progress.lineage(own.steps, own.wall_s, summary.energy_j)
+        device, probes, ranks, sinks = map(
+            clock.Deadline, (DEVICE_END_S, PROBES_END_S, RANKS_END_S, SINKS_END_S)
         )
-        if self._reporter:
-            path = self._reporter.save(summary, max(0.1, wait_s(FILE_END_S)))
-            self._show(summary, path)
+        self._ended.set()
+        guard = self.notices.guard("ending the monitor")
+        own = summary = None
+        try:
+            with guard:
+                self.timer.close(device)
+        finally:
+            if self._ticker.is_alive():
+                self._ticker.join(probes.left_s)
+            each(self._probes[::-1], "close", self.notices)(probes, error)
+            with guard:
+                own = self._own_summary(status(error), error)
+            rank, gpus = (own.rank_zero, own.gpus) if own else (Rank(self.context.job.rank), ())
+            with guard:
+                self.context.channel.close(RankSummary(rank, gpus, final=True), ranks)
+            with guard:
+                self.points.close()
+            with guard:
+                summary = whole_job(own, self.context, self.lineage) if own and not discard else None
+            if summary and not is_short(summary):
+                self.notices.release()
+            each(self._sinks, "finish", self.notices)(summary, sinks)
         return summary
-
-    def _show(self, summary: Summary, path: str | None) -> None:
-        self._charts.add_text(text.render(summary), max(self._x, 0))
-        with self.notices.guard("printing the report"):
-            here = os.getcwd() + os.sep
-            shown = path and path.removeprefix(here)
-            print(text.render(summary, saved_as=shown, max_lines=text.END_OF_RUN_LINES), flush=True)

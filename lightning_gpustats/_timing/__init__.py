@@ -1,1 +1,1 @@
-"""Where the time goes: marks on a timeline, the step clock and sections."""
+"""From marks to seconds."""

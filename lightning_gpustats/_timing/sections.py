@@ -1,31 +1,26 @@
 """`section`: times a part of the user's code under a name."""
 
+import contextlib
 import functools
 import inspect
 import os
 import re
-import tempfile
 import threading
 import unicodedata
-import uuid
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar, cast
 
-import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from lightning_gpustats import _options
-from lightning_gpustats._base import clock as _time
+from lightning_gpustats._base import clock as host_clock
 from lightning_gpustats._base.notices import Notices
-from lightning_gpustats._timing.clock import StepClock
-from lightning_gpustats._timing.ledger import OUTSIDE_STEPS
+from lightning_gpustats._timing.timer import PhaseTimer
 
 MAX_NAMES = 64
+PREFIX = "section/"
 _CLOCKS = ("host", "device")
-# Workers share no memory with the run. The first of them to create this file is the one to speak.
-_WORKER_FLAG = "LIGHTNING_GPUSTATS_WORKER_FLAG"
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,6 +33,10 @@ class section:
     torch.compile traces, a section does nothing.
     """
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> "section":
+        # Dynamo can resume after a graph break inside a context manager only where it knows that manager.
+        return contextlib.nullcontext() if is_dynamo_compiling() else object.__new__(cls)  # type: ignore[return-value]
+
     def __init__(self, name: str, *, clock: str = "host") -> None:
         if not isinstance(name, str):
             raise TypeError(f'section needs a name, as in section("fetch"), and got {name!r}.')
@@ -47,16 +46,14 @@ class section:
         self._on_device = clock == "device"
 
     def __enter__(self) -> None:
-        if is_compiling():
-            return
-        if recorder := _recorder():
-            recorder.open(self._name, self._on_device)
-        elif _WORKER_FLAG in os.environ:
-            _speak_for_workers(self._name)
+        if not is_compiling() and (recorder := _recorder()):
+            with recorder.guard:
+                recorder.open(self._name, self._on_device)
 
     def __exit__(self, *exception: object) -> None:
         if not is_compiling() and (recorder := _recorder()):
-            recorder.close(self._name)
+            with recorder.guard:
+                recorder.close(self._name)
 
     def __call__(self, function: F) -> F:
         lazy = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
@@ -82,35 +79,29 @@ class _Open(threading.local):
 
 
 class SectionRecorder:
-    """Takes the sections of one run, from any thread."""
+    """Takes the sections of one run, from any thread. A DataLoader worker's has no timer."""
 
-    def __init__(self, notices: Notices, *, speaks_for_workers: bool) -> None:
-        self.clock: StepClock | None = None
-        """Set while the run's steps are timed."""
+    def __init__(self, notices: Notices, timer: PhaseTimer | None) -> None:
         self.thread = threading.get_ident()
+        self.guard = notices.guard("a section")
+        self._timer = timer
         self._notices = notices
         self._keys: dict[str, str] = {}
         self._open = _Open()
         self._lock = threading.Lock()
         self._host_s: dict[str, float] = {}
-        self._worker_flag = ""
-        if speaks_for_workers:
-            with suppress(OSError):
-                flag = os.path.join(tempfile.gettempdir(), f"lightning-gpustats-{uuid.uuid4().hex}")
-                os.environ[_WORKER_FLAG] = self._worker_flag = flag
         _recorders.append(self)
 
     def open(self, name: str, on_device: bool) -> None:
-        clock = self.clock
-        if clock is None or (key := self._keys.get(name) or self._new_key(name)) is None:
+        if (key := self._keys.get(name) or self._new_key(name)) is None:
             return
-        entries = self._open.sections.setdefault(name, [])
-        if entries or clock.label in OUTSIDE_STEPS:  # Under recursion the outermost holds all the time.
+        entries, timer = self._open.sections.setdefault(name, []), self._timer
+        if entries or (timer and not timer.is_in_step):  # Under recursion the outermost holds all the time.
             entries.append(None)
-        elif not on_device:
-            entries.append((key, False, _time.now()))
+        elif not (on_device and timer):
+            entries.append((key, False, host_clock.now()))
         elif threading.get_ident() == self.thread:
-            entries.append((key, True, clock.timeline.stamp()))
+            entries.append((key, True, timer.marks.place()))
         else:
             entries.append(None)
             text = f"section {name!r} is not timed: the device's clock serves the training thread alone"
@@ -118,18 +109,18 @@ class SectionRecorder:
 
     def close(self, name: str) -> None:
         entries = self._open.sections.get(name)
-        if not entries or (entry := entries.pop()) is None or (clock := self.clock) is None:
+        if not entries or (entry := entries.pop()) is None:
             return
         key, on_device, start = entry
-        if on_device:
-            clock.add_section(key, start, clock.timeline.stamp())
+        if on_device and self._timer:
+            self._timer.count_span(key, start, self._timer.marks.place())
         else:
             with self._lock:
-                self._host_s[key] = self._host_s.get(key, 0.0) + _time.now() - start
+                self._host_s[key] = self._host_s.get(key, 0.0) + host_clock.now() - start
 
-    def take_host_seconds(self) -> dict[str, float] | None:
+    def take_host_seconds(self) -> dict[str, float]:
         if not self._host_s:
-            return None
+            return {}
         with self._lock:
             taken, self._host_s = self._host_s, {}
         return taken
@@ -141,20 +132,13 @@ class SectionRecorder:
                 self._notices.warn_once("section names", text, gap=f"sections past the first {MAX_NAMES}")
                 return None
             key = _safe(name)
-            if key in self._keys.values() or not key.strip("_/"):
+            if PREFIX + key in self._keys.values() or not key.strip("_/"):
                 key = f"{key}_{zlib.crc32(name.encode(errors='replace')):08x}"
-            return self._keys.setdefault(name, key)
+            return self._keys.setdefault(name, PREFIX + key)
 
     def stop(self) -> None:
-        """May be called twice."""
         if self in _recorders:
             _recorders.remove(self)
-        self.clock = None
-        if self._worker_flag:
-            os.environ.pop(_WORKER_FLAG, None)
-            with suppress(OSError):
-                os.remove(self._worker_flag)
-                self._notices.not_measured.append("sections in DataLoader workers")
 
 
 def _safe(name: str) -> str:
@@ -175,14 +159,3 @@ def _recorder() -> SectionRecorder | None:
     if len(recorders) == 1:
         return recorders[0]
     return next((r for r in reversed(recorders) if r.thread == threading.get_ident()), None)
-
-
-def _speak_for_workers(name: str) -> None:
-    if torch.utils.data.get_worker_info() is None:
-        return
-    with suppress(OSError, KeyError), open(os.environ.pop(_WORKER_FLAG), "x"):
-        Notices().warn_once(
-            "section in a worker",
-            f"section {name!r} runs in a DataLoader worker, where it cannot be timed. "
-            "Use num_workers=0 while you measure it.",
-        )

@@ -2,8 +2,8 @@
 
 from itertools import pairwise
 
-from lightning_gpustats._base.units import count, memory
-from lightning_gpustats._records.summary import Finding, Rank, Summary, Trend
+from lightning_gpustats._analysis.diagnosis import Diagnosis
+from lightning_gpustats._records.summary import Summary, Trend
 
 MIN_TREND_STEPS = 48
 GROWTH_MIB = {"gpu": 64.0, "host": 256.0}
@@ -27,55 +27,34 @@ def _climb(trend: Trend, least_mib: float) -> tuple[float, ...] | None:
     return None
 
 
-def memory_growth(run: Summary) -> Finding | None:
+def memory_growth(run: Summary) -> Diagnosis | None:
     if run.stage != "fit":  # predict keeps its outputs on purpose.
         return None
     for rank in run.ranks:
         for place, trend in (("gpu", rank.gpu_memory), ("host", rank.host_memory)):
             if points := _climb(trend, GROWTH_MIB[place]):
-                evidence = (
-                    f"{'Allocated GPU' if place == 'gpu' else 'Host'} memory climbed steadily from "
-                    f"{memory(points[0])} to {memory(points[-1])} "
-                    f"over {count((len(points) - 1) * trend.every_n_steps, 'step')}."
-                )
-                advice = "Look for a list, metric or cache that keeps something of every step. Store .item()."
-                return Finding("memory_growth", evidence, advice, rank=rank.rank)
+                steps = (len(points) - 1) * trend.every_n_steps
+                facts = {"place": place, "first_mib": points[0], "last_mib": points[-1], "steps": steps}
+                return Diagnosis("memory_growth", facts, rank=rank.rank)
     return None
 
 
-def out_of_memory(run: Summary) -> Finding | None:
+def out_of_memory(run: Summary) -> Diagnosis | None:
     rank = next((rank for rank in run.ranks if rank.out_of_memory), None)
     if rank is None:
         return None
-    size = run.settings.get("batch_size")
-    smaller = f"batch_size={size}: lower it" if size else "Use smaller batches"
-    if rank.out_of_memory == "host":
-        evidence = f"The host ran out of memory after {count(run.steps, 'step')}."
-        advice = f"{smaller}, or use fewer workers (num_workers={run.settings.get('num_workers')})."
-    else:
-        evidence, advice = _gpu_out_of_memory(run, rank, smaller)
-    return Finding("out_of_memory", evidence, advice, rank=rank.rank)
-
-
-def _gpu_out_of_memory(run: Summary, rank: Rank, smaller: str) -> tuple[str, str]:
-    evidence = f"The GPU ran out of memory after {count(run.steps, 'step')}."
-    mixed = f", use bf16-mixed (precision={p})" if (p := run.settings.get("precision")) == "32-true" else ""
-    advice = f"{smaller} and accumulate gradients{mixed}, or checkpoint activations."
-    allocated, reserved, peak = (
-        rank.allocator_mib.get(f"torch_{kind}_mib") for kind in ("allocated", "reserved", "peak")
+    facts: dict[str, object] = {"place": rank.out_of_memory}
+    allocated, peak, reserved = (
+        rank.allocator_mib.get(f"torch_{k}_mib") for k in ("allocated", "peak", "reserved")
     )
-    if allocated is None or reserved is None or peak is None:
-        return evidence, advice
-    evidence += (
-        f" torch had {memory(allocated)} allocated (peak {memory(peak)}) of {memory(reserved)} reserved."
-    )
-    # Tensors are freed while the exception unwinds, so only the peak can show that the reserve went unused.
-    if reserved - peak >= FRAGMENTED_SHARE * reserved > 0:
-        advice = f"Against fragmentation, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. {advice}"
-    gpu = next((gpu for gpu in run.gpus if gpu.uuid == rank.gpu), None)
-    if gpu and gpu.mem_last_mib is not None and gpu.mem_usable_mib:
-        others = max(0.0, gpu.mem_last_mib - reserved)
-        evidence += f" CUDA's context and others held {memory(others)} of {memory(gpu.mem_usable_mib)}."
-        if others >= OTHERS_SHARE * gpu.mem_usable_mib:
-            advice = f"See with nvidia-smi what else holds the card, and free it. Failing that: {advice}"
-    return evidence, advice
+    if rank.out_of_memory == "gpu" and allocated is not None and peak is not None and reserved is not None:
+        # Tensors are freed while the exception unwinds, so only the peak shows that the reserve went unused.
+        is_fragmented = reserved - peak >= FRAGMENTED_SHARE * reserved > 0
+        facts.update(torch_mib=(allocated, peak, reserved), is_fragmented=is_fragmented)
+        gpu = next((gpu for gpu in run.gpus if gpu.uuid == rank.gpu), None)
+        if gpu and gpu.mem_last_mib is not None and gpu.mem_usable_mib:
+            others = max(0.0, gpu.mem_last_mib - reserved)
+            facts.update(
+                card_mib=(others, gpu.mem_usable_mib), is_crowded=others >= OTHERS_SHARE * gpu.mem_usable_mib
+            )
+    return Diagnosis("out_of_memory", facts, rank=rank.rank)

@@ -6,9 +6,9 @@ longer in some phase while the others spend that time in a phase where ranks mee
 
 from statistics import median
 
+from lightning_gpustats._analysis.diagnosis import Diagnosis
 from lightning_gpustats._analysis.rules import pace
-from lightning_gpustats._base.units import count, duration, millis
-from lightning_gpustats._records.summary import PHASES, Finding, Rank, Summary
+from lightning_gpustats._records.summary import PHASES, Rank, Summary
 
 # Ranks never meet in these, so an excess there is the rank's own.
 _NEVER_WAITING = ("data", "transfer")
@@ -19,10 +19,10 @@ _WAITING = ("backward", "rank_wait")
 STALL_SHARE = 0.02
 
 
-def doubt(run: Summary) -> str | None:
+def doubt(run: Summary) -> Diagnosis | None:
     absent = set(run.missing_ranks) - {rank.rank for rank in run.ranks}
     if absent:
-        return f"{count(len(absent), 'rank')} sent no figures"
+        return Diagnosis("absent_ranks", {"ranks": len(absent)})
     if run.stage != "fit" or len(run.ranks) < 2:
         return None
     # Every rank waits out every other's stall, in backward. Whether the stalls coincide is not known.
@@ -31,10 +31,10 @@ def doubt(run: Summary) -> str | None:
     at_most_s = min(sum(stalls_s), stalls_s[0] + waiting_s)
     if median(stalls_s) < STALL_SHARE * pace.steady_s(run) or not pace.is_large(run, at_most_s):
         return None
-    return f"the loaders stall now and then, which may have cost the ranks up to {duration(at_most_s)}"
+    return Diagnosis("loaders_stall", {"at_most_s": at_most_s})
 
 
-def straggler(run: Summary) -> Finding | None:
+def straggler(run: Summary) -> Diagnosis | None:
     ranks = [rank for rank in run.ranks if rank.phases_ms]
     if run.stage != "fit" or len(ranks) < 2:
         return None
@@ -46,19 +46,17 @@ def straggler(run: Summary) -> Finding | None:
         peers_wait = -sum(excess[phase] for phase in _WAITING) >= late_ms / 2
         if pace.is_large(run, _over_run_s(run, late_ms)) and (phases is _NEVER_WAITING or peers_wait):
             phase = max(phases, key=lambda phase: excess[phase])
-            return _named(slowest, phase, excess[phase], _over_run_s(run, late_ms))
+            facts = {"rank": slowest, "excess_ms": excess[phase]}
+            return Diagnosis("straggler", facts, _over_run_s(run, late_ms), slowest.rank, phase)
     # Waiting that no one rank accounts for: between steps, or as ranks that differ in where their time goes.
     gaps = {p: max(_ms(r, (p,)) for r in ranks) - min(_ms(r, (p,)) for r in ranks) for p in PHASES}
     gaps["rank_wait"] = max(gaps["rank_wait"], median(_ms(rank, ("rank_wait",)) for rank in ranks))
     phase = max(gaps, key=lambda phase: gaps[phase])
     if not pace.is_large(run, _over_run_s(run, gaps[phase])):
         return None
-    evidence = (
-        f"Ranks wait for each other for about {millis(gaps[phase])} of each {millis(run.rank_zero.step_ms)} "
-        f"step (seen in {phase}). All-reduce and other collectives hide which rank is the slow one."
+    return Diagnosis(
+        "straggler", {"rank": None, "excess_ms": gaps[phase]}, _over_run_s(run, gaps[phase]), phase=phase
     )
-    advice = "Compare the ranks' phases_ms in gpustats.json, their batch sizes and clocks, and the network."
-    return Finding("straggler", evidence, advice, _over_run_s(run, gaps[phase]))
 
 
 def _over_run_s(run: Summary, ms_per_step: float) -> float:
@@ -67,17 +65,3 @@ def _over_run_s(run: Summary, ms_per_step: float) -> float:
 
 def _ms(rank: Rank, phases: tuple[str, ...]) -> float:
     return sum(rank.phases_ms.get(phase, 0.0) for phase in phases)
-
-
-def _named(rank: Rank, phase: str, excess_ms: float, lost_s: float) -> Finding:
-    evidence = (
-        f"Rank {rank.rank} on {rank.host} spends {millis(excess_ms)} more in {phase} than the others, "
-        f"in each {millis(rank.step_ms)} step, and they wait for it."
-    )
-    if phase in _NEVER_WAITING:
-        advice = f"Check the disk, free cores and shard of data of rank {rank.rank}."
-    elif phase == "other" and rank.other_s:
-        advice = f"Look at {max(rank.other_s, key=lambda name: rank.other_s[name])} on rank {rank.rank}."
-    else:
-        advice = f"Check the batch sizes of rank {rank.rank}, and its GPU's clocks and other users."
-    return Finding("straggler", evidence, advice, lost_s, rank.rank)

@@ -1,7 +1,5 @@
 """What a run inherits through a checkpoint, and what it has done since its last one."""
 
-import dataclasses
-
 from lightning_gpustats._base.notices import Notices
 from lightning_gpustats._records import decode
 from lightning_gpustats._records.summary import Lineage, Unsaved
@@ -12,7 +10,7 @@ _NO_ANCESTORS = Lineage(runs=0)
 
 def to_state(lineage: Lineage, run_id: str) -> dict[str, object]:
     """Plain values, so that the checkpoint loads with weights_only=True and without this package."""
-    return {"format": STATE_FORMAT, "run_id": run_id, **dataclasses.asdict(lineage)}
+    return {"format": STATE_FORMAT, "run_id": run_id, **decode.dump(lineage)}
 
 
 def _from_state(state: object) -> Lineage:
@@ -34,17 +32,17 @@ def _from_state(state: object) -> Lineage:
     raise ValueError("has damaged totals")
 
 
-class Progress:
+class LineageRecorder:
     def __init__(self, run_id: str, notices: Notices) -> None:
         self.checkpoints = 0
-        self._run_id = run_id
+        self.run_id = run_id
         self._notices = notices
         self._ancestors = _NO_ANCESTORS
         self._saved_steps = 0
         self._saved_at_s = 0.0
 
     def resume(self, state: object) -> None:
-        if isinstance(state, dict) and state.get("run_id") == self._run_id:
+        if isinstance(state, dict) and state.get("run_id") == self.run_id:
             return  # The Tuner saves and restores in the middle of a run.
         try:
             self._ancestors = _from_state(state)
@@ -52,7 +50,7 @@ class Progress:
             text = f"the checkpoint {problem}, so the lineage starts afresh."
             self._notices.warn_once("state", text, gap="the runs before this one", every_rank=False)
 
-    def lineage(self, steps: int, wall_s: float, energy_j: float | None) -> Lineage:
+    def totals(self, steps: int, wall_s: float, energy_j: float | None) -> Lineage:
         before = self._ancestors
         known_j = [joules for joules in (before.energy_j, energy_j) if joules is not None]
         return Lineage(

@@ -11,7 +11,7 @@ CardValues = dict[str, dict[str, float]]
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     rank: int
     node: int
     local_rank: int
@@ -19,7 +19,7 @@ class Seat:
     """The number that this rank gives each of its cards, by UUID."""
 
 
-class Roster:
+class GpuLabels:
     def __init__(self, options: Options, world_size: int, nodes: int) -> None:
         self.labels: dict[str, str] = {}
         """By UUID. Replaced whole, so that any thread may read it."""
@@ -27,33 +27,33 @@ class Roster:
         self._metrics = {metric.key: metric for metric in charted(options.groups)}
         self._world_size = world_size
         self._nodes = nodes
-        self._seats: dict[int, Seat] = {}
+        self._infos: dict[int, RankInfo] = {}
         self._keys: dict[str, dict[str, str]] = {}
 
-    def learn(self, seats: Iterable[Seat]) -> None:
-        news = {seat.rank: seat for seat in seats if self._seats.get(seat.rank) != seat}
+    def register(self, infos: Iterable[RankInfo]) -> None:
+        news = {info.rank: info for info in infos if self._infos.get(info.rank) != info}
         if news:
-            self._seats.update(news)
+            self._infos.update(news)
             self.labels = self._name_cards()
             self._keys = {uuid: self._keys_of(label) for uuid, label in self.labels.items()}
 
     def _name_cards(self) -> dict[str, str]:
-        seats = [self._seats[rank] for rank in sorted(self._seats)]
+        infos = [self._infos[rank] for rank in sorted(self._infos)]
         holders: dict[tuple[int, int], str] = {}
         # Under SLURM or Ray each rank may see its own card alone, and call it cuda:0.
         clashing_nodes = {
-            seat.node
-            for seat in seats
-            for uuid, number in seat.cards.items()
-            if holders.setdefault((seat.node, number), uuid) != uuid
+            info.node
+            for info in infos
+            for uuid, number in info.cards.items()
+            if holders.setdefault((info.node, number), uuid) != uuid
         }
-        several_nodes = self._nodes > 1 or any(seat.node for seat in seats)
+        several_nodes = self._nodes > 1 or any(info.node for info in infos)
         labels: dict[str, str] = {}
-        for seat in seats:
-            prefix = f"node{seat.node}_" if several_nodes else ""
-            for uuid, number in seat.cards.items():
+        for info in infos:
+            prefix = f"node{info.node}_" if several_nodes else ""
+            for uuid, number in info.cards.items():
                 labels.setdefault(
-                    uuid, f"{prefix}gpu{seat.local_rank if seat.node in clashing_nodes else number}"
+                    uuid, f"{prefix}gpu{info.local_rank if info.node in clashing_nodes else number}"
                 )
         return labels
 
@@ -64,18 +64,18 @@ class Roster:
             for key, m in self._metrics.items()
         }
 
-    def chart(self, windows: Iterable[CardValues]) -> dict[str, float]:
+    def chart(self, readings: Iterable[CardValues]) -> dict[str, float]:
         """The logged keys for what the ranks read at one step."""
         cards: CardValues = {}
-        for window in windows:
-            for uuid, values in window.items():
+        for reading in readings:
+            for uuid, values in reading.items():
                 card = cards.setdefault(uuid, {})
                 for key, value in values.items():
                     # Ranks that share a card read one sensor, but each has its own allocator.
                     if key in self._metrics and (key not in card or not self._metrics[key].from_driver):
                         card[key] = card.get(key, 0.0) + value
         cards = {uuid: values for uuid, values in cards.items() if uuid in self._keys}
-        unheard = self._world_size - len(self._seats) if self._options.devices is None else 0
+        unheard = self._world_size - len(self._infos) if self._options.devices is None else 0
         job_gpus = len(self.labels) + unheard
         per_device = self._options.charts_each_of(job_gpus)
         logged = {}

@@ -1,0 +1,35 @@
+"""What follows "not enough to tell"."""
+
+from lightning_gpustats._base.units import count, duration
+from lightning_gpustats._records.summary import Summary
+
+
+def untimed(run: Summary) -> str:
+    if run.clock == "off":
+        return "the steps were not timed"
+    return f"only the host's clock was at hand on {run.settings.get('accelerator')}"
+
+
+def few_steps(run: Summary, needed: int) -> str:
+    return f"{count(run.rank_zero.steady_steps, 'steady step')}, and {needed} are needed"
+
+
+def unexplained(run: Summary, share: float) -> str:
+    return f"{share:.0%} of the time lies outside every known phase"
+
+
+def absent_ranks(run: Summary, ranks: int) -> str:
+    return f"{count(ranks, 'rank')} sent no figures"
+
+
+def loaders_stall(run: Summary, at_most_s: float) -> str:
+    return f"the loaders stall now and then, which may have cost the ranks up to {duration(at_most_s)}"
+
+
+def low_utilization(run: Summary, util_pct: float, steps_are_long: bool) -> str:
+    when = (
+        "at the ends of long steps"
+        if steps_are_long
+        else "too seldom, or just after an epoch's start or a pause"
+    )
+    return f"utilization was only {util_pct:.0f}%, but was read {when}"

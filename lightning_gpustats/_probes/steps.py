@@ -1,0 +1,103 @@
+"""The step, its phases and its sections."""
+
+import sys
+from collections.abc import Mapping
+
+from lightning_gpustats._base.clock import Deadline
+from lightning_gpustats._probes.batches import SAMPLES
+from lightning_gpustats._probes.probe import Context, Probe
+from lightning_gpustats._records.job import Work
+from lightning_gpustats._records.phases import OTHER, PHASES, RESTART
+from lightning_gpustats._timing import sections
+from lightning_gpustats._timing.timer import INTRA_STEP, TimedBatch
+from lightning_gpustats._timing.totals import StepTotals
+
+_BATCH_KEYS = {
+    "intra_step_time": ("time/intra_step_ms", "batch_time/intra_step (ms)"),
+    "inter_step_time": ("time/inter_step_ms", "batch_time/inter_step (ms)"),
+}
+
+
+def _sections_ms(steady: StepTotals) -> dict[str, float]:
+    counts = steady.counts.items() if steady.steps else ()
+    return {key: 1000 * seconds / steady.steps for key, seconds in counts if key.startswith(sections.PREFIX)}
+
+
+def _compiled_graphs() -> int:
+    """Never imports dynamo for a user who has not."""
+    stats = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {}).get("stats")
+    return int(stats.get("unique_graphs", 0)) if stats else 0
+
+
+class StepProbe(Probe):
+    name = "step times"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        job = context.job
+        absent = {"rank_wait"} if job.world_size == 1 or job.front_end != "trainer" else set()
+        absent |= set() if job.stage == "fit" else {"backward", "optimizer"}
+        self._phases = [phase for phase in PHASES if phase not in absent]
+        self._sections: sections.SectionRecorder | None = None
+        self._graphs = 0
+        self._data_s = self._stall_s = 0.0
+
+    def begin_loop(self) -> None:
+        self._sections = sections.SectionRecorder(self.context.notices, self.context.timer)
+        self._graphs = _compiled_graphs()
+
+    def end_batch(self, work: Work, step: int | None) -> None:
+        timer = self.context.timer
+        if (graphs := _compiled_graphs()) != self._graphs:
+            self._graphs = graphs
+            timer.skip_step()
+        for key, seconds in self._sections.take_host_seconds().items() if self._sections else ():
+            timer.count(key, seconds)
+
+    def batch_timed(self, batch: TimedBatch) -> None:
+        if batch.steady and batch.totals and (data_s := batch.totals.seconds.get("data")):
+            self._data_s += data_s
+            usual_s = self._data_s / self.context.timer.totals.steady.steps
+            self._stall_s += data_s - usual_s if data_s > 1.5 * usual_s else 0.0
+
+    def values(self, steady: StepTotals, warmup: StepTotals) -> Mapping[str, float]:
+        options = self.context.options
+        if self.context.timer.lost_marks:
+            text = "steps that could not be marked (graph capture, or too many marks) are left out."
+            self.context.notices.warn_once("marks", text, gap="some steps' phases")
+        values = {f"{key}_ms": ms for key, ms in _sections_ms(steady).items()}
+        if steady.steps and "step_breakdown" in options.groups:
+            phases = steady.phases_ms()
+            values["time/step_ms"] = sum(phases.values())
+            values.update((f"time/{phase}_ms", phases[phase]) for phase in self._phases)
+            if samples_per_s := steady.rate(SAMPLES):
+                values["time/samples_per_s"] = samples_per_s
+        # The removed callback gave these from the first step on, so warm-up stands in at first.
+        steps = steady if steady.steps else warmup
+        if steps.steps and (intra_s := steps.counts.get(INTRA_STEP)):
+            both_s = (intra_s, max(0.0, steps.total_s - intra_s))
+            for (switch, keys), seconds in zip(_BATCH_KEYS.items(), both_s, strict=True):
+                if switch in options.groups:
+                    values[keys[options.legacy_names]] = 1000 * seconds / steps.steps
+        return values
+
+    def report(self) -> Mapping[str, object]:
+        timer, is_on = self.context.timer, self.context.options.times_phases
+        steady, seconds, first_s = timer.totals.steady.copy(), timer.seconds(), timer.totals.first_step_s
+        kind = {"cuda": "device", "cpu": "host"}.get(self.context.job.device.type, "untrusted")
+        return {
+            "clock": kind if is_on else "off",
+            "steady_steps": steady.steps,
+            "warmup_steps": timer.totals.warmup.steps,
+            "first_step_ms": None if first_s is None else 1000 * first_s,
+            "phases_ms": steady.phases_ms() if steady.steps and is_on else {},
+            "sections_ms": {k.removeprefix(sections.PREFIX): ms for k, ms in _sections_ms(steady).items()},
+            "samples_per_s": steady.rate(SAMPLES),
+            "restart_s": seconds.get(RESTART, 0.0),
+            "stall_s": self._stall_s,
+            "other_s": {k.partition("/")[2]: s for k, s in seconds.items() if k.startswith(f"{OTHER}/")},
+        }
+
+    def close(self, deadline: Deadline, error: BaseException | None) -> None:
+        if self._sections:
+            self._sections.stop()

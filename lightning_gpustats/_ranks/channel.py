@@ -1,0 +1,57 @@
+"""What a run hands to rank zero, and how that goes where there is one process."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lightning_gpustats._base.clock import Deadline
+from lightning_gpustats._ranks.labels import CardValues, GpuLabels, RankInfo
+from lightning_gpustats._records.job import Point
+from lightning_gpustats._records.summary import Gpu, Rank
+
+
+@dataclass(frozen=True)
+class RankSummary:
+    """One rank's part of the summary."""
+
+    rank: Rank
+    gpus: tuple[Gpu, ...] = ()
+    final: bool = False
+
+
+class RankChannel:
+    """Safe on any thread, and only `close` blocks."""
+
+    def __init__(self, labels: GpuLabels, info: RankInfo) -> None:
+        self.labels = labels
+        self.info = info
+        self.points: deque[Point] = deque(maxlen=1024)
+        """On rank zero: the keys for all ranks' cards, for the training thread to take."""
+        self.summaries: dict[int, RankSummary] = {}
+        """On rank zero: the other ranks' latest."""
+        self.energy_j: dict[str, float] = {}
+        """By board. Rank zero's gains the other ranks'."""
+        self.lead_s = 0.0
+        """How long before a log point values must be sent, to be merged in time."""
+        self.status: Any = None
+        """Plain data that goes out with every heartbeat."""
+        self.heard: dict[int, tuple[float, Any]] = {}
+        """By rank: its last sign of life, by time.monotonic, and its status. Others hear only zero."""
+
+    def start(self, summarize: Callable[[], RankSummary]) -> None:
+        """`summarize` is called now and then, on another thread."""
+
+    def register(self, cards: dict[str, int]) -> None:
+        self.info = replace(self.info, cards=cards)
+        self.labels.register([self.info])
+
+    def send(self, source: str, step: int, cards: CardValues) -> None:
+        """Each source's values are merged apart, so that a slow one holds up no other."""
+        self.points.append(Point(step, self.labels.chart([cards])))
+
+    def missing_ranks(self) -> tuple[int, ...]:
+        return ()
+
+    def close(self, final: RankSummary, deadline: Deadline) -> None:
+        """One process has nobody to wait for."""

@@ -1,0 +1,79 @@
+"""What a front end tells the core, and what it gets back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, NamedTuple
+
+# A validate, test or predict that ends sooner is silent without a finding: libraries call them in loops.
+SHORT_RUN_S = 10.0
+
+
+class Loop:
+    """Questions to the user's loop, whose answers change as it runs. A front end overrides those it can."""
+
+    def settings(self) -> Mapping[str, object]:
+        """Those that explain its speed."""
+        return {}
+
+    def loaders(self) -> list[Any]:
+        """Those that it takes batches from now."""
+        return []
+
+    def objects(self) -> Mapping[str, object]:
+        """The user's own, by name: the module, the callbacks, the optimizers."""
+        return {}
+
+    def steps_ahead(self) -> int:
+        """Steps that are done, and that the run has not yet been told of."""
+        return 0
+
+    def progress(self) -> object:
+        """Something that changes while the loop moves where the run does not see it. Safe on any thread."""
+        return None
+
+    def batches(self) -> int | None:
+        """How many this rank has in an epoch. Safe on any thread."""
+        return None
+
+
+@dataclass(frozen=True)
+class JobInfo:
+    """What stays the same through a run."""
+
+    device: Any
+    """A torch.device."""
+    stage: str = "fit"
+    front_end: str = "trainer"
+    log_every_n_steps: int = 50
+    has_loggers: bool = True
+    log_dir: str | None = None
+    """Where gpustats.json goes. None: a folder of the run's own under `root_dir`."""
+    root_dir: str = "."
+    rank: int = 0
+    local_rank: int = 0
+    node: int = 0
+    world_size: int = 1
+    nodes: int = 1
+    store: Any = None
+    """torch.distributed's."""
+    entry: CodeType | None = None
+    """The function that holds the loop, where that is a library's. Its callers are never blamed."""
+    loop: Loop = field(default_factory=Loop)
+
+
+class Work(NamedTuple):
+    """A batch that the loop is done with."""
+
+    batch: object
+    loader: int | None = 0
+    """Its index in `Loop.loaders`. None: it holds a part from each."""
+    is_all: bool = True
+    """False where the step took other batches that were not seen."""
+
+
+class Point(NamedTuple):
+    """Values to chart, by key."""
+
+    step: int
+    values: dict[str, float]
