@@ -34,7 +34,7 @@ def command(capsys, *arguments):
 
 def assert_fits_a_log(report):
     lines = report.splitlines()
-    assert len(lines) <= 20
+    assert len(lines) <= text.END_OF_RUN_LINES
     assert all(line.isprintable() for line in lines)
     assert all(len(line) <= 80 or line.startswith("Saved as") for line in lines)
 
@@ -156,7 +156,7 @@ def test_names_stay_text(clock, capsys):
     assert set(re.findall(r"</?(\w+)", markdown_to_safe_html(tab.tensor.string_val[0]))) == {"pre", "code"}
 
 
-def test_a_crowded_report_names_every_finding_in_20_lines(gpu, driver, capsys):
+def test_a_crowded_report_names_every_finding_in_its_few_lines(gpu, driver, capsys):
     class Crowded(Model):
         def loss(self, batch):
             gpu.allocated_mib += 20

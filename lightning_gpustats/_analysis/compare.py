@@ -62,6 +62,14 @@ class TimeChange:
 
 
 @dataclass(frozen=True)
+class RateChange:
+    name: str
+    a: float
+    b: float
+    change_pct: float
+
+
+@dataclass(frozen=True)
 class SettingChange:
     name: str
     a: Setting
@@ -79,6 +87,8 @@ class Comparison:
     """Spread over the steps, and no part of the step time."""
     settings: tuple[SettingChange, ...]
     caveats: tuple[str, ...]
+    rates: tuple[RateChange, ...]
+    """Samples and tokens a second, where both runs have them."""
 
 
 def compare(a: Summary, b: Summary) -> Comparison:
@@ -108,7 +118,18 @@ def compare(a: Summary, b: Summary) -> Comparison:
         between_steps=tuple(changes[name] for name in _BETWEEN_STEPS),
         settings=tuple(sorted(settings, key=likelihood)),
         caveats=tuple(caveats),
+        rates=_rates(a, b),
     )
+
+
+def _rates(a: Summary, b: Summary) -> tuple[RateChange, ...]:
+    each = " a rank" if any(len(run.ranks) > 1 or run.missing_ranks for run in (a, b)) else ""
+    pairs = {
+        f"Samples/s{each}": [run.rank_zero.samples_per_s for run in (a, b)],
+        f"Tokens/s{each}": [run.rank_zero.throughput.tokens_per_s for run in (a, b)],
+        "Tokens/s in all": [run.job_tokens_per_s if each else None for run in (a, b)],
+    }
+    return tuple(RateChange(name, x, y, 100 * (y / x - 1)) for name, (x, y) in pairs.items() if x and y)
 
 
 def _caveats(run: Summary, name: str) -> list[str]:

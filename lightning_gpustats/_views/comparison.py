@@ -3,15 +3,36 @@
 import textwrap
 
 from lightning_gpustats._analysis.compare import Comparison, TimeChange
-from lightning_gpustats._base.units import WIDTH, millis, plain
+from lightning_gpustats._base.units import WIDTH, millis, number, plain
+
+
+def headlines(result: Comparison) -> list[str]:
+    """The change in the step, then in each rate."""
+    ratio = result.b_step_ms / result.a_step_ms
+    work = ratio * (1 + result.rates[0].change_pct / 100) if result.rates else 1.0
+    remark = ""
+    if abs(work - 1) >= 0.2:  # A step that does more is not slower for taking longer.
+        remark = f", for {work:.{1 if work > 1 else 2}f} times the work"
+    elif abs(result.change_pct) >= 25:
+        remark = f", {max(ratio, 1 / ratio):.1f} times {'slower' if ratio > 1 else 'faster'}"
+    return [
+        f"Step: {millis(result.a_step_ms)} in A, {millis(result.b_step_ms)} in B "
+        f"({result.change_pct:+.0f}%{remark})",
+        *(f"{r.name}: {number(r.a)} in A, {number(r.b)} in B ({r.change_pct:+.0f}%)" for r in result.rates),
+    ]
+
+
+def cells(changes: tuple[TimeChange, ...]) -> list[tuple[str, str, str, str]]:
+    return [
+        (c.name, millis(c.a_ms), millis(c.b_ms), ("+" if c.change_ms >= 0 else "") + millis(c.change_ms))
+        for c in changes
+        if c.a_ms or c.b_ms
+    ]
 
 
 def render(result: Comparison) -> str:
-    ratio = result.b_step_ms / result.a_step_ms
-    factor = f", {max(ratio, 1 / ratio):.1f} times {'slower' if ratio > 1 else 'faster'}"
     lines = [
-        f"Step: {millis(result.a_step_ms)} in A, {millis(result.b_step_ms)} in B "
-        f"({result.change_pct:+.0f}%{factor if abs(result.change_pct) >= 25 else ''})",
+        *headlines(result),
         *result.caveats,
         "",
         f"{'per step':<14}{'A':>12}{'B':>12}{'change':>12}",
@@ -30,9 +51,4 @@ def render(result: Comparison) -> str:
 
 
 def _table(changes: tuple[TimeChange, ...]) -> list[str]:
-    return [
-        f"  {c.name:<12}{millis(c.a_ms):>12}{millis(c.b_ms):>12}"
-        f"{('+' if c.change_ms >= 0 else '') + millis(c.change_ms):>12}"
-        for c in changes
-        if c.a_ms or c.b_ms
-    ]
+    return [f"  {name:<12}{a:>12}{b:>12}{change:>12}" for name, a, b, change in cells(changes)]
