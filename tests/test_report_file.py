@@ -23,7 +23,7 @@ from lightning_gpustats import __version__
 from lightning_gpustats._base.units import plain
 from lightning_gpustats._cli.main import main
 from lightning_gpustats._records.summary import Finding, Rank, Summary
-from lightning_gpustats._views import files, text
+from lightning_gpustats._views import files, html, text
 
 STORED = Path(__file__).parent / "stored" / "gpustats-format-1.json"
 RUN = files.read(str(STORED))
@@ -62,6 +62,7 @@ def test_whatever_is_written_is_strict_json_and_can_be_read(summary):
     read = files.from_json(written.encode())
     assert strict(files.to_json(read)) == strict(written)
     assert all(line.isprintable() for line in text.render(read).splitlines())
+    assert b"</style><b>" not in html.render(read).encode()
 
 
 def test_settings_keep_their_meaning_and_a_bad_measurement_is_absent():

@@ -4,22 +4,27 @@ import argparse
 import dataclasses
 import json
 import math
+import os
 import sys
 from collections.abc import Sequence
 
 from lightning_gpustats import __version__
 from lightning_gpustats._analysis import compare
 from lightning_gpustats._base.units import encodable, plain
-from lightning_gpustats._views import comparison, files, text
+from lightning_gpustats._views import comparison, files, html, text
 
 FAILED, BAD_INPUT = 1, 2
+
+
+class _UnwritablePage(Exception):
+    """The message is one line for the user."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         return int(options.command(options))
-    except (files.UnreadableReport, compare.NotComparable) as error:
+    except (files.UnreadableReport, compare.NotComparable, _UnwritablePage) as error:
         return _refuse(error)
 
 
@@ -65,7 +70,17 @@ def _parser() -> argparse.ArgumentParser:
 
     for command in (doctor, report, versus):
         command.add_argument("--json", action="store_true", help="print JSON")
+    for command in (report, versus):
+        command.add_argument(
+            "--html", type=_page, metavar="FILE", help="also write a page that needs no network"
+        )
     return parser
+
+
+def _page(typed: str) -> str:
+    if typed.endswith(".json"):  # As in `report --html gpustats.json page.html`, which would lose the report.
+        raise argparse.ArgumentTypeError(f"{typed!r} looks like a report; name the page, such as run.html")
+    return typed
 
 
 def _steps(typed: str) -> int:
@@ -102,14 +117,27 @@ def _doctor(options: argparse.Namespace) -> int:
     return 0 if checkup.can_train_on_gpu else FAILED
 
 
+def _save(page: str, path: str) -> None:
+    try:
+        with open(os.path.expanduser(path), "w", encoding="utf-8") as file:
+            file.write(page)
+    except OSError as error:
+        raise _UnwritablePage(f"cannot write {path}: {error.strerror}") from None
+
+
 def _report(options: argparse.Namespace) -> int:
     summary = files.read(options.path)
+    if options.html is not None:
+        _save(html.render(summary), options.html)
     _show(files.to_json(summary).rstrip() if options.json else text.render(summary))
     return 0
 
 
 def _compare(options: argparse.Namespace) -> int:
-    result = compare.compare(files.read(options.a), files.read(options.b))
+    a, b = files.read(options.a), files.read(options.b)
+    result = compare.compare(a, b)
+    if options.html is not None:
+        _save(html.render_comparison(result, a, b), options.html)
     _show(json.dumps(dataclasses.asdict(result), indent=1) if options.json else comparison.render(result))
     if options.fail_above is None or round(result.change_pct, 6) <= options.fail_above:
         return 0
