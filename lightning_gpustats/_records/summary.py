@@ -4,6 +4,8 @@ Files of earlier releases must open, so a new field needs a default. None means 
 """
 
 from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
 
 from lightning_gpustats._records.memory import MemoryEvidence
 from lightning_gpustats._records.phases import BUDGET as BUDGET
@@ -268,6 +270,17 @@ class Summary:
     job_tokens_per_s: float | None = None
     tracker_runs: dict[str, str] = field(default_factory=dict)
     """The run's id in "wandb" or "mlflow"."""
+
+    def __str__(self) -> str:
+        return str(
+            import_module("lightning_gpustats._views.text").render(self)
+        )  # The views import this module.
+
+    def _repr_html_(self) -> str:
+        return str(import_module("lightning_gpustats._views.html").for_notebook(self))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
     @property
     def rank_zero(self) -> Rank:
