@@ -24,7 +24,9 @@ from lightning_gpustats._base import clock as _time
 from lightning_gpustats._base.notices import FAILED
 from lightning_gpustats._gpu.nvidia import locate
 from lightning_gpustats._gpu.poller import GpuPoller
+from lightning_gpustats._probes import cores
 from lightning_gpustats._probes.gpu import GpuProbe
+from lightning_gpustats._probes.stacks import StackProbe
 from lightning_gpustats._run import saver
 from tests import helpers
 from tests.sim import driver as sim
@@ -134,7 +136,9 @@ def clock(request, monkeypatch):
             pass
         return query
 
-    # Asking ahead is a matter of real time.
+    # Asking ahead, sampling stacks and waiting for a core are matters of real time.
+    monkeypatch.setattr(cores, "starved_s", lambda *thread: 0.0)
+    monkeypatch.setattr(StackProbe, "open", lambda probe: None)
     monkeypatch.setattr(GpuProbe, "prepare", lambda probe, step, in_s: None)
     monkeypatch.setattr(_time, "now", virtual.now)
     monkeypatch.setattr(GpuPoller, "ask", ask_and_await)

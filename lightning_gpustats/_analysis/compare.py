@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
+from lightning_gpustats._analysis import account
 from lightning_gpustats._base.units import count
 from lightning_gpustats._records.summary import PHASES, Setting, Summary
 
 _COMPUTE = ("forward", "backward", "optimizer")
-# A mean step is sound after this many steady steps, or fewer that took long.
-_MIN_STEPS, _MIN_LONG_STEPS, _MIN_LONG_MS = 50, 10, 60_000
+
+
 _UNFINISHED = {
     "failed": "failed",
     "interrupted": "was interrupted",
@@ -140,8 +141,7 @@ def _caveats(run: Summary, name: str) -> list[str]:
             f"{name} {_UNFINISHED[run.status]}{error}: its figures cover {count(run.steps, 'step')}."
         )
     steps = run.rank_zero.steady_steps if run.ranks else run.steps
-    took_long = steps >= _MIN_LONG_STEPS and steps * run.rank_zero.step_ms >= _MIN_LONG_MS
-    if steps < _MIN_STEPS and not took_long:
+    if not (account.has_enough_steps(run) if run.ranks else steps >= account.MIN_BATCHES):
         caveats.append(f"{name} has only {count(steps, 'steady step')}, too few to rely on.")
     elif run.verdict.startswith("not enough"):
         caveats.append(f"{name}: {run.verdict}.")

@@ -17,3 +17,5 @@ class Diagnosis:
     phase: str | None = None
     step: int | None = None
     where: tuple[Place, ...] = ()
+    explains: Mapping[str, float] = field(default_factory=dict)
+    """The seconds, by label, that vaguer rules must no longer count."""

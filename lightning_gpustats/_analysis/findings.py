@@ -1,10 +1,11 @@
 """The table of rules, and the verdict that they give. A new diagnosis is added here."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 from lightning_gpustats._analysis import wording
 from lightning_gpustats._analysis.diagnosis import Diagnosis
-from lightning_gpustats._analysis.rules import device, memory, pace, ranks
+from lightning_gpustats._analysis.rules import device, history, memory, pace, pauses, ranks
 from lightning_gpustats._records.summary import Finding, Summary
 
 HEALTHY = "no bottleneck found"
@@ -15,6 +16,7 @@ _GRAVE = (
     memory.out_of_memory,
     device.gpu_unsupported,
     device.gpu_lost,
+    history.hang,
     device.ecc_errors,
     device.gpu_not_used,
     pace.unsaved_progress,
@@ -22,33 +24,53 @@ _GRAVE = (
     device.thermal_throttling,
     device.gpu_shared,
     device.power_throttling,
+    pauses.debug_mode,
 )
-# Ranked by the time that they cost.
+# Most specific first, since each is told what those before it explain. They are shown by their cost.
 _COSTLY = (
+    pauses.recompiling,
+    pauses.garbage_collection,
+    pauses.metrics_heavy,
+    history.stalls,
     ranks.straggler,
+    history.slowdown,
+    ranks.communication_bound,
+    ranks.uneven_ranks,
     pace.input_bound,
     pace.transfer_bound,
+    pace.callback_heavy,
     pace.validation_heavy,
     pace.checkpoint_heavy,
-    pace.callback_heavy,
     pace.slow_start,
     device.gpu_underused,
 )
 # Why a run without findings may still not be called healthy.
 _DOUBTS = (pace.doubt, pace.unexplained, ranks.doubt, device.doubt)
-_URGENT = ("gpu_unsupported", "gpu_fault", "gpu_not_used", "memory_growth", "thermal_throttling")
+_URGENT = ("gpu_unsupported", "gpu_fault", "gpu_not_used", "memory_growth", "thermal_throttling", "slowdown")
 
 
 def judge(run: Summary) -> Summary:
     """The summary with its findings and verdict."""
-    grave = [found for rule in _GRAVE if (found := rule(run))]
-    costly = sorted(
-        (found for rule in _COSTLY if (found := rule(run))), key=lambda found: -(found.lost_s or 0.0)
-    )
-    findings = tuple(_in_words(run, found) for found in (*grave, *costly))
-    doubt = next(filter(None, (rule(run) for rule in _DOUBTS)), None)
-    verdict = f"{UNDECIDED}: {wording.doubt(run, doubt)}" if doubt else HEALTHY
-    return replace(run, findings=findings, verdict=findings[0].code if findings else verdict)
+    found = [diagnosis for rule in _GRAVE if (diagnosis := rule(run))]
+    # A hang's time would swamp every share.
+    found += [] if run.hang else sorted(_costly(run), key=lambda diagnosis: -(diagnosis.lost_s or 0.0))
+    if found:
+        return replace(run, findings=tuple(_in_words(run, each) for each in found), verdict=found[0].code)
+    if doubt := next(filter(None, (rule(run) for rule in _DOUBTS)), None):
+        verdict = f"{UNDECIDED}: {wording.remark(run, doubt)}"
+        return replace(run, findings=(), verdict=verdict, seen_where=doubt.where)
+    seen = device.seen(run)
+    return replace(run, findings=(), verdict=HEALTHY, seen=wording.remark(run, seen), seen_where=seen.where)
+
+
+def _costly(run: Summary) -> list[Diagnosis]:
+    found, explained = [], defaultdict[str, float](float)
+    for rule in _COSTLY:
+        if diagnosis := rule(run, dict(explained)):
+            found.append(diagnosis)
+            for label, seconds in diagnosis.explains.items():
+                explained[label] += seconds
+    return found
 
 
 def _in_words(run: Summary, found: Diagnosis) -> Finding:

@@ -46,6 +46,7 @@ def inside(frames: Frames, entry: CodeType | None) -> Iterator[tuple[FrameType, 
 
 
 def of_thread(ident: int, entry: CodeType | None = None) -> list[tuple[FrameType, int]]:
+    """Of another thread. A list of our own frames would be a cycle that keeps all their locals."""
     frame = sys._current_frames().get(ident)
     return list(inside(walk_stack(frame), entry)) if frame else []
 

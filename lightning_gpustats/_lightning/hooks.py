@@ -7,12 +7,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from torch.nn.parallel import DistributedDataParallel
+
 from lightning_gpustats._base.patch import Action, After, MethodWrapper, Patch, around
 from lightning_gpustats._lightning.namespaces import is_callback
 from lightning_gpustats._lightning.profiler import Listener, OnStartStop
 from lightning_gpustats._lightning.trainer import Trainer
 from lightning_gpustats._records.phases import CHECKPOINT, OTHER, RESTART, VALIDATION, WARMUP
 from lightning_gpustats._run.run import Run
+from lightning_gpustats._timing.backward import mark_the_wait
 
 _FETCHES = ("train_dataloader_next", "val_next", "test_next", "predict_next")
 _STRATEGY_HOOKS = {
@@ -56,6 +59,8 @@ class PhaseHooks:
             self._wrap(trainer.precision_plugin, "convert_input", self._convert_input)
             if not trainer.lightning_module.automatic_optimization:
                 self._wrap(trainer.strategy, "optimizer_step", self._step_with_closure)
+            if isinstance(trainer.strategy.model, DistributedDataParallel):
+                self._wrap(trainer.strategy, "pre_backward", self._before_backward)
             for logger in trainer.loggers:
                 for method in ("log_metrics", "save"):
                     self._span(logger, method, f"{OTHER}/{type(logger).__name__}")
@@ -107,6 +112,11 @@ class PhaseHooks:
         if getattr(closure, "__name__", None) != "do_nothing_closure":
             closure = partial(self._timed("forward"), closure)
         return step(optimizer, closure, *args, **kw)
+
+    def _before_backward(self, pre_backward: Callable[[Any], object], closure_loss: Any) -> object:
+        with self._guard:
+            mark_the_wait(closure_loss, self._timer, self._guard)
+        return pre_backward(closure_loss)
 
     def _restarted(self) -> None:
         self._fetch_label = RESTART  # The first batch waits for the workers to start.

@@ -34,12 +34,14 @@ class SettingsProbe(Probe):
 
     def open(self) -> None:
         job = self.context.job
+        loaders = job.loop.loaders()
         values = {
             "accelerator": job.device.type,
             "nodes": job.nodes,
             "world_size": job.world_size,
             **job.loop.settings(),
-            **loader_settings(next(iter(job.loop.loaders()), None)),
+            **loader_settings(next(iter(loaders), None)),
+            "loaders": len(loaders) or 1,
             "torch_threads": torch.get_num_threads(),
             "cpu_cores": host.usable_cores(),
             "cpu_affinity": ranges(host.affinity()),

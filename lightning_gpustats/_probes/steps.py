@@ -1,13 +1,12 @@
 """The step, its phases and its sections."""
 
-import sys
 from collections.abc import Mapping
 
 from lightning_gpustats._base.clock import Deadline
-from lightning_gpustats._probes.batches import SAMPLES
+from lightning_gpustats._probes.batches import BATCHES, SAMPLES
 from lightning_gpustats._probes.probe import Context, Probe
 from lightning_gpustats._records.job import Work
-from lightning_gpustats._records.phases import OTHER, PHASES, RESTART
+from lightning_gpustats._records.phases import OTHER, OUTSIDE_STEPS, PHASES, RESTART
 from lightning_gpustats._timing import sections
 from lightning_gpustats._timing.timer import INTRA_STEP, TimedBatch
 from lightning_gpustats._timing.totals import StepTotals
@@ -23,12 +22,6 @@ def _sections_ms(steady: StepTotals) -> dict[str, float]:
     return {key: 1000 * seconds / steady.steps for key, seconds in counts if key.startswith(sections.PREFIX)}
 
 
-def _compiled_graphs() -> int:
-    """Never imports dynamo for a user who has not."""
-    stats = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {}).get("stats")
-    return int(stats.get("unique_graphs", 0)) if stats else 0
-
-
 class StepProbe(Probe):
     name = "step times"
 
@@ -39,20 +32,20 @@ class StepProbe(Probe):
         absent |= set() if job.stage == "fit" else {"backward", "optimizer"}
         self._phases = [phase for phase in PHASES if phase not in absent]
         self._sections: sections.SectionRecorder | None = None
-        self._graphs = 0
+        self._epochs = 0
+        self._is_finished = False
         self._data_s = self._stall_s = 0.0
 
     def begin_loop(self) -> None:
         self._sections = sections.SectionRecorder(self.context.notices, self.context.timer)
-        self._graphs = _compiled_graphs()
 
     def end_batch(self, work: Work, step: int | None) -> None:
         timer = self.context.timer
-        if (graphs := _compiled_graphs()) != self._graphs:
-            self._graphs = graphs
-            timer.skip_step()
         for key, seconds in self._sections.take_host_seconds().items() if self._sections else ():
             timer.count(key, seconds)
+
+    def end_epoch(self) -> None:
+        self._epochs += 1
 
     def batch_timed(self, batch: TimedBatch) -> None:
         if batch.steady and batch.totals and (data_s := batch.totals.seconds.get("data")):
@@ -85,7 +78,13 @@ class StepProbe(Probe):
         timer, is_on = self.context.timer, self.context.options.times_phases
         steady, seconds, first_s = timer.totals.steady.copy(), timer.seconds(), timer.totals.first_step_s
         kind = {"cuda": "device", "cpu": "host"}.get(self.context.job.device.type, "untrusted")
+        whole = seconds.copy()
+        for label in [label for label in whole if not (self._is_finished or label.startswith(OUTSIDE_STEPS))]:
+            whole[label] = steady.seconds[label]
         return {
+            "seconds": {label: round(span, 6) for label, span in whole.items() if span > 0},
+            "steady_batches": int(steady.counts[BATCHES]),
+            "epochs": self._epochs,
             "clock": kind if is_on else "off",
             "steady_steps": steady.steps,
             "warmup_steps": timer.totals.warmup.steps,
@@ -99,5 +98,6 @@ class StepProbe(Probe):
         }
 
     def close(self, deadline: Deadline, error: BaseException | None) -> None:
+        self._is_finished = error is None
         if self._sections:
             self._sections.stop()

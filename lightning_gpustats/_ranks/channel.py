@@ -34,6 +34,8 @@ class RankChannel:
         """By board. Rank zero's gains the other ranks'."""
         self.lead_s = 0.0
         """How long before a log point values must be sent, to be merged in time."""
+        self.beat_s = 0.0
+        """The longest time between two heartbeats."""
         self.status: Any = None
         """Plain data that goes out with every heartbeat."""
         self.heard: dict[int, tuple[float, Any]] = {}

@@ -41,7 +41,7 @@ class _StoreChannel(RankChannel):
         self._store = job.store
         self._peers = range(1, job.world_size)
         self._notices = notices
-        self._beat_s = beat_s
+        self.beat_s = beat_s
         self._token: str | None = None
         self._sent: deque[tuple[str, int, CardValues]] = deque(maxlen=1024)
         self._summaries_due = Backoff(1.0)
@@ -108,11 +108,7 @@ class Sender(_StoreChannel):
                 return None
             if zero.get("token") in (None, self.last_token):  # It has not begun this one.
                 return (
-                    None
-                    if closing and not closing.left_s
-                    else 0.02
-                    if self._starting.left_s
-                    else self._beat_s
+                    None if closing and not closing.left_s else 0.02 if self._starting.left_s else self.beat_s
                 )
             self._token, self._saw_zero_open = zero["token"], False
         if zero["sent_at"] != self._zero_sent_at:
@@ -133,7 +129,7 @@ class Sender(_StoreChannel):
         # Rank zero's process takes the store with it, and a call after that prints a C++ trace.
         if closing or (zero_is_closing and zero["left_s"] < 0.5):
             return None
-        return 0.2 if zero_is_closing else self._beat_s
+        return 0.2 if zero_is_closing else self.beat_s
 
 
 class Collector(_StoreChannel):
@@ -184,7 +180,7 @@ class Collector(_StoreChannel):
         if closing:
             return None if is_last else 2 * _POLL_S
         is_waiting = any(merger.waiting for merger in self._mergers.values())
-        return min(max(_POLL_S, delay_s / 2), self._beat_s) if is_waiting else self._beat_s
+        return min(max(_POLL_S, delay_s / 2), self.beat_s) if is_waiting else self.beat_s
 
     def _announce(self) -> None:
         self._write(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
+from lightning_gpustats._records.evidence import Compiles, Hotspot, Loader, Stall
 from lightning_gpustats._records.memory import MemoryEvidence
 from lightning_gpustats._records.phases import BUDGET as BUDGET
 from lightning_gpustats._records.phases import PHASES as PHASES
@@ -71,6 +72,8 @@ class TimelinePoint:
     """Their mean, less `stall_ms`."""
     stall_ms: float = 0.0
     """Stalls and the loaders' restarts, spread over these steps."""
+    starved_ms: float = 0.0
+    """How long the training thread waited for a free core, in a mean step."""
     batch_elements: float | None = None
     """The size of the batches' first tensor, summed over a step."""
     util_pct: float | None = None
@@ -103,7 +106,10 @@ class Hang:
     still_s: float
     step: int | None
     groups: tuple[StuckRanks, ...] = ()
-    """Smallest first."""
+    """The likeliest culprits first."""
+    odd_rank: int | None = None
+    batches: dict[str, int] = field(default_factory=dict)
+    """In an epoch, by ranks, where they differ."""
 
 
 @dataclass(frozen=True)
@@ -202,6 +208,29 @@ class Rank:
     step_max_ms: float | None = None
     backward_wait_ms: float | None = None
     """The part of `phases_ms["backward"]` spent waiting for the gradients of other ranks."""
+    steady_batches: int = 0
+    epochs: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)
+    """The budget in detail, by label, without a step that never ended."""
+    hotspots: tuple[Hotspot, ...] = ()
+    waiting_hotspots: tuple[Hotspot, ...] = ()
+    """Where the host stood while the GPU worked."""
+    growth_hotspots: tuple[Hotspot, ...] = ()
+    """What recent steps took beyond early ones."""
+    stall_hotspots: tuple[Hotspot, ...] = ()
+    stalls: tuple[Stall, ...] = ()
+    """The first ones."""
+    stalled_s: dict[str, float] = field(default_factory=dict)
+    stall_counts: dict[str, int] = field(default_factory=dict)
+    collections: tuple[Hotspot, ...] = ()
+    """Of garbage, "explicit" or "automatic". `samples` counts the full ones."""
+    compiles: tuple[Compiles, ...] = ()
+    debug_modes: tuple[str, ...] = ()
+    loaders: tuple[Loader, ...] = ()
+    waits_ms: dict[str, float] = field(default_factory=dict)
+    """For other ranks, in evenly spaced steps, by step."""
+    starved_s: float = 0.0
+    """Its threads' waiting for a free core."""
     throughput: Throughput = field(default_factory=Throughput)
     memory: MemoryEvidence = field(default_factory=MemoryEvidence)
 
@@ -264,6 +293,8 @@ class Summary:
     hints: tuple[Hint, ...] = ()
     timeline: tuple[TimelinePoint, ...] = ()
     hang: Hang | None = None
+    past_hangs: tuple[Hang, ...] = ()
+    """Those after which progress resumed."""
     gpu_hours: float | None = None
     cost: float | None = None
     remaining_s: float | None = None

@@ -11,10 +11,16 @@ from lightning_gpustats._probes.allocator import AllocatorProbe
 from lightning_gpustats._probes.batches import BatchProbe
 from lightning_gpustats._probes.gpu import GpuProbe
 from lightning_gpustats._probes.host import HostProbe
+from lightning_gpustats._probes.loaders import LoaderProbe
 from lightning_gpustats._probes.memory import MemoryProbe
+from lightning_gpustats._probes.pauses import CompileProbe, DebugProbe, GarbageProbe
 from lightning_gpustats._probes.probe import Context, Probe
 from lightning_gpustats._probes.settings import SettingsProbe
+from lightning_gpustats._probes.stacks import StackProbe
 from lightning_gpustats._probes.steps import StepProbe
+from lightning_gpustats._probes.timeline import StallProbe, TimelineProbe
+from lightning_gpustats._probes.waits import WaitProbe
+from lightning_gpustats._probes.watchdog import Watchdog
 from lightning_gpustats._ranks.channel import RankChannel
 from lightning_gpustats._ranks.labels import GpuLabels, RankInfo
 from lightning_gpustats._records.job import JobInfo
@@ -54,13 +60,30 @@ def start_run(job: JobInfo, options: Options, sinks: Callable[[Context], Sequenc
 
 
 def _probes(context: Context, gpu: GpuProbe) -> list[Probe]:
-    kinds = (SettingsProbe, HostProbe, BatchProbe, StepProbe, MemoryProbe)
-    return [
-        *(kind(context) for kind in kinds),
-        gpu,
-        AllocatorProbe(context, gpu),
-        *throughput.probes(context),
-    ]
+    """They are called in this order, and closed in the reverse."""
+    job, options = context.job, context.options
+    loaders, compiles = LoaderProbe(context), CompileProbe(context)
+    kinds = (
+        SettingsProbe,
+        HostProbe,
+        BatchProbe,
+        StepProbe,
+        MemoryProbe,
+        StallProbe,
+        GarbageProbe,
+        DebugProbe,
+    )
+    probes: list[Probe] = [*(kind(context) for kind in kinds), compiles, gpu, AllocatorProbe(context, gpu)]
+    probes += throughput.probes(context)
+    if options.times_phases and job.rank == 0:
+        probes.append(TimelineProbe(context, gpu, compiles))
+    if options.times_phases and job.world_size > 1:
+        probes.append(WaitProbe(context))
+    if options.times_phases and options.stacks:
+        probes += [loaders, StackProbe(context, loaders, gpu)]
+    if options.hang_after_s != 0:
+        probes.append(Watchdog(context, loaders))
+    return probes
 
 
 def _channel(job: JobInfo, options: Options, notices: Notices) -> RankChannel:

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from lightning_gpustats._base import clock
+from lightning_gpustats._records.evidence import Stall
 from lightning_gpustats._records.phases import OTHER, OUTSIDE_STEPS, RESTART, WARMUP, nested
 from lightning_gpustats._timing.marks import MAX_EVENTS, Mark, MarkSource
 from lightning_gpustats._timing.totals import RunTotals, StepTotals, Sums, add_to, new_sums
@@ -33,6 +34,7 @@ class TimedBatch:
     """Once the marks are read: each label's seconds on the device."""
     totals: StepTotals | None = None
     """Once the marks are read: those of the step that it ends."""
+    stall: Stall | None = None
 
     def __init__(self, marks: list[Mark], times: list[float]) -> None:
         self.labels: list[str] = []

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
-from lightning_gpustats._analysis import causes
+from lightning_gpustats._analysis import account, causes
 from lightning_gpustats._analysis.diagnosis import Diagnosis
 from lightning_gpustats._analysis.rules import pace
+from lightning_gpustats._records.phases import COMPUTE, PHASES
 from lightning_gpustats._records.summary import Gpu, Rank, Summary
 
 MIN_READINGS = 2  # What 100 steps give at the default interval.
 
-UNDERUSED_PCT, COMPUTE_SHARE = 40.0, 0.7
+UNDERUSED_PCT, BUSY_PCT, COMPUTE_SHARE = 40.0, 75.0, 0.7
 # Each reading is taken at a step's end, so of a longer step it always sees the same part.
 LONGEST_SAMPLED_STEP_MS = 500.0
 
@@ -63,11 +64,11 @@ def ecc_errors(run: Summary) -> Diagnosis | None:
 
 def _compute_share(run: Summary) -> float:
     own = run.rank_zero
-    compute_ms = sum(own.phases_ms.get(phase, 0.0) for phase in ("forward", "backward", "optimizer"))
+    compute_ms = sum(own.phases_ms.get(phase, 0.0) for phase in COMPUTE)
     return compute_ms / own.step_ms if own.step_ms > 0 else 0.0
 
 
-def _sure_util_pct(run: Summary) -> float | None:
+def sure_util_pct(run: Summary) -> float | None:
     """Of the busiest card, where the readings can stand for the whole of a steady step."""
     read = [gpu.util_pct or 0.0 for gpu, _ in _in_use(run) if gpu.util_readings >= MIN_READINGS]
     return max(read) if read and run.rank_zero.step_ms <= LONGEST_SAMPLED_STEP_MS else None
@@ -76,18 +77,38 @@ def _sure_util_pct(run: Summary) -> float | None:
 def doubt(run: Summary) -> Diagnosis | None:
     """Low readings that prove nothing still forbid calling the run healthy."""
     read = [gpu.any_util_pct for gpu, _ in _in_use(run) if gpu.any_util_pct is not None]
-    if not read or max(read) > UNDERUSED_PCT or _sure_util_pct(run) is not None:
+    if not read or max(read) > UNDERUSED_PCT or sure_util_pct(run) is not None:
         return None
     is_long = run.rank_zero.step_ms > LONGEST_SAMPLED_STEP_MS
     return Diagnosis("low_utilization", {"util_pct": max(read), "steps_are_long": is_long})
 
 
-def gpu_underused(run: Summary) -> Diagnosis | None:
-    util_pct, compute = _sure_util_pct(run), _compute_share(run)
+def gpu_underused(run: Summary, explained: account.Seconds) -> Diagnosis | None:
+    util_pct, compute = sure_util_pct(run), _compute_share(run)
     if pace.doubt(run) or util_pct is None or util_pct > UNDERUSED_PCT or compute < COMPUTE_SHARE:
         return None
-    lost_s = pace.steady_s(run) * (compute - util_pct / 100)
-    return Diagnosis("gpu_underused", {"compute": compute, "util_pct": util_pct}, lost_s)
+    lost_s = account.steady_s(run) * (compute - util_pct / 100)
+    is_debugging = run.rank_zero.debug_modes or run.settings.get("profiler") == "AdvancedProfiler"
+    # Larger batches are no cure where the host is busy with something that has been named.
+    if is_debugging or sum(explained.get(label, 0.0) for label in (*COMPUTE, "ranks")) > lost_s / 2:
+        return None
+    where = account.lines_under(run.rank_zero, *COMPUTE)
+    return Diagnosis("gpu_underused", {"compute": compute, "util_pct": util_pct}, lost_s, where=where)
+
+
+def seen(run: Summary) -> Diagnosis:
+    """What took the time of a run with no finding."""
+    util_pct = sure_util_pct(run) if run.clock == "device" else None
+    facts = {
+        "compute": _compute_share(run),
+        "util_pct": util_pct,
+        "is_gpu_bound": (util_pct or 0) >= BUSY_PCT,
+    }
+    # On a GPU that may be busy, the host's lines are only where it waits.
+    is_host_bound = run.clock != "device" or (util_pct is not None and util_pct < BUSY_PCT)
+    return Diagnosis(
+        "seen", facts, where=account.lines_under(run.rank_zero, *PHASES) if is_host_bound else ()
+    )
 
 
 def _throttled(run: Summary, cause: str) -> Diagnosis | None:

@@ -1,86 +1,166 @@
-"""Rules about where the time went."""
+"""Rules about the phase in which the time went. They get what the rules about causes have left."""
 
+from collections import defaultdict
+from typing import NamedTuple
+
+from lightning_gpustats._analysis import account
+from lightning_gpustats._analysis.account import Seconds, is_large, left, lines_under, share
 from lightning_gpustats._analysis.diagnosis import Diagnosis
+from lightning_gpustats._records import evidence
+from lightning_gpustats._records.evidence import Hotspot, Loader
+from lightning_gpustats._records.phases import CHECKPOINT, OTHER, RESTART, VALIDATION, WARMUP
 from lightning_gpustats._records.summary import Summary
-
-# Enough evidence: this many steady steps, or fewer that took long.
-MIN_STEPS = 50
-MIN_LONG_STEPS, MIN_LONG_S = 10, 60.0
-
-# A part is large at this share of the time after warm-up. Lightning's own work takes a few tenths of
-# a millisecond, which is a large share of a toy's step, so it must also be long: per step, or in all.
-LARGE_SHARE = 0.2
-LARGE_MS_PER_STEP, LARGE_S = 1.0, 30.0
 
 SLOW_START_SHARE, SLOW_START_S = 0.25, 5.0
 UNEXPLAINED_SHARE, UNEXPLAINED_MS_PER_STEP = 0.4, 5.0
 UNSAVED_STEPS, UNSAVED_S = 20, 60.0
+# Workers are short of cores once they use this share, and fight once each core has this many busy threads.
+BUSY_CORES_SHARE, THREADS_PER_CORE = 0.6, 2
+
+
+class SlowLoader(NamedTuple):
+    loader: Loader
+    cause: str
+    """One of "restarts", "threads", "few_workers" or "costly"."""
+    restart_s: float
+    local_ranks: int
 
 
 def doubt(run: Summary) -> Diagnosis | None:
     """Why the step times cannot bear a verdict, if they cannot."""
-    steps = run.rank_zero.steady_steps
-    if run.clock in ("off", "untrusted"):
+    if not account.is_timed(run):
         return Diagnosis("untimed")
-    if steps < MIN_STEPS and not (steps >= MIN_LONG_STEPS and steady_s(run) >= MIN_LONG_S):
-        return Diagnosis("few_steps", {"needed": MIN_STEPS})
-    return None
+    return None if account.has_enough_steps(run) else Diagnosis("few_steps", {"needed": account.MIN_BATCHES})
 
 
-def steady_s(run: Summary) -> float:
-    return run.rank_zero.step_ms * run.rank_zero.steady_steps / 1000
-
-
-def share(run: Summary, seconds: float) -> float:
-    after_warmup_s = run.wall_s - run.budget_s.get("warmup", 0.0)
-    return seconds / after_warmup_s if after_warmup_s > 0 else 0.0
-
-
-def is_large(run: Summary, seconds: float) -> bool:
-    long_enough = min(LARGE_S, LARGE_MS_PER_STEP * run.rank_zero.steady_steps / 1000)
-    return not doubt(run) and share(run, seconds) >= LARGE_SHARE and seconds >= long_enough
-
-
-def _if_large(run: Summary, code: str, line: str, **facts: object) -> Diagnosis | None:
-    lost_s = run.budget_s.get(line, 0.0)
-    return Diagnosis(code, facts, lost_s, phase=line) if is_large(run, lost_s) else None
-
-
-def input_bound(run: Summary) -> Diagnosis | None:
-    restarts = run.settings.get("num_workers") or run.settings.get("reload_dataloaders_every_n_epochs")
-    by_restarts = bool(restarts) and run.rank_zero.restart_s >= run.budget_s.get("data", 0.0) / 2
-    local_ranks = max(1, sum(rank.host == run.rank_zero.host for rank in run.ranks))
-    return _if_large(run, "input_bound", "data", by_restarts=by_restarts, local_ranks=local_ranks)
-
-
-def transfer_bound(run: Summary) -> Diagnosis | None:
-    return _if_large(run, "transfer_bound", "transfer")
-
-
-def validation_heavy(run: Summary) -> Diagnosis | None:
-    return _if_large(run, "validation_heavy", "validation")
-
-
-def checkpoint_heavy(run: Summary) -> Diagnosis | None:
-    return _if_large(run, "checkpoint_heavy", "checkpoint") if run.rank_zero.checkpoints else None
-
-
-def callback_heavy(run: Summary) -> Diagnosis | None:
-    named = sorted(run.rank_zero.other_s.items(), key=lambda item: -item[1])
-    lost_s = sum(seconds for _, seconds in named)
-    if not named or not is_large(run, lost_s):
+def _slow_loader(run: Summary, line: str, seconds: Seconds) -> SlowLoader | None:
+    """None where there are several, and the samples do not tell which."""
+    own, waited_s = run.rank_zero, defaultdict[int, float](float)
+    loaders = [loader for loader in own.loaders if loader.line == line]
+    for spot in account.doing(own, evidence.LOADER):
+        if spot.label in seconds and (found := account.loader_of(own, spot)) in loaders:
+            waited_s[loaders.index(found)] += spot.seconds
+    if waited_s or len(loaders) == 1:
+        loader = loaders[max(waited_s, key=waited_s.__getitem__, default=0)]
+    elif line == "data" and not loaders and run.settings.get("loaders", 1) == 1:
+        loader = Loader("", line, run.settings)
+    else:
         return None
-    named_s = {name: s for name, s in named[:3] if s >= lost_s / 10 or name == named[0][0]}
-    return Diagnosis("callback_heavy", {"named_s": named_s}, lost_s, phase="other")
+    workers, cores = loader.settings.get("num_workers"), run.settings.get("cpu_cores")
+    if not isinstance(workers, int) or not isinstance(cores, int | float):
+        return None
+    local_ranks = max(1, sum(rank.host == own.host for rank in run.ranks))
+    restart_s = sum(span for label, span in seconds.items() if label.endswith(RESTART))
+    cause = "costly"
+    if restart_s >= sum(seconds.values()) / 2 and (
+        workers or run.settings.get("reload_dataloaders_every_n_epochs")
+    ):
+        cause = "restarts"
+    elif (
+        threads := loader.worker_threads or 0
+    ) > 2 and threads * workers * local_ranks > THREADS_PER_CORE * cores:
+        cause = "threads"
+    elif workers * local_ranks * min(1.0, (loader.worker_cores or 1.0) / BUSY_CORES_SHARE) < cores:
+        cause = "few_workers"
+    return SlowLoader(loader, cause, restart_s, local_ranks)
 
 
-def slow_start(run: Summary) -> Diagnosis | None:
+def _waits_for_gpu(run: Summary, lost_s: float, labels: Seconds) -> Hotspot | None:
+    """A line that spends the host's lead over the GPU, so that what follows it cannot hide behind compute."""
+    own = run.rank_zero
+    slow = {(place.file, place.line) for place in lines_under(own, *labels) if (place.share or 0) > 0.2}
+    waits = [spot for spot in own.waiting_hotspots if (spot.file, spot.line) not in slow and spot.samples > 4]
+    waits = [spot for spot in waits if spot.file or spot.label.endswith("ProgressBar")]
+    worst = max(waits, key=lambda spot: spot.seconds, default=None)
+    return worst if worst and worst.seconds >= lost_s / 5 else None
+
+
+def input_bound(run: Summary, explained: Seconds) -> Diagnosis | None:
+    seconds = left(run, explained, "data")
+    if not is_large(run, lost_s := sum(seconds.values())):
+        return None
+    facts = {"slow": _slow_loader(run, "data", seconds), "wait": _waits_for_gpu(run, lost_s, seconds)}
+    return Diagnosis("input_bound", facts, lost_s, phase="data", where=lines_under(run.rank_zero, "data"))
+
+
+def transfer_bound(run: Summary, explained: Seconds) -> Diagnosis | None:
+    lost_s = sum(left(run, explained, "transfer").values())
+    where = lines_under(run.rank_zero, "transfer")
+    return (
+        Diagnosis("transfer_bound", {}, lost_s, phase="transfer", where=where)
+        if is_large(run, lost_s)
+        else None
+    )
+
+
+def callback_heavy(run: Summary, explained: Seconds) -> Diagnosis | None:
+    loggers = str(run.settings.get("loggers")).split(", ")
+    seconds = left(run, explained, f"{OTHER}/", *(f"{VALIDATION}/{OTHER}/{name}" for name in loggers))
+    if not seconds or not is_large(run, lost_s := sum(seconds.values())):
+        return None
+    named_s = defaultdict[str, float](float)
+    for label, span in seconds.items():
+        named_s[label.partition(f"{OTHER}/")[2]] += span
+    ranked = sorted(named_s.items(), key=lambda item: -item[1])
+    every = run.settings.get("log_every_n_steps")
+    step_calls = run.steps / every if isinstance(every, int) and every else 0
+    in_validation_s = sum(span for label, span in seconds.items() if label.startswith(VALIDATION))
+    facts = {
+        "named_s": {name: s for name, s in ranked[:3] if s >= lost_s / 10 or name == ranked[0][0]},
+        "is_logger": ranked[0][0] in loggers,
+        "by_epochs": run.rank_zero.epochs > step_calls or in_validation_s > lost_s / 2,
+        "wait": _waits_for_gpu(run, lost_s, seconds),
+    }
+    where = lines_under(run.rank_zero, *seconds)
+    return Diagnosis("callback_heavy", facts, lost_s, phase=OTHER, where=where, explains=seconds)
+
+
+def validation_heavy(run: Summary, explained: Seconds) -> Diagnosis | None:
+    seconds = left(run, explained, VALIDATION)
+    if not is_large(run, lost_s := sum(seconds.values())):
+        return None
+    data_s = {label: span for label, span in seconds.items() if label.startswith(f"{VALIDATION}/data")}
+    hooks = (
+        label.rpartition("/")[2]
+        for label, span in seconds.items()
+        if f"/{OTHER}/" in label and span > lost_s / 2
+    )
+    is_loading = sum(data_s.values()) > lost_s / 2
+    facts = {
+        "loading_s": sum(data_s.values()) if is_loading else None,
+        "slow": _slow_loader(run, VALIDATION, data_s) if is_loading else None,
+        "hook": next(hooks, None),
+    }
+    return Diagnosis(
+        "validation_heavy", facts, lost_s, phase=VALIDATION, where=lines_under(run.rank_zero, VALIDATION)
+    )
+
+
+def checkpoint_heavy(run: Summary, explained: Seconds) -> Diagnosis | None:
+    # Ranks leave a save together, so the one that came last has spent no time there waiting for another.
+    spans = [rank.seconds.get(CHECKPOINT, 0.0) for rank in run.ranks if rank.checkpoints]
+    lost_s = min([sum(left(run, explained, CHECKPOINT).values()), *spans])
+    if not (run.rank_zero.checkpoints and is_large(run, lost_s)):
+        return None
+    return Diagnosis(
+        "checkpoint_heavy", {}, lost_s, phase=CHECKPOINT, where=lines_under(run.rank_zero, CHECKPOINT)
+    )
+
+
+def slow_start(run: Summary, explained: Seconds) -> Diagnosis | None:
     own = run.rank_zero
     # The first steps did their share of the work, so only their excess is lost.
-    lost_s = run.budget_s.get("warmup", 0.0) - own.warmup_steps * own.step_ms / 1000
+    lost_s = (
+        run.budget_s.get(WARMUP, 0.0) - explained.get(WARMUP, 0.0) - own.warmup_steps * own.step_ms / 1000
+    )
     if doubt(run) or run.wall_s <= 0 or lost_s < max(SLOW_START_S, SLOW_START_SHARE * run.wall_s):
         return None
-    return Diagnosis("slow_start", {"share": lost_s / run.wall_s}, lost_s, phase="warmup")
+    by_activity = defaultdict[str, float](float)
+    for spot in own.hotspots:
+        by_activity[spot.activity.partition(":")[0]] += spot.seconds * (spot.label == WARMUP)
+    activity = next((name for name, seconds in by_activity.items() if name and seconds > lost_s / 2), None)
+    facts = {"share": lost_s / run.wall_s, "activity": activity}
+    return Diagnosis("slow_start", facts, lost_s, phase=WARMUP, where=lines_under(own, WARMUP))
 
 
 def unsaved_progress(run: Summary) -> Diagnosis | None:
@@ -94,8 +174,9 @@ def unsaved_progress(run: Summary) -> Diagnosis | None:
 
 def unexplained(run: Summary) -> Diagnosis | None:
     """A run that spends much of its time where no hook shows it cannot be called healthy."""
-    seconds = run.budget_s.get("other", 0.0) - sum(run.rank_zero.other_s.values())
+    seconds = run.budget_s.get(OTHER, 0.0) - sum(run.rank_zero.other_s.values())
     per_step_s = UNEXPLAINED_MS_PER_STEP * run.rank_zero.steady_steps / 1000
     if share(run, seconds) < UNEXPLAINED_SHARE or seconds < per_step_s:
         return None
-    return Diagnosis("unexplained", {"share": share(run, seconds)})
+    where = account.places(run.rank_zero, (spot for spot in run.rank_zero.hotspots if spot.label == OTHER))
+    return Diagnosis("unexplained", {"share": share(run, seconds)}, where=where)

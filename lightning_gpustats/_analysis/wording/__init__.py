@@ -1,12 +1,12 @@
 """The words for a diagnosis. Each code has a function of its name, which returns evidence and advice."""
 
 from lightning_gpustats._analysis.diagnosis import Diagnosis
-from lightning_gpustats._analysis.wording import device, doubts, memory, pace, ranks
+from lightning_gpustats._analysis.wording import device, history, memory, pace, pauses, ranks, remarks
 from lightning_gpustats._records.summary import Summary
 
-__all__ = ["device", "doubt", "finding"]
+__all__ = ["device", "finding", "remark"]
 
-_SUBJECTS = (device, memory, pace, ranks)
+_SUBJECTS = (device, history, memory, pace, pauses, ranks)
 
 
 def finding(run: Summary, found: Diagnosis) -> tuple[str, str]:
@@ -15,5 +15,5 @@ def finding(run: Summary, found: Diagnosis) -> tuple[str, str]:
     return evidence, advice
 
 
-def doubt(run: Summary, found: Diagnosis) -> str:
-    return str(getattr(doubts, found.code)(run, **found.facts))
+def remark(run: Summary, found: Diagnosis) -> str:
+    return str(getattr(remarks, found.code)(run, **found.facts))

@@ -1,6 +1,6 @@
 """Phrases that several findings share."""
 
-from lightning_gpustats._analysis.rules.pace import share
+from lightning_gpustats._analysis.account import share
 from lightning_gpustats._base.units import millis
 from lightning_gpustats._records.summary import Summary
 

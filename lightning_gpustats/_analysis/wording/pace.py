@@ -1,9 +1,30 @@
-"""Words about where the time went."""
+"""Words about the phase in which the time went."""
 
 from lightning_gpustats._analysis.diagnosis import Diagnosis
+from lightning_gpustats._analysis.rules.pace import SlowLoader
 from lightning_gpustats._analysis.wording.common import Words, cost, of_step, quote
 from lightning_gpustats._base.units import count, duration, millis
+from lightning_gpustats._records import evidence as activities
+from lightning_gpustats._records.evidence import Hotspot
 from lightning_gpustats._records.summary import Summary, Unsaved
+
+_START = {
+    activities.HYPERPARAMETERS: (
+        "writing the hyperparameters",
+        "Keep large objects out of them, with save_hyperparameters(ignore=[...]).",
+    ),
+    activities.COMPILE: (
+        "compiling",
+        "Keep TORCHINDUCTOR_CACHE_DIR between runs, or compile less of the model.",
+    ),
+    "loader": ("starting a loader", "Make the data set cheaper to copy and to open, or use fewer workers."),
+    activities.RESTORE: ("restoring a checkpoint", "Keep the checkpoint on a local disk."),
+    activities.SANITY_CHECK: ("the sanity check", "Set num_sanity_val_steps=0."),
+    activities.COLLECTIVE: (
+        "waiting for other ranks",
+        "Look at what the other ranks do before their first step.",
+    ),
+}
 
 
 def _checkpointing(run: Summary) -> str:
@@ -12,78 +33,153 @@ def _checkpointing(run: Summary) -> str:
     )
 
 
-def input_bound(run: Summary, found: Diagnosis, by_restarts: bool, local_ranks: int) -> Words:
-    waiter = "The GPU" if run.clock == "device" else "The model"
-    evidence = f"{waiter} waited for batches for {of_step(run, found.lost_s)}: {cost(run, found.lost_s)}."
-    workers, cores = run.settings.get("num_workers"), run.settings.get("cpu_cores")
-    if not isinstance(workers, int) or not isinstance(cores, int | float):
-        return evidence, "Load batches ahead in other processes, or make each cheaper."
-    if by_restarts:
-        evidence += f" Starting the loader at each epoch took {duration(run.rank_zero.restart_s)}."
-        setting = quote(run, "num_workers", "persistent_workers", "reload_dataloaders_every_n_epochs")
-        can_persist = workers and not run.settings.get("persistent_workers")
+def _loading(run: Summary, slow: SlowLoader | None) -> Words:
+    if slow is None:
+        return "", "Load batches ahead in other processes, or make each cheaper."
+    loader, cores = slow.loader, run.settings.get("cpu_cores")
+    workers, is_one_of_many = loader.settings.get("num_workers"), len(run.rank_zero.loaders) > 1
+    kind = "validation" if loader.line == "validation" else "training" if run.stage == "fit" else run.stage
+    which = f"The {kind} loader ({loader.name}) has " if is_one_of_many else ""
+    if slow.cause == "restarts":
+        evidence = f" Starting the loader each time took {duration(slow.restart_s)}."
+        if reloads := loader.line == "data" and run.settings.get("reload_dataloaders_every_n_epochs"):
+            also = (
+                ", and set persistent_workers=True"
+                if workers and not loader.settings.get("persistent_workers")
+                else ""
+            )
+            return evidence, f"reload_dataloaders_every_n_epochs={reloads}: reload less often{also}."
+        if not loader.settings.get("persistent_workers"):
+            return (
+                evidence,
+                f"{which}num_workers={workers}, persistent_workers=False: set persistent_workers=True.",
+            )
         return (
             evidence,
-            f"{setting}: {'set persistent_workers=True, or ' if can_persist else ''}make epochs longer.",
+            f"{which}persistent_workers=True: make its first batch cheaper, or its passes longer.",
         )
-    sharing = f", beside {count(local_ranks - 1, 'other rank')}" if local_ranks > 1 else ""
-    has_room = workers == 0 or workers * local_ranks < cores
+    if slow.cause == "threads":
+        return (
+            f" Each of {workers} workers keeps {loader.worker_threads} threads busy, on {cores:g} cores.",
+            "Give each worker one thread: torch.set_num_threads(1) or cv2.setNumThreads(0) in "
+            "worker_init_fn, and OMP_NUM_THREADS=1.",
+        )
+    sharing = f", beside {count(slow.local_ranks - 1, 'other rank')}" if slow.local_ranks > 1 else ""
     cure = (
-        "raise num_workers" if has_room else "get more cores, or make each sample cheaper to read and decode"
+        "raise num_workers" if slow.cause == "few_workers" else "make each sample cheaper, or get more cores"
     )
-    return evidence, f"num_workers={workers}, and this process may use {cores:g} cores{sharing}: {cure}."
+    is_waiting = slow.cause == "few_workers" and (loader.worker_cores or 1.0) < 0.3
+    evidence = " Its workers mostly wait, as for a disk or a network." if is_waiting else ""
+    return (
+        evidence,
+        f"{which}num_workers={workers}, and this process may use {cores:g} cores{sharing}: {cure}.",
+    )
+
+
+def _waiting(wait: Hotspot | None) -> Words:
+    if wait is None:
+        return "", ""
+    where = f"at {wait.file}:{wait.line}" if wait.file else "in the progress bar"
+    return (
+        f" The host waits for the GPU {where}, so this cannot hide behind compute.",
+        " Also keep .item() and .cpu() out of most steps there."
+        if wait.file
+        else " Also log without prog_bar=True.",
+    )
+
+
+def input_bound(run: Summary, found: Diagnosis, slow: SlowLoader | None, wait: Hotspot | None) -> Words:
+    waiter = "The GPU" if run.clock == "device" else "The model"
+    (more, advice), (why, also) = _loading(run, slow), _waiting(wait)
+    evidence = f"{waiter} waited for batches for {of_step(run, found.lost_s)}: {cost(run, found.lost_s)}."
+    return evidence + more + why, advice + also
 
 
 def transfer_bound(run: Summary, found: Diagnosis) -> Words:
     evidence = f"Moving batches to the device took {of_step(run, found.lost_s)}: {cost(run, found.lost_s)}."
     cure = "send less (uint8 images, converted on the device), in fewer tensors"
     if run.clock != "device":
-        return (
-            evidence,
-            "Nothing is copied on the CPU, so look at the code that moves the batch, and its to().",
-        )
+        return evidence, "Nothing is copied on the CPU, so look at the code that moves the batch."
     if run.settings.get("pin_memory") is False:
         return evidence, f"pin_memory=False: set it to True, and {cure}."
     return evidence, f"{quote(run, 'pin_memory', 'batch_size') or 'Use pinned memory'}: {cure}."
 
 
-def validation_heavy(run: Summary, found: Diagnosis) -> Words:
+def validation_heavy(
+    run: Summary, found: Diagnosis, loading_s: float | None, slow: SlowLoader | None, hook: str | None
+) -> Words:
+    evidence = f"Validation took {cost(run, found.lost_s)}."
+    if loading_s:
+        more, advice = _loading(run, slow)
+        return evidence + (more or f" It waited for batches for {duration(loading_s)}."), advice
+    if hook:
+        return f"{evidence} Most of it was in {hook}.", f"Run {hook}'s work less often, or make it cheaper."
     setting = quote(run, "val_check_interval", "check_val_every_n_epoch", "limit_val_batches")
-    return (
-        f"Validation took {cost(run, found.lost_s)}.",
-        f"{setting}: validate less often, or on fewer batches.",
-    )
+    return evidence, f"{f'{setting}: validate' if setting else 'Validate'} less often, or on fewer batches."
 
 
 def checkpoint_heavy(run: Summary, found: Diagnosis) -> Words:
-    setting, cure = _checkpointing(run), "less often, to a faster disk, or through AsyncCheckpointIO."
+    can_defer = run.front_end == "trainer" and run.settings.get("checkpoint_io") != "AsyncCheckpointIO"
+    cure = (
+        "less often, to a faster disk, or through AsyncCheckpointIO."
+        if can_defer
+        else "less often, or save less."
+    )
     evidence = f"{count(run.rank_zero.checkpoints, 'checkpoint')} took {cost(run, found.lost_s)}."
-    return evidence, f"ModelCheckpoint({setting}): save {cure}" if setting else f"Save {cure}"
+    return evidence, f"ModelCheckpoint({setting}): save {cure}" if (
+        setting := _checkpointing(run)
+    ) else f"Save {cure}"
 
 
-def callback_heavy(run: Summary, found: Diagnosis, named_s: dict[str, float]) -> Words:
+def callback_heavy(
+    run: Summary,
+    found: Diagnosis,
+    named_s: dict[str, float],
+    is_logger: bool,
+    by_epochs: bool,
+    wait: Hotspot | None,
+) -> Words:
     worst, parts = next(iter(named_s)), ", ".join(f"{name} {duration(s)}" for name, s in named_s.items())
-    evidence = f"Callbacks and loggers took {cost(run, found.lost_s)}: {parts}."
-    if worst in str(run.settings.get("loggers")).split(", "):
+    why, also = _waiting(wait)
+    evidence = f"Callbacks and loggers took {cost(run, found.lost_s)}: {parts}.{why}"
+    if worst == "GPUStatsMonitor":
+        return evidence, "The monitor's own calls of a slow logger cost this: raise its log_every_n_steps."
+    if is_logger and by_epochs:
+        return (
+            f"{evidence} It is called at the end of every epoch and validation.",
+            "Make epochs longer, log nothing with on_epoch=True, or have it send in the background.",
+        )
+    if is_logger:
         return evidence, f"{quote(run, 'log_every_n_steps')}: raise it, or send less to {worst}."
     if worst.endswith("ProgressBar"):
         return evidence, f"Raise {worst}'s refresh_rate, or set enable_progress_bar=False."
-    return evidence, f"Run {worst}'s work less often, or off the training thread."
+    return evidence, f"Run {worst}'s work less often, or off the training thread.{also}"
 
 
-def slow_start(run: Summary, found: Diagnosis, share: float) -> Words:
-    own, setting = run.rank_zero, quote(run, "compiled", "num_workers", "num_sanity_val_steps")
-    return (
-        f"Warm-up cost {share:.0%} of the run. "
-        f"The first step took {millis(own.first_step_ms or 0.0)}, and a steady one {millis(own.step_ms)}.",
-        f"It is paid once, so it matters only for short runs and tuner trials. Look at {setting}.",
+def slow_start(run: Summary, found: Diagnosis, share: float, activity: str | None) -> Words:
+    own = run.rank_zero
+    evidence = f"Warm-up cost {share:.0%} of the run. "
+    if activity in _START:
+        return f"{evidence}Most of it went to {_START[activity][0]}.", _START[activity][1]
+    evidence += (
+        f"The first step took {millis(own.first_step_ms or 0.0)}, and a steady one {millis(own.step_ms)}."
     )
+    cure = "Do that line's work once and keep the result. " if found.where else ""
+    return evidence, f"{cure}It is paid once, so it matters most for short runs and tuner trials."
 
 
 def unsaved_progress(run: Summary, found: Diagnosis, work: Unsaved) -> Words:
     why = "it wrote no checkpoint" if work.never_saved else "they came after its last checkpoint"
-    return (
-        f"The run loses {count(work.steps, 'step')} and {duration(work.wall_s)}: {why}.",
-        f"{_checkpointing(run) or 'No ModelCheckpoint is set'}: save more often with "
-        "ModelCheckpoint(train_time_interval=...), or add OnExceptionCheckpoint.",
+    evidence = f"The run loses {count(work.steps, 'step')} and {duration(work.wall_s)}: {why}."
+    if run.front_end != "trainer":
+        return (
+            evidence,
+            'Save more often, inside monitor.phase("checkpoint") so that the monitor knows of it.',
+        )
+    on_error = (
+        ""
+        if "OnExceptionCheckpoint" in str(run.settings.get("callbacks"))
+        else ", or add OnExceptionCheckpoint"
     )
+    setting = _checkpointing(run) or "No ModelCheckpoint is set"
+    return evidence, f"{setting}: save more often with ModelCheckpoint(train_time_interval=...){on_error}."

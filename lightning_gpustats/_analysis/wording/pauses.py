@@ -1,0 +1,66 @@
+"""Words about compiling, garbage, metrics and debugging."""
+
+from lightning_gpustats._analysis.diagnosis import Diagnosis
+from lightning_gpustats._analysis.wording.common import Words, cost
+from lightning_gpustats._base.units import count, duration
+from lightning_gpustats._records.evidence import SYNC_DIST, Compiles
+from lightning_gpustats._records.summary import Summary
+
+_MODES = {
+    "anomaly": (
+        "Anomaly detection",
+        "Remove detect_anomaly=True and torch.autograd.set_detect_anomaly(True)",
+    ),
+    "launch_blocking": ("CUDA_LAUNCH_BLOCKING=1", "Unset CUDA_LAUNCH_BLOCKING"),
+    "profiler": ("torch's profiler", "Give the profiler a schedule of a few steps, or remove it"),
+    "cprofile": ("cProfile", "Remove profiler='advanced'"),
+}
+
+
+def recompiling(run: Summary, found: Diagnosis, worst: Compiles) -> Words:
+    evidence = f"torch.compile compiled {worst.function} again {count(worst.recompiles, 'time')}"
+    evidence += ", then met its limit and runs it uncompiled." if worst.hit_limit else "."
+    evidence += f" torch's reason: {worst.reason}." if worst.reason else ""
+    if "size" in worst.reason or "stride" in worst.reason:
+        return evidence, "Pad batches to a few shapes, or compile with dynamic=True."
+    if worst.reason.endswith("changed"):
+        return evidence, "Pass a number that changes as a tensor, or keep it out of the compiled function."
+    return (
+        evidence,
+        "Keep what changes out of the compiled function. TORCH_LOGS=recompiles shows each reason.",
+    )
+
+
+def garbage_collection(run: Summary, found: Diagnosis, full: int, total_s: float, is_explicit: bool) -> Words:
+    evidence = f"Python ran {count(full, 'full garbage collection')} in {duration(total_s)}: "
+    evidence += f"{cost(run, found.lost_s)}."
+    if is_explicit:
+        return evidence, "Remove that call of gc.collect(), or make it once an epoch."
+    return (
+        evidence,
+        "Call gc.freeze() once set-up is done, and raise gc.set_threshold(). Keep big lists in arrays.",
+    )
+
+
+def metrics_heavy(run: Summary, found: Diagnosis, call: str) -> Words:
+    if call == SYNC_DIST:
+        return (
+            f"Reductions across ranks for self.log(sync_dist=True) took {cost(run, found.lost_s)}.",
+            "Log those values with on_step=False, on_epoch=True, or without sync_dist.",
+        )
+    evidence = f"Metrics took {cost(run, found.lost_s)}, most of it in {call}."
+    if call.endswith(".compute()"):
+        return (
+            evidence,
+            "Compute it less often or on fewer samples, or use a cheaper form, such as thresholds=100.",
+        )
+    return (
+        evidence,
+        "Update it only every few steps, or only in validation. validate_args=False spares its checks.",
+    )
+
+
+def debug_mode(run: Summary, found: Diagnosis, modes: tuple[str, ...]) -> Words:
+    known = [_MODES[mode] for mode in modes if mode in _MODES]
+    evidence = f"On for the whole run, slowing every step: {', '.join(name for name, _ in known)}."
+    return evidence, " ".join(f"{cure}." for _, cure in known)

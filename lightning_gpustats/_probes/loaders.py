@@ -1,0 +1,249 @@
+"""Every DataLoader that the run starts, and what its workers report."""
+
+import json
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass, field
+from traceback import walk_stack
+from typing import Any
+
+import psutil
+from torch.utils.data import DataLoader
+
+from lightning_gpustats._base import frames
+from lightning_gpustats._base.clock import Backoff, Deadline
+from lightning_gpustats._base.patch import Patch
+from lightning_gpustats._base.signals import ignoring
+from lightning_gpustats._probes import worker
+from lightning_gpustats._probes.batches import BATCHES
+from lightning_gpustats._probes.hotspots import Hotspots
+from lightning_gpustats._probes.probe import Context, Probe
+from lightning_gpustats._probes.settings import loader_settings
+from lightning_gpustats._records.evidence import Loader
+from lightning_gpustats._records.phases import VALIDATION
+from lightning_gpustats._timing import sections
+from lightning_gpustats._timing.totals import StepTotals, Sums, new_sums
+
+_MAX_LOADERS, _ENOUGH_SAMPLES, _ALL_WORKERS_PERIOD_S = 16, 400, 0.016
+
+
+@dataclass
+class _Known:
+    """Loaders that a run makes anew for each epoch count as one."""
+
+    name: str
+    line: str
+    settings: dict[str, Any]
+    sums: Sums = field(default_factory=new_sums)
+    charted: Sums = field(default_factory=new_sums)
+    lines: Hotspots = field(default_factory=Hotspots)
+    samples: int = 0
+    threads: int | None = None
+
+
+@dataclass
+class _Workers:
+    """Of one iterator."""
+
+    known: _Known
+    board: worker.Board
+    iterator: "weakref.ref[Any]"
+    pids: list[int]
+    seen: dict[tuple[int, int], dict[str, float]] = field(default_factory=dict)
+
+
+# Persistent workers outlive a run, and the next one takes them over.
+_started: "weakref.WeakKeyDictionary[Any, _Workers]" = weakref.WeakKeyDictionary()
+
+
+class LoaderProbe(Probe):
+    name = "the DataLoaders' workers"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._thread = threading.get_ident()
+        self._guard = context.notices.guard(self.name, self.name)
+        self._known: list[_Known] = []
+        self._indices: dict[int, str] = {}
+        self._live: list[_Workers] = []
+        self._large: Set[str] = frozenset()
+        self._lock = threading.Lock()
+        self._count_threads = Backoff(0.0)
+        self._patch: Patch | None = None
+
+    def open(self) -> None:
+        """We step in as workers start, since Lightning seeds them only where worker_init_fn is None."""
+        original = DataLoader.__iter__
+
+        def __iter__(loader: Any) -> Any:
+            is_ours = self._patch is not None and threading.get_ident() == self._thread
+            return self._start(loader, original) if is_ours else original(loader)
+
+        self._patch = Patch(DataLoader, "__iter__", __iter__)
+
+    def _start(self, loader: Any, start: Callable[[Any], Any]) -> Any:
+        known = board = None
+        users = loader.worker_init_fn
+        with self._guard:
+            known = self._know(loader)
+            is_starting = loader.num_workers and getattr(loader, "_iterator", None) is None
+            if known and is_starting and not isinstance(users, worker.WorkerInit):
+                board = worker.Board(loader.num_workers)
+                self._set_period(known, board)
+                loader.worker_init_fn = worker.WorkerInit(users, board)
+        try:
+            iterator = start(loader)
+        finally:
+            if board:
+                loader.worker_init_fn = users
+        with self._guard:
+            if known:
+                self._follow(iterator, known, board)
+        return iterator
+
+    def _know(self, loader: Any) -> _Known | None:
+        siblings = self.context.job.loop.loaders()
+        place = next((n for n, sibling in enumerate(siblings, 1) if sibling is loader), None)
+        name = type(loader.dataset).__name__
+        name += f", {place} of {len(siblings)}" if place and len(siblings) > 1 else ""
+        is_validating = self.context.timer.label.startswith(VALIDATION) or _in_sanity_check()
+        new = _Known(name, VALIDATION if is_validating else "data", loader_settings(loader))
+        known = next(
+            (k for k in self._known if (k.name, k.line, k.settings) == (name, new.line, new.settings)), new
+        )
+        if known is new:
+            if len(self._known) >= _MAX_LOADERS:
+                return None
+            self._known.append(new)
+        self._name(loader, known)
+        return known
+
+    def _name(self, owner: object, known: _Known) -> None:
+        if id(owner) not in self._indices:
+            weakref.finalize(owner, self._indices.pop, id(owner), None).atexit = False
+        self._indices[id(owner)] = str(next(n for n, other in enumerate(self._known) if other is known))
+
+    def _follow(self, iterator: Any, known: _Known, board: worker.Board | None) -> None:
+        self._name(iterator, known)
+        if board:
+            pids = [process.pid for process in getattr(iterator, "_workers", ())]
+            _started[iterator] = _Workers(known, board, weakref.ref(iterator), pids)
+        if (workers := _started.get(iterator)) and not any(workers is live for live in self._live):
+            workers.known = known
+            with self._lock:
+                self._live.append(workers)
+
+    def index_of(self, owner: object) -> str | None:
+        """Of a loader or its iterator. Safe on any thread."""
+        return self._indices.get(id(owner))
+
+    def look_into(self, lines: Set[str]) -> None:
+        """Workers sample only while the budget's line for their loader is large. Safe on any thread."""
+        if lines != self._large:
+            self._large = lines
+            for workers in self._live[:]:
+                self._set_period(workers.known, workers.board)
+
+    def _set_period(self, known: _Known, board: worker.Board) -> None:
+        slowing = 1 if known.samples < _ENOUGH_SAMPLES else 10
+        board.period_s.value = _ALL_WORKERS_PERIOD_S * board.workers * slowing * (known.line in self._large)
+
+    def _collect(self) -> None:
+        with self._lock:
+            live, self._live = (
+                self._live,
+                [w for w in self._live if not getattr(w.iterator(), "_shutdown", True)],
+            )
+            for workers in live:
+                for number in range(workers.board.workers):
+                    for page in (worker.SUMS, worker.LINES):
+                        self._add_news(workers, number, page)
+
+    def _add_news(self, workers: _Workers, number: int, page: int) -> None:
+        known, seen = workers.known, workers.seen.setdefault((number, page), {})
+        for key, total in (workers.board.read(number, page) or {}).items():
+            more, seen[key] = total - seen.get(key, 0.0), total
+            if page == worker.SUMS:
+                known.sums[key] += more
+            elif more:
+                doing, line = json.loads(key)
+                known.lines.add((doing, "", line and tuple(line)), more, round(more))
+                known.samples += round(more)
+
+    def tick(self) -> None:
+        if not any(w.board.period_s.value or w.iterator() is None for w in self._live[:]):
+            return
+        self._collect()
+        is_due = self._count_threads.is_due()
+        for workers in self._live[:]:
+            self._set_period(workers.known, workers.board)
+            if is_due and workers.board.period_s.value and workers.pids:
+                with ignoring(psutil.Error):
+                    used_s = [sum(thread[1:]) for thread in psutil.Process(workers.pids[0]).threads()]
+                    busy = sum(seconds >= max(0.02, max(used_s) / 10) for seconds in used_s)
+                    # torch starts its pool only once an operator has had work for it.
+                    pool = min(workers.seen.get((0, worker.SUMS), {}).get("threads", 0), len(used_s) - 2)
+                    workers.known.threads = max(busy, int(pool), workers.known.threads or 0)
+
+    def stuck_worker(self, index: int) -> tuple[frames.Line | None, bool]:
+        """The line at which a worker of this loader stands, and whether one has died."""
+        for workers in [w for w in self._live[:] if w.known is self._known[index]]:
+            if not all(map(_is_alive, workers.pids)):
+                return None, True
+            for number in range(workers.board.workers):
+                if line := workers.board.read(number, worker.STUCK):
+                    return tuple(line), False
+        return None, False
+
+    def _sections_ms(self, steady: StepTotals, *, since_charted: bool) -> dict[str, float]:
+        """Workers run ahead of the steps, so their mean for a batch is taken times a step's batches."""
+        found = new_sums()
+        for known in [known for known in self._known if known.line == "data" and steady.steps]:
+            sums, before = known.sums.copy(), known.charted if since_charted else new_sums()
+            if batches := sums["batches"] - before["batches"]:
+                for key in (key for key in sums if key.startswith(sections.PREFIX)):
+                    found[key] += (
+                        1000 * (sums[key] - before[key]) / batches * steady.counts[BATCHES] / steady.steps
+                    )
+                known.charted = sums if since_charted else known.charted
+        return dict(found)
+
+    def values(self, steady: StepTotals, warmup: StepTotals) -> Mapping[str, float]:
+        if not self._live or self._lock.locked():
+            return {}
+        self._collect()
+        return {f"{key}_ms": ms for key, ms in self._sections_ms(steady, since_charted=True).items()}
+
+    def report(self) -> Mapping[str, object]:
+        self._collect()
+        sections_ms = self._sections_ms(self.context.timer.totals.steady.copy(), since_charted=False)
+        loaders = []
+        for known in self._known[:]:
+            fetch_s = known.sums.get("fetch_s")
+            cores = known.sums["cpu_s"] / fetch_s if fetch_s else None
+            loaders.append(
+                Loader(known.name, known.line, known.settings, known.lines.records(6), cores, known.threads)
+            )
+        return {
+            "loaders": tuple(loaders),
+            "sections_ms": {key.removeprefix(sections.PREFIX): ms for key, ms in sections_ms.items()},
+        }
+
+    def close(self, deadline: Deadline, error: BaseException | None) -> None:
+        patch, self._patch = self._patch, None
+        if patch:
+            patch.remove()
+        self.look_into(frozenset())
+
+
+def _is_alive(pid: int) -> bool:
+    with ignoring(psutil.Error):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _in_sanity_check() -> bool:
+    """It comes before the phases are marked."""
+    return any(frame.f_code.co_name == "_run_sanity_check" for frame, _ in walk_stack(sys._getframe(1)))

@@ -1,0 +1,166 @@
+"""Samples the training thread's stack, and puts each sample to the phase and the step that it fell in."""
+
+import linecache
+import random
+import re
+import threading
+from bisect import bisect_right
+from collections import Counter, deque
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from lightning_gpustats._base import clock, frames
+from lightning_gpustats._probes import activities, sampling
+from lightning_gpustats._probes.gpu import GpuProbe
+from lightning_gpustats._probes.hotspots import Hotspots
+from lightning_gpustats._probes.loaders import LoaderProbe
+from lightning_gpustats._probes.probe import Context, Probe
+from lightning_gpustats._records.phases import COMPUTE, OUTSIDE_STEPS, WARMUP, line_of
+from lightning_gpustats._timing.timer import TimedBatch
+from lightning_gpustats._timing.totals import StepTotals, new_sums
+
+# Seconds for each sample. A part of the run that has shown itself large is sampled fast until it has enough.
+_CALM_S, _OPENING_S = 0.08, 0.02
+_OPENING_SAMPLES, _ENOUGH_SAMPLES, _LARGE_SHARE, _IDLE_PCT = 60, 400, 0.12, 40
+_EARLY_STEPS = 30
+_WAITS_FOR_GPU = re.compile(r"\.(item|cpu|tolist|numpy|synchronize)\(")
+
+
+class _Sample(NamedTuple):
+    at: float
+    activity: str
+    line: frames.Line | None
+    seconds: float
+    samples: int
+
+
+class StackProbe(Probe):
+    name = "lines of code"
+
+    def __init__(self, context: Context, loaders: LoaderProbe, gpu: GpuProbe) -> None:
+        super().__init__(context)
+        self._loaders, self._gpu = loaders, gpu
+        self._watched = threading.get_ident()
+        self._metrics: dict[int, str] = {}
+        self._taken: deque[_Sample] = deque(maxlen=8192)
+        self._in_step: list[tuple[str, _Sample]] = []
+        self._all, self._stalled, self._waiting = Hotspots(), Hotspots(), Hotspots()
+        self._stall_s, self._samples = new_sums(), Counter[str]()
+        # The table and the steady steps as they stood early in the run, and at two later times.
+        self._early = self._older = self._newer = (Hotspots(), StepTotals())
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._serve, name="gpustats-stacks", daemon=True)
+
+    def open(self) -> None:
+        self._thread.start()
+
+    def begin_loop(self) -> None:
+        for owner in self.context.job.loop.objects().values():
+            for name, module in owner.named_modules() if isinstance(owner, torch.nn.Module) else ():
+                if hasattr(type(module), "compute"):
+                    self._metrics[id(module)] = name
+
+    def _serve(self) -> None:
+        draw = random.Random()  # Not the global generator, which is the user's.
+        with self.context.notices.guard(self.name, self.name):
+            while not self._stop.is_set():
+                sampling.burst(self._look, self._choose_period(), self._stop, draw)
+
+    def _look(self, seconds: float, samples: int) -> None:
+        at, stack = clock.now(), frames.of_thread(self._watched, self.context.job.entry)
+        activity, line = activities.describe(
+            stack, lambda o: self._metrics.get(id(o)) or self._loaders.index_of(o)
+        )
+        self._taken.append(_Sample(at, activity, line, seconds, samples))
+        self._samples[line_of(self.context.timer.label)] += samples
+
+    def _choose_period(self) -> float:
+        timer, lines = self.context.timer, new_sums()
+        if not timer.is_running or not timer.steps:
+            return _CALM_S
+        for label, seconds in timer.seconds().items():
+            lines[line_of(label)] += seconds * (label != WARMUP)
+        is_idle = self._gpu.latest.get("util_pct", 100) <= _IDLE_PCT
+        large = {line for line, seconds in lines.items() if seconds > _LARGE_SHARE * sum(lines.values())}
+        large -= set() if is_idle else set(COMPUTE)
+        self._loaders.look_into(large)
+        if any(self._samples[line] < _ENOUGH_SAMPLES for line in large):
+            return sampling.FASTEST_S
+        return _OPENING_S if self._samples.total() - self._samples[WARMUP] < _OPENING_SAMPLES else _CALM_S
+
+    def batch_timed(self, batch: TimedBatch) -> None:
+        taken = self._taken
+        while taken and batch.times and taken[0].at <= batch.times[-1]:
+            self._place(taken.popleft(), batch)
+        if batch.step is None:
+            return
+        if batch.stall:
+            self._stall_s[batch.stall.label] += batch.stall.seconds
+        if self._in_step:
+            for label, sample in self._in_step:
+                key = (label if batch.steady else WARMUP, sample.activity, sample.line)
+                self._all.add(key, sample.seconds, sample.samples)
+                if batch.stall and batch.stall.label == label:
+                    self._stalled.add(key, sample.seconds, sample.samples)
+            self._in_step.clear()
+        steady = self.context.timer.totals.steady
+        if steady.steps >= max(_EARLY_STEPS, 1.25 * self._newer[1].steps):
+            self._older, self._newer = self._newer, (self._all.copy(), steady.copy())
+            self._early = self._early if self._early[1].steps else self._newer
+
+    def _place(self, sample: _Sample, batch: TimedBatch) -> None:
+        """The host runs ahead. Of H seconds on the host that cost D on the GPU, the last D were lost."""
+        end = bisect_right(batch.times, sample.at, hi=len(batch.times) - 1)
+        if end and not batch.spans:
+            return
+        label = batch.labels[end - 1] if end else WARMUP
+        if end and sample.at < batch.times[end] - batch.spans[end - 1] - 1e-4:
+            if batch.steady and line_of(label) not in ("data", "transfer", *OUTSIDE_STEPS):
+                self._waiting.add((label, "", sample.line), sample.seconds, sample.samples)
+        elif label.startswith(OUTSIDE_STEPS):
+            self._all.add((label, sample.activity, sample.line), sample.seconds, sample.samples)
+        else:
+            self._in_step.append((label, sample))
+
+    def _growth(self) -> Hotspots:
+        """How much longer each line takes in a recent step than in an early one."""
+        steady = self.context.timer.totals.steady.copy()
+        (early, early_steps), (older, older_steps) = self._early, self._older
+        recent_steps = steady.since(older_steps)
+        if not (older_steps.steps and recent_steps.steps):
+            return Hotspots()
+        before = early.scaled(
+            {k: s / early_steps.steps * recent_steps.steps for k, s in early_steps.seconds.items()}
+        )
+        recent = self._all.since(older).scaled(recent_steps.seconds)
+        return recent.since(Hotspots({key: (seconds, 0) for key, (seconds, _) in before.sums.items()}))
+
+    def report(self) -> Mapping[str, object]:
+        most = 30 if self.context.job.world_size <= 64 or self.context.job.rank == 0 else 8
+        found, waiting = self._all.scaled(self.context.timer.seconds()), self._waiting.copy()
+        for (label, _, line), (seconds, samples) in (
+            found.sums.items() if self.context.job.device.type == "cuda" else ()
+        ):
+            # A wait inside a phase that launches work cannot be told from the times alone.
+            if (
+                line
+                and label in COMPUTE
+                and samples > 4
+                and _WAITS_FOR_GPU.search(linecache.getline(*line[:2]))
+            ):
+                waiting.add((label, "", line), seconds, samples)
+        report = {"hotspots": found.records(most)}
+        if self.context.job.rank == 0:
+            report["waiting_hotspots"] = waiting.records(5)
+            report["stall_hotspots"] = self._stalled.scaled(self._stall_s.copy()).records(8)
+            report["growth_hotspots"] = self._growth().records(12)
+        return report
+
+    def close(self, deadline: clock.Deadline, error: BaseException | None) -> None:
+        self._stop.set()
+        if self._thread.is_alive():
+            self._thread.join(max(0.1, deadline.left_s))
+        for label, sample in self._in_step if error is None else ():  # What came after the last step.
+            self._all.add((label, sample.activity, sample.line), sample.seconds, sample.samples)
