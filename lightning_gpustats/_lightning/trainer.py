@@ -1,12 +1,14 @@
 """From a Trainer of either namespace to what the core asks of a job."""
 
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 from lightning_gpustats._lightning import loggers
+from lightning_gpustats._lightning.namespaces import is_callback
 from lightning_gpustats._ranks.group import default_store
-from lightning_gpustats._records.job import JobInfo, Loop, Work
+from lightning_gpustats._records.job import JobInfo, Loop, Plan, Work
 
 Trainer = Any
 """Of lightning.pytorch or of pytorch_lightning, which share no base class."""
@@ -101,6 +103,7 @@ class TrainerLoop(Loop):
         trainer = self.trainer
         found = {"module": trainer.lightning_module, "datamodule": getattr(trainer, "datamodule", None)}
         found |= {type(callback).__name__: callback for callback in trainer.callbacks}
+        found |= {f"optimizer{n if n > 1 else ''}": each for n, each in enumerate(trainer.optimizers, 1)}
         return {name: owner for name, owner in found.items() if owner is not None}
 
     def progress(self) -> object:
@@ -111,6 +114,30 @@ class TrainerLoop(Loop):
         batches = self._own.max_batches
         total = sum(batches) if isinstance(batches, list) else batches
         return total if isinstance(total, int) else None
+
+    def plan(self, steps_done: int) -> Plan:
+        trainer, batches = self.trainer, self.batches()
+        if self.stage != "fit":
+            return Plan(batches)
+        if any(is_callback(callback, "EarlyStopping") for callback in trainer.callbacks):
+            return Plan()
+        ends, accumulate = [], trainer.accumulate_grad_batches
+        if trainer.max_steps > 0 and trainer.global_step:  # It counts the steps of every optimizer.
+            ends.append(math.ceil(trainer.max_steps * steps_done / trainer.global_step))
+        if batches and (trainer.max_epochs or -1) > 0:
+            in_this_epoch = math.ceil((batches - self._own.epoch_loop.batch_idx - 1) / accumulate)
+            later_epochs = trainer.max_epochs - trainer.current_epoch - 1
+            ends.append(steps_done + in_this_epoch + later_epochs * math.ceil(batches / accumulate))
+        timers = (c.time_remaining() for c in trainer.callbacks if is_callback(c, "Timer"))
+        steps, seconds = min(ends, default=None), min((s for s in timers if s is not None), default=None)
+        first_validation = (trainer.val_check_batch or 0) * (trainer.check_val_every_n_epoch or 1)
+        return Plan(
+            steps, seconds, trainer.enable_validation and first_validation <= (steps or 0) * accumulate
+        )
+
+    def ranks_per_batch(self) -> int:
+        sampling = getattr(self.trainer.strategy, "distributed_sampler_kwargs", None) or {}
+        return max(1, int(self.trainer.world_size // sampling.get("num_replicas", self.trainer.world_size)))
 
     def settings(self) -> Mapping[str, object]:
         trainer, saver = self.trainer, self.trainer.checkpoint_callback

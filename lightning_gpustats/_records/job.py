@@ -9,6 +9,17 @@ from typing import Any, NamedTuple
 SHORT_RUN_S = 10.0
 
 
+class Plan(NamedTuple):
+    """Where a run ends: at whichever limit comes first. None: there is no such limit, or it is not known."""
+
+    steps: int | None = None
+    """In all, on the loggers' axis."""
+    seconds: float | None = None
+    """From now."""
+    validates: bool = False
+    """Whether a validation comes by then."""
+
+
 class Loop:
     """Questions to the user's loop, whose answers change as it runs. A front end overrides those it can."""
 
@@ -35,6 +46,14 @@ class Loop:
     def batches(self) -> int | None:
         """How many this rank has in an epoch. Safe on any thread."""
         return None
+
+    def plan(self, steps_done: int) -> Plan:
+        """Asked as a step ends."""
+        return Plan()
+
+    def ranks_per_batch(self) -> int:
+        """How many ranks work on the same batch."""
+        return 1
 
 
 @dataclass(frozen=True)

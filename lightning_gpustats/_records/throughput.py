@@ -12,3 +12,9 @@ class Throughput:
     peak_tflops: float | None = None
     peak_dtype: str | None = None
     """The dtype that the peak is for, such as "bf16". None where the user gave the peak."""
+    dtype: str | None = None
+    """What matrix products run in: "fp64", "fp32", "tf32", "fp16", "bf16" or "fp8"."""
+    unfused_optimizer: str | None = None
+    """The class of one of torch's own that could be fused, and is not."""
+    ranks_per_batch: int = 1
+    """How many ranks work on the same batch, as under tensor parallelism."""

@@ -1,0 +1,116 @@
+"""Each batch's model FLOPs: as the user gives them, or counted once for each shape of batch."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable
+from numbers import Real
+
+from torch import Tensor, nn
+
+from lightning_gpustats._probes.batches import UNKNOWN, _shapes
+from lightning_gpustats._probes.flop_mode import CAN_COUNT, FlopMode
+from lightning_gpustats._probes.precision import dtype_name, fastest
+from lightning_gpustats._probes.probe import Context, Probe
+from lightning_gpustats._probes.steps import _compiled_graphs
+from lightning_gpustats._records.job import Work
+from lightning_gpustats._timing.timer import WARMUP_STEPS
+
+FLOPS = "flops"
+MAX_COUNTED_BATCHES = 24
+_TOLERANCE, _LEAST_SHARE = 0.02, 0.1
+
+
+class FlopsProbe(Probe):
+    name = "FLOPs"
+    dtype: str | None = None
+    """Known only from a count."""
+    is_on = True
+
+    def withhold(self, reason: str) -> None:
+        self.is_on = False
+        self.context.timer.count(FLOPS, UNKNOWN)
+        text = f"FLOPs and MFU are left out: {reason}. flops= takes a number for one batch."
+        self.context.notices.warn_once("flops", text, gap=f"FLOPs ({reason})", every_rank=False)
+
+
+class GivenFlops(FlopsProbe):
+    _module: object = None
+
+    def end_batch(self, work: Work, step: int | None) -> None:
+        if not self.is_on:
+            return
+        flops: object = self.context.options.flops
+        if flops is None:
+            if self._module is None:
+                self._module = self.context.job.loop.objects().get("module")
+            self.is_on = False  # It is read for each batch, since it may be a property, and that may raise.
+            flops, self.is_on = getattr(self._module, "flops_per_batch", None), True
+        if isinstance(flops, Tensor) and flops.is_cpu and flops.numel() == 1:
+            flops = flops.item()
+        if isinstance(flops, Real) and 0 <= float(flops) < math.inf:
+            self.context.timer.count(FLOPS, float(flops) if work.is_all else UNKNOWN)
+        elif flops is not None:
+            self.withhold("the module's flops_per_batch is not a number of 0 or more on the host")
+        elif self.context.timer.steps >= WARMUP_STEPS:
+            self.is_on = False
+            self.context.timer.count(FLOPS, UNKNOWN)
+
+
+class CountedFlops(FlopsProbe):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._by_shape: dict[Hashable, int] = {}
+        self._by_dtype = Counter[str]()
+        self._shape: Hashable = None
+        self._mode: FlopMode | None = None
+        self._counted = self._graphs = 0
+        self._trainable: int | None = None
+        self._is_confirmed = False
+
+    def begin_batch(self, batch: object) -> None:
+        self.close()  # The last batch may have been skipped.
+        timer = self.context.timer
+        if not self.is_on or timer.steps < WARMUP_STEPS:
+            return
+        if timer.steady_since is None or self._trainable is None:  # An epoch may unfreeze weights.
+            module = self.context.job.loop.objects().get("module")
+            weights = module.parameters() if isinstance(module, nn.Module) else ()
+            self._trainable = sum(weight.requires_grad for weight in weights)
+        self._shape = (self._trainable, *_shapes(batch, 0))
+        if self._is_confirmed and self._shape in self._by_shape:
+            timer.count(FLOPS, self._by_shape[self._shape])
+        elif not CAN_COUNT:
+            self.withhold("in this torch, counting would switch torch.compile off")
+        elif self._counted == MAX_COUNTED_BATCHES:
+            self.withhold(f"batches still come in new shapes after {MAX_COUNTED_BATCHES} counts")
+        else:
+            timer.skip_step()
+            self._counted, self._graphs = self._counted + 1, _compiled_graphs()
+            self._mode = FlopMode(self.context)
+
+    def end_batch(self, work: Work, step: int | None) -> None:
+        mode = self._mode
+        self.close()
+        if self.is_on and self._shape is None and self.context.timer.steps > WARMUP_STEPS:
+            self.withhold("the step fetches its own batches")
+        if mode is None or _compiled_graphs() != self._graphs:  # Compiling may try kernels out.
+            return
+        # The first shape that comes again is counted again, to see that a shape settles the work.
+        flops, earlier = mode.flops.total(), self._by_shape.get(self._shape)
+        if flaw := mode.flaw():
+            self.withhold(flaw)
+        elif earlier and abs(flops - earlier) > _TOLERANCE * earlier:
+            self.withhold("batches of one shape take different amounts of work")
+        else:
+            self._by_shape[self._shape] = flops
+            self._is_confirmed |= earlier is not None
+            for (dtype, by_cudnn), amount in mode.flops.items():
+                self._by_dtype[dtype_name(dtype, self.context.job.device, by_cudnn=by_cudnn)] += amount
+            self.dtype = fastest(self._by_dtype, _LEAST_SHARE)
+
+    def close(self, *_: object) -> None:
+        mode, self._mode = self._mode, None
+        if mode:
+            mode.leave()
+
+    end_epoch = close
