@@ -16,6 +16,7 @@ Trainer = Any
 _SETTINGS = (
     "precision",
     "accumulate_grad_batches",
+    "gradient_clip_val",
     "log_every_n_steps",
     "val_check_interval",
     "check_val_every_n_epoch",

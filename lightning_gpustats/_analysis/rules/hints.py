@@ -18,7 +18,7 @@ def worth_trying(run: Summary) -> list[Diagnosis]:
     gpu = next((gpu for gpu in run.gpus if gpu.uuid == own.gpu), None)
     if gpu is None or not _is_the_limit(run, gpu):
         return []
-    found = (_fp32(own), _padding(own), _optimizer(own), _memory(run))
+    found = (_fp32(own), _padding(own), _optimizer(run), _memory(run))
     return [hint for hint in found if hint][:MAX_HINTS]
 
 
@@ -48,7 +48,10 @@ def _padding(own: Rank) -> Diagnosis | None:
     return Diagnosis("much_padding", {"pct": pct}) if pct >= PADDING_PCT else None
 
 
-def _optimizer(own: Rank) -> Diagnosis | None:
+def _optimizer(run: Summary) -> Diagnosis | None:
+    if run.settings.get("gradient_clip_val") and "mixed" in str(run.settings.get("precision")):
+        return None  # Lightning would raise for a fused one.
+    own = run.rank_zero
     name, ms = own.throughput.unfused_optimizer, own.phases_ms.get("optimizer", 0.0)
     if name is None or ms < OPTIMIZER_SHARE * own.step_ms:
         return None
