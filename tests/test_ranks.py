@@ -15,6 +15,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.strategies import DDPStrategy
+from torch.autograd import Variable
 
 from lightning_gpustats._views import files
 from tests.helpers import ROOT, Fit, Model, Rig, about, host_work, loader, python, read_csv
@@ -80,6 +81,7 @@ class Uneven(Model):
 
     def __init__(self, where, late=lambda step: 1, syncs_buffers=False, ms=60):
         super().__init__(forward=30)
+        self.meets_in_all_reduce = False
         self.where, self.late, self.syncs_buffers, self.late_ms = where, late, syncs_buffers, ms
 
     def stall(self, phase):
@@ -94,7 +96,11 @@ class Uneven(Model):
             meet()
         self.stall("forward")
         loss = super().loss(batch)
-        loss.register_hook(lambda _: self.stall("backward") or host_work(30) or meet())
+        loss.register_hook(lambda _: self.stall("backward") or host_work(30))
+        if not self.meets_in_all_reduce:
+            self.meets_in_all_reduce = True
+            # After the monitor's own callback, and as DDP's does.
+            self.layer.weight.register_hook(lambda _: Variable._execution_engine.queue_callback(meet))
         return loss
 
     def on_train_batch_end(self, *args):
@@ -109,34 +115,23 @@ def fit_uneven(clock, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("where", "syncs_buffers"), [("data", False), ("data", True), ("forward", False), ("other", False)]
+    ("where", "syncs_buffers"),
+    [("data", False), ("data", True), ("forward", False), ("backward", False), ("other", False)],
 )
 def test_a_straggler_is_named_and_the_healthy_rank_is_not_blamed(fit_uneven, where, syncs_buffers):
     run = fit_uneven(where, syncs_buffers=syncs_buffers)
     assert run.codes == ["straggler"]
     finding, (healthy, slow) = run.finding("straggler"), run.summary.ranks
     assert (finding.rank, finding.lost_s) == (1, pytest.approx(62 * 0.06))
-    assert f"Rank 1 on {socket.gethostname()} spends 60.0 ms more in {where}" in finding.evidence
-    assert (healthy.phases_ms["data"], slow.phases_ms[where] - healthy.phases_ms[where]) == (
-        about(0),
-        about(60),
-    )
+    more = "spent 3.7 s" if where == "other" else "spends 60.0 ms"
+    assert f"Rank 1 on {socket.gethostname()} {more} more in {where}" in finding.evidence
+    assert healthy.phases_ms["data"] == slow.backward_wait_ms == about(0)
     assert run.series["time/rank_wait_ms"][49] == about(60 * (where == "other" and SYNCS_BETWEEN_STEPS))
 
 
-def test_where_collectives_hide_the_straggler_it_says_so(fit_uneven):
-    run = fit_uneven("backward")
-    assert run.codes == []
-    assert "a rank slow in backward (all-reduce hides it)" in run.summary.not_measured
-    if SYNCS_BETWEEN_STEPS:
-        finding = fit_uneven("other", late=lambda step: step % 2).finding("straggler")
-        assert finding.rank is None
-        assert "hide which rank" in finding.evidence
-
-
-def test_stalls_that_fall_on_the_ranks_in_turn_are_not_called_healthy(fit_uneven):
-    run = fit_uneven("data", late=lambda step: step % 4, ms=55)
-    assert run.summary.verdict.startswith("not enough to tell: the loaders stall")
+def test_stalls_that_fall_on_the_ranks_in_turn(fit_uneven):
+    finding = fit_uneven("data", late=lambda step: step % 4, ms=75).finding("uneven_ranks")
+    assert "loaders stall in turn" in finding.evidence
 
 
 def test_a_small_difference_is_no_straggler(fit_uneven):

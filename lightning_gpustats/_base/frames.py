@@ -4,13 +4,18 @@ A frame keeps its locals alive, GPU tensors too, so nothing here keeps one.
 """
 
 import functools
+import gc
 import os
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
-from traceback import walk_stack, walk_tb
+from itertools import accumulate, chain, compress, repeat, starmap, takewhile, tee
+from operator import attrgetter, methodcaller
+from traceback import walk_tb
 from types import CodeType, FrameType
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 Line = tuple[str, int, str]
 """File, line number and function."""
 Frames = Iterable[tuple[FrameType, int]]
@@ -45,10 +50,29 @@ def inside(frames: Frames, entry: CodeType | None) -> Iterator[tuple[FrameType, 
         yield frame, number or 0
 
 
+def _in_one_go(items: Iterator[T]) -> list[T]:
+    """Runs an iterator of built-ins with no bytecode and no collection, so no other thread runs meanwhile.
+
+    Python 3.11 may collect garbage while it builds the object for another thread's frame. If that thread
+    runs then, its frame is freed under our hands. And nobody else must ever see the collector switched off.
+    """
+    was_on, is_to_be_on = tee(starmap(gc.isenabled, [()]))
+    off, on = starmap(gc.disable, [()]), starmap(gc.enable, compress([()], is_to_be_on))
+    results: list[Any] = list(chain(was_on, off, items, on))
+    return results[2 : len(results) - results[0]]
+
+
 def of_thread(ident: int, entry: CodeType | None = None) -> list[tuple[FrameType, int]]:
     """Of another thread. A list of our own frames would be a cycle that keeps all their locals."""
-    frame = sys._current_frames().get(ident)
-    return list(inside(walk_stack(frame), entry)) if frame else []
+    innermost = map(methodcaller("get", ident), starmap(sys._current_frames, [()]))
+    links: Iterator[Any] = chain(innermost, repeat("f_back"))
+    stack, same = tee(takewhile(bool, accumulate(links, getattr)))
+    return list(inside(_in_one_go(zip(stack, map(attrgetter("f_lineno"), same), strict=True)), entry))
+
+
+def local(frame: FrameType, name: str) -> object:
+    """A variable in another thread's frame."""
+    return _in_one_go(map(methodcaller("get", name), map(attrgetter("f_locals"), [frame])))[0]
 
 
 def of_error(error: BaseException, entry: CodeType | None = None) -> list[tuple[FrameType, int]]:

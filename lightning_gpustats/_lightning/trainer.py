@@ -142,6 +142,7 @@ class TrainerLoop(Loop):
 
     def settings(self) -> Mapping[str, object]:
         trainer, saver = self.trainer, self.trainer.checkpoint_callback
+        writer = trainer.strategy.checkpoint_io
         return {
             "devices": ",".join(map(str, trainer.device_ids)),
             "strategy": type(trainer.strategy).__name__,
@@ -152,6 +153,8 @@ class TrainerLoop(Loop):
             "checkpoint_every_n_epochs": getattr(saver, "_every_n_epochs", 0) or None,
             "callbacks": ", ".join(type(callback).__name__ for callback in trainer.callbacks),
             "loggers": ", ".join(type(logger).__name__ for logger in trainer.loggers),
+            "async_checkpoints": any(kind.__name__ == "AsyncCheckpointIO" for kind in type(writer).__mro__),
+            "ddp_comm_hook": getattr(getattr(trainer.strategy, "_ddp_comm_hook", None), "__name__", None),
             "profiler": type(trainer.profiler).__name__,
             "lightning": sys.modules[type(trainer.predict_loop).__module__.partition(".")[0]].__version__,
         }

@@ -40,7 +40,9 @@ def describe(stack: Sequence[tuple[FrameType, int]], name: Namer) -> tuple[str, 
     for depth, (frame, _) in enumerate(stack):
         sign = _sign(frames.module_of(frame), frame.f_code.co_name)
         # Lightning keeps each logged number in a metric of its own.
-        if sign and (sign != evidence.METRIC or type(frame.f_locals.get("self")).__name__ != "_ResultMetric"):
+        if sign and (
+            sign != evidence.METRIC or type(frames.local(frame, "self")).__name__ != "_ResultMetric"
+        ):
             depths[sign] = depth
     if evidence.COLLECTIVE not in depths:
         depths.pop(evidence.SYNC_DIST, None)
@@ -49,7 +51,7 @@ def describe(stack: Sequence[tuple[FrameType, int]], name: Namer) -> tuple[str, 
         stack = stack[depths[activity] :]
     elif activity in (evidence.METRIC, evidence.LOADER):
         frame = stack[depths[activity]][0]
-        owner = frame.f_locals.get("self")
+        owner = frames.local(frame, "self")
         if activity == evidence.METRIC:
             call = next((n for n in ("compute", "update") if n in frame.f_code.co_freevars), "forward")
             activity += f"{name(owner) or type(owner).__name__}.{call}()"

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from lightning_gpustats._probes.batches import UNKNOWN, _shapes
 from lightning_gpustats._probes.flop_mode import CAN_COUNT, FlopMode
+from lightning_gpustats._probes.pauses import compiled_graphs
 from lightning_gpustats._probes.precision import dtype_name, fastest
 from lightning_gpustats._probes.probe import Context, Probe
-from lightning_gpustats._probes.steps import _compiled_graphs
 from lightning_gpustats._records.job import Work
 from lightning_gpustats._timing.timer import WARMUP_STEPS
 
@@ -85,7 +85,7 @@ class CountedFlops(FlopsProbe):
             self.withhold(f"batches still come in new shapes after {MAX_COUNTED_BATCHES} counts")
         else:
             timer.skip_step()
-            self._counted, self._graphs = self._counted + 1, _compiled_graphs()
+            self._counted, self._graphs = self._counted + 1, compiled_graphs()
             self._mode = FlopMode(self.context)
 
     def end_batch(self, work: Work, step: int | None) -> None:
@@ -93,7 +93,7 @@ class CountedFlops(FlopsProbe):
         self.close()
         if self.is_on and self._shape is None and self.context.timer.steps > WARMUP_STEPS:
             self.withhold("the step fetches its own batches")
-        if mode is None or _compiled_graphs() != self._graphs:  # Compiling may try kernels out.
+        if mode is None or compiled_graphs() != self._graphs:  # Compiling may try kernels out.
             return
         # The first shape that comes again is counted again, to see that a shape settles the work.
         flops, earlier = mode.flops.total(), self._by_shape.get(self._shape)

@@ -57,6 +57,12 @@ class GarbageProbe(Probe):
             gc.callbacks.remove(self._on_collection)
 
 
+def compiled_graphs() -> int:
+    """A count that grows whenever torch.compile builds a graph."""
+    stats = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {}).get("stats")
+    return int(stats.get("unique_graphs", 0)) if stats else 0
+
+
 class CompileProbe(Probe):
     """A step in which torch.compile works is warm-up. Dynamo is never imported for a user who has not."""
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from lightning_gpustats._base.patch import Patch
+from lightning_gpustats._probes.pauses import compiled_graphs
 from lightning_gpustats._probes.probe import Context, Probe
-from lightning_gpustats._probes.steps import _compiled_graphs
 from lightning_gpustats._records.job import Work
 from lightning_gpustats._timing.timer import WARMUP_STEPS
 
@@ -52,7 +52,7 @@ class PrecisionProbe(Probe):
         self._is_due = False
         setting = self.context.job.loop.settings().get("precision")
         self.dtype = _BY_SETTING.get(str(setting).partition("-")[0])
-        if self.dtype is None and not _compiled_graphs():
+        if self.dtype is None and not compiled_graphs():
             self._watch_autocast()
         elif self.dtype is None and setting:  # A compiled graph hides its autocast, and is not to be touched.
             self.dtype = self._of_weights()

@@ -1,5 +1,6 @@
 """Rules for what is worth trying in a run whose limit is the GPU."""
 
+from lightning_gpustats._analysis import account
 from lightning_gpustats._analysis.diagnosis import Diagnosis
 from lightning_gpustats._analysis.rules import pace
 from lightning_gpustats._records.phases import COMPUTE
@@ -27,7 +28,7 @@ def _is_the_limit(run: Summary, gpu: Gpu) -> bool:
     compute_ms = sum(own.phases_ms.get(phase, 0.0) for phase in COMPUTE) - (own.backward_wait_ms or 0.0)
     return (
         not pace.doubt(run)
-        and pace.share(run, compute_ms * own.steady_steps / 1000) >= COMPUTE_SHARE
+        and account.share(run, compute_ms * own.steady_steps / 1000) >= COMPUTE_SHARE
         and (gpu.util_pct or 0.0) >= BUSY_PCT
         and all(finding.code != "gpu_shared" for finding in run.findings)  # The load may be another's.
     )

@@ -119,7 +119,7 @@ def validation_heavy(
 
 
 def checkpoint_heavy(run: Summary, found: Diagnosis) -> Words:
-    can_defer = run.front_end == "trainer" and run.settings.get("checkpoint_io") != "AsyncCheckpointIO"
+    can_defer = run.front_end == "trainer" and not run.settings.get("async_checkpoints")
     cure = (
         "less often, to a faster disk, or through AsyncCheckpointIO."
         if can_defer

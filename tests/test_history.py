@@ -1,0 +1,157 @@
+"""The run over time: the timeline, stalls and slowdowns."""
+
+import random
+import time
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from torch.utils.data import DataLoader
+
+from lightning_gpustats._probes import cores
+from tests.helpers import Fit, Model, SlowDisk, device_work, host_work, loader, wait_until
+from tests.planted import assert_names
+
+HEALTHY = "no bottleneck found"
+
+
+class Paced(Model):
+    """`ms_at` gives backward's extra time from the step."""
+
+    def __init__(self, ms_at, **options):
+        super().__init__(forward=20, backward=20, **options)
+        self.ms_at = ms_at
+
+    def loss(self, batch):
+        loss = super().loss(batch)
+        loss.register_hook(lambda _: device_work(self.ms_at(self.global_step)))
+        return loss
+
+
+def test_the_timeline_merges_as_the_run_grows_and_keeps_its_events(gpu):
+    model = Model(forward=10, backward=20, validation=100)
+    saver = ModelCheckpoint("saved", every_n_train_steps=500)
+    run = Fit(
+        model, loader(550), saver, val=loader(1), max_epochs=2, log_every_n_steps=10, plugins=[SlowDisk()]
+    )
+    timeline, rank = run.summary.timeline, run.summary.ranks[0]
+    assert 128 <= len(timeline) <= 512
+    assert (sum(point.steps for point in timeline), timeline[-1].step) == (1097, 1099)
+    assert [point.time_s for point in timeline] == sorted(point.time_s for point in timeline)
+    assert all(point.phases_ms == {"forward": 10, "backward": 20} for point in timeline if point.steps)
+    assert {point.util_pct for point in timeline} == {80, None}
+    assert {point.mem_used_mib for point in timeline} == {10000, None}
+    for event in ("validation", "checkpoint"):
+        assert sum(point.events.get(event, 0) for point in timeline) == 2
+    assert (rank.step_median_ms, rank.step_p99_ms, rank.step_max_ms) == pytest.approx((30, 30, 30), rel=0.02)
+    assert len(run.saved["timeline"]) == len(timeline)
+
+
+def test_one_long_stall_is_not_spread_over_the_steps(clock, capsys):
+    run = Fit(Model(forward=20), loader(400, lambda batch: 10_000 * (batch == 250)))
+    assert run.codes == ["stalls"]
+    finding, rank = run.finding("stalls"), run.summary.ranks[0]
+    assert (finding.lost_s, finding.step, finding.phase) == (pytest.approx(10), 250, "data")
+    assert "1 stall in data" in finding.evidence
+    assert "num_workers" not in finding.advice
+    assert (rank.step_median_ms, rank.step_max_ms) == pytest.approx((20, 10_020), rel=0.02)
+    assert "ms steady" not in capsys.readouterr().out
+
+
+def test_stalls_with_a_period(clock):
+    finding = Fit(Paced(lambda step: 3000 * (step % 70 == 69)), loader(300)).finding("stalls")
+    assert "4 stalls in backward" in finding.evidence
+    assert "at step 69, 139, 209, 279. They come every 70 steps." in finding.evidence
+
+
+def test_a_loader_that_stalls_often_is_input_bound(clock):
+    assert Fit(Model(forward=20), loader(200, lambda batch: 400 * (batch % 8 == 7))).codes == ["input_bound"]
+
+
+def test_a_sudden_slowdown_with_what_changed(gpu, driver):
+    heat = {150: lambda: driver.set_card(0, sm_clock=1000)}
+    finding = Fit(Paced(lambda step: 40 * (step >= 150), at=heat), loader(400)).finding("slowdown")
+    assert (finding.phase, finding.step, finding.lost_s) == (
+        "backward",
+        pytest.approx(150, abs=3),
+        pytest.approx(10, rel=0.05),
+    )
+    assert "from 40.0 ms to 80.0 ms, at step" in finding.evidence
+    assert "clock fell from 1980 to 1000 MHz" in finding.evidence
+
+
+def test_a_slowdown_beyond_four_times_is_no_stall(clock):
+    assert Fit(Paced(lambda step: 400 * (step >= 100)), loader(200)).codes == ["slowdown"]
+
+
+def test_a_gradual_slowdown_warns_once_while_the_run_goes_on(clock, said):
+    def heard():
+        return [line for line in said if "slowdown" in line]
+
+    waiting = LambdaCallback(on_train_epoch_end=lambda *_: wait_until(heard))
+    finding = Fit(Paced(lambda step: step), loader(150), waiting).finding("slowdown")
+    assert "little by little" in finding.evidence
+    assert "detach()" in finding.advice
+    assert len(heard()) == 1
+
+
+@pytest.mark.parametrize(("steps", "planted"), [(200, False), (1200, True)])
+def test_want_of_a_core_is_a_slowdown_only_once_it_has_cost_much(clock, monkeypatch, steps, planted):
+    starved = []
+    monkeypatch.setattr(cores, "starved_s", lambda: sum(starved) / 1000)
+    run = Fit(Paced(lambda step: starved.append(ms := 60 * (step >= steps / 2)) or ms), loader(steps))
+    assert run.codes == ["slowdown"] * planted
+    assert not planted or "60.0 ms longer for a free core" in run.finding("slowdown").evidence
+
+
+def lengths(seed):
+    draw = random.Random(seed)
+    return lambda step: draw.lognormvariate(3.5, 0.7)
+
+
+@pytest.mark.parametrize(
+    "ms_at",
+    [
+        lengths(1),
+        lengths(2),
+        lambda step: 60 * (180 <= step < 200),
+        lambda step: 60 * (step >= 285),
+        lambda step: step % 100,
+    ],
+    ids=[
+        "varying lengths",
+        "other varying lengths",
+        "a noisy spell",
+        "a spell at the end",
+        "each epoch sorted",
+    ],
+)
+def test_what_is_neither(clock, ms_at):
+    run = Fit(Paced(ms_at, validation=500), loader(100), val=loader(1), max_epochs=3)
+    assert run.summary.verdict == HEALTHY
+
+
+def test_batches_that_grow_explain_their_own_time(clock):
+    class ByLength(Model):
+        def loss(self, batch):
+            host_work(len(batch))
+            return super().loss(batch)
+
+    growing = [torch.ones(20 + step, 2) for step in range(200)]
+    rare = [torch.ones(3000 if step % 50 == 49 else 20, 2) for step in range(200)]
+    assert [Fit(ByLength(), DataLoader(data, batch_size=None)).codes for data in (growing, rare)] == [[], []]
+
+
+class Late(Model):
+    def loss(self, batch):
+        time.sleep(0.012)
+        time.sleep(0.03 * (self.global_step >= 50 and self.slows))  # slower
+        time.sleep(0.8 * (self.global_step in (30, 60) and not self.slows))  # stalling
+        return super().loss(batch)
+
+
+@pytest.mark.parametrize(("code", "marker"), [("slowdown", "slower"), ("stalls", "stalling")])
+def test_the_line(code, marker):
+    model = Late()
+    model.slows = code == "slowdown"
+    assert_names(Fit(model, loader(100)).finding(code).where, Late, marker)
