@@ -1,5 +1,6 @@
 """Where points land, and in which loggers."""
 
+import functools
 import re
 import threading
 
@@ -18,6 +19,7 @@ from tests.helpers import (
     TwoOptimizers,
     about,
     event_values,
+    host_work,
     loader,
     read_csv,
     read_tensorboard,
@@ -143,6 +145,45 @@ def test_a_tensorboard_logger_with_its_own_log_metrics_sees_our_values(gpu, chan
         logger.log_metrics = lambda metrics, step=None: seen.update(metrics)
     Fit(logger=logger)
     assert "gpu0/util_pct" in seen
+
+
+@pytest.mark.parametrize("where", ["class", "instance"])
+def test_a_patched_add_scalar_sees_our_keys(gpu, monkeypatch, where):
+    seen, logger = set(), TensorBoardLogger("tb")
+    owner = logger.experiment if where == "instance" else type(logger.experiment)
+    add_scalar = owner.add_scalar
+
+    @functools.wraps(add_scalar)
+    def listening(*arguments):
+        seen.add(arguments[-3])
+        add_scalar(*arguments)
+
+    monkeypatch.setattr(owner, "add_scalar", listening)
+    Fit(logger=logger)
+    assert {"gpu0/util_pct", "time/step_ms", *read_tensorboard(logger.log_dir)} <= seen
+
+
+def test_the_users_dict_and_metrics_are_left_alone(gpu):
+    own = {"mine": 1.0}
+
+    def log(trainer, *_):
+        trainer.logger.log_metrics(metrics=own, step=trainer.global_step - 1)
+
+    run = Fit(None, None, LambdaCallback(on_train_batch_end=log))
+    assert own == {"mine": 1.0}
+    trainer = run.trainer
+    assert {*trainer.callback_metrics, *trainer.logged_metrics, *trainer.progress_bar_metrics} == {"loss"}
+    assert list(run.series["gpu0/util_pct"]) == [4, 9, 14, 19]
+
+
+def test_our_own_calls_of_a_slow_logger_are_reported_as_ours(clock):
+    class Remote(CSVLogger):
+        def log_metrics(self, metrics, step=None):
+            host_work(200)
+            super().log_metrics(metrics, step)
+
+    run = Fit(None, loader(21), logger=Remote("csv"), monitor={"log_every_n_steps": 5}, log_every_n_steps=10)
+    assert run.summary.rank_zero.other_s == pytest.approx({"Remote": 0.4, "GPUStatsMonitor": 0.4})
 
 
 @pytest.mark.parametrize("stage", ["validate", "test", "predict"])

@@ -27,14 +27,15 @@ class LogPoints:
         self._charted = (StepTotals(), StepTotals())
         self._lacks_times = False
         self._prepared_step: int | None = None
-        self._lead_s = self._step_s = 0.0
+        self._lead_s = self._needed_lead_s()
+        self._step_s = self._last_step_s = 0.0
         self._step_ended_at = clock.now()
 
     def after_step(self, step: int, *, stopping: bool = False) -> None:
         now = self._context.timer.since
-        # The low side of recent steps, since it is better to ask early than late.
-        self._step_s = min(now - self._step_ended_at, 1.5 * self._step_s + 1e-3)
-        self._step_ended_at = now
+        took_s, self._step_ended_at = now - self._step_ended_at, now
+        # The shorter of the last two, since it is better to ask early than late. 0 until there are two.
+        self._step_s, self._last_step_s = min(took_s, self._last_step_s), took_s
         if stopping or (step + 1) % self._every == 0:
             self.open(step)
         if not stopping:
@@ -43,7 +44,8 @@ class LogPoints:
     def look_ahead(self, step: int) -> None:
         """Warn the probes of the next point, if after another step it would be too late."""
         steps_left = self._every - (step + 1) % self._every
-        if (steps_left - 1) * self._step_s <= self._lead_s and step + steps_left != self._prepared_step:
+        is_time = steps_left == 1 or 0 < (steps_left - 1) * self._step_s <= self._lead_s
+        if is_time and step + steps_left != self._prepared_step:
             self._prepared_step = step + steps_left
             self._prepare(step + steps_left, steps_left * self._step_s - self._context.channel.lead_s)
 
@@ -53,7 +55,10 @@ class LogPoints:
             self._recent.append(step)
             self._request(step)
             self._context.timer.marks.follow_stream()
-            self._lead_s = max(probe.lead_s for probe in self._probes) + self._context.channel.lead_s
+            self._lead_s = self._needed_lead_s()
+
+    def _needed_lead_s(self) -> float:
+        return max((probe.lead_s for probe in self._probes), default=0.0) + self._context.channel.lead_s
 
     def publish(self) -> None:
         """Hand the sinks the open point as far as it has come, and the late parts of earlier ones."""
