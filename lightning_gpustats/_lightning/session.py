@@ -13,6 +13,7 @@ from lightning_gpustats._lightning.hooks import PhaseHooks
 from lightning_gpustats._lightning.loggers import LoggerSink
 from lightning_gpustats._options import Options
 from lightning_gpustats._probes.probe import Context
+from lightning_gpustats._records.phases import VALIDATION
 from lightning_gpustats._records.summary import Summary
 from lightning_gpustats._run.sink import Sink
 from lightning_gpustats._run.start import start_run
@@ -57,8 +58,10 @@ class Session:
         return starts > 1 and threading.get_ident() == self._thread
 
     def enter_inner(self, trainer: lightning.Trainer) -> None:
-        """An inner run is not watched. Its time is that of the hook that started it."""
-        self._inner_runs += trainer is self.trainer
+        """An inner run is not watched. Another Trainer's time is that of the hook that started it."""
+        if trainer is self.trainer:  # Our profiler hears its steps, which are none of the fit's.
+            self._inner_runs += 1
+            self.run.timer.enter(VALIDATION if self._hooks else None, "inner run")
 
     def is_about(self, trainer: lightning.Trainer) -> bool:
         self.run.timer.moves += 1
@@ -118,15 +121,25 @@ class Session:
     def end(self, error: BaseException | None) -> None:
         if self._inner_runs:
             self._inner_runs -= 1
+            with self.guard:
+                self.run.timer.leave("inner run")
         else:
             self._close(error)
 
     def close(self, error: BaseException | None, *, is_searching: bool) -> Summary | None:
         """None where the loop never started and there is nothing to tell, as under the Tuner."""
         self.error = None  # Its traceback holds the user's tensors.
+        discard = self._hooks is None and (error is None or is_searching)
+        try:
+            return self._undo(error, discard)
+        except BaseException as signalled:  # Ctrl-C or an alarm, which must not leave our threads running.
+            self._undo(error or signalled, discard)
+            raise
+
+    def _undo(self, error: BaseException | None, discard: bool) -> Summary | None:
         with self.guard:
-            while self._patches:
-                self._patches.pop().remove()
+            for patch in reversed(self._patches):
+                patch.remove()
             if self._hooks:
                 self._hooks.remove()
-        return self.run.close(error, discard=self._hooks is None and (error is None or is_searching))
+        return self.run.close(error, discard=discard)

@@ -32,6 +32,7 @@ def _choose(options: Options, device: CudaDevice | None, source: Source) -> list
 
 class GpuProbe(Probe):
     name = "GPU readings"
+    lead_s = _MARGIN_S
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -189,9 +190,14 @@ class GpuProbe(Probe):
         }
 
     def close(self, deadline: clock.Deadline, error: BaseException | None) -> None:
-        poller, self._poller = self._poller, None
-        if poller is None:
-            return
+        if poller := self._poller:
+            self._poller = None
+            try:
+                self._await_last(poller, deadline)
+            finally:
+                poller.stop(0.1)
+
+    def _await_last(self, poller: GpuPoller, deadline: clock.Deadline) -> None:
         # The last point's query is awaited, and one for a point that never came is not.
         last = self._query
         if poller.cancel(last) and last and last.step == self._last_point and not poller.running:
@@ -202,4 +208,3 @@ class GpuProbe(Probe):
             self.complain(TimeoutError("the driver had given no answer when the run ended"))
         elif self._wanted and (self.context.options.report or poller.schedule.last_was_brief):
             poller.wait(poller.ask(), deadline.left_s)  # For the last stretch's energy.
-        poller.stop(0.1)

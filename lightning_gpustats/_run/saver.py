@@ -83,6 +83,8 @@ class Saver(Sink):
         return self._file.write(summary)
 
     def finish(self, summary: Summary | None, deadline: Deadline) -> None:
+        if self._is_ended:  # A signal has made the run close again.
+            return
         self._final, self._is_ended = summary, True
         self._context.news.set()
         if self._thread.is_alive():

@@ -30,7 +30,10 @@ class FakeCuda:
         self.architectures = ["sm_80", "sm_90"]
         self.allocated_mib, self.reserved_mib, self.peak_mib = 3000, 5000, 4000
         self.busy_until = 0.0
-        self.capturing = self.broken = False
+        self.capturing = False
+        self.broken = False
+        """As after a device-side assert."""
+        self.has_pluggable_allocator = False
         self.events_made = 0
         self.forbidden_calls = []
         """Those that a monitor must never make."""
@@ -64,6 +67,7 @@ class FakeCuda:
                 return self.at <= now() + 1e-9
 
             def elapsed_time(self, later):
+                gpu._unless_broken(None)
                 if later.at > now() + 1e-9:
                     gpu.forbidden_calls.append("elapsed_time too early")
                     raise RuntimeError("Both events must be completed before calculating elapsed time.")
@@ -74,9 +78,13 @@ class FakeCuda:
 
         return Event
 
-    def _refuse(self, call):
+    def _unless_broken(self, value):
         if self.broken:
             raise RuntimeError("CUDA error: device-side assert triggered")
+        return value
+
+    def _refuse(self, call):
+        self._unless_broken(None)
         self.forbidden_calls.append(f"{call} during capture")
 
     def _index(self, device):
@@ -90,6 +98,8 @@ class FakeCuda:
 
     def _statistics(self, device=None):
         """As many as the real allocator has, for the benchmark's sake."""
+        if self._unless_broken(self.has_pluggable_allocator):
+            raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats.")
 
         def pools(current_mib=0, peak_mib=0):
             values = {"current": current_mib * MIB, "peak": peak_mib * MIB, "allocated": 0, "freed": 0}
@@ -127,9 +137,9 @@ class FakeCuda:
             "get_rng_state_all": list,
             "set_rng_state_all": lambda states: None,
             "manual_seed_all": lambda seed: None,
-            "current_stream": lambda device=None: stream,
+            "current_stream": lambda device=None: self._unless_broken(stream),
             "stream": lambda stream: contextlib.nullcontext(),
-            "is_current_stream_capturing": lambda: self.capturing,
+            "is_current_stream_capturing": lambda: self._unless_broken(self.capturing),
             "Event": self._event_class(),
             "memory_stats_as_nested_dict": self._statistics,
         }

@@ -1,0 +1,106 @@
+"""What the user's signal handler raises comes out of `fit`, wherever in our code the signal lands."""
+
+import os
+import signal
+import sys
+import threading
+
+import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+
+from lightning_gpustats import GPUStatsMonitor, section
+from lightning_gpustats._analysis import findings
+from lightning_gpustats._gpu.poller import GpuPoller
+from lightning_gpustats._run.saver import Saver
+from lightning_gpustats._timing.timer import PhaseTimer
+from lightning_gpustats._views import files
+from tests.helpers import ROOT, Model, loader, trainer_with, wait_until
+
+pytestmark = pytest.mark.skipif(not hasattr(signal, "SIGALRM"), reason="needs SIGALRM")
+PACKAGE = str(ROOT / "lightning_gpustats") + os.sep
+
+
+class WithSections(Model):
+    def loss(self, batch):
+        with section("host"), section("device", clock="device"):
+            return super().loss(batch)
+
+
+def fit_traced(on_call):
+    """Calls `on_call(code)` as each function of ours begins on the training thread."""
+
+    def trace(frame, event, argument):
+        code = frame.f_code  # Python itself ignores an error in a finalizer, as it closes a generator.
+        if code.co_filename.startswith(PACKAGE) and code.co_name not in ("<genexpr>", "_collect"):
+            on_call(code)
+
+    loggers = [CSVLogger("csv"), TensorBoardLogger("tb")]
+    trainer = trainer_with(GPUStatsMonitor(), ModelCheckpoint("saved"), logger=loggers, log_every_n_steps=3)
+    model, before = WithSections(forward=400), sys.gettrace()
+    sys.settrace(trace)
+    try:
+        trainer.fit(model, loader(6), loader(1))
+    finally:
+        sys.settrace(before)
+
+
+def our_threads():
+    return [thread.name for thread in threading.enumerate() if thread.name.startswith("gpustats")]
+
+
+@pytest.fixture
+def alarm():
+    def on_alarm(number, frame):
+        raise TimeoutError("the user's")
+
+    before = signal.signal(signal.SIGALRM, on_alarm)
+    yield lambda: signal.raise_signal(signal.SIGALRM)
+    signal.signal(signal.SIGALRM, before)
+
+
+def assert_comes_out(alarm, code, at_call):
+    calls = []
+
+    def on_call(called):
+        if called is code:
+            calls.append(called)
+            if len(calls) == at_call:
+                alarm()
+
+    try:
+        fit_traced(on_call)
+    except TimeoutError as error:
+        assert str(error) == "the user's"
+    else:
+        assert len(calls) < at_call, f"swallowed in {code}"  # A few functions run only in a first fit.
+
+
+def test_an_alarm_in_any_file_of_ours(gpu, alarm):
+    calls = []
+    fit_traced(calls.append)
+    names = [code.co_name for code in calls]
+    start, end = names.index("begin_loop"), names.index("teardown")
+    last_in_file = {code.co_filename: n for n, code in enumerate(calls[:end]) if n >= start}
+    assert len(last_in_file) > 15
+    for n in last_in_file.values():
+        assert_comes_out(alarm, calls[n], sum(code is calls[n] for code in calls[: n + 1]))
+        wait_until(lambda: not our_threads())
+
+
+@pytest.mark.parametrize("function", [GpuPoller.wait, PhaseTimer.close, findings.judge, Saver.finish])
+def test_an_alarm_while_the_run_ends_leaves_no_thread_and_a_final_report(gpu, alarm, capsys, function):
+    state = []
+
+    def on_call(code):
+        if code.co_name == "teardown":
+            state.append("ending")
+        elif code is function.__code__ and state == ["ending"]:
+            state.append("rung")
+            alarm()
+
+    with pytest.raises(TimeoutError, match="the user's"):
+        fit_traced(on_call)
+    wait_until(lambda: not our_threads())
+    assert files.read("csv").status in ("finished", "failed")
+    assert capsys.readouterr().out.count("gpustats.json") == 1
