@@ -93,13 +93,14 @@ class _Counter:
             return size if 0 < (size := sizes[self._shown_at]) < self._declared else UNKNOWN
         if len(set(sizes[:-1])) != 1 or sizes[0] >= (self._declared or math.inf):
             return UNKNOWN
+        if outer and isinstance(batch[0], str):
+            return sizes[0]
+        if outer > _MAX_FIELDS or sizes[0] == 1:  # A list of samples, or samples packed into one row.
+            return UNKNOWN
         # Labels beside inputs bear the size out. Alike tensors may be samples, or have time first.
         ranks = {len(shape) for shape, _ in shapes}
-        if (1 in ranks and len(ranks) > 1) or (outer and isinstance(batch[0], str)):
-            return sizes[0]
-        return (
-            UNKNOWN if self._collates or self._declared or outer > _MAX_FIELDS or sizes[0] == 1 else sizes[0]
-        )
+        is_borne_out = 1 in ranks and len(ranks) > 1
+        return sizes[0] if is_borne_out or not (self._collates or self._declared) else UNKNOWN
 
 
 def _shapes(item: Any, depth: int) -> Iterator[tuple[tuple[int, ...], bool]]:
