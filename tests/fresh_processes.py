@@ -1,0 +1,109 @@
+"""Cases that need a process of their own. Each is forked from this one, which saves importing torch again.
+
+A case leaves its findings in NAME.json, and this process leaves every case's exit code in codes.json.
+"""
+
+import gc
+import importlib
+import json
+import logging
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
+codes = {}
+
+
+def in_child(name, case, *arguments):
+    gc.freeze()  # Or each child's exit would walk through all of torch.
+    if pid := os.fork():
+        codes[name] = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        return
+    Path(f"{name}.json").write_text(json.dumps(case(*arguments)))
+    sys.exit()  # Not os._exit: Python's own last flush is under test.
+
+
+def run_without_lightning():
+    from lightning_gpustats import _options
+    from lightning_gpustats._probes.probe import Probe
+    from lightning_gpustats._records.job import JobInfo, Point, Work
+    from lightning_gpustats._run import start
+    from lightning_gpustats._run.sink import Sink
+
+    points, finished = {}, []
+
+    class Doubling(Probe):
+        def request(self, step):
+            self.context.points.append(Point(step, {"mine/double": 2 * step}))
+
+        def report(self):
+            return {"settings": {"mine": True}}
+
+    class Keeping(Sink):
+        def write(self, point):
+            points.setdefault(point.step, {}).update(point.values)
+
+        def finish(self, summary, deadline):
+            finished.append(summary.steps)
+
+    stock = start._probes
+    start._probes = lambda context, *others: [*stock(context, *others), Doubling(context)]
+    job = JobInfo(torch.device("cpu"), front_end="loop", log_every_n_steps=5, log_dir="bare")
+    run = start.start_run(job, _options.parse(**_options.DEFAULTS), lambda context: [Keeping()])
+    run.begin_loop()
+    for step in range(15):
+        for phase in ("data", "forward"):
+            run.timer.enter(phase)
+            run.timer.leave(phase)
+        run.end_batch(Work(torch.zeros(8, 2)), step)
+    run.close(None)
+    return {"points": points, "finished": finished, "modules": sorted(sys.modules)}
+
+
+def heard_by_level(first):
+    """Whether each namespace speaks: as it is, with its own level raised, and with the other one raised."""
+    importlib.import_module(first)
+    from lightning_gpustats import GPUStatsMonitor
+
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    for name in NAMESPACES:
+        logging.getLogger(name).addHandler(handler)
+
+    def speaks(namespace, silenced):
+        lines.clear()
+        for name in NAMESPACES:
+            logging.getLogger(name).setLevel(logging.ERROR if name == silenced else logging.INFO)
+        importlib.import_module(namespace).Trainer(callbacks=[GPUStatsMonitor()], logger=False)
+        return any("GPU available" in line for line in lines)
+
+    pairs = (NAMESPACES, NAMESPACES[::-1])
+    return {own: [speaks(own, silenced) for silenced in (None, own, other)] for own, other in pairs}
+
+
+def fit_into(descriptor, target):
+    if target == "/dev/full":
+        os.dup2(os.open(target, os.O_WRONLY), descriptor)
+    else:
+        reader, writer = os.pipe()
+        os.close(reader)
+        os.dup2(writer, descriptor)
+    return Fit().saved["status"]
+
+
+in_child("bare", run_without_lightning)
+for shared in ("torchmetrics", "torch._dynamo"):
+    importlib.import_module(shared)
+for first in (*NAMESPACES, "lightning_gpustats"):
+    in_child(first, heard_by_level, first)
+
+from tests.helpers import Fit  # noqa: E402
+
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)  # Its own lines would stick in stderr too.
+for descriptor in (1, 2):
+    for name, target in (("full", "/dev/full"), ("pipe", None)):
+        in_child(f"{name}-{descriptor}", fit_into, descriptor, target)
+Path("codes.json").write_text(json.dumps(codes))

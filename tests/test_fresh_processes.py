@@ -1,0 +1,36 @@
+"""Imports, log levels and exit codes, which only a new process shows. The cases are in fresh_processes.py."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from lightning_gpustats import __version__
+from lightning_gpustats._views import files
+from tests.helpers import ROOT
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /dev/full")
+
+
+def test_imports_log_levels_and_exit_codes(tmp_path):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    environment.pop("PYTHONUNBUFFERED", None)
+    command = [sys.executable, "-W", "ignore", ROOT / "tests" / "fresh_processes.py"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=280)
+    found = {path.stem: json.loads(path.read_text()) for path in tmp_path.glob("*.json")}
+    assert found["codes"] == dict.fromkeys(found["codes"], 0), done.stderr[-3000:]
+
+    assert [found[f"{name}-{stream}"] for name in ("full", "pipe") for stream in (1, 2)] == ["finished"] * 4
+
+    for first in ("lightning.pytorch", "pytorch_lightning", "lightning_gpustats"):
+        assert list(found[first].values()) == [[True, False, True]] * 2, first
+
+    bare, report = found["bare"], files.read("bare")
+    assert {"lightning", "pytorch_lightning", "lightning_fabric"}.isdisjoint(bare["modules"])
+    assert {x: values["mine/double"] for x, values in bare["points"].items()} == {"4": 8, "9": 18, "14": 28}
+    assert all(values["time/forward_ms"] > 0 for values in bare["points"].values())
+    assert bare["finished"] == [report.steps] == [15]
+    assert (report.settings["mine"], report.version) == (True, __version__)
+    assert report.verdict in done.stdout
