@@ -104,3 +104,12 @@ def test_an_alarm_while_the_run_ends_leaves_no_thread_and_a_final_report(gpu, al
     wait_until(lambda: not our_threads())
     assert files.read("csv").status in ("finished", "failed")
     assert capsys.readouterr().out.count("gpustats.json") == 1
+
+
+@pytest.mark.parametrize("name", ["gpustats-poller", "gpustats-file", "gpustats-ticks"])
+def test_an_alarm_while_a_thread_starts_leaves_none(gpu, alarm, monkeypatch, name):
+    start = threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda new: start(new) or (new.name == name and alarm()))
+    with pytest.raises(TimeoutError, match="the user's"):
+        trainer_with(GPUStatsMonitor()).fit(Model(), loader())
+    wait_until(lambda: not our_threads())

@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_gpustats._ranks.channel import RankChannel
 from lightning_gpustats._views import files
-from tests.helpers import Fit, Model, Rig, host_work, loader, wait_until
+from tests.helpers import Fit, Model, PollerSpy, Rig, host_work, loader, wait_until
 from tests.sim import driver as sim
 from tests.sim.cuda import FakeCuda
 
@@ -73,12 +73,14 @@ def test_with_a_prompt_driver_each_log_point_is_one_call_and_one_row(gpu, arrive
     assert [list(run.series[key]) for key in ("loss", *keys)] == [points] * (1 + len(keys))
 
 
-def test_a_late_answer_is_charted_by_a_call_that_is_reported_as_ours(gpu, driver, arrived):
+def test_a_late_answer_is_charted_by_a_call_that_is_reported_as_ours(gpu, driver, arrived, monkeypatch):
     def answer():
         driver.set(hang=0)
         wait_until(lambda: (9, "gpu0/util_pct") in arrived)
 
     model = Model(at={0: lambda: driver.set(hang=sim.HANG_IN_SENSORS), 10: answer})
+    spy = PollerSpy(monkeypatch)
+    model.at[9] = lambda: wait_until(lambda: spy.pollers[-1].running)
     run = Fit(model, loader(12), log_every_n_steps=10)
     assert run.series["gpu0/util_pct"] == {9: 80}
     assert rows_by_step(run)[9] == 2

@@ -7,23 +7,27 @@ from itertools import pairwise
 from traceback import walk_tb
 from types import FrameType
 
+_SIGNALS = signal.valid_signals()
+
 
 def pass_on_if_signalled(error: BaseException) -> None:
     """Call it first in any `except` that the training thread may reach."""
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
-    handlers = [frame for caller, frame in pairwise(frames) if _is_handler(frame, caller)]
+    registered = [getattr(signal.getsignal(number), "__code__", None) for number in _SIGNALS]
+    handlers = [
+        frame for caller, frame in pairwise(frames) if frame.f_code in registered or _was_given(frame, caller)
+    ]
     # Lightning's own handler of SIGTERM raises where another rank has died, which would hide the first error.
     if handlers and not handlers[-1].f_code.co_filename.endswith("signal_connector.py"):
         raise error
 
 
-def _is_handler(frame: FrameType, caller: FrameType) -> bool:
+def _was_given(frame: FrameType, caller: FrameType) -> bool:
     """A handler is given the frame that it interrupts. One that has deleted it is still registered."""
     values = [
         item for value in frame.f_locals.values() for item in (value if type(value) is tuple else [value])
     ]
-    registered = (getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals())
-    return any(value is caller for value in values) or any(code is frame.f_code for code in registered)
+    return any(value is caller for value in values)
 
 
 @contextmanager

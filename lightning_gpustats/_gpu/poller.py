@@ -30,7 +30,11 @@ class GpuPoller:
         self._is_stopped = False
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._serve, name="gpustats-poller", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except BaseException:  # A signal, while we wait for the thread to begin. Nobody else can stop it.
+            self._tell_to_stop()
+            raise
 
     def ask(self, step: int | None = None, in_s: float = 0.0) -> Query:
         """Takes the place of a query that has not started. Does not block."""
@@ -55,11 +59,14 @@ class GpuPoller:
 
     def stop(self, wait_s: float) -> None:
         """A thread that is stuck in the driver is abandoned. It cleans up if it ever returns."""
+        self._tell_to_stop()
+        self._connection.abort()
+        self._thread.join(wait_s)
+
+    def _tell_to_stop(self) -> None:
         with self._changed:
             self._is_stopped = True
             self._changed.notify_all()
-        self._connection.abort()
-        self._thread.join(wait_s)
 
     def _take_next(self) -> Query | None:
         with self._changed:

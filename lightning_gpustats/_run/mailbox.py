@@ -44,7 +44,8 @@ def _path(token: str, pid: int) -> Path:
 def _collect(token: str) -> bytes | None:
     with ignoring(OSError):
         path = _path(token, os.getpid())
-        data = path.read_bytes()
-        path.unlink()
-        return data
+        if os.access(path, os.F_OK):  # Quick, since a finalizer loses what a signal handler raises in it.
+            data = path.read_bytes()
+            path.unlink()
+            return data
     return None
