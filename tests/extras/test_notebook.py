@@ -36,7 +36,8 @@ def test_several_fits_and_the_summary_as_a_cells_value(tmp_path):
     )
     sources = [SETUP, *FITS, "trainer.test(BoringModel());", *FITS[:1], "monitor.summary"]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in sources])
-    NotebookClient(notebook, timeout=280, kernel_name="python3").execute()
+    # Now and then the client notices that a cell has ended only at its timeout, so that is kept short.
+    NotebookClient(notebook, timeout=90, kernel_name="python3").execute()
 
     fits = [cell for cell in notebook.cells if ".fit(" in cell.source]
     assert [printed(cell).count("gpustats.json") for cell in fits] == [1] * 7
