@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning_gpustats._base.clock import Deadline
 from lightning_gpustats._lightning import tensorboard
+from lightning_gpustats._lightning.trackers import MlflowSink, WandbSink
 from lightning_gpustats._probes.probe import Context
 from lightning_gpustats._records.job import Point
 from lightning_gpustats._records.phases import OWN_CALLS
@@ -28,7 +29,9 @@ def log_dir(loggers: Sequence[Any]) -> str | None:
 
 
 def sinks(loggers: Sequence[Any], context: Context) -> list[Sink]:
-    return [LoggerSink(logger, context) for logger in loggers]
+    kinds = {"WandbLogger": WandbSink, "MLFlowLogger": MlflowSink} if context.options.report else {}
+    trackers = [kind(logger, context) for logger in loggers for n, kind in kinds.items() if is_a(logger, n)]
+    return [*(LoggerSink(logger, context) for logger in loggers), *trackers]
 
 
 class LoggerSink(Sink):
