@@ -1,55 +1,188 @@
 """Memory over a run of any length, in a few evenly spaced points, and whether it ran out."""
 
+import sys
 from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 
-import torch
+import psutil
 
 from lightning_gpustats._base.clock import Deadline
-from lightning_gpustats._probes import cuda, host
+from lightning_gpustats._base.signals import ignoring
+from lightning_gpustats._probes import cuda, exhaustion, host
+from lightning_gpustats._probes.owners import Owners
 from lightning_gpustats._probes.probe import Context, Probe
+from lightning_gpustats._probes.worker_memory import WorkerMemory
 from lightning_gpustats._records.job import Work
+from lightning_gpustats._records.keys import MIB
+from lightning_gpustats._records.memory import Failure, MemoryEvidence, Pool
+from lightning_gpustats._records.phases import CHECKPOINT, VALIDATION
 from lightning_gpustats._records.summary import Trend
 from lightning_gpustats._timing.timer import WARMUP_STEPS
 
-_MAX_POINTS = 48
+Reading = dict[str, float]
+"""MiB of "host", and of "gpu" where there is one."""
+
+_MAX_POINTS, _MAX_EPOCH_ENDS = 48, 24
+_LOOK_AFTER_MIB = 32.0
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def _exhausted(error: BaseException | None) -> str | None:
-    """Whose memory ran out, "gpu" or "host", where the error is for want of it."""
-    text = str(error) if isinstance(error, RuntimeError) else ""
-    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in text:
-        return "host"
-    signs = ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-    return "gpu" if isinstance(error, torch.cuda.OutOfMemoryError) or any(s in text for s in signs) else None
+class Spaced:
+    """When it is full it drops every other reading, and from then on wants one half as often."""
+
+    def __init__(self, most: int, due_at: int) -> None:
+        self.readings: list[Reading] = []
+        self.every, self.due_at, self._most = 1, due_at, most
+
+    def add(self, reading: Reading) -> None:
+        self.readings.append(reading)
+        if len(self.readings) > self._most:
+            self.readings, self.every = self.readings[::2], 2 * self.every
+        self.due_at += self.every
+
+    def mib(self, place: str) -> tuple[float, ...]:
+        return tuple(round(reading[place], 1) for reading in self.readings[:] if place in reading)
+
+
+def _host_room_mib(used_mib: float) -> float:
+    room = psutil.virtual_memory().available / MIB
+    for path in _CONTAINER_LIMITS:
+        with ignoring(OSError, ValueError):  # No such cgroup version, or a limit of "max".
+            room = min(room, int(Path(path).read_text()) / MIB - used_mib)
+    return max(0.0, room)
 
 
 class MemoryProbe(Probe):
-    """When it is full it drops every other point, and from then on takes one half as often."""
-
     name = "the growth of memory"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._every, self._due_at = 1, WARMUP_STEPS
-        self._points: list[tuple[float | None, float]] = []
+        self._is_on = context.options.report
+        self._seeks_cause = self._is_on and context.job.stage == "fit"
+        self._guard = context.notices.guard(self.name, self.name)
+        self._points, self._ends = Spaced(_MAX_POINTS, WARMUP_STEPS), Spaced(_MAX_EPOCH_ENDS, 1)
+        self._owners, self._workers = Owners(context), WorkerMemory()
+        self._first_step: int | None = None
+        self._has_workers = self._had_part_epoch = False
+        self._batches = self._epoch_began_at = self._epochs = self._steps_in_epochs = 0
+        self._first_epoch: dict[str, tuple[float, ...]] = {}
+        self._look_at_step, self._look_at_mib = WARMUP_STEPS, 0.0
+        self._gpu_spare_mib: float | None = None
+        self._validations = self._validation_batches = 0
+        self._before_validation: Reading | None = None
+        self._left_by_validation = {"gpu": 0.0, "host": 0.0}
+        self._validation_error_id: int | None = None
+        self._failure: Failure | None = None
         self._at_end: dict[str, object] = {}
 
-    def end_batch(self, work: Work, step: int | None) -> None:
-        if step is None or self.context.timer.steps < self._due_at or not self.context.options.report:
-            return
+    def begin_loop(self) -> None:
+        if self._is_on:
+            self.context.timer.on_validation = self._begin_validation
+
+    def _read(self) -> Reading:
         resident, mapped = host.resident_mib()  # A memory-mapped data set grows the latter, and is no leak.
-        self._points.append((cuda.allocator_mib(self.context).get("torch_allocated_mib"), resident - mapped))
-        if len(self._points) > _MAX_POINTS:
-            self._points, self._every = self._points[::2], 2 * self._every
-        self._due_at += self._every
+        if not (torch := cuda.allocator_mib(self.context)):
+            return {"host": resident - mapped}
+        self._gpu_spare_mib = max(0.0, torch["torch_reserved_mib"] - torch["torch_peak_mib"])
+        return {"host": resident - mapped, "gpu": torch["torch_allocated_mib"]}
+
+    def end_batch(self, work: Work, step: int | None) -> None:
+        self._batches += 1
+        if step is None or (steps := self.context.timer.steps) < self._points.due_at or not self._is_on:
+            return
+        self._points.add(reading := self._read())
+        if self._first_step is None:
+            self._first_step = step
+        if not self._seeks_cause:
+            return
+        self._has_workers = any(getattr(each, "num_workers", 0) for each in self.context.job.loop.loaders())
+        is_due, mib = steps >= self._look_at_step, sum(reading.values())
+        if is_due or mib >= self._look_at_mib:
+            gained = mib - sum(self._points.readings[0].values())
+            self._look_at_mib = mib + max(_LOOK_AFTER_MIB, gained / 2)
+            self._look_at_step = 2 * steps if is_due else self._look_at_step
+            self._owners.look(at_graphs=is_due)
+
+    def end_epoch(self) -> None:
+        batches, self._epoch_began_at = self._batches - self._epoch_began_at, self._batches
+        if not self._seeks_cause:
+            return
+        if not (self._epochs or self._had_part_epoch) and batches < (self.context.job.loop.batches() or 0):
+            self._had_part_epoch = True  # Resumed in mid-epoch: it has gathered less than the next will.
+            return
+        self._epochs += 1
+        self._steps_in_epochs = self.context.timer.steps
+        if self._epochs < self._ends.due_at:
+            return
+        reading = self._read()
+        if self._epochs == 1:
+            self._first_epoch = {place: (*self._points.mib(place), mib) for place, mib in reading.items()}
+        self._ends.add(reading)
+        if self._epochs <= 3:
+            self._owners.look()
+
+    def _begin_validation(self) -> None:
+        if self._before_validation is None:
+            with self._guard:
+                self._before_validation, self._validation_batches = self._read(), 0
+                self.context.timer.on_mark = self._follow_validation
+
+    def _follow_validation(self, ended: str) -> None:
+        timer = self.context.timer
+        if timer.label.startswith((VALIDATION, CHECKPOINT)):
+            self._validation_batches += ended == timer.label  # Only a batch's end marks without a change.
+            return
+        before, self._before_validation, timer.on_mark = self._before_validation or {}, None, None
+        self._validation_error_id = id(error) if (error := sys.exc_info()[1]) else None
+        self._validations += 1
+        if self._validations > 1 and error is None:  # The first also sets up what the others use.
+            with self._guard:
+                for place, mib in self._read().items():
+                    self._left_by_validation[place] += mib - before.get(place, mib)
+
+    def tick(self) -> None:
+        timer = self.context.timer
+        # Only in steady steps, so that neither their start nor a validation's workers count.
+        if self._has_workers and timer.steady_since is not None:
+            self._workers.read_if_due(timer.step or 0)
+
+    def _pool(self, place: str, room_mib: float | None) -> Pool:
+        first = self._first_epoch.get(place, (0.0,))
+        left = self._left_by_validation[place] / max(1, self._validations - 1)
+        low, high, left = (round(mib, 1) for mib in (min(first), max(first), left))
+        return Pool(self._ends.mib(place), low, high, left, room_mib and round(room_mib))
 
     def report(self) -> Mapping[str, object]:
-        points = self._points[:]
-        return {
-            "gpu_memory": Trend(self._every, tuple(round(gpu, 1) for gpu, _ in points if gpu is not None)),
-            "host_memory": Trend(self._every, tuple(round(mib, 1) for _, mib in points)),
-            **self._at_end,
-        }
+        gpu, own = (Trend(self._points.every, self._points.mib(place)) for place in ("gpu", "host"))
+        used_mib = sum(own.mib[-1:]) + (self._workers.mib or 0.0)
+        batches, done = self.context.job.loop.batches() if own.mib else None, self._batches
+        to_come = batches and max(0, batches - done + self._epoch_began_at)
+        evidence = MemoryEvidence(
+            workers_mib=self._workers.mib,
+            workers=self._workers.climb,
+            gpu=self._pool("gpu", self._gpu_spare_mib),
+            host=self._pool("host", _host_room_mib(used_mib) if own.mib else None),
+            first_step=self._first_step,
+            steps_between_ends=self._ends.every * self._steps_in_epochs / max(1, self._epochs),
+            steps_left_in_epoch=to_come and round(to_come * self.context.timer.steps / done),
+            validations=self._validations,
+            owners=self._owners.found,
+            graph_owner=self._owners.graph_owner,
+            failure=self._failure,
+        )
+        return {"gpu_memory": gpu, "host_memory": own, "memory": evidence, **self._at_end}
 
     def close(self, deadline: Deadline, error: BaseException | None) -> None:
-        self._at_end = {"out_of_memory": _exhausted(error), "allocator_mib": cuda.allocator_mib(self.context)}
+        place, timer = exhaustion.whose_memory(error), self.context.timer
+        self._at_end = {"out_of_memory": place, "allocator_mib": cuda.allocator_mib(self.context)}
+        if error and place:
+            in_validation = id(error) == self._validation_error_id or self._before_validation is not None
+            batch = self._validation_batches if in_validation else self._batches - self._epoch_began_at
+            failure = exhaustion.locate(error, self.context.job.entry, in_validation, batch)
+            self._failure = replace(
+                failure, step=None if timer.step is None else timer.step + (not in_validation)
+            )
+        if self._seeks_cause and self._points.readings:
+            self._owners.look()
+        timer.on_mark = None

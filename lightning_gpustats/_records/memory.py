@@ -4,6 +4,78 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Owner:
+    """A container or a metric that has kept growing."""
+
+    name: str = ""
+    """As in "module.outputs"."""
+    kind: str = "list"
+    """One of "list", "dict", "set", "deque" or "metric"."""
+    items: int = 0
+    gpu_mib: float = 0.0
+    """What it has gained, estimated from a few of its items."""
+    host_mib: float = 0.0
+    holds_graph: bool = False
+    phase: str | None = None
+    """The line of the budget in which it was seen to grow."""
+    was_emptied: bool = False
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The GPU's memory, or the host's."""
+
+    epoch_ends_mib: tuple[float, ...] = ()
+    """At the ends of evenly spaced epochs, from the first whole one."""
+    first_low_mib: float = 0.0
+    """The lowest reading until the first of these."""
+    first_high_mib: float = 0.0
+    validation_mib: float = 0.0
+    """What a validation after the first leaves behind, on average."""
+    room_mib: float | None = None
+    """How much more would fit. Of the GPU: within what torch has reserved, beside its peak."""
+
+
+@dataclass(frozen=True)
+class WorkersClimb:
+    """The DataLoader workers that gained the most in their life."""
+
+    workers: int = 0
+    mib: tuple[float, ...] = ()
+    """Their own memory together, without the pages that they share."""
+    first_step: int = 0
+    steps: int = 0
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Where memory ran out."""
+
+    phase: str | None = None
+    step: int | None = None
+    """The one under way, on the loggers' axis."""
+    batch: int | None = None
+    """Its index in the epoch, or in the validation."""
+    file: str | None = None
+    line: int = 0
+    function: str = ""
+
+
+@dataclass(frozen=True)
 class MemoryEvidence:
     workers_mib: float | None = None
     """The DataLoader workers' own memory, when it was last read."""
+    workers: WorkersClimb | None = None
+    gpu: Pool = Pool()
+    host: Pool = Pool()
+    first_step: int | None = None
+    """That of the first point in `Rank.gpu_memory` and `Rank.host_memory`, on the loggers' axis."""
+    steps_between_ends: float = 0.0
+    """Of `Pool.epoch_ends_mib`."""
+    steps_left_in_epoch: int | None = None
+    validations: int = 0
+    owners: tuple[Owner, ...] = ()
+    """A few, largest first."""
+    graph_owner: str | None = None
+    """The attribute that holds a tensor whose autograd graph keeps growing from step to step."""
+    failure: Failure | None = None

@@ -1,0 +1,294 @@
+"""Growing and exhausted memory planted in a real Trainer, each beside the nearest healthy run."""
+
+import gc
+import mmap
+import random
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from torch.utils.data import DataLoader, Dataset
+from torchmetrics import CatMetric
+
+from lightning_gpustats._analysis import findings
+from lightning_gpustats._analysis.rules.memory import memory_growth
+from lightning_gpustats._probes.memory import Spaced
+from lightning_gpustats._probes.worker_memory import WorkerMemory
+from lightning_gpustats._records.memory import MemoryEvidence, Pool
+from lightning_gpustats._records.summary import Rank, Summary, Trend
+from tests.helpers import Fit, Model, loader, wait_until
+
+MIB = 2**20
+
+
+def block(mib):
+    """Pages that go back to the system when it is freed, whatever malloc would do."""
+    pages = mmap.mmap(-1, mib * MIB, access=mmap.ACCESS_COPY)
+    pages[::4096] = bytes(mib * MIB // 4096)
+    return torch.frombuffer(pages, dtype=torch.float32)
+
+
+def on_gpu(gpu, mib_at, batches, *callbacks, field="allocated_mib", **options):
+    plan = {step: lambda step=step: setattr(gpu, field, mib_at(step)) for step in range(500)}
+    return Fit(Model(forward=100, at=plan), loader(batches), *callbacks, **options)
+
+
+@pytest.mark.parametrize(
+    ("field", "mib_at", "planted"),
+    [
+        ("allocated_mib", lambda step: 3000 + 10 * step, True),
+        ("reserved_mib", lambda step: 5000 + 100 * step, False),
+        ("allocated_mib", lambda step: 3000 + 2000 * (step > 50), False),
+        ("allocated_mib", lambda step: 3000 + 100 * min(step, 30), False),
+        ("allocated_mib", lambda step: 3000 + 900 * (step % 7), False),
+    ],
+    ids=["a leak", "reserved only", "one jump", "a cache that fills", "batches of many sizes"],
+)
+def test_a_first_epoch_tells_only_the_rate_and_when_memory_runs_out(gpu, field, mib_at, planted):
+    run = on_gpu(gpu, mib_at, 103, field=field)
+    assert run.codes == ["memory_growth"] * planted
+    if planted:
+        for words in ("Allocated GPU memory climbed", "10.0 MiB a step", "runs out in", "No second epoch"):
+            assert words in run.finding("memory_growth").evidence
+
+
+def test_a_leak_that_begins_late(gpu):
+    finding = on_gpu(gpu, lambda step: 40 * max(step, 300), 500).finding("memory_growth")
+    assert finding.step == pytest.approx(300, abs=20)
+
+
+@pytest.mark.parametrize(("mib_a_step", "warns"), [(10, False), (900, True)], ids=["fits", "will not fit"])
+def test_a_first_epoch_warns_only_where_memory_may_not_last(gpu, mib_a_step, warns):
+    seen = []
+
+    def ask(trainer, *args):
+        gpu.reserved_mib = gpu.peak_mib = gpu.allocated_mib
+        seen.extend(finding.code for finding in trainer.callbacks[0].summary.findings)
+
+    asking = LambdaCallback(on_train_batch_end=lambda t, *a: t.global_step == 60 and ask(t))
+    on_gpu(gpu, lambda step: 3000 + mib_a_step * step, 200, asking, max_epochs=3, max_steps=61)
+    assert seen == ["memory_growth"] * warns
+
+
+@pytest.mark.parametrize("leaks", [True, False])
+@pytest.mark.parametrize("epochs", [2, 3, 10])
+def test_epochs_are_compared_like_with_like(gpu, epochs, leaks):
+    run = on_gpu(gpu, lambda step: 3000 + 20 * (step if leaks else step % 30), 30, max_epochs=epochs)
+    assert run.codes == ["memory_growth"] * leaks
+    assert not any("second epoch" in finding.evidence for finding in run.summary.findings)
+
+
+def cleared_each_epoch(seed):
+    """The summaries of a healthy run, from its second epoch on, each time that it has a new reading."""
+    chance = random.Random(seed)
+    epochs, length = chance.choice([2, 3, 3, 5, 12, 40]), chance.randint(20, 2000)
+    rate, noise = chance.uniform(300, 8000) / length, chance.choice([0, 5, 20])
+    points, ends, first = Spaced(48, 3), Spaced(24, 1), ()
+    while (step := min(points.due_at, ends.due_at * length - 1)) < epochs * length:
+        reading = {"gpu": 3000 + rate * (step % length) + chance.uniform(0, noise)}
+        if step == points.due_at:
+            points.add(reading)
+        if step == ends.due_at * length - 1:
+            ends.add(reading)
+            first = first or (*points.mib("gpu"), reading["gpu"])
+        if step >= length:
+            pool = Pool(ends.mib("gpu"), min(first), max(first))
+            memory = MemoryEvidence(
+                gpu=pool, host=Pool((0.0,) * len(ends.readings)), steps_between_ends=ends.every * length
+            )
+            rank = Rank(0, gpu_memory=Trend(points.every, points.mib("gpu")), memory=memory)
+            yield Summary(1, "fit", "running", step + 1, 1.0, {}, ranks=(rank,))
+
+
+def test_a_thousand_runs_that_clear_their_outputs_are_quiet_at_every_moment():
+    assert [seed for seed in range(1000) if any(map(memory_growth, cleared_each_epoch(seed)))] == []
+
+
+class Keeping(Model):
+    def __init__(self, keep, is_cured=False, in_validation=False):
+        super().__init__(forward=100)
+        self.keep, self.is_cured, self.in_validation = keep, is_cured, in_validation
+        self.outputs, self.by_name, self.scores = [], {"logits": []}, CatMetric(nan_strategy="ignore")
+
+    def training_step(self, batch, batch_idx):
+        if not self.in_validation:
+            self.keep(self)
+        return self.loss(batch)
+
+    def validation_step(self, batch, batch_idx):
+        if self.in_validation:
+            self.keep(self)
+
+    def on_train_epoch_end(self):
+        if self.is_cured:
+            self.outputs.clear()
+            self.by_name["logits"].clear()
+            self.scores.reset()
+
+    @property
+    def trap(self):
+        raise AssertionError("the search ran the user's code")
+
+
+KEEPERS = {
+    "list module.outputs": lambda model: model.outputs.append(block(6)),
+    "dict module.by_name": lambda model: model.by_name["logits"].append(block(6)),
+    "metric module.scores": lambda model: model.scores.value.append(block(6)),
+}
+
+
+@pytest.mark.parametrize("owner", KEEPERS)
+def test_the_owner_is_named_and_its_cure_helps(clock, owner):
+    finding = Fit(Keeping(KEEPERS[owner]), loader(20), max_epochs=3).finding("memory_growth")
+    assert (owner in finding.evidence, finding.phase) == (True, "forward")
+    assert owner.split()[1] in finding.advice
+    gc.collect()
+    assert Fit(Keeping(KEEPERS[owner], is_cured=True), loader(20), max_epochs=3).codes == []
+
+
+def test_a_single_epoch_whose_outputs_are_cleared_is_quiet(clock):
+    assert Fit(Keeping(KEEPERS["list module.outputs"], is_cured=True), loader(60)).codes == []
+
+
+def test_a_callback_that_keeps_tensors_with_their_graph(clock):
+    keeper = LambdaCallback()
+    keeper.kept = []
+    keeper.on_train_batch_end = lambda t, model, *a: keeper.kept.append((block(6), model.layer.weight.sum()))
+    finding = Fit(None, loader(60), keeper).finding("memory_growth")
+    assert "LambdaCallback.kept has grown to 60 items, which still hold their graph" in finding.evidence
+    assert finding.phase == "other"
+
+
+@pytest.mark.parametrize("leaks", [True, False])
+def test_growth_in_validation(gpu, leaks):
+    def keep(model):
+        gpu.allocated_mib += 50
+
+    free = LambdaCallback(on_validation_end=lambda *a: leaks or setattr(gpu, "allocated_mib", 3000))
+    run = Fit(Keeping(keep, in_validation=True), loader(20), free, val=loader(4), max_epochs=3)
+    assert [(f.code, f.phase) for f in run.summary.findings] == [("memory_growth", "validation")] * leaks
+
+
+def test_a_mapped_file_is_no_leak(clock, tmp_path):
+    with open(tmp_path / "data", "wb") as file:
+        file.truncate(60 * 6 * MIB)
+    mapped = torch.from_file(str(tmp_path / "data"), shared=True, size=60 * 6 * MIB, dtype=torch.uint8)
+    assert Fit(Keeping(lambda m: mapped.view(60, -1)[m.global_step, ::4096].max()), loader(60)).codes == []
+
+
+@pytest.mark.parametrize("detach_every", [1, 5, None])
+def test_a_graph_that_keeps_growing_has_an_owner_that_is_not_kept_alive(clock, detach_every):
+    def carry(model):
+        is_cut = detach_every and model.global_step % detach_every == 0
+        model.state = torch.tanh((model.state.detach() if is_cut else model.state) + model.layer.bias)
+
+    model = Keeping(carry)
+    model.state = torch.zeros(1)
+    run = Fit(model, loader(70))
+    assert run.summary.rank_zero.memory.graph_owner == (None if detach_every else "module.state")
+    state, model.state = weakref.ref(model.state), None
+    assert state() is None
+
+
+class Caching(Dataset):
+    def __init__(self, keeps):
+        self.keeps, self.cache = keeps, []
+
+    def __len__(self):
+        return 70
+
+    def __getitem__(self, index):
+        self.cache[self.keeps and len(self.cache) :] = [block(5)]
+        return torch.ones(4, 2)
+
+
+@pytest.mark.parametrize("keeps", [True, False])
+def test_the_workers_own_memory_counts(monkeypatch, keeps):
+    read, steps = WorkerMemory.read_if_due, []
+    monkeypatch.setattr(WorkerMemory, "read_if_due", lambda *a: read(*a) or steps.append(a[1]))
+    # A tick for every few steps, however busy the machine is.
+    wait = LambdaCallback(
+        on_train_batch_start=lambda t, *a: (
+            t.global_step % 8 == 6 and wait_until(lambda: t.global_step - 1 in steps)
+        )
+    )
+    run = Fit(Model(), DataLoader(Caching(keeps), batch_size=None, num_workers=1), wait)
+    assert run.summary.rank_zero.memory.workers_mib > 0
+    assert ("memory_growth" in run.codes) == keeps
+    if keeps:
+        assert "1 DataLoader worker climbed" in run.finding("memory_growth").evidence
+        assert run.finding("memory_growth").phase == "data"
+
+
+def exhaust(*args):
+    raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+def third_time():
+    calls = []
+    return lambda *args: calls.append(1) or (exhaust() if len(calls) == 3 else None)
+
+
+@pytest.mark.parametrize(
+    ("phase", "steps", "advice"),
+    [
+        ("forward", 2, "accumulate gradients"),
+        ("backward", 2, "accumulate gradients"),
+        ("optimizer", 2, "optimizer's state"),
+        ("data", 2, "CPU tensors"),
+        ("other", 2, "that hook"),
+        ("validation", 5, "smaller validation batches"),
+        ("sanity check", 0, "smaller validation batches"),
+    ],
+)
+def test_out_of_memory_gives_the_phase_the_batch_and_the_line(gpu, phase, steps, advice):
+    fail, in_validation = third_time(), steps != 2
+    model = Keeping(fail if phase == "forward" or in_validation else id, in_validation=in_validation)
+    if phase == "backward":
+        model.layer.weight.register_hook(fail)
+    hooks = {
+        "optimizer": {"on_train_start": lambda t, m: t.optimizers[0].register_step_post_hook(fail)},
+        "other": {"on_train_batch_start": fail},
+    }
+    data = loader(5, lambda batch: fail() if phase == "data" else 0)
+    options = {"val": loader(5), "num_sanity_val_steps": 0 if steps else 5, "raises": RuntimeError}
+    run = Fit(model, data, LambdaCallback(**hooks.get(phase, {})), **options)
+    finding = run.finding("out_of_memory")
+    assert finding.phase == ("validation" if in_validation else phase)
+    assert f"at batch 2, after {steps} steps" in finding.evidence
+    assert (finding.where[0].function, finding.where[0].line) == (
+        "exhaust",
+        exhaust.__code__.co_firstlineno + 1,
+    )
+    assert advice in finding.advice
+    assert ("accumulate" in finding.advice) == (phase in ("forward", "backward"))
+    assert "precision=" not in findings.judge(replace(run.summary, front_end="loop")).findings[0].advice
+
+
+@pytest.mark.parametrize(
+    ("reserved_mib", "peak_mib", "evidence", "advice"),
+    [
+        (80000, 79900, "others held 600 MiB", "batch_size=4: lower it"),
+        (30000, 29900, "others held 49.4 GiB", "See with nvidia-smi"),
+        (80000, 50000, "peak 48.8 GiB", "Against fragmentation"),
+    ],
+)
+def test_out_of_memory_tells_who_held_the_card(gpu, driver, reserved_mib, peak_mib, evidence, advice):
+    driver.set_card(0, mem_used=80600)
+    gpu.reserved_mib, gpu.peak_mib, gpu.allocated_mib = reserved_mib, peak_mib, 20480
+    (finding,) = Fit(Model(at={2: exhaust}), raises=RuntimeError).summary.findings
+    assert "20.0 GiB allocated" in finding.evidence
+    assert evidence in finding.evidence
+    assert finding.advice.startswith(advice)
+
+
+def test_the_host_runs_out(gpu):
+    run = Fit(Model(at={2: lambda: torch.empty(2**60, dtype=torch.uint8)}), raises=RuntimeError)
+    assert "host ran out" in run.finding("out_of_memory").evidence
+
+
+def test_another_error_is_not_out_of_memory(gpu):
+    run = Fit(Model(at={2: lambda: torch.ones(2) + torch.ones(3)}), raises=RuntimeError)
+    assert (run.codes, run.summary.status) == ([], "failed")
