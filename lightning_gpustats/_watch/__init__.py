@@ -1,0 +1,1 @@
+"""The front end for Lightning Fabric and plain PyTorch loops."""

@@ -1,0 +1,238 @@
+"""Turns what a loop is seen to do into labels, batches and steps.
+
+Time is "forward" only if a backward follows it, and a batch is a step's only if the loop trains on it.
+Both are known late, so the labels are put right afterwards. All that is in doubt becomes "other".
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from lightning_gpustats._records.job import Work
+from lightning_gpustats._records.phases import CHECKPOINT, OTHER, RESTART, VALIDATION
+from lightning_gpustats._run.run import Run
+from lightning_gpustats._timing.backward import mark_the_wait
+from lightning_gpustats._watch.job import UsersLoop
+
+
+@dataclass
+class Epoch:
+    """One pass over an iterable."""
+
+    source: object
+    outer: "Epoch | None" = None
+    """The pass in whose body this one runs."""
+    batch: object = None
+    fetches: int = 0
+    is_open: bool = True
+    is_aside: bool = False
+    """Whether its latest batch was fetched outside the steps, as in a validation."""
+    has_trained: bool = False
+
+
+class Tracker:
+    """For the training thread. The caller guards every call."""
+
+    def __init__(self, run: Run, loop: UsersLoop, first_step: int) -> None:
+        self._run, self._timer, self._loop, self._first_step = run, run.timer, loop, first_step
+        self._guard = run.notices.guard("the monitor")
+        self._epoch: Epoch | None = None
+        self._passed_over: Epoch | None = None
+        self._phases: list[str] = []
+        self._optimizer_depth = 0
+        self._has_seen_optimizer = False
+        self._has_looked = self._is_on_host = self._is_batch_new = False
+        self._has_backward = self._has_seen_backward = self._is_evaluating = False
+
+    @property
+    def is_training(self) -> bool:
+        return self._timer.is_in_step and self._epoch is not None
+
+    def begin_fetch(self, epoch: Epoch) -> None:
+        run, timer, loop = self._run, self._timer, self._loop
+        if not self._has_looked:
+            self._has_looked = True
+            loop.look_around()
+        loop.source = epoch.source
+        was_aside = epoch.is_aside
+        is_early_validation = not timer.is_running and loop.expects_training and not torch.is_grad_enabled()
+        epoch.is_aside = is_early_validation or VALIDATION in self._phases or CHECKPOINT in self._phases
+        if not epoch.is_aside:
+            self.end_batch()
+            if not epoch.fetches:
+                epoch.outer = self._epoch if self._epoch and self._epoch.is_open else None
+            self._epoch, self._is_on_host = epoch, True
+            if not timer.is_running:
+                loop.begin_epoch(epoch.source)
+                run.begin_loop(self._first_step)
+        elif was_aside and timer.is_running:
+            run.end_validation_batch()
+        epoch.batch = None
+        timer.enter("data" if epoch.fetches else RESTART, "fetch")
+        epoch.fetches += 1
+
+    def begin_copy(self, batch: object) -> None:
+        """Fabric's loader fetches and copies in one call."""
+        if self._is_on_host:
+            self._is_on_host = False
+            self._run.begin_batch(batch)
+            self._timer.switch("transfer")
+
+    def end_fetch(self, epoch: Epoch, batch: object) -> None:
+        if not epoch.is_aside:
+            if self._is_on_host:
+                self._run.begin_batch(batch)
+            epoch.batch, self._is_batch_new, self._is_on_host = batch, True, False
+        self._timer.leave("fetch")
+        if not epoch.is_aside:
+            if self._run.context.options.times_batches:
+                self._timer.start_batch()
+            self._timer.switch("forward")
+
+    def end_epoch(self, epoch: Epoch) -> None:
+        """The iterable is exhausted, has raised, or was left."""
+        self._timer.leave("fetch")
+        if epoch is self._epoch and self._timer.is_in_step:
+            self._is_on_host = False
+            if self._is_batch_new or self._has_backward or self._loop.has_stepped:
+                self.end_batch()
+            elif not epoch.has_trained:
+                self._timer.disown_batch()
+            # Without this end, a validation that comes next would take the last fetch with it.
+            self._timer.end_batch()
+            self._epoch = epoch.outer if epoch.outer and epoch.outer.is_open else epoch
+            if epoch.has_trained:
+                self._run.end_epoch()
+        epoch.is_open, epoch.batch, epoch.outer = False, None, None
+        if self._loop.source is epoch.source:
+            self._loop.source = self._epoch.source if self._epoch and self._epoch.is_open else None
+        epoch.source = None  # A loader that is kept alive keeps its workers.
+
+    def end_batch(self) -> None:
+        run, timer, loop, epoch = self._run, self._timer, self._loop, self._epoch
+        if epoch is None:
+            return
+        timer.leave("optimizer")  # A step that raised has no hook after it.
+        loop.find_compiled_steps()
+        needs_optimizer = loop.has_optimizer if self._has_backward else loop.expects_training
+        is_step = loop.has_stepped or (self._is_batch_new and not needs_optimizer)
+        self._doubt_forward()
+        timer.switch(OTHER)
+        if is_step or self._has_backward:
+            if not epoch.has_trained:
+                loop.begin_epoch(epoch.source)
+            # A batch that was fetched and not trained on may have gone into this step, as under zip().
+            is_all = epoch.is_open and not (self._passed_over and self._passed_over.is_open)
+            epoch.has_trained, loop.has_stepped, self._passed_over = True, False, None
+            run.end_batch(Work(epoch.batch, 0, is_all), self._first_step + timer.steps if is_step else None)
+            run.points.publish()
+        else:
+            if self._is_batch_new:
+                self._passed_over = epoch
+                timer.disown_batch()
+            run.end_validation_batch()
+        self._optimizer_depth = 0
+        self._is_batch_new = self._has_backward = self._is_evaluating = False
+
+    def _doubt_forward(self) -> None:
+        """No backward came. Only where the loop does not train at all is this its forward."""
+        if self._timer.label == "forward" and (self._loop.expects_training or self._has_seen_backward):
+            self._timer.switch(OTHER, was=OTHER)
+
+    def begin_backward(self, losses: tuple[object, ...]) -> None:
+        timer = self._timer
+        is_outermost = self.is_training and not timer.is_inside("backward")
+        if is_outermost:
+            self._has_backward = self._has_seen_backward = True
+            self._is_evaluating = False
+            timer.switch("backward", was="forward" if timer.label == OTHER else None)
+        timer.enter(None, "backward")
+        if is_outermost and self._loop.is_ddp and self._run.context.job.world_size > 1:
+            mark_the_wait(losses[0], timer, self._guard)
+
+    def end_backward(self) -> None:
+        timer = self._timer
+        timer.leave("backward")
+        if timer.label == "backward" and not timer.is_inside("backward"):
+            timer.switch("optimizer" if self._optimizer_depth else OTHER)
+
+    def begin_optimizer(self) -> None:
+        """Calls nest: a GradScaler's, a wrapper's and a base class's."""
+        self._optimizer_depth += 1
+        if self._optimizer_depth == 1 and self.is_training:
+            if self._timer.label == "forward":
+                self._timer.switch(OTHER, was=OTHER)
+            self._timer.enter("optimizer")
+
+    def begin_closure(self) -> None:
+        if self._timer.label == "optimizer":
+            self._timer.switch("forward")
+
+    def end_closure(self) -> None:
+        if self._timer.label == "forward":
+            self._timer.switch("optimizer")
+
+    def end_optimizer(self, optimizer: object) -> None:
+        self._optimizer_depth = max(0, self._optimizer_depth - 1)
+        if not self._optimizer_depth and self.is_training:
+            self._timer.leave("optimizer")
+            self._loop.stepped(optimizer)
+            self._has_seen_optimizer = True
+
+    def set_mode(self, is_training: bool) -> None:
+        """From `eval()` to `train()` with no backward between is a validation that was not announced."""
+        if is_training and self._is_evaluating:
+            self.interrupt()
+        self._is_evaluating = not is_training
+
+    def interrupt(self) -> None:
+        """The time since the last mark held something besides a forward."""
+        if (label := self._timer.label) in ("forward", OTHER) and self.is_training:
+            self._doubt_forward()
+            self._timer.end_batch()
+            self._timer.switch(label)
+
+    def saved(self) -> None:
+        """By torch.save. It may be a checkpoint, so the work so far is not called unsaved."""
+        if self.is_training:
+            self.interrupt()
+            self._run.saved()
+
+    def begin_phase(self, name: str) -> None:
+        timer = self._timer
+        if name != "transfer" and self.is_training:
+            self._loop.find_compiled_steps()
+        if name == VALIDATION and self._loop.has_stepped:  # The log point must not wait for the validation.
+            self.end_batch()
+        self._phases.append(name)
+        is_in_doubt = name == "transfer" and self._is_evaluating and self._loop.expects_training
+        timer.enter(None, "phase")
+        if name != "transfer":
+            self._doubt_forward()
+        timer.enter(None if is_in_doubt else name, "inside the phase")
+
+    def end_phase(self, is_done: bool) -> None:
+        self._timer.leave("phase")
+        if self._phases.pop() == CHECKPOINT and is_done and CHECKPOINT not in self._phases:
+            self._run.saved()
+
+    def finish(self, is_done: bool) -> None:
+        """Ends the last batch, and says what was never seen."""
+        self._timer.leave("fetch")
+        if self._epoch and self._epoch.is_open:
+            self.end_epoch(self._epoch)
+        elif self._loop.has_stepped:
+            self.end_batch()
+        seen = {
+            "forward": self._has_seen_backward or not self._loop.expects_training,
+            "backward": self._has_seen_backward,
+            "optimizer": self._has_seen_optimizer,
+        }
+        if self._timer.steps and (names := ", ".join(name for name in seen if not seen[name])):
+            gap, why = f"time in {names}", "the loop has none, or runs it in a compiled or captured graph"
+        elif is_done and not self._timer.steps:
+            gap = "step times"
+            why = "no optimizer was seen to step" if self._epoch else "no batch came from monitor.batches()"
+        else:
+            return
+        self._run.notices.warn_once("unseen", f"not measured: {gap}, as {why}.", gap=gap, every_rank=False)
