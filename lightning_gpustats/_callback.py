@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from traceback import walk_stack
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from lightning_gpustats import _options
 from lightning_gpustats._base.notices import Notices
 from lightning_gpustats._lightning import trainer as lightning
@@ -52,6 +54,7 @@ class GPUStatsMonitor(Callback):
     """
 
     state_key = _STATE_KEY
+    _has_pointed_to_watch = False
 
     def __init__(
         self,
@@ -198,6 +201,23 @@ class GPUStatsMonitor(Callback):
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._session and self._session.trainer is trainer:
             self._session.end(None)
+
+    # Fabric calls these two hooks and no others, and passes their arguments by name.
+    def on_after_setup(self, fabric: Any, module: Any) -> None:
+        self._point_to_watch(fabric.global_rank)
+
+    def on_after_optimizer_step(self, strategy: Any, optimizer: Any) -> None:
+        if not is_dynamo_compiling():
+            self._point_to_watch(getattr(strategy, "global_rank", 0))
+
+    def _point_to_watch(self, rank: int) -> None:
+        if not self._has_pointed_to_watch:
+            self._has_pointed_to_watch = True
+            text = (
+                "GPUStatsMonitor does nothing as a callback of Fabric. Use lightning_gpustats.watch: "
+                "`with watch(fabric) as monitor:`, and in it `for batch in monitor.batches(loader):`."
+            )
+            Notices(rank).warn_once("fabric", text, every_rank=False)
 
     def _abandon(self) -> None:
         """For a run whose last hook never came, as when another callback raised in on_exception."""
