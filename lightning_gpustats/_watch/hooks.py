@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -20,6 +21,11 @@ from lightning_gpustats._watch.tracker import Tracker
 
 Function = Callable[..., Any]
 
+_listeners: dict[int, "Hooks"] = {}
+"""By thread. A forked DataLoader worker inherits the patches, and must place no marks."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_listeners.clear)
+
 
 def _uncompiled(function: Function) -> Function:
     """After a graph break Dynamo compiles each frame that it meets. This one it skips, but no callee."""
@@ -29,16 +35,20 @@ def _uncompiled(function: Function) -> Function:
 
 class Hooks:
     def __init__(self, tracker: Tracker, guard: Guard) -> None:
-        self._tracker, self._undo = tracker, ExitStack()
-        self._owner: tuple[int, int] | None = os.getpid(), threading.get_ident()
+        self._tracker, self._guard, self._undo = tracker, guard, ExitStack()
+        _listeners[threading.get_ident()] = self
 
-        def tell(action: Function, *arguments: object) -> Any:
-            if self._owner == (os.getpid(), threading.get_ident()):
-                with guard:
-                    return action(*arguments)
-
-        self.tell: Function = torch.compiler.disable(tell)
+    @_uncompiled
+    def tell(self, action: Function, *arguments: object) -> Any:
         """Calls the tracker: guarded, uncompiled, on the training thread alone, and only until `remove`."""
+        if is_dynamo_compiling() or _listeners.get(threading.get_ident()) is not self:
+            return None
+        compiler = set_eval_frame(None)  # What torch.compiler.disable does, at a fraction of its cost.
+        try:
+            with self._guard:
+                return action(*arguments)
+        finally:
+            set_eval_frame(compiler)
 
     def install(self, fabric: Any) -> None:
         tracker, tell = self._tracker, self.tell
@@ -82,7 +92,7 @@ class Hooks:
             self._phase(type(fabric), "to_device", "transfer")
 
     def remove(self) -> None:
-        self._owner = None
+        _listeners.clear()
         self._undo.close()
 
     def _begin_optimizer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

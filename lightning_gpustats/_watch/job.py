@@ -87,6 +87,7 @@ class UsersLoop(Loop):
         self.epoch_batches: int | None = None
         self._objects: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._optimizers = 0
+        self._named: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._unheard: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
     def look_around(self) -> None:
@@ -118,9 +119,11 @@ class UsersLoop(Loop):
                     self._unheard[optimizer] = changes
 
     def stepped(self, optimizer: Any) -> None:
-        self._unheard.pop(optimizer, None)
         self.has_optimizer = self.expects_training = self.has_stepped = True
-        if not any(optimizer is known for known in self._objects.values()):
+        if self._unheard:
+            self._unheard.pop(optimizer, None)
+        if optimizer not in self._named:
+            self._named.add(optimizer)
             self._optimizers += 1
             self._objects[f"optimizer{self._optimizers if self._optimizers > 1 else ''}"] = optimizer
 

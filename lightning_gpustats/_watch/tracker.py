@@ -36,10 +36,11 @@ class Tracker:
     def __init__(self, run: Run, loop: UsersLoop, first_step: int) -> None:
         self._run, self._timer, self._loop, self._first_step = run, run.timer, loop, first_step
         self._guard = run.notices.guard("the monitor")
+        self._times_batches = run.context.options.times_batches
         self._epoch: Epoch | None = None
         self._passed_over: Epoch | None = None
         self._phases: list[str] = []
-        self._optimizer_depth = 0
+        self._optimizer_depth = self._backward_depth = 0
         self._has_seen_optimizer = False
         self._has_looked = self._is_on_host = self._is_batch_new = False
         self._has_backward = self._has_seen_backward = self._is_evaluating = False
@@ -68,7 +69,8 @@ class Tracker:
         elif was_aside and timer.is_running:
             run.end_validation_batch()
         epoch.batch = None
-        timer.enter("data" if epoch.fetches else RESTART, "fetch")
+        label = "data" if epoch.fetches else RESTART
+        timer.enter(label, "fetch") if epoch.is_aside else timer.switch(label)
         epoch.fetches += 1
 
     def begin_copy(self, batch: object) -> None:
@@ -79,21 +81,23 @@ class Tracker:
             self._timer.switch("transfer")
 
     def end_fetch(self, epoch: Epoch, batch: object) -> None:
-        if not epoch.is_aside:
-            if self._is_on_host:
-                self._run.begin_batch(batch)
-            epoch.batch, self._is_batch_new, self._is_on_host = batch, True, False
-        self._timer.leave("fetch")
-        if not epoch.is_aside:
-            if self._run.context.options.times_batches:
-                self._timer.start_batch()
-            self._timer.switch("forward")
+        if epoch.is_aside:
+            self._timer.leave("fetch")
+            return
+        if self._is_on_host:
+            self._run.begin_batch(batch)
+        self._epoch, epoch.batch, self._is_batch_new, self._is_on_host = epoch, batch, True, False
+        self._timer.switch("forward")
+        if self._times_batches:
+            self._timer.start_batch()
 
     def end_epoch(self, epoch: Epoch) -> None:
         """The iterable is exhausted, has raised, or was left."""
         self._timer.leave("fetch")
         if epoch is self._epoch and self._timer.is_in_step:
             self._is_on_host = False
+            if self._timer.label.startswith(("data", "transfer")):
+                self._timer.switch(OTHER)
             if self._is_batch_new or self._has_backward or self._loop.has_stepped:
                 self.end_batch()
             elif not epoch.has_trained:
@@ -116,8 +120,9 @@ class Tracker:
         loop.find_compiled_steps()
         needs_optimizer = loop.has_optimizer if self._has_backward else loop.expects_training
         is_step = loop.has_stepped or (self._is_batch_new and not needs_optimizer)
-        self._doubt_forward()
-        timer.switch(OTHER)
+        if timer.label != OTHER:
+            self._doubt_forward()
+            timer.switch(OTHER)
         if is_step or self._has_backward:
             if not epoch.has_trained:
                 loop.begin_epoch(epoch.source)
@@ -141,20 +146,20 @@ class Tracker:
 
     def begin_backward(self, losses: tuple[object, ...]) -> None:
         timer = self._timer
-        is_outermost = self.is_training and not timer.is_inside("backward")
-        if is_outermost:
+        self._backward_depth += 1
+        if self._backward_depth == 1 and self.is_training:
             self._has_backward = self._has_seen_backward = True
             self._is_evaluating = False
             timer.switch("backward", was="forward" if timer.label == OTHER else None)
-        timer.enter(None, "backward")
-        if is_outermost and self._loop.is_ddp and self._run.context.job.world_size > 1:
-            mark_the_wait(losses[0], timer, self._guard)
+            if self._loop.is_ddp and self._run.context.job.world_size > 1:
+                timer.enter(None, "backward")  # To leave it ends the wait.
+                mark_the_wait(losses[0], timer, self._guard)
 
     def end_backward(self) -> None:
-        timer = self._timer
-        timer.leave("backward")
-        if timer.label == "backward" and not timer.is_inside("backward"):
-            timer.switch("optimizer" if self._optimizer_depth else OTHER)
+        self._backward_depth -= 1
+        if not self._backward_depth and self.is_training:
+            self._timer.leave("backward")
+            self._timer.switch("optimizer" if self._optimizer_depth else OTHER)
 
     def begin_optimizer(self) -> None:
         """Calls nest: a GradScaler's, a wrapper's and a base class's."""
@@ -218,7 +223,6 @@ class Tracker:
 
     def finish(self, is_done: bool) -> None:
         """Ends the last batch, and says what was never seen."""
-        self._timer.leave("fetch")
         if self._epoch and self._epoch.is_open:
             self.end_epoch(self._epoch)
         elif self._loop.has_stepped:
