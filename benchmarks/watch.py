@@ -1,0 +1,63 @@
+"""Time that `watch` adds to each step of an empty model, beside what the callback adds to a Trainer's."""
+
+import contextlib
+import io
+import json
+import os
+import tempfile
+import time
+from functools import partial
+
+import torch
+from lightning.fabric import Fabric
+from lightning.fabric.loggers import TensorBoardLogger
+
+from benchmarks.turns import Seat, fastest_tenth, take, train
+from lightning_gpustats import GPUStatsMonitor, watch
+from lightning_gpustats._base import clock
+
+STEPS, START_TURNS = 50, 2
+
+
+def _loop(seat: Seat, *, uses_fabric: bool, is_watched: bool) -> None:
+    """As `turns.train`: a turn ends midway between log points, and our clock stands still until the next."""
+    own, following = (os.open(seat.pipe(offset), os.O_RDWR) for offset in (0, 1))
+    times: list[float] = []
+    began = paused_s = 0.0
+    clock.now = lambda: time.perf_counter() - paused_s
+    os.read(own, 1)
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        logger = TensorBoardLogger(folder)
+        fabric = Fabric(accelerator="cuda", devices=1) if uses_fabric else None
+        weight, one = torch.nn.Parameter(torch.ones(1)), torch.ones(1)
+        optimizer = torch.optim.SGD([weight], lr=0.0)
+        optimizer = fabric.setup_optimizers(optimizer) if fabric else optimizer
+        backward = fabric.backward if fabric else torch.Tensor.backward
+        batches = [one] * ((seat.turns + START_TURNS) * seat.steps)
+        with watch(fabric, loggers=logger) if is_watched else contextlib.nullcontext() as monitor:
+            for step, batch in enumerate(monitor.batches(batches) if monitor else batches):
+                if step % seat.steps == seat.steps // 2:
+                    with monitor.phase("validation") if monitor else contextlib.nullcontext():
+                        ended = time.perf_counter()
+                        times.append(1e6 * (ended - began) / seat.steps)
+                        os.write(following, b".")
+                        os.read(own, 1)
+                        began = time.perf_counter()
+                        paused_s += began - ended
+                optimizer.zero_grad()
+                backward((weight * batch).sum())
+                optimizer.step()
+                if step % seat.steps == seat.steps - 1:
+                    logger.log_metrics({"loss": 1.0}, step)
+    seat.result.write_text(json.dumps(times[START_TURNS:]))
+
+
+def run(turns: int = 200) -> None:
+    """Call `rig.use_gpu` first."""
+    pairs = {"GPUStatsMonitor, Trainer": (train, partial(train, callbacks=[GPUStatsMonitor()]))}
+    for name, uses_fabric in (("watch, Fabric", True), ("watch, plain loop", False)):
+        pairs[name] = tuple(partial(_loop, uses_fabric=uses_fabric, is_watched=on) for on in (False, True))
+    steps_us = [fastest_tenth(times) for times in take(sum(pairs.values(), ()), turns, STEPS)]
+    print("\nAdded to a step, by front end. Target: watch adds no more than GPUStatsMonitor.")
+    for name, bare, watched in zip(pairs, steps_us[::2], steps_us[1::2], strict=True):
+        print(f"  {name:<28}{watched - bare:6.0f} us  (a bare step takes {bare:.0f} us)")
