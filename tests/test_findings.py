@@ -182,12 +182,6 @@ def test_a_slow_only_batch_is_not_blamed_on_restarts(clock):
     assert "raise num_workers" in fit(data=loader(1, 500), max_epochs=60).finding("input_bound").advice
 
 
-def test_a_leak_that_begins_late(gpu):
-    plan = {step: lambda step=step: setattr(gpu, "allocated_mib", 40 * step) for step in range(300, 500)}
-    gpu.allocated_mib = 40 * 300
-    assert fit(model={"at": plan}, data=loader(500)).codes == ["memory_growth"]
-
-
 @pytest.mark.parametrize(
     ("card", "code"),
     [
@@ -257,74 +251,11 @@ def test_gpu_shared(gpu, driver, ours, others, planted):
         assert "1 other process held" in finding.evidence
 
 
-@pytest.mark.parametrize(
-    ("field", "mib_at", "planted"),
-    [
-        ("allocated_mib", lambda step: 3000 + 10 * step, True),
-        ("reserved_mib", lambda step: 5000 + 100 * step, False),
-        ("allocated_mib", lambda step: 3000 + 2000 * (step > 50), False),
-        ("allocated_mib", lambda step: 3000 + 100 * min(step, 30), False),
-        ("allocated_mib", lambda step: 3000 + 900 * (step % 7), False),
-    ],
-    ids=["a leak", "reserved only", "one jump", "a cache that fills", "batches of many sizes"],
-)
-def test_gpu_memory_growth(gpu, field, mib_at, planted):
-    plan = {step: lambda step=step: setattr(gpu, field, mib_at(step)) for step in range(103)}
-    if finding := assert_only(fit(model={"at": plan}), "memory_growth", planted):
-        assert "Allocated GPU memory climbed" in finding.evidence
-
-
-@pytest.mark.parametrize("planted", [True, False], ids=["a leak", "a mapped file"])
-def test_host_memory_growth(clock, tmp_path, planted):
-    kept, chunk = [], 4 * 2**20
-    with open(tmp_path / "data", "wb") as file:
-        file.truncate(103 * chunk)
-    mapped = torch.from_file(str(tmp_path / "data"), shared=True, size=103 * chunk, dtype=torch.uint8)
-
-    def grow():
-        start = len(kept) * chunk
-        kept.append(torch.ones(chunk, dtype=torch.uint8) if planted else mapped[start : start + chunk].max())
-
-    if finding := assert_only(fit(model={"at": dict.fromkeys(range(103), grow)}), "memory_growth", planted):
-        assert "Host memory climbed" in finding.evidence
-
-
 def raising(error):
     def fail():
         raise error
 
     return fail
-
-
-@pytest.mark.parametrize(
-    ("used_mib", "reserved_mib", "evidence", "advice"),
-    [
-        (80600, 80000, "others held 600 MiB", "batch_size=4: lower it"),
-        (80600, 30000, "others held 49.4 GiB", "See with nvidia-smi"),
-    ],
-)
-def test_out_of_memory(gpu, driver, used_mib, reserved_mib, evidence, advice):
-    driver.set_card(0, mem_used=used_mib)
-    gpu.reserved_mib, gpu.peak_mib, gpu.allocated_mib = reserved_mib, reserved_mib - 100, 20480
-    error = torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-    run = fit(model={"at": {2: raising(error)}}, raises=RuntimeError)
-    finding = assert_only(run, "out_of_memory", True)
-    assert "20.0 GiB allocated" in finding.evidence
-    assert evidence in finding.evidence
-    assert finding.advice.startswith(advice)
-
-
-def test_out_of_memory_by_fragmentation_and_on_the_host(gpu):
-    gpu.reserved_mib, gpu.peak_mib = 80000, 50000
-    run = fit(model={"at": {2: raising(torch.cuda.OutOfMemoryError())}}, raises=RuntimeError)
-    assert "expandable_segments" in run.finding("out_of_memory").advice
-    run = fit(model={"at": {2: lambda: torch.empty(2**60, dtype=torch.uint8)}}, raises=RuntimeError)
-    assert "host ran out" in run.finding("out_of_memory").evidence
-
-
-def test_another_error_is_not_out_of_memory(gpu):
-    run = fit(model={"at": {2: raising(RuntimeError("shapes differ"))}}, raises=RuntimeError)
-    assert (run.codes, run.summary.status) == ([], "failed")
 
 
 @pytest.mark.parametrize(

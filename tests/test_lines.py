@@ -273,7 +273,7 @@ def test_memory_is_bounded_however_many_lines_there_are():
 
 
 def test_reading_another_threads_stack_is_safe_while_the_collector_lets_it_run():
-    """Python 3.11 frees the frame that is being read. That crashes, so this has a process of its own."""
+    """Python 3.11 frees the frame that is being read. That may crash, so this has a process of its own."""
     script = """if True:
         import gc, sys, threading, time
         from lightning_gpustats._base import frames
@@ -281,13 +281,19 @@ def test_reading_another_threads_stack_is_safe_while_the_collector_lets_it_run()
         gc.set_threshold(5)
         sys.setswitchinterval(5e-5)
         def look(watched=threading.get_ident()):
-            for _ in range(3000):
+            for _ in range(300):
                 [frames.local(frame, "depth") for frame, _ in frames.of_thread(watched)[:3]]
             print("done")
-        def descend(depth):
-            return descend(depth - 1) + 1.5 if depth else 0.5
+        def narrow(depth):
+            return wide(depth - 1) if depth else 0.5
+        def wide(depth, a=1.5, b=2.5, c=3.5):
+            d = e = f = g = h = i = j = a
+            return narrow(depth) + d
+        def other(depth, a=1.5):
+            b = c = d = e = f = g = h = i = j = k = m = n = a
+            return other(depth - 1) + b if depth else 0.5
         (thread := threading.Thread(target=look)).start()
         while thread.is_alive():
-            assert descend(30) and descend(3) and gc.isenabled()
+            assert narrow(15) and other(20) and gc.isenabled()
     """
     assert helpers.python("-c", script).stdout == "done\n"

@@ -15,6 +15,7 @@ Trainer = Any
 
 _SETTINGS = (
     "precision",
+    "max_epochs",
     "accumulate_grad_batches",
     "gradient_clip_val",
     "log_every_n_steps",

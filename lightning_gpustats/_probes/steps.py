@@ -6,7 +6,7 @@ from lightning_gpustats._base.clock import Deadline
 from lightning_gpustats._probes.batches import BATCHES, SAMPLES
 from lightning_gpustats._probes.probe import Context, Probe
 from lightning_gpustats._records.job import Work
-from lightning_gpustats._records.phases import OTHER, OUTSIDE_STEPS, PHASES, RESTART
+from lightning_gpustats._records.phases import OTHER, OUTSIDE_STEPS, PHASES, RESTART, line_of
 from lightning_gpustats._timing import sections
 from lightning_gpustats._timing.timer import INTRA_STEP, TimedBatch
 from lightning_gpustats._timing.totals import StepTotals
@@ -62,7 +62,7 @@ class StepProbe(Probe):
         if steady.steps and "step_breakdown" in options.groups:
             phases = steady.phases_ms()
             values["time/step_ms"] = sum(phases.values())
-            values.update((f"time/{phase}_ms", phases[phase]) for phase in self._phases)
+            values.update((f"time/{phase}_ms", phases[phase]) for phase in self._charted_phases())
             if samples_per_s := steady.rate(SAMPLES):
                 values["time/samples_per_s"] = samples_per_s
         # The removed callback gave these from the first step on, so warm-up stands in at first.
@@ -73,6 +73,13 @@ class StepProbe(Probe):
                 if switch in options.groups:
                     values[keys[options.legacy_names]] = 1000 * seconds / steps.steps
         return values
+
+    def _charted_phases(self) -> list[str]:
+        """Outside a Trainer, a phase that was never seen may lie hidden in another, so it is not zero."""
+        if self.context.job.front_end == "trainer":
+            return self._phases
+        seen = set(map(line_of, self.context.timer.totals.steady.seconds))
+        return [phase for phase in self._phases if phase in seen]
 
     def report(self) -> Mapping[str, object]:
         timer, is_on = self.context.timer, self.context.options.times_phases

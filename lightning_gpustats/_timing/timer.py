@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from lightning_gpustats._base import clock
 from lightning_gpustats._records.evidence import Stall
-from lightning_gpustats._records.phases import OTHER, OUTSIDE_STEPS, RESTART, WARMUP, nested
+from lightning_gpustats._records.phases import OTHER, OUTSIDE_STEPS, RESTART, VALIDATION, WARMUP, nested
 from lightning_gpustats._timing.marks import MAX_EVENTS, Mark, MarkSource
 from lightning_gpustats._timing.totals import RunTotals, StepTotals, Sums, add_to, new_sums
 
@@ -63,6 +63,10 @@ class PhaseTimer:
         self.steady_since: float | None = None
         """Since when there have been only steady steps, with no validation, checkpoint or new epoch."""
         self.on_timed: Callable[[TimedBatch], object] = lambda batch: None
+        self.on_validation: Callable[[], object] = lambda: None
+        """Called when the label becomes "validation"."""
+        self.on_mark: Callable[[str], object] | None = None
+        """Is given the label that has just ended. A step has a dozen marks, so set it only for a while."""
         self._entered: list[tuple[str, str]] = []
         self._batch = TimedBatch([], [])
         self._pending: deque[TimedBatch] = deque()
@@ -86,6 +90,8 @@ class PhaseTimer:
             self._mark(label)
             if label == RESTART or label in OUTSIDE_STEPS:
                 self.steady_since = None
+                if label == VALIDATION:
+                    self.on_validation()
 
     def leave(self, key: str) -> None:
         """Also ends what was entered since and never left. Does nothing without its `enter`."""
@@ -99,12 +105,25 @@ class PhaseTimer:
         if label != self.label:
             self._mark(label)
 
+    def switch(self, label: str, *, was: str | None = None) -> None:
+        """Change the label, with nothing to leave. `was` corrects that of the time since the last mark."""
+        self.label = was or self.label
+        self.enter(label)
+        self._entered.pop()
+
+    def disown_batch(self) -> None:
+        """The batch under way turns out to be no step's, so its phases become "other"."""
+        labels = self._batch.labels
+        labels[:] = [label if label.startswith((*OUTSIDE_STEPS, OTHER)) else OTHER for label in labels]
+
     def is_inside(self, key: str) -> bool:
         return any(entered == key for entered, _ in self._entered)
 
     def _mark(self, label: str) -> bool:
         batch, ended = self._batch, self.label
         self.label, self.since = label, clock.now()
+        if self.on_mark:
+            self.on_mark(ended)
         mark = self.marks.place() if len(batch.marks) < MAX_EVENTS else None
         if mark is None:
             batch.has_all_marks = False

@@ -97,6 +97,11 @@ def slowdown(
         return evidence, "See with nvidia-smi who joined the card, and give this run one of its own."
     if "sm_clock_mhz" in changes:
         return evidence, "Check the card's cooling and power limit."
+    if owner := run.rank_zero.memory.graph_owner:
+        return (
+            f"{evidence} The autograd graph behind {owner} grows with each step.",
+            f"detach() {owner} after each step.",
+        )
     if found.phase == "backward" and is_gradual:
         return (
             evidence,
