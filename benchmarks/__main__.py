@@ -4,9 +4,22 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import footprint, overhead, rig, scale, traceml_peer
+from benchmarks import background, footprint, overhead, rig, scale, tokens, traceml_peer, watch
 
-PARTS = ("peers", "driver", "scale", "start-up", "memory")
+_OTHERS = {
+    "watch": watch.run,
+    "tokens": tokens.run,
+    "threads": background.threads,
+    "predict": background.short_predict,
+    "scale": scale.run,
+    "start-up": footprint.start_up,
+    "memory": footprint.memory,
+    # In a process of its own, since it stands the simulated GPU in for some cases only.
+    "diagnosis": lambda: subprocess.run(
+        [sys.executable, "-m", "benchmarks.diagnosis"], cwd=rig.ROOT, check=True
+    ),
+}
+PARTS = ("peers", "driver", *_OTHERS)
 
 
 def main() -> None:
@@ -25,12 +38,9 @@ def main() -> None:
             overhead.against_peers(options.turns, with_traceml=wants_traceml and traceml_peer.is_installed())
         if "driver" in options.only and driver:  # A real driver cannot be slowed.
             overhead.against_a_slow_driver(driver, options.turns)
-        if "scale" in options.only:
-            scale.run()
-        if "start-up" in options.only:
-            footprint.start_up()
-        if "memory" in options.only:
-            footprint.memory()
+        for part, measure in _OTHERS.items():
+            if part in options.only:
+                measure()
         if wants_traceml and not traceml_peer.is_installed():  # Last, since pip needs a network.
             print("\nInstalling TraceML, to measure the peers again beside it.")
             try:

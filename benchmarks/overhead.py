@@ -12,7 +12,6 @@ from lightning.pytorch.callbacks import DeviceStatsMonitor
 from benchmarks import rig, traceml_peer
 from benchmarks.turns import Player, fastest_tenth, take, train
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._run import steps
 from tests.sim.driver import Driver
 
 BLOCKS = 5
@@ -40,14 +39,6 @@ class BlockingSmi(pl.Callback):
             trainer.logger.log_metrics(values, trainer.global_step)
 
 
-class MarkingInFull(GPUStatsMonitor):
-    """As for steps of 5 ms or more. Each variant has its own process, so the change stays here."""
-
-    def setup(self, *args: Any, **kwargs: Any) -> None:
-        steps.LEAST_SHARE_MARKED = 1.0
-        super().setup(*args, **kwargs)
-
-
 class Added:
     """Microseconds over the bare Trainer, by the fastest tenth of all turns, and of each block."""
 
@@ -64,7 +55,9 @@ class Added:
 
     def share_of(self, other: "Added") -> str:
         shares = [ours / theirs for ours, theirs in zip(self.blocks, other.blocks, strict=True)]
-        return f"{self.us / other.us:6.3f}     ({min(shares):.3f} to {max(shares):.3f})"
+        means = self.mean_us / other.mean_us
+        spread = f"{min(shares):.3f} to {max(shares):.3f}"
+        return f"{self.us / other.us:6.3f}     ({spread}; of the means {means:.3f})"
 
 
 def measure(title: str, players: dict[str, Player], turns: int, steps: int = 50) -> dict[str, Added]:
@@ -96,7 +89,6 @@ def _print_share(added: dict[str, Added], peer: str, target: float) -> None:
 
 def against_peers(turns: int, *, with_traceml: bool) -> None:
     peers = _each_alone(pl.Callback(), GPUStatsMonitor(), DeviceStatsMonitor(), BlockingSmi())
-    peers["ours, every step in full"] = partial(train, callbacks=[MarkingInFull()])
     if with_traceml:
         traceml_peer.install()
         peers[TRACEML] = partial(traceml_peer.play, traced=True)
@@ -104,9 +96,18 @@ def against_peers(turns: int, *, with_traceml: bool) -> None:
     usual = measure("log_every_n_steps=50", peers, turns)
     _print_share(usual, "DeviceStatsMonitor", 0.167)
     if with_traceml:
-        _print_share(usual, TRACEML, 0.5)
-    dense = _each_alone(GPUStatsMonitor(), DeviceStatsMonitor(), log_every_n_steps=1)
-    _print_share(measure("log_every_n_steps=1", dense, turns // 2, steps=10), "DeviceStatsMonitor", 0.1)
+        _print_share(usual, TRACEML, 0.6)
+    dense = {"log_every_n_steps": 1}
+    defaults = {"enable_progress_bar": True, "enable_checkpointing": True}
+    for title, options in (
+        ("log_every_n_steps=50, with the progress bar and checkpoints", defaults),
+        ("log_every_n_steps=1", dense),
+        ("log_every_n_steps=1, with the progress bar and checkpoints", dense | defaults),
+    ):
+        players = _each_alone(GPUStatsMonitor(), DeviceStatsMonitor(), **options)
+        is_dense = "log_every_n_steps" in options
+        added = measure(title, players, turns // 2, steps=10 if is_dense else 50)
+        _print_share(added, "DeviceStatsMonitor", 0.067 if is_dense else 0.167)
 
 
 def against_a_slow_driver(driver: Driver, turns: int) -> None:

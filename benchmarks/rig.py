@@ -23,6 +23,7 @@ ROOT = Path(__file__).parent.parent
 # In seconds, as reported for a recent driver on a GeForce card. The other calls take microseconds.
 LATENCIES = {"fan": 4e-4, "processes": 2e-4, "mem_temp": 1.2e-3, "energy": 2.5e-3}
 SMI_LATENCY_S = 0.01
+BARE = {"enable_checkpointing": False, "enable_progress_bar": False}
 
 
 def use_gpu(folder: Path) -> sim.Driver | None:
@@ -87,11 +88,9 @@ class Empty(pl.LightningModule):
 def fit(model: Empty, steps: int, **options: Any) -> None:
     with tempfile.TemporaryDirectory() as folder:
         trainer = pl.Trainer(
-            **{"accelerator": "cuda", "devices": 1, **options},
+            **{"accelerator": "cuda", "devices": 1, **BARE, **options},
             max_steps=steps,
             logger=TensorBoardLogger(folder),
-            enable_checkpointing=False,
-            enable_progress_bar=False,
             enable_model_summary=False,
         )
         batch = torch.ones(1)

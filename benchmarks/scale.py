@@ -1,12 +1,11 @@
 """Rank zero of a large job. Another process plays all the other ranks, through a real TCPStore."""
 
 import contextlib
-import dataclasses
 import io
-import json
 import multiprocessing
 import statistics
 import time
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 from unittest import mock
@@ -15,11 +14,15 @@ import lightning.pytorch as pl
 from torch.distributed import PrefixStore, TCPStore
 
 from benchmarks import rig
-from lightning_gpustats import GPUStatsMonitor
+from lightning_gpustats import GPUStatsMonitor, _options
+from lightning_gpustats._base.clock import Deadline
+from lightning_gpustats._base.notices import Notices
 from lightning_gpustats._lightning import trainer as adapter
-from lightning_gpustats._ranks.exchange import Share
-from lightning_gpustats._ranks.roster import Seat
-from lightning_gpustats._records.summary import Gpu, Rank
+from lightning_gpustats._ranks.channel import RankSummary
+from lightning_gpustats._ranks.labels import GpuLabels, RankInfo
+from lightning_gpustats._ranks.store import Sender
+from lightning_gpustats._records.job import JobInfo
+from lightning_gpustats._records.summary import Gpu
 from lightning_gpustats._views import text
 from tests.helpers import read_tensorboard
 
@@ -28,65 +31,81 @@ WORST_RANK = 5
 
 
 def _play_other_ranks(world_size: int, commands: Any) -> None:
+    """With the product's own senders, which take turns on one thread and share one connection."""
     server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    store = PrefixStore("lightning_gpustats", server)
     commands.send(server.port)
-    worst = world_size - 8 + WORST_RANK
-    for x in iter(commands.recv, None):
-        for rank in range(1, world_size):
-            uuid, util_pct = f"GPU-{rank:08x}", 12.0 if rank == worst else 95.0
-            values = {
-                "util_pct": util_pct,
-                "mem_used_mib": 6e4,
-                "power_w": 600.0,
-                "torch_allocated_mib": 4e4 + x,
-            }
-            seat = Seat(rank, rank // 8, rank % 8, {uuid: rank % 8})
-            message = {
-                "seat": vars(seat),
-                "windows": [[x, {uuid: values}]],
-                "last_x": x,
-                "energy_j": {uuid: x},
-            }
-            store.set(f"windows/{rank}", json.dumps({"run": 1, **message}))
-            if x == EVERY * POINTS - 1:
-                share = Share(
-                    Rank(rank, gpu=uuid), (Gpu(uuid, util_pct=util_pct, util_readings=9),), final=True
-                )
-                store.set(f"share/{rank}", json.dumps({"run": 1, "share": dataclasses.asdict(share)}))
+    job = JobInfo(None, world_size=world_size, nodes=world_size // 8, store=_Shared(server))
+    labels, worst = GpuLabels(_options.parse(), world_size, job.nodes), world_size - 8 + WORST_RANK
+    senders = {}
+    for rank in range(1, world_size):
+        info = RankInfo(rank, rank // 8, rank % 8, {f"GPU-{rank:08x}": rank % 8})
+        senders[rank] = Sender(labels, info, job, Notices(rank), 5.0)
+        senders[rank].connect()
+    commands.send("ready")
+    for step, own in iter(commands.recv, None):
+        for rank, sender in senders.items():
+            (uuid,), util_pct = sender.info.cards, 12.0 if rank == worst else 95.0
+            gpu = Gpu(uuid, util_pct=util_pct, util_readings=9)
+            summary = RankSummary(replace(own, rank=rank, gpu=uuid), (gpu,), final=step == EVERY * POINTS - 1)
+            sender.summarize = lambda summary=summary: summary
+            sender.energy_j[uuid] = step
+            sender.send("driver", step, {uuid: {"util_pct": util_pct, "mem_used_mib": 6e4, "power_w": 600.0}})
+            sender.send("allocator", step, {uuid: {"torch_allocated_mib": 4e4 + step}})
+            if summary.final:
+                sender.close(summary, Deadline(0.0))
+            sender.exchange()
+        commands.send("sent")
+
+
+class _Shared(PrefixStore):
+    def __init__(self, store: TCPStore) -> None:
+        super().__init__("job", store)
+
+    def clone(self) -> "_Shared":
+        return self
 
 
 def _measure(world_size: int) -> tuple[float, float, int, str]:
     """The training thread's CPU time and extra wall time per step; the number of keys; and the report."""
-    commands, theirs = multiprocessing.Pipe()
-    others = multiprocessing.get_context("spawn").Process(target=_play_other_ranks, args=(world_size, theirs))
+    commands, far_end = multiprocessing.Pipe()
+    others = multiprocessing.get_context("spawn").Process(
+        target=_play_other_ranks, args=(world_size, far_end)
+    )
     others.start()
-    store = TCPStore("127.0.0.1", commands.recv())
+    store = PrefixStore("job", TCPStore("127.0.0.1", commands.recv()))
+    commands.recv()
+    # What a real rank has to tell, so that the messages are of their real size.
+    with contextlib.redirect_stdout(io.StringIO()):
+        rig.fit(rig.Empty(1, lambda: time.sleep(STEP_S)), 100, callbacks=[sample := GPUStatsMonitor()])
+    assert sample.summary is not None
+    theirs = sample.summary.rank_zero
     ticks: list[tuple[float, float]] = []
     keys: set[str] = set()
 
     class OthersKeepUp(pl.Callback):
         def on_fit_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+            for _ in range(POINTS):  # One process needs longer than a thousand would.
+                commands.recv()
             trainer.logger.save()
             keys.update(read_tensorboard(trainer.logger.log_dir))
 
         def on_train_batch_start(self, trainer: pl.Trainer, *args: Any) -> None:
             time.sleep(STEP_S)  # A job of this size has no empty steps.
             if (trainer.global_step + 1) % EVERY == 0:
-                commands.send(trainer.global_step)
+                commands.send((trainer.global_step, theirs))
 
     monitor = GPUStatsMonitor()
     model = rig.Empty(EVERY, lambda: ticks.append((time.thread_time(), time.perf_counter())))
     with (
         mock.patch.object(pl.Trainer, "world_size", world_size),
-        mock.patch.object(adapter, "process_group_store", lambda: store),
+        mock.patch.object(adapter, "default_store", lambda: store),
         contextlib.redirect_stdout(io.StringIO()),
     ):
         rig.fit(model, EVERY * POINTS, callbacks=[OthersKeepUp(), monitor])
     commands.send(None)
     others.join()
     assert monitor.summary is not None
-    assert not monitor.summary.missing_ranks
+    assert not monitor.summary.missing_ranks, f"{len(monitor.summary.missing_ranks)} ranks were not heard"
     cpu_s, wall_s = (statistics.mean(b[n] - a[n] for a, b in pairwise(ticks[1:])) / EVERY for n in (0, 1))
     return 1e6 * cpu_s, 1e6 * (wall_s - STEP_S), len(keys), " ".join(text.render(monitor.summary).split())
 

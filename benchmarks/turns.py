@@ -1,7 +1,6 @@
 """Trainers in processes of their own that run one at a time, so that the machine's noise meets all alike."""
 
 import contextlib
-import io
 import json
 import multiprocessing
 import os
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import rig
-from lightning_gpustats._base import clock as _time
+from lightning_gpustats._base import clock
 
 _START_TURNS = 2  # These hold the Trainer's start, and are dropped.
 
@@ -54,7 +53,7 @@ def train(seat: Seat, **options: Any) -> None:
     times: list[float] = []
     began = paused_s = 0.0
     # Our clock stands still between turns, so that what we do once a second comes as often as in a run.
-    _time.now = lambda: time.perf_counter() - paused_s
+    clock.now = lambda: time.perf_counter() - paused_s
 
     def end_turn() -> None:
         nonlocal began, paused_s
@@ -66,7 +65,7 @@ def train(seat: Seat, **options: Any) -> None:
         paused_s += began - ended
 
     os.read(own, 1)
-    with contextlib.redirect_stdout(io.StringIO()):
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
         rig.fit(_Pausing(seat.steps, end_turn), (seat.turns + _START_TURNS) * seat.steps, **options)
     seat.result.write_text(json.dumps(times[_START_TURNS:]))
 

@@ -2,6 +2,7 @@ import contextlib
 import ctypes
 import logging
 import os
+import sys
 import threading
 
 from tests.real_environment import REAL_ENVIRONMENT  # noqa: F401  (It is taken before the lines below.)
@@ -56,6 +57,7 @@ def bare_machine(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     forget_device_count()
     saver.short_runs.clear()
+    getattr(sys.modules.get("torch._dynamo.utils"), "counters", {}).clear()
     yield
     os.environ.clear()
     os.environ.update(environment)

@@ -76,6 +76,7 @@ def assert_comes_out(alarm, code, at_call):
         assert len(calls) < at_call, f"swallowed in {code}"  # A few functions run only in a first fit.
 
 
+@pytest.mark.slow
 def test_an_alarm_in_any_file_of_ours(gpu, alarm):
     calls = []
     fit_traced(calls.append)

@@ -173,6 +173,7 @@ def lightning_cli(monkeypatch, *arguments):
     return LightningCLI(DemoModel, BoringDataModule)
 
 
+@pytest.mark.slow
 def test_the_cli_example(driver, built):
     arguments = [
         "--config",
@@ -210,6 +211,7 @@ def test_lightning_cli_help_and_errors(monkeypatch, capsys):
         lightning_cli(monkeypatch, "--trainer.callbacks+=GPUStatsMonitor", "--trainer.callbacks.devices=2")
 
 
+@pytest.mark.slow
 def test_the_graph_example_splits_its_data_time():
     python(EXAMPLES / "graph_sampling.py")
     rank = files.read("lightning_logs").ranks[0]

@@ -45,7 +45,10 @@ def test_the_options_and_their_defaults():
 
 def test_the_keys_and_their_groups():
     expected = {f"gpu0/{metric.key}": metric.group for metric in METRICS if metric.group}
-    expected |= {f"time/{phase}_ms": "step_breakdown" for phase in ("step", *PHASES)}
+    expected |= {f"time/{phase}_ms": "step_breakdown" for phase in ("step", "backward_wait", *PHASES)}
+    expected |= {
+        f"throughput/{key}": "step_breakdown" for key in ("tokens_per_s", "padding_pct", "tflops", "mfu_pct")
+    }
     expected |= {f"time/{kind}_step_ms": f"{kind}_step_time" for kind in ("intra", "inter")}
     expected |= {"time/samples_per_s": "step_breakdown", "host/cpu_pct": "host", "host/rss_mib": "host"}
     expected["section/<name>_ms"] = "section()"
@@ -56,12 +59,16 @@ def test_the_keys_and_their_groups():
 
 
 def test_the_findings():
-    source = "".join(
-        path.read_text() for path in (ROOT / "lightning_gpustats/_analysis/wording").glob("[!_]*.py")
+    pages = [
+        path for path in (ROOT / "lightning_gpustats/_analysis/wording").glob("*.py") if path.stem != "hints"
+    ]
+    codes = re.findall(
+        r"def ([a-z]\w+)\(\s*run: Summary,\s*found: Diagnosis", "".join(p.read_text() for p in pages)
     )
-    assert set(rows("docs/findings.md")) == set(
-        re.findall(r"def (\w+)\(\s*run: Summary,\s*found: Diagnosis", source)
-    )
+    sections = dict(re.findall(r"^### (\w+)\n(.*?)(?=^#|\Z)", page("docs/findings.md"), re.M | re.S))
+    assert set(sections) == set(codes)
+    for code, words in sections.items():
+        assert all(part in words for part in (f"Verdict    {code}", "**When:**", "**Cure:**")), code
 
 
 def test_links_lead_somewhere():

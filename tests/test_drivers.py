@@ -37,6 +37,7 @@ def test_without_a_usable_binding_nvidia_smi_reads_and_the_mend_is_told(gpu, smi
     assert MEND in line
 
 
+@pytest.mark.slow
 def test_import_and_doctor_with_a_binding_for_python_2(smi, tmp_path):
     (tmp_path / "pynvml.py").write_text("print 'nvml'\n")
     code = (
@@ -183,6 +184,7 @@ def test_nvml_is_kept_where_nvidia_smi_fails_too(gpu, driver, smi):
     assert driver.get("smi_runs") == 1
 
 
+@pytest.mark.slow
 def test_the_gpu_command_without_a_gpu_says_so_and_fails(tmp_path):
     result = python(ROOT / ".ci" / "gpu_checks.py", "out", check=False)
     assert result.returncode == 1

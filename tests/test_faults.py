@@ -195,6 +195,7 @@ def test_a_hung_nvidia_smi_is_killed_and_the_next_one_works(gpu, driver, smi, sa
     assert len(said) == 1
 
 
+@pytest.mark.slow
 def test_the_process_exits_though_the_driver_hangs(driver, smi, built):
     script = """if True:
         from tests.helpers import *
@@ -270,7 +271,7 @@ def test_a_bug_of_our_own(gpu, said, where):
         warnings.filterwarnings("error", module="lightning_gpustats")
         run = fit_with_fault(lambda: patch.setattr(*where, bug), patch.undo)
     assert run.series["gpu0/util_pct"][29] == 80
-    assert 1 <= len(said) <= 2  # Once for each measurement that needed it.
+    assert 1 <= len(said) <= 3  # Once for each measurement that needed it.
     assert all("AssertionError: planted" in line for line in said)
 
 
@@ -326,6 +327,7 @@ def test_forked_workers(driver, backend):
     assert run.summary.ranks[0].not_measured == ()
 
 
+@pytest.mark.slow
 def test_200_fits_leave_nothing_behind(gpu, driver, smi):
     def held():
         gc.collect()

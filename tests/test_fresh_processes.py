@@ -14,6 +14,7 @@ from tests.helpers import ROOT
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /dev/full")
 
 
+@pytest.mark.slow
 def test_imports_log_levels_and_exit_codes(tmp_path):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
     environment.pop("PYTHONUNBUFFERED", None)

@@ -96,6 +96,7 @@ def test_a_long_validation_that_moves_is_no_hang(said):
     assert hang_lines(said) == []
 
 
+@pytest.mark.slow
 def test_the_limit_is_learnt_and_first_times_get_longer(monkeypatch, said):
     class Pausing(Callback):
         def on_fit_start(self, *args):
@@ -205,13 +206,13 @@ def test_ranks_with_different_numbers_of_batches(sized):
         def train_dataloader(self):
             stop_when_reported()
             batches = [torch.ones(4, 2)] * (10 + 5 * self.global_rank)
-            return batches if sized else iter(batches)
+            return DataLoader(batches, None) if sized else iter(batches)
 
         def on_train_epoch_end(self):
             time.sleep(60)  # Gloo would raise for the mismatch, where NCCL hangs.
 
     with pytest.raises(torch.multiprocessing.ProcessExitedException):
-        trainer_with(GPUStatsMonitor(**WATCH), **FORK).fit(Lopsided())
+        trainer_with(GPUStatsMonitor(**WATCH), use_distributed_sampler=False, **FORK).fit(Lopsided())
     evidence = files.read("hung.json").findings[0].evidence
     assert f"different numbers of batches: 10 on rank 0; {15 if sized else 11} on rank 1" in evidence
 

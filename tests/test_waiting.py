@@ -174,6 +174,7 @@ def test_fsdp2_hides_the_wait_and_that_is_said():
     assert "a rank slow in backward (all-reduce hides it)" in run.summary.not_measured
 
 
+@pytest.mark.slow
 def test_a_rank_that_failed_before_its_setup_is_heard_after_torchrun_restarts():
     torchrun = [
         "-m",

@@ -48,6 +48,7 @@ def test_the_fabric_example(monkeypatch):
     assert list(read_csv("logs/lightning_logs/version_0")["time/step_ms"]) == [49, 99, 149, 199]
 
 
+@pytest.mark.slow
 def test_the_plain_example_under_torchrun_needs_no_lightning(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

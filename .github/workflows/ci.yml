@@ -19,6 +19,9 @@ jobs:
         include:
           - {script: run, python: "3.11"}
           - {script: oldest, python: "3.10"}
+          - {script: slow, python: "3.11"}
+          - {script: extras, python: "3.11"}
+          - {script: browser, python: "3.11"}
           - {script: tuners, python: "3.11"}
           - {script: windows, python: "3.11"}
     steps:

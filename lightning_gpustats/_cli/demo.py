@@ -4,8 +4,10 @@ import importlib.util
 import os
 import shlex
 import subprocess
+import threading
 import time
 import warnings
+from contextlib import suppress
 from pydoc_data.topics import topics
 
 import fsspec
@@ -21,6 +23,8 @@ from lightning_gpustats._callback import GPUStatsMonitor
 CONTEXT = 64
 SYMBOLS = 128
 SLOW_BATCH_S = 0.06
+HANG_AFTER_S, HANG_STEP = 5.0, 15
+LEAKED_MIB, LATE_DELAY_S = 600, 0.12
 
 
 class HelpText(Dataset[tuple[Tensor, Tensor]]):
@@ -60,6 +64,44 @@ class NextCharacter(pl.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=2e-3)
 
 
+class Hanging(NextCharacter):
+    def on_train_batch_start(self, batch: object, batch_idx: int) -> None:
+        if batch_idx == min(HANG_STEP, self.trainer.max_steps - 1):
+            threading.Event().wait(HANG_AFTER_S + 3)  # An answer that never comes.
+            raise KeyboardInterrupt  # As someone who has read the warning would.
+
+
+class Leaking(NextCharacter):
+    def on_train_start(self) -> None:
+        self.kept: list[Tensor] = []
+
+    def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        size = LEAKED_MIB * 2**20 // self.trainer.max_steps
+        self.kept.append(torch.ones(size, dtype=torch.uint8, device=self.device))
+        return super().training_step(batch)
+
+
+class Slowing(NextCharacter):
+    def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        time.sleep(LATE_DELAY_S * self.global_step / self.trainer.max_steps)  # Work on a history that grows.
+        return super().training_step(batch)
+
+
+def _weigh(loss: Tensor, weight: float) -> Tensor:
+    return loss * weight
+
+
+class Recompiling(NextCharacter):
+    def on_train_start(self) -> None:
+        self.weigh = torch.compile(_weigh, backend="aot_eager", dynamic=False)
+
+    def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        return self.weigh(super().training_step(batch), 1 - self.global_step // 5 / 1000)
+
+
+_MODELS = {"hang": Hanging, "leak": Leaking, "slowdown": Slowing, "recompile": Recompiling}
+
+
 class BadLogDir(Exception):
     """The message is one line for the user."""
 
@@ -80,14 +122,14 @@ def _logger(log_dir: str, name: str) -> TensorBoardLogger | CSVLogger:
     return logger
 
 
-def run(steps: int, log_dir: str, *, slow_loader: bool) -> None:
-    logger = _logger(log_dir, "slow_loader" if slow_loader else "healthy")
+def run(steps: int, log_dir: str, plant: str | None) -> None:
+    logger = _logger(log_dir, (plant or "healthy").replace("-", "_"))
     on_gpu = torch.cuda.is_available()
     if not on_gpu:
         print("No CUDA GPU is available, so this run shows timings and host figures only.")
     # A GPU needs a larger model to be busy at all.
     width, depth, batch_size = (512, 6, 128) if on_gpu else (96, 2, 24)
-    data = HelpText(SLOW_BATCH_S / batch_size if slow_loader else 0.0)
+    data = HelpText(SLOW_BATCH_S / batch_size if plant == "slow-loader" else 0.0)
     torch.manual_seed(0)
     trainer = pl.Trainer(
         accelerator="cuda" if on_gpu else "cpu",
@@ -97,16 +139,16 @@ def run(steps: int, log_dir: str, *, slow_loader: bool) -> None:
         limit_train_batches=steps,
         log_every_n_steps=min(10, steps),
         logger=logger,
-        callbacks=[GPUStatsMonitor(temperature=True)],
+        callbacks=[GPUStatsMonitor(temperature=True, hang_after_s=HANG_AFTER_S if plant == "hang" else None)],
         enable_checkpointing=False,
         enable_model_summary=False,
     )
-    with warnings.catch_warnings():  # Lightning advises workers whether or not the loader is slow.
+    model = _MODELS.get(plant or "", NextCharacter)(width, depth)
+    # Lightning exits after the planted Ctrl-C, and advises workers whether or not the loader is slow.
+    with warnings.catch_warnings(), suppress(*[SystemExit] * (plant == "hang")):
         warnings.filterwarnings("ignore", ".*does not have many workers")
         warnings.filterwarnings("ignore", ".*LeafSpec")
-        trainer.fit(
-            NextCharacter(width, depth), DataLoader(data, batch_size, shuffle=True, pin_memory=on_gpu)
-        )
+        trainer.fit(model, DataLoader(data, batch_size, shuffle=True, pin_memory=on_gpu))
     if isinstance(logger, CSVLogger):
         print("\nThe figures went to a CSV file. For charts, pip install tensorboard and run the demo again.")
     quoted = subprocess.list2cmdline([log_dir]) if os.name == "nt" else shlex.quote(log_dir)

@@ -14,6 +14,7 @@ from lightning_gpustats._base.units import encodable, plain
 from lightning_gpustats._views import comparison, files, html, text
 
 FAILED, BAD_INPUT = 1, 2
+PLANTS = ("slow-loader", "hang", "leak", "slowdown", "recompile")
 
 
 class _UnwritablePage(Exception):
@@ -44,7 +45,15 @@ def _parser() -> argparse.ArgumentParser:
     run_help = "a gpustats.json, or a log folder for its latest fit"
 
     demo = commands.add_parser("demo", help="train a small model with the monitor on")
-    demo.add_argument("--slow-loader", action="store_true", help="plant a slow DataLoader")
+    trouble = demo.add_mutually_exclusive_group()
+    trouble.add_argument("--plant", choices=PLANTS, help="plant this trouble, to see it named")
+    trouble.add_argument(
+        "--slow-loader",
+        dest="plant",
+        action="store_const",
+        const=PLANTS[0],
+        help="the same as --plant slow-loader",
+    )
     demo.add_argument("--steps", type=_steps, default=300, help="steps to train (default: %(default)s)")
     demo.add_argument("--log-dir", default="gpustats_demo", help="where the logs go (default: %(default)s)")
     demo.set_defaults(command=_demo)
@@ -103,7 +112,7 @@ def _demo(options: argparse.Namespace) -> int:
     from lightning_gpustats._cli import demo
 
     try:
-        demo.run(options.steps, options.log_dir or ".", slow_loader=options.slow_loader)
+        demo.run(options.steps, options.log_dir or ".", options.plant)
     except demo.BadLogDir as error:
         return _refuse(error)
     return 0

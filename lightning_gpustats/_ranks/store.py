@@ -52,7 +52,7 @@ class _StoreChannel(RankChannel):
         self._thread = threading.Thread(target=self._serve, name="gpustats-ranks", daemon=True)
 
     def start(self, summarize: Callable[[], RankSummary]) -> None:
-        self._summarize = summarize
+        self.summarize = summarize
         self._thread.start()
 
     def register(self, cards: dict[str, int]) -> None:
@@ -124,7 +124,7 @@ class Sender(_StoreChannel):
         self._saw_zero_open |= zero["left_s"] is None
         zero_is_closing = self._saw_zero_open and zero["left_s"] is not None
         if closing or zero_is_closing or self._summaries_due.is_due():
-            summary = self._final if closing and self._final else self._summarize()
+            summary = self._final if closing and self._final else self.summarize()
             self._write(f"summary/{self.info.rank}", summary=decode.dump(summary))
         # Rank zero's process takes the store with it, and a call after that prints a C++ trace.
         if closing or (zero_is_closing and zero["left_s"] < 0.5):

@@ -48,6 +48,8 @@ def stalls(run: Summary, explained: Seconds) -> Diagnosis | None:
     }
     if len(run.ranks) > 1 and own.backward_wait_ms is None:  # There it may be another rank's stall.
         seconds.pop("backward", None)
+    if run.front_end != "trainer":  # There it is a validation or a save that the loop did not announce.
+        seconds.pop(OTHER, None)
     count, lost_s = sum(own.stall_counts.get(label, 0) for label in seconds), sum(seconds.values())
     is_few = 0 < count <= max(FEW_STALLS, FEW_SHARE * own.steady_steps)
     hung_s = sum(past.still_s for past in run.past_hangs)
@@ -122,7 +124,7 @@ def slowdown(run: Summary, explained: Seconds) -> Diagnosis | None:
     labels = {label: s for label, s in run.rank_zero.seconds.items() if line_of(label) == phase}
     # The timeline is without stalls already.
     lost_s -= sum(max(0.0, explained.get(k, 0.0) - run.rank_zero.stalled_s.get(k, 0.0)) for k in labels)
-    starved_ms = median(p.starved_ms for p in late) - median(p.starved_ms for p in early)
+    starved_ms = mean(p.starved_ms for p in late) - mean(p.starved_ms for p in early)
     is_starved = starved_ms > (after_ms - before_ms) / 3
     if lost_s < SPELL_S and (is_starved or after_ms < SPELL_FACTOR * before_ms):
         return None
