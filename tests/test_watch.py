@@ -19,6 +19,7 @@ from lightning_gpustats import GPUStatsMonitor, watch
 from lightning_gpustats._probes.probe import Probe
 from lightning_gpustats._run import start
 from lightning_gpustats._views import files
+from tests.flop_helpers import needs_counting
 from tests.helpers import SlowSGD, about, device_work, host_work, loader, read_csv, wait_for_device
 
 
@@ -288,6 +289,29 @@ def test_what_a_loop_does_not_announce_is_blamed_on_nothing(gpu, detour, place):
     assert "outside every known phase" in summary.verdict
     assert ms == {"forward": 20, "backward": 40, "optimizer": 10, "other": ms["other"]}
     assert summary.rank_zero.samples_per_s
+
+
+@pytest.mark.parametrize("flops", [16, pytest.param("count", marks=needs_counting)])
+def test_batches_that_are_not_trained_on_add_no_tokens_or_flops(clock, flops):
+    training, texts = Training(), [{"input_ids": torch.ones(2, 2)}] * 10
+    with watch(flops=flops) as monitor:
+        for _ in range(3):
+            for batch in monitor.batches(texts):
+                training.step(batch["input_ids"])
+            training.evaluate(batch["input_ids"] for batch in monitor.batches(texts))
+    own = monitor.summary.rank_zero
+    assert own.throughput.tokens_per_s * own.step_ms / 1000 == pytest.approx(4)
+    assert own.throughput.tflops * 1e12 * own.step_ms / 1000 == pytest.approx(16)
+
+
+@needs_counting
+def test_a_step_on_two_loaders_batches_has_no_tokens_or_flops(clock):
+    training, texts = Training(), [{"input_ids": torch.ones(2, 2)}] * 12
+    with watch(flops="count") as monitor:
+        for first, second in zip(monitor.batches(texts), monitor.batches(texts), strict=True):
+            training.step(torch.cat([first["input_ids"], second["input_ids"]]))
+    rates = monitor.summary.rank_zero.throughput
+    assert (monitor.summary.steps, rates.tokens_per_s, rates.tflops) == (12, None, None)
 
 
 @pytest.mark.parametrize("is_announced", [False, True])

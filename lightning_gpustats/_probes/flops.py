@@ -62,6 +62,8 @@ class CountedFlops(FlopsProbe):
         self._by_shape: dict[Hashable, int] = {}
         self._by_dtype = Counter[str]()
         self._shape: Hashable = None
+        self._known: int | None = None
+        """The latest batch's FLOPs, by its shape. They count only if the loop trains on it."""
         self._mode: FlopMode | None = None
         self._counted = self._graphs = 0
         self._trainable: int | None = None
@@ -69,7 +71,7 @@ class CountedFlops(FlopsProbe):
 
     def begin_batch(self, batch: object) -> None:
         self.close()  # The last batch may have been skipped.
-        timer = self.context.timer
+        timer, self._known = self.context.timer, None
         if not self.is_on or timer.steps < WARMUP_STEPS:
             return
         if timer.steady_since is None or self._trainable is None:  # An epoch may unfreeze weights.
@@ -78,7 +80,7 @@ class CountedFlops(FlopsProbe):
             self._trainable = sum(weight.requires_grad for weight in weights)
         self._shape = (self._trainable, *_shapes(batch, 0))
         if self._is_confirmed and self._shape in self._by_shape:
-            timer.count(FLOPS, self._by_shape[self._shape])
+            self._known = self._by_shape[self._shape]
         elif not CAN_COUNT:
             self.withhold("in this torch, counting would switch torch.compile off")
         elif self._counted == MAX_COUNTED_BATCHES:
@@ -89,8 +91,10 @@ class CountedFlops(FlopsProbe):
             self._mode = FlopMode(self.context)
 
     def end_batch(self, work: Work, step: int | None) -> None:
-        mode = self._mode
+        mode, known, self._known = self._mode, self._known, None
         self.close()
+        if known is not None:
+            self.context.timer.count(FLOPS, known if work.is_all else UNKNOWN)
         if self.is_on and self._shape is None and self.context.timer.steps > WARMUP_STEPS:
             self.withhold("the step fetches its own batches")
         if mode is None or compiled_graphs() != self._graphs:  # Compiling may try kernels out.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_gpustats._probes.batches import UNKNOWN
 from lightning_gpustats._probes.probe import Context, Probe
+from lightning_gpustats._records.job import Work
 from lightning_gpustats._timing.timer import TimedBatch
 
 TOKENS, MASKED_POSITIONS, _ON_DEVICE = "tokens", "masked positions", "masks on the device"
@@ -36,32 +37,46 @@ class TokenProbe(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._patience: float = _PATIENCE
+        self._fetched: list[tuple[float | Tensor, float]] = []
+        """The latest batch's tokens and positions. They count only if the loop trains on it."""
         self._copies: deque[Tensor] = deque()
 
     def begin_batch(self, batch: object) -> None:
         if not self._patience:
             return
         self._patience -= 1
-        count = self.context.timer.count
+        self._fetched = []
         for ids, mask in _texts(batch):
             self._patience = float("inf")
             if isinstance(mask, Tensor) and not ids.is_nested and mask.shape == ids.shape:
-                count(TOKENS, self._real_tokens(mask))
-                count(MASKED_POSITIONS, ids.numel())
+                self._fetched.append((self._real_tokens(mask), ids.numel()))
             else:
-                count(TOKENS, ids.numel())
-                count(MASKED_POSITIONS, UNKNOWN)
+                self._fetched.append((ids.numel(), UNKNOWN))
 
-    def _real_tokens(self, mask: Tensor) -> float:
-        """Not a sum, since a packed batch's mask may number its sequences."""
+    def end_batch(self, work: Work, step: int | None) -> None:
+        count = self.context.timer.count
+        while self._fetched:
+            tokens, positions = self._fetched.pop()
+            count(MASKED_POSITIONS, positions)
+            if not work.is_all:
+                count(TOKENS, UNKNOWN)
+            elif isinstance(tokens, Tensor):
+                self._copies.append(tokens)
+                count(_ON_DEVICE, 1)
+            else:
+                count(TOKENS, tokens)
+
+    def _real_tokens(self, mask: Tensor) -> float | Tensor:
+        """A tensor is still on its way from the GPU.
+
+        Not a sum, since a packed batch's mask may number its sequences.
+        """
         if mask.is_cpu and mask.is_floating_point():
             return int(mask.gt(0).sum()) or UNKNOWN  # An additive mask has nothing above 0.
         if mask.is_cpu:
             return int(numpy.count_nonzero(mask.numpy()))  # torch's is slower, and wakes its thread pool.
         if mask.is_cuda and not mask.is_floating_point():
-            self._copies.append(mask.count_nonzero().to("cpu", non_blocking=True))
-            self.context.timer.count(_ON_DEVICE, 1)
-            return 0
+            return mask.count_nonzero().to("cpu", non_blocking=True)
         text = f"a {mask.dtype} attention_mask on {mask.device} cannot be read, so tokens are left out."
         self.context.notices.warn_once("mask", text, gap=self.name, every_rank=False)
         return UNKNOWN
