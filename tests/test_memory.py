@@ -5,6 +5,7 @@ import mmap
 import random
 import weakref
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -80,6 +81,15 @@ def test_epochs_are_compared_like_with_like(gpu, epochs, leaks):
     assert not any("second epoch" in finding.evidence for finding in run.summary.findings)
 
 
+@pytest.mark.parametrize("last_mib", [3900, 4000])
+def test_epochs_that_end_no_higher_than_they_began_are_no_growth(last_mib):
+    ends = (4000, 4001, *range(3000, 3650, 50), last_mib)
+    memory = MemoryEvidence(host=Pool(ends, room_mib=1000), steps_between_ends=100)
+    assert (
+        memory_growth(Summary(1, "fit", "finished", 1600, 1.0, {}, ranks=(Rank(0, memory=memory),))) is None
+    )
+
+
 def cleared_each_epoch(seed):
     """The summaries of a healthy run, from its second epoch on, each time that it has a new reading."""
     chance = random.Random(seed)
@@ -150,6 +160,21 @@ def test_the_owner_is_named_and_its_cure_helps(clock, owner):
 
 def test_a_single_epoch_whose_outputs_are_cleared_is_quiet(clock):
     assert Fit(Keeping(KEEPERS["list module.outputs"], is_cured=True), loader(60)).codes == []
+
+
+def test_odd_attributes_do_not_end_the_search_for_the_owner(clock):
+    def keep(model):
+        model.outputs.append(block(6))
+        if model.global_step == 5:
+            model.gathered = torch.ones(2)
+
+    model = Keeping(keep)
+    model.gathered = []
+    model.plugins = SimpleNamespace(_modules=["not", "a", "dict"])
+    model.halves = model.layer.weight.chunk(2, dim=1)  # Their grad_fn raises once the optimizer has stepped.
+    run = Fit(model, loader(60))
+    assert "module.outputs" in run.finding("memory_growth").evidence
+    assert "the growth of memory" not in run.summary.not_measured
 
 
 def test_a_callback_that_keeps_tensors_with_their_graph(clock):

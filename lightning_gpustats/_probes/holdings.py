@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from lightning_gpustats._base.signals import ignoring
+
 _MAX_ATTRIBUTES, _MAX_NESTING, _FEW = 5000, 3, 8
 _CONTAINERS: tuple[Any, ...] = (list, dict, deque, set, tuple)
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module())) - {"_buffers"}
@@ -32,6 +34,14 @@ def _own(value: object) -> dict[str, Any]:
     return own
 
 
+def graph_of(value: object) -> torch.autograd.graph.Node | None:
+    """The autograd node behind a tensor."""
+    if type(value) is torch.Tensor:
+        with ignoring(RuntimeError):  # Some views refuse to tell, once their base has changed in place.
+            return value.grad_fn
+    return None
+
+
 def is_metric(value: object) -> bool:
     return any(
         k.__name__ == "Metric" and k.__module__.startswith("torchmetrics") for k in type(value).__mro__
@@ -48,7 +58,8 @@ def attributes(roots: Mapping[str, object]) -> Iterator[tuple[str, object, str, 
         if kind.__module__.startswith("lightning_gpustats."):
             continue
         of_class = {} if kind.__module__.startswith(("torch", *_FRAMEWORKS)) else vars(kind)
-        for key, value in islice({**of_class, **own, **own.get("_modules", {})}.items(), left):
+        layers = own.get("_modules", {}) if issubclass(kind, torch.nn.Module) else {}
+        for key, value in islice({**of_class, **own, **layers}.items(), left):
             if key in _OF_EVERY_MODULE or type(key) is not str or key[:2] == "__" or id(value) in seen:
                 continue
             left -= 1
@@ -85,8 +96,8 @@ def weigh(value: object, depth: int = 4) -> tuple[float, float, bool]:
     """About how many bytes it holds on the GPU and on the host, and whether it holds a graph."""
     kind = type(value)
     if type(value) is torch.Tensor:
-        size = value.numel() * value.element_size()
-        return (0, size, bool(value.grad_fn)) if value.is_cpu else (size, 0, bool(value.grad_fn))
+        size, holds_graph = value.numel() * value.element_size(), graph_of(value) is not None
+        return (0, size, holds_graph) if value.is_cpu else (size, 0, holds_graph)
     if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
         return 0, value.nbytes, False  # type: ignore[attr-defined]
     if kind in (bytes, bytearray, str, int, float) or (type(value) is mmap.mmap and not value.closed):

@@ -51,16 +51,17 @@ class Owners:
         lengths, growing, weighed = {}, {}, 0
         nodes: dict[str, torch.autograd.graph.Node] = {}
         for name, holder, key, value in holdings.attributes(self._context.job.loop.objects()):
-            for tensor in [value, *holdings.latest(value)[:2]] if at_graphs else ():
-                if type(tensor) is torch.Tensor and tensor.grad_fn and len(nodes) < _MAX_GRAPHS:
-                    nodes.setdefault(f"{name}.{key}", tensor.grad_fn)
+            for item in [value, *holdings.latest(value)[:2]] if at_graphs else ():
+                if len(nodes) < _MAX_GRAPHS and (node := holdings.graph_of(item)):
+                    nodes.setdefault(f"{name}.{key}", node)
             at, now = (name, key), holdings.length(value)
             least, last = self._lengths.get(at, (now, now))
             lengths[at] = min(least, now), now
             owner = self._growing.get(at)
             if owner and 2 * now < last:
                 owner = replace(owner, was_emptied=True)
-            elif now > last and (weighed := weighed + 1) <= _MAX_WEIGHED:
+            elif now > last and holdings.container_type(value) and weighed < _MAX_WEIGHED:
+                weighed += 1
                 owner = _weighed(owner or Owner(), at, holder, value, (now - least) / now)
                 if owner.phase is None and _is_notable(owner):
                     self._find_phase(at, holder, now)

@@ -106,7 +106,7 @@ def _climb(run: Summary, evidence: MemoryEvidence, place: str, trend: Trend, poo
         return None
     climb = Climb(trend.mib[start:], trend.every_n_steps, start * trend.every_n_steps)
     is_cleared = _owner(evidence, place, climb, emptied=True) and not _owner(evidence, place, climb)
-    return None if is_cleared or climb.rise_mib <= 0 else climb
+    return None if is_cleared else climb
 
 
 def _room_mib(run: Summary, rank: Rank, place: str) -> float | None:
@@ -126,7 +126,8 @@ def _growth_of(run: Summary, rank: Rank) -> Diagnosis | None:
         ("gpu", rank.gpu_memory, evidence.gpu),
         ("host", rank.host_memory, evidence.host),
     ):
-        if (climb := _climb(run, evidence, place, trend, pool)) is None:
+        climb = _climb(run, evidence, place, trend, pool)
+        if climb is None or climb.rise_mib <= 0:  # Its lows may rise, though it ends below its start.
             continue
         room_mib, owner = _room_mib(run, rank, place), _owner(evidence, place, climb)
         lasts_steps = None if room_mib is None else room_mib * climb.steps / climb.rise_mib
