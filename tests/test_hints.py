@@ -1,8 +1,12 @@
 """Each hint where it is planted, and quiet in the nearest healthy run."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from lightning_gpustats import _options
+from lightning_gpustats._analysis import spending
 from tests.helpers import Fit, device_work
 from tests.test_throughput import H100, IDS, OwnAutocast, Text, name_the_card, texts
 
@@ -35,6 +39,12 @@ def test_fp32(gpu, monkeypatch):
     gpu.capability, gpu.architectures = (7, 0), ["sm_70"]
     name_the_card(monkeypatch, "Tesla V100-SXM2-16GB")
     assert '"16-mixed"' in hints(precision="32-true")["fp32_on_tensor_cores"]
+
+
+def test_a_plain_loop_is_told_of_autocast_and_of_no_trainer_flag():
+    run = Fit(Text(forward=6000), texts({"input_ids": IDS}, 15), precision="32-true").summary
+    (hint,) = spending.add(replace(run, front_end="loop"), _options.parse()).hints
+    assert 'torch.autocast("cuda", torch.bfloat16)' in hint.advice and "precision=" not in hint.advice
 
 
 def test_tensor_cores_that_are_used_or_absent_get_no_hint(gpu, monkeypatch):

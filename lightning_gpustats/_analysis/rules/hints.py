@@ -19,7 +19,7 @@ def worth_trying(run: Summary) -> list[Diagnosis]:
     gpu = next((gpu for gpu in run.gpus if gpu.uuid == own.gpu), None)
     if gpu is None or not _is_the_limit(run, gpu):
         return []
-    found = (_fp32(own), _padding(own), _optimizer(run), _memory(run))
+    found = (_fp32(run), _padding(own), _optimizer(run), _memory(run))
     return [hint for hint in found if hint][:MAX_HINTS]
 
 
@@ -34,14 +34,16 @@ def _is_the_limit(run: Summary, gpu: Gpu) -> bool:
     )
 
 
-def _fp32(own: Rank) -> Diagnosis | None:
+def _fp32(run: Summary) -> Diagnosis | None:
+    own = run.rank_zero
     major, name = int((own.capability or "0").partition(".")[0]), own.gpu_name or "the GPU"
     has_tensor_cores = major >= 8 or any(
         word in _EARLY_TENSOR_CORES for word in name.replace("-", " ").split()
     )
     if own.throughput.dtype != "fp32" or not has_tensor_cores:
         return None
-    return Diagnosis("fp32_on_tensor_cores", {"card": name, "has_bf16": major >= 8})
+    facts = {"card": name, "has_bf16": major >= 8, "is_plain_loop": run.front_end == "loop"}
+    return Diagnosis("fp32_on_tensor_cores", facts)
 
 
 def _padding(own: Rank) -> Diagnosis | None:

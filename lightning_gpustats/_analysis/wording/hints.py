@@ -4,11 +4,15 @@ from lightning_gpustats._analysis.wording.common import Words
 from lightning_gpustats._base.units import memory, millis
 
 
-def fp32_on_tensor_cores(card: str, has_bf16: bool) -> Words:
-    advice = 'Try precision="bf16-mixed", or torch.set_float32_matmul_precision("high")'
+def fp32_on_tensor_cores(card: str, has_bf16: bool, is_plain_loop: bool) -> Words:
+    if has_bf16:
+        mixed = 'torch.autocast("cuda", torch.bfloat16)' if is_plain_loop else 'precision="bf16-mixed"'
+        cure = f'{mixed}, or torch.set_float32_matmul_precision("high")'
+    else:
+        cure = 'torch.autocast("cuda") with a GradScaler' if is_plain_loop else 'precision="16-mixed"'
     return (
         f"Matrix products run in fp32, which does not use the tensor cores of {card}.",
-        f"""{advice if has_bf16 else 'Try precision="16-mixed"'}, and check the loss.""",
+        f"Try {cure}, and check the loss.",
     )
 
 
