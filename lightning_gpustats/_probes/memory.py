@@ -1,13 +1,14 @@
 """Memory over a run of any length, in a few evenly spaced points, and whether it ran out."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from lightning_gpustats._base.clock import Deadline
+from lightning_gpustats._base.notices import Guard
 from lightning_gpustats._base.signals import ignoring
 from lightning_gpustats._probes import cuda, exhaustion, host
 from lightning_gpustats._probes.owners import Owners
@@ -18,7 +19,7 @@ from lightning_gpustats._records.keys import MIB
 from lightning_gpustats._records.memory import Failure, MemoryEvidence, Pool
 from lightning_gpustats._records.phases import CHECKPOINT, VALIDATION
 from lightning_gpustats._records.summary import Trend
-from lightning_gpustats._timing.timer import WARMUP_STEPS
+from lightning_gpustats._timing.timer import WARMUP_STEPS, PhaseTimer
 
 Reading = dict[str, float]
 """MiB of "host", and of "gpu" where there is one."""
@@ -45,6 +46,45 @@ class Spaced:
         return tuple(round(reading[place], 1) for reading in self.readings[:] if place in reading)
 
 
+class _Validations:
+    """What validations leave behind. The timer's marks show where each ends."""
+
+    def __init__(self, timer: PhaseTimer, read: Callable[[], Reading], guard: Guard) -> None:
+        self.count = 0
+        self.batches = 0
+        """Those that the latest has finished."""
+        self._timer, self._read, self._guard = timer, read, guard
+        self._before: Reading | None = None
+        self._left_mib = {"gpu": 0.0, "host": 0.0}
+        self._error_id: int | None = None
+
+    def begin(self) -> None:
+        if self._before is None:
+            with self._guard:
+                self._before, self.batches = self._read(), 0
+                self._timer.on_mark = self._follow
+
+    def _follow(self, ended: str) -> None:
+        timer = self._timer
+        if timer.label.startswith((VALIDATION, CHECKPOINT)):
+            self.batches += ended == timer.label  # Only a batch's end marks without a change.
+            return
+        before, self._before, timer.on_mark = self._before or {}, None, None
+        self._error_id = id(error) if (error := sys.exc_info()[1]) else None
+        self.count += 1
+        if self.count > 1 and error is None:  # The first also sets up what the others use.
+            with self._guard:
+                for place, mib in self._read().items():
+                    self._left_mib[place] += mib - before.get(place, mib)
+
+    def mean_left_mib(self, place: str) -> float:
+        return self._left_mib[place] / max(1, self.count - 1)
+
+    def raised(self, error: BaseException) -> bool:
+        """Whether this error came out of one."""
+        return id(error) == self._error_id or self._before is not None
+
+
 def _host_room_mib(used_mib: float) -> float:
     room = psutil.virtual_memory().available / MIB
     for path in _CONTAINER_LIMITS:
@@ -60,25 +100,22 @@ class MemoryProbe(Probe):
         super().__init__(context)
         self._is_on = context.options.report
         self._seeks_cause = self._is_on and context.job.stage == "fit"
-        self._guard = context.notices.guard(self.name, self.name)
         self._points, self._ends = Spaced(_MAX_POINTS, WARMUP_STEPS), Spaced(_MAX_EPOCH_ENDS, 1)
         self._owners, self._workers = Owners(context), WorkerMemory()
+        guard = context.notices.guard(self.name, self.name)
+        self._validations = _Validations(context.timer, self._read, guard)
         self._first_step: int | None = None
         self._has_workers = self._had_part_epoch = False
         self._batches = self._epoch_began_at = self._epochs = self._steps_in_epochs = 0
         self._first_epoch: dict[str, tuple[float, ...]] = {}
         self._look_at_step, self._look_at_mib = WARMUP_STEPS, 0.0
         self._gpu_spare_mib: float | None = None
-        self._validations = self._validation_batches = 0
-        self._before_validation: Reading | None = None
-        self._left_by_validation = {"gpu": 0.0, "host": 0.0}
-        self._validation_error_id: int | None = None
         self._failure: Failure | None = None
         self._at_end: dict[str, object] = {}
 
     def begin_loop(self) -> None:
         if self._is_on:
-            self.context.timer.on_validation = self._begin_validation
+            self.context.timer.on_validation = self._validations.begin
 
     def _read(self) -> Reading:
         resident, mapped = host.resident_mib()  # A memory-mapped data set grows the latter, and is no leak.
@@ -122,25 +159,6 @@ class MemoryProbe(Probe):
         if self._epochs <= 3:
             self._owners.look()
 
-    def _begin_validation(self) -> None:
-        if self._before_validation is None:
-            with self._guard:
-                self._before_validation, self._validation_batches = self._read(), 0
-                self.context.timer.on_mark = self._follow_validation
-
-    def _follow_validation(self, ended: str) -> None:
-        timer = self.context.timer
-        if timer.label.startswith((VALIDATION, CHECKPOINT)):
-            self._validation_batches += ended == timer.label  # Only a batch's end marks without a change.
-            return
-        before, self._before_validation, timer.on_mark = self._before_validation or {}, None, None
-        self._validation_error_id = id(error) if (error := sys.exc_info()[1]) else None
-        self._validations += 1
-        if self._validations > 1 and error is None:  # The first also sets up what the others use.
-            with self._guard:
-                for place, mib in self._read().items():
-                    self._left_by_validation[place] += mib - before.get(place, mib)
-
     def tick(self) -> None:
         timer = self.context.timer
         # Only in steady steps, so that neither their start nor a validation's workers count.
@@ -149,7 +167,7 @@ class MemoryProbe(Probe):
 
     def _pool(self, place: str, room_mib: float | None) -> Pool:
         first = self._first_epoch.get(place, (0.0,))
-        left = self._left_by_validation[place] / max(1, self._validations - 1)
+        left = self._validations.mean_left_mib(place)
         low, high, left = (round(mib, 1) for mib in (min(first), max(first), left))
         return Pool(self._ends.mib(place), low, high, left, room_mib and round(room_mib))
 
@@ -166,7 +184,7 @@ class MemoryProbe(Probe):
             first_step=self._first_step,
             steps_between_ends=self._ends.every * self._steps_in_epochs / max(1, self._epochs),
             steps_left_in_epoch=to_come and round(to_come * self.context.timer.steps / done),
-            validations=self._validations,
+            validations=self._validations.count,
             owners=self._owners.found,
             graph_owner=self._owners.graph_owner,
             failure=self._failure,
@@ -177,8 +195,8 @@ class MemoryProbe(Probe):
         place, timer = exhaustion.whose_memory(error), self.context.timer
         self._at_end = {"out_of_memory": place, "allocator_mib": cuda.allocator_mib(self.context)}
         if error and place:
-            in_validation = id(error) == self._validation_error_id or self._before_validation is not None
-            batch = self._validation_batches if in_validation else self._batches - self._epoch_began_at
+            in_validation = self._validations.raised(error)
+            batch = self._validations.batches if in_validation else self._batches - self._epoch_began_at
             failure = exhaustion.locate(error, self.context.job.entry, in_validation, batch)
             self._failure = replace(
                 failure, step=None if timer.step is None else timer.step + (not in_validation)
