@@ -4,10 +4,8 @@ from dataclasses import dataclass
 
 from lightning_gpustats._analysis import account
 from lightning_gpustats._base.units import count
+from lightning_gpustats._records.phases import COMPUTE
 from lightning_gpustats._records.summary import PHASES, Setting, Summary
-
-_COMPUTE = ("forward", "backward", "optimizer")
-
 
 _UNFINISHED = {
     "failed": "failed",
@@ -17,31 +15,31 @@ _UNFINISHED = {
 _BETWEEN_STEPS = ("validation", "checkpoint")
 # The phases that each setting can move. Among those that explain as much, the earlier is the likelier.
 _EFFECTS = {
-    "accelerator": (*_COMPUTE, "transfer"),
+    "accelerator": (*COMPUTE, "transfer"),
     "num_workers": ("data",),
-    "gpu": _COMPUTE,
-    "batch_size": (*_COMPUTE, "data", "transfer"),
+    "gpu": COMPUTE,
+    "batch_size": (*COMPUTE, "data", "transfer"),
     "accumulate_grad_batches": ("forward", "backward", "data", "transfer"),
-    "detect_anomaly": _COMPUTE,
-    "precision": _COMPUTE,
-    "torch_threads": _COMPUTE,
-    "cpu_cores": (*_COMPUTE, "data"),
-    "compiled": _COMPUTE,
+    "detect_anomaly": COMPUTE,
+    "precision": COMPUTE,
+    "torch_threads": COMPUTE,
+    "cpu_cores": (*COMPUTE, "data"),
+    "compiled": COMPUTE,
     "world_size": ("backward", "rank_wait"),
     "nodes": ("backward", "rank_wait"),
-    "strategy": (*_COMPUTE, "rank_wait"),
+    "strategy": (*COMPUTE, "rank_wait"),
     "persistent_workers": ("data",),
     "prefetch_factor": ("data",),
     "reload_dataloaders_every_n_epochs": ("data",),
     "pin_memory": ("transfer",),
-    "matmul_precision": _COMPUTE,
-    "deterministic": _COMPUTE,
-    "cudnn_benchmark": _COMPUTE,
+    "matmul_precision": COMPUTE,
+    "deterministic": COMPUTE,
+    "cudnn_benchmark": COMPUTE,
     "callbacks": ("other",),
     "loggers": ("other",),
     "log_every_n_steps": ("other",),
-    "profiler": (*_COMPUTE, "other"),
-    "torch": _COMPUTE,
+    "profiler": (*COMPUTE, "other"),
+    "torch": COMPUTE,
     "val_check_interval": ("validation",),
     "check_val_every_n_epoch": ("validation",),
     "limit_val_batches": ("validation",),

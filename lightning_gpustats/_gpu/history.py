@@ -3,12 +3,10 @@
 from collections import defaultdict
 
 from lightning_gpustats._gpu.counters import Counter
-from lightning_gpustats._gpu.source import LOST, Card, Sample
+from lightning_gpustats._gpu.source import LOST, REASON_BITS, Card, Sample
 from lightning_gpustats._records.keys import BY_KEY, Kind
 from lightning_gpustats._records.summary import Gpu, Throttling
 
-# NVML's clock event reasons: software and hardware slowdown for heat; the power cap and the power brake.
-_REASON_BITS = {"thermal": 0x20 | 0x40, "power": 0x4 | 0x80}
 # An idle card lowers its clocks by itself, and some then report a power cap.
 _BUSY_PCT = 50
 _MAX_PROCESSES = 16
@@ -41,7 +39,7 @@ class CardHistory:
         self._uncounted_j = 0.0
         self._utilization, self._any_utilization = _Mean(), _Mean()
         self._clock = _Mean()
-        self._throttled_clock = {cause: _Mean() for cause in _REASON_BITS}
+        self._throttled_clock = {cause: _Mean() for cause in REASON_BITS}
         self._processes: dict[int, float] = {}
 
     @property
@@ -105,7 +103,7 @@ class CardHistory:
         if "sm_clock_mhz" not in values or "max_sm_clock_mhz" not in values:
             return
         self._clock.add(values["sm_clock_mhz"])
-        for cause, bits in _REASON_BITS.items():
+        for cause, bits in REASON_BITS.items():
             flagged = int(values.get("clock_reasons", 0)) & bits
             throttled = flagged or values.get(f"{cause}_throttled_pct", 0) >= 50
             if throttled and values.get("util_pct", _BUSY_PCT) >= _BUSY_PCT:

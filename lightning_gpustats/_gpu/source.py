@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 LOST = "the GPU is lost"
+# NVML's clock event reasons: software and hardware slowdown for heat; the power cap and the power brake.
+REASON_BITS = {"thermal": 0x20 | 0x40, "power": 0x4 | 0x80}
 
 
 class DriverError(Exception):

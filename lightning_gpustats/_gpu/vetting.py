@@ -4,10 +4,9 @@ import math
 
 from lightning_gpustats._base import clock
 from lightning_gpustats._gpu.counters import MIN_SPAN_S
-from lightning_gpustats._gpu.source import LOST, Card, Sample
+from lightning_gpustats._gpu.source import LOST, REASON_BITS, Card, Sample
 from lightning_gpustats._records.keys import BY_KEY, MEMORY_KEYS
 
-_HEAT_REASONS = 0x20 | 0x40
 _IDLE_PASSES = 4  # Any card may be idle as a run starts, so these draw no warning.
 
 
@@ -50,7 +49,7 @@ class Vetting:
         """Not every driver counts the time of throttling for heat. Its flags show where it does not."""
         count = sample.values.get("thermal_throttled_pct")
         if count == self._heat_count:
-            self._heat_uncounted |= bool(int(sample.values.get("clock_reasons", 0)) & _HEAT_REASONS)
+            self._heat_uncounted |= bool(int(sample.values.get("clock_reasons", 0)) & REASON_BITS["thermal"])
             if self._heat_uncounted and clock.now() - self._heat_moved_at >= MIN_SPAN_S / 2:
                 _drop(sample, ["thermal_throttled_pct"], "the driver flags heat, and does not count its time")
         elif count is not None:
