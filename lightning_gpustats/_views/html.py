@@ -74,17 +74,15 @@ def render_comparison(result: Comparison, a: Summary, b: Summary) -> str:
             "Settings that differ, likeliest cause first",
             table(("setting", "A", "B", "may explain"), settings, "gs-pairs") or tag("p", "None."),
         ),
-        *(
-            part
-            for name, run in (("A", a), ("B", b))
-            for part in (
-                tag("header", tag("h1", f"{name}: ", _listed(rows.totals(run))), _identity(run)),
-                *_verdict(run),
-                _section(f"{name} over time", *plots.over_time(run)),
-            )
-        ),
+        *_one_of_two("A", a),
+        *_one_of_two("B", b),
     )
     return _page(f"{step} - lightning-gpustats", body)
+
+
+def _one_of_two(name: str, run: Summary) -> list[Markup]:
+    header = tag("header", tag("h1", f"{name}: ", _listed(rows.totals(run))), _identity(run))
+    return [header, *_verdict(run), _section(f"{name} over time", *plots.over_time(run))]
 
 
 def _page(title: str, body: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 from lightning_gpustats._base.units import duration, memory, millis
-from lightning_gpustats._records.summary import PHASES, Rank, Summary
+from lightning_gpustats._records.summary import PHASES, Rank, Summary, Trend
 from lightning_gpustats._views import markup
 from lightning_gpustats._views.markup import Markup, Span, plot, round_up, table, tag
 
@@ -42,27 +42,23 @@ def over_time(run: Summary) -> list[Markup]:
 
 
 def memory_use(run: Summary) -> list[Markup]:
-    own, plots = run.rank_zero, []
+    """From the timeline, or failing that from the rank's own few readings."""
+    own, (spans, axis) = run.rank_zero, _time_axis(run)
     card = next((gpu.mem_usable_mib for gpu in run.gpus if gpu.uuid == own.gpu), None)
-    for title, trend_title, readings, trend, top in (
-        (
-            "GPU memory",
-            "GPU memory held by torch",
-            [p.mem_used_mib for p in run.timeline],
-            own.gpu_memory,
-            card,
-        ),
-        ("Host memory", "Host memory", [p.host_mib for p in run.timeline], own.host_memory, None),
-    ):
-        if any(readings):
-            spans, axis = _time_axis(run)
-            plots.append(
-                _series(f"{title} (of {memory(top)})" if top else title, spans, readings, memory, axis, top)
-            )
-        elif len(trend.mib) > 1:
-            axis = ["first steady step", f"{(len(trend.mib) - 1) * trend.every_n_steps:,} steps later"]
-            plots.append(_series(trend_title, _even(len(trend.mib)), trend.mib, memory, axis))
-    return plots
+    title = f"GPU memory (of {memory(card)})" if card else "GPU memory"
+    gpu = _series(title, spans, [p.mem_used_mib for p in run.timeline], memory, axis, card)
+    host = _series("Host memory", spans, [p.host_mib for p in run.timeline], memory, axis)
+    return [
+        gpu or _trend("GPU memory held by torch", own.gpu_memory),
+        host or _trend("Host memory", own.host_memory),
+    ]
+
+
+def _trend(title: str, trend: Trend) -> Markup:
+    if len(trend.mib) < 2:
+        return Markup()
+    axis = ["first steady step", f"{(len(trend.mib) - 1) * trend.every_n_steps:,} steps later"]
+    return _series(title, _even(len(trend.mib)), trend.mib, memory, axis)
 
 
 def side_by_side(run: Summary) -> list[Markup]:
