@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import time
 
 import pytest
@@ -50,7 +51,39 @@ def test_explicit_garbage_collection_replaces_the_callback_that_holds_it(slow_co
         finding = run.finding("garbage_collection")
         assert (finding.lost_s, finding.phase) == (pytest.approx(6, abs=0.13), "other")
         assert "full garbage collections in 6." in finding.evidence or "in 5.9 s" in finding.evidence
-        assert_names(finding.where, Tidy, "collecting")
+        assert "Remove that call" in finding.advice
+
+
+def test_the_line_that_collects():
+    assert_names(
+        Fit(Model(forward=10), loader(54), Tidy(10)).finding("garbage_collection").where, Tidy, "collecting"
+    )
+
+
+def test_an_alarm_during_a_collection_is_not_lost():
+    def ring(number, frame):
+        raise TimeoutError
+
+    def collect():
+        gc.collect()  # So that the next has no finalizer to run, which would lose it too.
+        signal.setitimer(signal.ITIMER_REAL, 0.005)
+        gc.collect()
+
+    handler, others = signal.signal(signal.SIGALRM, ring), gc.callbacks[:]
+    gc.callbacks.clear()  # Hypothesis has one that would lose it.
+    try:
+        assert Fit(Model(at={5: collect}), raises=TimeoutError).summary.steps == 5
+        assert gc.callbacks == []
+    finally:
+        gc.callbacks[:] = others
+        signal.signal(signal.SIGALRM, handler)
+
+
+@pytest.mark.contained_error
+def test_a_rule_that_raises_spares_the_others(clock, monkeypatch):
+    monkeypatch.setattr("lightning_gpustats._analysis.rules.pauses._exposed", None)
+    run = Fit(Model(forward=10), loader(60, 100))
+    assert (run.codes, run.summary.not_measured[-1]) == (["input_bound"], "some findings")
 
 
 def test_automatic_full_collections(slow_collector):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch.callbacks import Callback
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lightning_gpustats import GPUStatsMonitor
 from lightning_gpustats._analysis import hangs
@@ -147,6 +147,17 @@ def test_a_stuck_worker_has_its_line():
     hung = files.read("hung.json")
     assert assert_names(hung.findings[0].where, Blocking, "blocked").workers == 1
     assert (hung.findings[0].phase, hung.hang.groups[0].doing) == ("data", "waiting for a DataLoader worker")
+
+
+class Shards(IterableDataset):
+    def __iter__(self):
+        for index in range(30 if get_worker_info().id else 4):
+            yield Blocking(30, 0)[index]
+
+
+def test_a_worker_whose_shard_has_run_out_is_not_dead():
+    Fit(Model(), DataLoader(Shards(), num_workers=2), monitor=WATCH)
+    assert_names(files.read("hung.json").findings[0].where, Blocking, "blocked")
 
 
 class Dying(Images):

@@ -186,6 +186,13 @@ def test_the_dtype_follows_tf32_the_weights_and_the_models_own_autocast(h100):
         torch.set_float32_matmul_precision("highest")
 
 
+def test_where_a_compiled_graph_may_hide_an_autocast_there_is_no_peak(h100):
+    torch._dynamo.utils.counters["stats"]["unique_graphs"] = 1  # The stand-in for CUDA cannot compile.
+    run = Fit(OwnAutocast(forward=100), loader(60), monitor={"flops": 1e12})
+    assert (speed(run).tflops, speed(run).mfu_pct) == (pytest.approx(10), None)
+    assert "fp32_on_tensor_cores" not in [hint.code for hint in run.summary.hints]
+
+
 @pytest.mark.parametrize("name", [f"{H100} MIG 1g.10gb", "NVIDIA A10G"])
 def test_an_unknown_card_has_no_mfu_unless_its_peak_is_given(gpu, monkeypatch, said, name):
     name_the_card(monkeypatch, name)

@@ -1,6 +1,8 @@
 """The table of rules, and the verdict that they give. A new diagnosis is added here."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from lightning_gpustats._analysis import wording
@@ -49,28 +51,29 @@ _DOUBTS = (pace.doubt, pace.unexplained, ranks.doubt, device.doubt)
 _URGENT = ("gpu_unsupported", "gpu_fault", "gpu_not_used", "memory_growth", "thermal_throttling", "slowdown")
 
 
-def judge(run: Summary) -> Summary:
-    """The summary with its findings and verdict."""
-    found = [diagnosis for rule in _GRAVE if (diagnosis := rule(run))]
-    # A hang's time would swamp every share.
-    found += [] if run.hang else sorted(_costly(run), key=lambda diagnosis: -(diagnosis.lost_s or 0.0))
-    if found:
-        return replace(run, findings=tuple(_in_words(run, each) for each in found), verdict=found[0].code)
-    if doubt := next(filter(None, (rule(run) for rule in _DOUBTS)), None):
-        verdict = f"{UNDECIDED}: {wording.remark(run, doubt)}"
-        return replace(run, findings=(), verdict=verdict, seen_where=doubt.where)
-    seen = device.seen(run)
-    return replace(run, findings=(), verdict=HEALTHY, seen=wording.remark(run, seen), seen_where=seen.where)
-
-
-def _costly(run: Summary) -> list[Diagnosis]:
-    found, explained = [], defaultdict[str, float](float)
-    for rule in _COSTLY:
-        if diagnosis := rule(run, dict(explained)):
-            found.append(diagnosis)
-            for label, seconds in diagnosis.explains.items():
-                explained[label] += seconds
-    return found
+def judge(run: Summary, guard: Callable[[], AbstractContextManager[None]] = nullcontext) -> Summary:
+    """The summary with its findings and verdict. Under a `guard`, one rule's bug spares the rest."""
+    grave, costly, explained = [], [], defaultdict[str, float](float)
+    for rule in _GRAVE:
+        with guard():
+            grave += [_in_words(run, found)] if (found := rule(run)) else []
+    for later_rule in () if run.hang else _COSTLY:  # A hang's time would swamp every share.
+        with guard():
+            if found := later_rule(run, dict(explained)):
+                costly.append(_in_words(run, found))
+                for label, seconds in found.explains.items():
+                    explained[label] += seconds
+    if findings := (*grave, *sorted(costly, key=lambda finding: -(finding.lost_s or 0.0))):
+        return replace(run, findings=findings, verdict=findings[0].code)
+    with guard():
+        if doubt := next(filter(None, (rule(run) for rule in _DOUBTS)), None):
+            verdict = f"{UNDECIDED}: {wording.remark(run, doubt)}"
+            return replace(run, findings=(), verdict=verdict, seen_where=doubt.where)
+        seen = device.seen(run)
+        return replace(
+            run, findings=(), verdict=HEALTHY, seen=wording.remark(run, seen), seen_where=seen.where
+        )
+    return replace(run, findings=(), verdict=UNDECIDED)
 
 
 def _in_words(run: Summary, found: Diagnosis) -> Finding:

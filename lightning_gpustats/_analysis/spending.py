@@ -10,7 +10,7 @@ from lightning_gpustats._records.summary import Finding, Hint, Summary
 
 def add(run: Summary, options: Options) -> Summary:
     """`run` has its findings."""
-    ranks = len({*(rank.rank for rank in run.ranks), *run.missing_ranks})
+    ranks = run.rank_count
     cards = [rank.gpu for rank in run.ranks if rank.gpu]
     gpus = ranks - (len(cards) - len(set(cards))) if run.settings.get("accelerator") == "cuda" else 0
 

@@ -22,14 +22,14 @@ Frames = Iterable[tuple[FrameType, int]]
 """Each with its line number, innermost first."""
 
 USER, LIBRARY, PLUMBING = range(3)
-_PLUMBING = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities")
+FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities")
 _STDLIB = os.path.dirname(sysconfig.__file__.removesuffix(f"{os.sep}__init__.py"))
 
 
 @functools.lru_cache(maxsize=4096)
 def _owner(file: str, module: str) -> int:
     package = module.partition(".")[0]
-    if package in _PLUMBING or (package == "lightning_gpustats" and "demo" not in module):
+    if package in FRAMEWORKS or (package == "lightning_gpustats" and "demo" not in module):
         return PLUMBING
     if "site-packages" in file or "dist-packages" in file:
         return LIBRARY

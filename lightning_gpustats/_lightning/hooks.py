@@ -100,11 +100,11 @@ class PhaseHooks:
             self._run.notices, partial(self._timer.enter, label), lambda _: self._timer.leave(label)
         )
 
-    def _convert_input(self, convert: Callable[[Any], Any], batch: Any) -> Any:
+    def _convert_input(self, convert: Callable[[Any], Any], data: Any) -> Any:
         """The last moment at which a batch is on the host. Some precisions cast it here."""
         with self._guard:
-            self._run.begin_batch(batch)
-        return self._timed("data")(convert, batch) if self._casts else convert(batch)
+            self._run.begin_batch(data)
+        return self._timed("data")(convert, data) if self._casts else convert(data)
 
     def _step_with_closure(
         self, step: Callable[..., Any], optimizer: Any, closure: Any, *args: Any, **kw: Any

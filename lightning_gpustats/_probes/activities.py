@@ -1,6 +1,7 @@
 """What a stack is doing, read from the frames of torch, Lightning and torchmetrics in it."""
 
 import functools
+import linecache
 from collections.abc import Callable, Sequence
 from types import FrameType
 
@@ -36,6 +37,9 @@ def _sign(module: str, function: str) -> str | None:
 
 def describe(stack: Sequence[tuple[FrameType, int]], name: Namer) -> tuple[str, frames.Line | None]:
     """The activity and the line to blame. `name` is asked about a metric, a loader or a loader's iterator."""
+    code, number = (stack[0][0].f_code, stack[0][1]) if stack else (None, 0)
+    if code and "collect" in code.co_names and "collect(" in linecache.getline(code.co_filename, number):
+        return evidence.GC_COLLECT, frames.blame(stack)
     depths = {}
     for depth, (frame, _) in enumerate(stack):
         sign = _sign(frames.module_of(frame), frame.f_code.co_name)

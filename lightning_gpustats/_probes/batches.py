@@ -80,7 +80,7 @@ class _Counter:
     def count(self, batch: Any) -> float:
         if isinstance(graphs := getattr(batch, "num_graphs", None), int):  # torch_geometric's rows are nodes.
             return graphs
-        shapes = list(_shapes(batch, 0))
+        shapes = list(shapes_in(batch, 0))
         if self._stacks_samples:
             return next((shape[0] for shape, is_list in shapes if not is_list), UNKNOWN)
         # The outermost list holds fields, or else samples.
@@ -103,7 +103,7 @@ class _Counter:
         return sizes[0] if is_borne_out or not (self._collates or self._declared) else UNKNOWN
 
 
-def _shapes(item: Any, depth: int) -> Iterator[tuple[tuple[int, ...], bool]]:
+def shapes_in(item: Any, depth: int) -> Iterator[tuple[tuple[int, ...], bool]]:
     """Of each array, and of each list that may hold an entry for every sample, with whether it is a list."""
     if isinstance(shape := getattr(item, "shape", None), tuple):
         yield from [(shape, False)] if shape else ()
@@ -113,7 +113,7 @@ def _shapes(item: Any, depth: int) -> Iterator[tuple[tuple[int, ...], bool]]:
         if isinstance(item, list | tuple) and item and depth:
             yield (len(item),), True
         for part in islice(_parts(item), _MAX_PARTS):
-            yield from _shapes(part, depth + 1)
+            yield from shapes_in(part, depth + 1)
 
 
 def _parts(item: Any) -> Iterator[Any]:

@@ -35,8 +35,7 @@ def whose_memory(error: BaseException | None) -> str | None:
 def locate(error: BaseException, entry: CodeType | None, in_validation: bool, batch: int | None) -> Failure:
     """`batch` is our own count, for a loop of the user's own, and for a batch that was never loaded."""
     stack = frames.of_error(error, entry)
-    packages = ("torch", "lightning", "pytorch_lightning", "lightning_fabric")
-    theirs = [frame for frame, _ in stack if frames.module_of(frame).partition(".")[0] in packages]
+    theirs = [frame for frame, _ in stack if frames.module_of(frame).partition(".")[0] in frames.FRAMEWORKS]
     names = {frame.f_code.co_name for frame in theirs}
     phase = next((phase for phase, signs in _PHASES if names.intersection(signs.split())), None)
     if in_validation and phase != CHECKPOINT:

@@ -7,7 +7,7 @@ from numbers import Real
 
 from torch import Tensor, nn
 
-from lightning_gpustats._probes.batches import UNKNOWN, _shapes
+from lightning_gpustats._probes.batches import UNKNOWN, shapes_in
 from lightning_gpustats._probes.flop_mode import CAN_COUNT, FlopMode
 from lightning_gpustats._probes.pauses import compiled_graphs
 from lightning_gpustats._probes.precision import dtype_name, fastest
@@ -78,7 +78,7 @@ class CountedFlops(FlopsProbe):
             module = self.context.job.loop.objects().get("module")
             weights = module.parameters() if isinstance(module, nn.Module) else ()
             self._trainable = sum(weight.requires_grad for weight in weights)
-        self._shape = (self._trainable, *_shapes(batch, 0))
+        self._shape = (self._trainable, *shapes_in(batch, 0))
         if self._is_confirmed and self._shape in self._by_shape:
             self._known = self._by_shape[self._shape]
         elif not CAN_COUNT:

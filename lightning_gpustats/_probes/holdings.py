@@ -16,7 +16,7 @@ from lightning_gpustats._base.signals import ignoring
 _MAX_ATTRIBUTES, _MAX_NESTING, _FEW = 5000, 3, 8
 _CONTAINERS: tuple[Any, ...] = (list, dict, deque, set, tuple)
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module())) - {"_buffers"}
-_FRAMEWORKS = ("lightning.", "pytorch_lightning.", "lightning_fabric.", "lightning_gpustats.")
+_FRAMEWORKS = ("lightning.", "pytorch_lightning.", "lightning_fabric.", "lightning_gpustats._callback")
 _NOT_DATA = (type, ModuleType, FunctionType, torch.Tensor)
 
 
@@ -55,7 +55,7 @@ def attributes(roots: Mapping[str, object]) -> Iterator[tuple[str, object, str, 
     while queue and left > 0:
         name, holder, nesting = queue.popleft()
         own, kind = _own(holder), type(holder)
-        if kind.__module__.startswith("lightning_gpustats."):
+        if kind.__module__.startswith("lightning_gpustats._callback"):
             continue
         of_class = {} if kind.__module__.startswith(("torch", *_FRAMEWORKS)) else vars(kind)
         layers = own.get("_modules", {}) if issubclass(kind, torch.nn.Module) else {}

@@ -9,6 +9,7 @@ import socket
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -46,6 +47,11 @@ def _quota_cores() -> float:
 def worker_pids() -> list[int]:
     """Not psutil's children: finding those reads all of /proc, and they include the other ranks."""
     return [child.pid for child in multiprocessing.active_children() if child.pid]
+
+
+def children() -> list[Any]:
+    """For any thread. active_children would reap them, and could take an exit code from the user."""
+    return [child for child in multiprocessing.process._children.copy() if child._popen]  # type: ignore[attr-defined]
 
 
 def resident_mib() -> tuple[float, float]:
@@ -97,7 +103,5 @@ class HostProbe(Probe):
             self.context.points.append(Point(step, values))
 
     def report(self) -> Mapping[str, object]:
-        # Not worker_pids: reaping a child from another thread could take its exit code from the user.
-        children = multiprocessing.process._children.copy()  # type: ignore[attr-defined]
-        self._worker_pids = [child.pid for child in children if child._popen] or self._worker_pids
+        self._worker_pids = [child.pid for child in children()] or self._worker_pids
         return {"host": socket.gethostname(), "pids": (os.getpid(), *self._worker_pids)}

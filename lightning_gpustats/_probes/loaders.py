@@ -6,6 +6,8 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import compress
 from traceback import walk_stack
 from typing import Any
 
@@ -67,6 +69,7 @@ class LoaderProbe(Probe):
         self._guard = context.notices.guard(self.name, self.name)
         self._known: list[_Known] = []
         self._indices: dict[int, str] = {}
+        self._watching: dict[int, object] = {}
         self._live: list[_Workers] = []
         self._large: Set[str] = frozenset()
         self._lock = threading.Lock()
@@ -121,9 +124,10 @@ class LoaderProbe(Probe):
         return known
 
     def _name(self, owner: object, known: _Known) -> None:
-        if id(owner) not in self._indices:
-            weakref.finalize(owner, self._indices.pop, id(owner), None).atexit = False
+        # The entry goes with its owner. In a callback written in Python, a signal's error would be lost.
+        self._watching[id(owner)] = weakref.ref(owner, partial(self._indices.pop, id(owner)))
         self._indices[id(owner)] = str(next(n for n, other in enumerate(self._known) if other is known))
+        self._watching = {key: ref for key, ref in self._watching.items() if key in self._indices}
 
     def _follow(self, iterator: Any, known: _Known, board: worker.Board | None) -> None:
         self._name(iterator, known)
@@ -190,7 +194,9 @@ class LoaderProbe(Probe):
     def stuck_worker(self, index: int) -> tuple[frames.Line | None, bool]:
         """The line at which a worker of this loader stands, and whether one has died."""
         for workers in [w for w in self._live[:] if w.known is self._known[index]]:
-            if not all(map(_is_alive, workers.pids)):
+            # A worker whose share of an iterable data set has run out ends by itself.
+            at_work = compress(workers.pids, getattr(workers.iterator(), "_workers_status", ()))
+            if not all(map(_is_alive, at_work)):
                 return None, True
             for number in range(workers.board.workers):
                 if line := workers.board.read(number, worker.STUCK):

@@ -1,60 +1,20 @@
-"""What Python and torch do behind the loop's back: collecting garbage, compiling again, and debugging."""
+"""What torch does behind the loop's back: compiling again, and debugging."""
 
-import gc
 import os
 import re
 import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from traceback import walk_stack
 from typing import Any
 
 import torch
 
-from lightning_gpustats._base import clock, frames
-from lightning_gpustats._probes.hotspots import Hotspots
+from lightning_gpustats._base import frames
 from lightning_gpustats._probes.probe import Context, Probe
 from lightning_gpustats._records.evidence import Compiles
 from lightning_gpustats._records.job import Work
-
-
-class GarbageProbe(Probe):
-    """Times the collections that walk old objects. Whichever thread sets one off, all stand still."""
-
-    name = "garbage collection"
-
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self._collections = Hotspots()
-        self._began_at = 0.0
-
-    def begin_loop(self) -> None:
-        gc.callbacks.append(self._on_collection)
-
-    def _on_collection(self, phase: str, info: dict[str, int]) -> None:
-        if not info["generation"]:
-            return
-        if phase == "start":
-            self._began_at = clock.now()
-        elif self._began_at and self.context.timer.steady:
-            seconds, caller = clock.now() - self._began_at, sys._getframe().f_back
-            is_full = info["generation"] == 2
-            is_explicit = is_full and caller is not None and "collect" in caller.f_code.co_names
-            line = (
-                frames.blame(frames.inside(walk_stack(caller), self.context.job.entry))
-                if is_explicit
-                else None
-            )
-            key = (self.context.timer.label, "explicit" if is_explicit else "automatic", line)
-            self._collections.add(key, seconds, is_full)
-
-    def report(self) -> Mapping[str, object]:
-        return {"collections": self._collections.records(5)}
-
-    def close(self, deadline: clock.Deadline, error: BaseException | None) -> None:
-        if self._on_collection in gc.callbacks:
-            gc.callbacks.remove(self._on_collection)
+from lightning_gpustats._timing.timer import TimedBatch
 
 
 def compiled_graphs() -> int:
@@ -129,6 +89,10 @@ class DebugProbe(Probe):
         super().__init__(context)
         self._looks = 0
         self._seen = Counter[str]()
+        self._has_cprofile = False
+
+    def begin_loop(self) -> None:
+        self._has_cprofile = self.context.job.loop.settings().get("profiler") == "AdvancedProfiler"
 
     def tick(self) -> None:
         if self.context.timer.steady:
@@ -136,7 +100,7 @@ class DebugProbe(Probe):
             self._seen["anomaly"] += torch.is_anomaly_enabled()
             self._seen["profiler"] += bool(getattr(torch.autograd.profiler, "_is_profiler_enabled", False))
 
-    def batch_timed(self, batch: Any) -> None:
+    def batch_timed(self, batch: TimedBatch) -> None:
         if batch.step and not batch.step % 16:
             self.tick()
 
@@ -147,4 +111,6 @@ class DebugProbe(Probe):
             and os.environ.get("CUDA_LAUNCH_BLOCKING", "").strip() == "1"
         ):
             modes.append("launch_blocking")
+        if self._has_cprofile:
+            modes.append("cprofile")
         return {"debug_modes": tuple(modes)}

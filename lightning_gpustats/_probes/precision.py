@@ -54,8 +54,8 @@ class PrecisionProbe(Probe):
         self.dtype = _BY_SETTING.get(str(setting).partition("-")[0])
         if self.dtype is None and not compiled_graphs():
             self._watch_autocast()
-        elif self.dtype is None and setting:  # A compiled graph hides its autocast, and is not to be touched.
-            self.dtype = self._of_weights()
+        elif self.dtype is None and setting and (of_weights := self._of_weights()) not in ("fp32", "tf32"):
+            self.dtype = of_weights  # A compiled graph may hide an autocast, and is not to be touched.
 
     def _watch_autocast(self) -> None:
         enter: Any = torch.autocast.__enter__

@@ -130,7 +130,7 @@ class TimelineProbe(Probe):
             self._reading = self._gpu.latest
             self._read(self._reading)
         self._steps_left -= 1
-        if self._steps_left:
+        if self._steps_left > 0:
             return
         self._read({"host_mib": host.resident_mib()[0]})
         starved_s, self._starved_s = self._starved_s, cores.starved_s()

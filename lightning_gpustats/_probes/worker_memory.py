@@ -1,11 +1,11 @@
 """The DataLoader workers' own memory. Reading it walks their page tables, so it is rationed."""
 
-import multiprocessing
 import time
 
 import psutil
 
 from lightning_gpustats._base.signals import ignoring
+from lightning_gpustats._probes import host
 from lightning_gpustats._records.keys import MIB
 from lightning_gpustats._records.memory import WorkersClimb
 
@@ -30,9 +30,7 @@ class WorkerMemory:
         now = time.monotonic()
         if now < self._paid_at:
             return
-        # Not active_children: reaping a child from this thread could take its exit code from the user.
-        children = multiprocessing.process._children.copy()  # type: ignore[attr-defined]
-        pids = {child.pid for child in children if child._popen and child.daemon}
+        pids = {child.pid for child in host.children() if child.daemon}
         if pids != self._pids:
             self._pids, self._own_mib, self._readings = pids, {}, []
             self._born_at = self._due_at = now

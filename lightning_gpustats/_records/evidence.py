@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 # What a sampled stack was doing, whatever its line.
 METRIC, SYNC_DIST, LOADER, COLLECTIVE = "metric:", "sync_dist", "loader:", "collective"
 COMPILE, HYPERPARAMETERS, RESTORE, SANITY_CHECK = "compile", "hyperparameters", "restore", "sanity check"
+GC_COLLECT = "gc.collect"
 
 
 @dataclass(frozen=True)

@@ -318,6 +318,10 @@ class Summary:
         return self.ranks[0] if self.ranks else Rank(0)
 
     @property
+    def rank_count(self) -> int:
+        return len({*(rank.rank for rank in self.ranks), *self.missing_ranks})
+
+    @property
     def energy_j(self) -> float | None:
         """MIG slices share their board's counter, so each board counts once."""
         by_board = {gpu.board or gpu.uuid: gpu.energy_j for gpu in self.gpus if gpu.energy_j is not None}

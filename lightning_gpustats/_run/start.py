@@ -9,11 +9,12 @@ from lightning_gpustats._options import Options
 from lightning_gpustats._probes import throughput
 from lightning_gpustats._probes.allocator import AllocatorProbe
 from lightning_gpustats._probes.batches import BatchProbe
+from lightning_gpustats._probes.garbage import GarbageProbe
 from lightning_gpustats._probes.gpu import GpuProbe
 from lightning_gpustats._probes.host import HostProbe
 from lightning_gpustats._probes.loaders import LoaderProbe
 from lightning_gpustats._probes.memory import MemoryProbe
-from lightning_gpustats._probes.pauses import CompileProbe, DebugProbe, GarbageProbe
+from lightning_gpustats._probes.pauses import CompileProbe, DebugProbe
 from lightning_gpustats._probes.probe import Context, Probe
 from lightning_gpustats._probes.settings import SettingsProbe
 from lightning_gpustats._probes.stacks import StackProbe

@@ -47,4 +47,9 @@ def whole_job(own: Summary, context: Context, lineage: LineageRecorder) -> Summa
         not_measured=tuple(dict.fromkeys(gaps)),
     )
     whole = replace(whole, lineage=lineage.totals(own.steps, own.wall_s, whole.energy_j))
-    return spending.add(findings.judge(whole), context.options)
+    guard = context.notices.guard("judging the run", "some findings")
+    whole = findings.judge(whole, lambda: guard)
+    with guard:
+        whole = spending.add(whole, context.options)
+    late_gaps = (gap for gap in context.notices.not_measured if gap not in whole.not_measured)
+    return replace(whole, not_measured=(*whole.not_measured, *late_gaps))

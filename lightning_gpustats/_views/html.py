@@ -137,7 +137,7 @@ def _finding(run: Summary, finding: Finding, title: str) -> Markup:
 
 
 def _places(run: Summary, places: tuple[Place, ...]) -> Markup:
-    several = rows.rank_count(run) > 1
+    several = run.rank_count > 1
     shares = ("" if at.share is None else f"{at.share:.0%}" for at in places)
     lines = (tag("code", rows.place(at, with_rank=several)) for at in places)
     return table((), zip(shares, lines, strict=True), "gs-places")

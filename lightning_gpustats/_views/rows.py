@@ -44,17 +44,13 @@ def stuck(group: StuckRanks) -> tuple[str, str, str]:
     return who, group.phase or "", doing
 
 
-def rank_count(run: Summary) -> int:
-    return len({*(rank.rank for rank in run.ranks), *run.missing_ranks})
-
-
 def _spent(gpu_hours: float | None, cost: float | None) -> list[str]:
     parts = [f"{number(gpu_hours)} GPU-hours"] if gpu_hours and gpu_hours >= _LEAST_GPU_HOURS else []
     return parts + ([f"cost {cost:,.2f}"] if cost and round(cost, 2) else [])
 
 
 def _speed(run: Summary) -> list[str]:
-    own, several, parts = run.rank_zero.throughput, rank_count(run) > 1, []
+    own, several, parts = run.rank_zero.throughput, run.rank_count > 1, []
     each = " a rank" if several else ""
     if own.tokens_per_s is not None:
         padding = f" ({own.padding_pct:.0f}% padding)" if own.padding_pct else ""
@@ -72,7 +68,7 @@ def _speed(run: Summary) -> list[str]:
 
 def totals(run: Summary) -> list[str]:
     parts = [f"{run.stage} {run.status}", f"{count(run.steps, 'step')} in {duration(run.wall_s)}"]
-    if (ranks := rank_count(run)) > 1:
+    if (ranks := run.rank_count) > 1:
         parts.append(count(ranks, "rank"))
     if run.status == "running" and run.remaining_s is not None and not run.hang:
         parts.append(f"about {duration(run.remaining_s)} left")

@@ -76,7 +76,7 @@ def _wrap(title: str, text: str, most: int | None) -> list[str]:
 
 
 def _where(run: Summary, places: tuple[Place, ...]) -> list[str]:
-    several = rows.rank_count(run) > 1
+    several = run.rank_count > 1
     return [
         f"{'' if position else '  Where':<11}{'' if at.share is None else f'{at.share:.0%} '}"
         + plain(rows.place(at, with_rank=several))

@@ -88,9 +88,11 @@ def gpu_underused(run: Summary, explained: account.Seconds) -> Diagnosis | None:
     if pace.doubt(run) or util_pct is None or util_pct > UNDERUSED_PCT or compute < COMPUTE_SHARE:
         return None
     lost_s = account.steady_s(run) * (compute - util_pct / 100)
-    is_debugging = run.rank_zero.debug_modes or run.settings.get("profiler") == "AdvancedProfiler"
     # Larger batches are no cure where the host is busy with something that has been named.
-    if is_debugging or sum(explained.get(label, 0.0) for label in (*COMPUTE, "ranks")) > lost_s / 2:
+    if (
+        run.rank_zero.debug_modes
+        or sum(explained.get(label, 0.0) for label in (*COMPUTE, "ranks")) > lost_s / 2
+    ):
         return None
     where = account.lines_under(run.rank_zero, *COMPUTE)
     return Diagnosis("gpu_underused", {"compute": compute, "util_pct": util_pct}, lost_s, where=where)

@@ -53,6 +53,8 @@ def stalls(run: Summary, explained: Seconds) -> Diagnosis | None:
     count, lost_s = sum(own.stall_counts.get(label, 0) for label in seconds), sum(seconds.values())
     is_few = 0 < count <= max(FEW_STALLS, FEW_SHARE * own.steady_steps)
     hung_s = sum(past.still_s for past in run.past_hangs)
+    if run.front_end != "trainer" and own.stalled_s.get(OTHER, 0.0) >= hung_s:
+        hung_s = 0.0
     if not (is_few and lost_s >= hung_s / 2 and (hung_s or account.is_large(run, lost_s))):
         return _past_hangs(run, hung_s) if hung_s else None
     listed = [stall for stall in own.stalls if stall.label in seconds]

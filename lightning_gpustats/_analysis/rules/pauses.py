@@ -7,6 +7,7 @@ from lightning_gpustats._analysis import account
 from lightning_gpustats._analysis.account import Seconds
 from lightning_gpustats._analysis.diagnosis import Diagnosis
 from lightning_gpustats._analysis.rules import device, pace
+from lightning_gpustats._base.frames import FRAMEWORKS
 from lightning_gpustats._records import evidence
 from lightning_gpustats._records.evidence import Hotspot
 from lightning_gpustats._records.phases import COMPUTE, VALIDATION, WARMUP, line_of
@@ -15,7 +16,7 @@ from lightning_gpustats._records.summary import Place, Rank, Summary
 # A short last batch, and validation with its own, make a healthy function compile again up to three times.
 MIN_RECOMPILES, RECOMPILE_SHARE, RECOMPILE_S = 4, 0.1, 1.0
 GARBAGE_SHARE, MIN_COLLECTIONS = 0.1, 3
-_PLUMBING = ("lightning/", "pytorch_lightning/", "lightning_gpustats/", "lightning_utilities/", "torch/")
+_PLUMBING = tuple(f"{package}/" for package in (*FRAMEWORKS, "lightning_gpustats"))
 
 
 def recompiling(run: Summary, explained: Seconds) -> Diagnosis | None:
@@ -72,13 +73,14 @@ def garbage_collection(run: Summary, explained: Seconds) -> Diagnosis | None:
         return None
     total_s = sum(spot.seconds for spot in rank.collections)
     is_explicit = sum(spot.seconds for spot in rank.collections if spot.activity == "explicit") > total_s / 2
+    calls = (spot for spot in rank.hotspots if spot.activity == evidence.GC_COLLECT)
     return Diagnosis(
         "garbage_collection",
         {"full": full, "total_s": total_s, "is_explicit": is_explicit},
         lost_s,
         rank.rank if len(run.ranks) > 1 else None,
         _main_phase(seconds),
-        where=account.places(rank, rank.collections, least_samples=1),
+        where=account.places(rank, calls, least_samples=2) if is_explicit else (),
         explains=seconds,
     )
 
@@ -106,6 +108,4 @@ def metrics_heavy(run: Summary, explained: Seconds) -> Diagnosis | None:
 
 def debug_mode(run: Summary) -> Diagnosis | None:
     modes = dict.fromkeys(mode for rank in run.ranks for mode in rank.debug_modes)
-    if run.settings.get("profiler") == "AdvancedProfiler":
-        modes["cprofile"] = None
     return Diagnosis("debug_mode", {"modes": tuple(modes)}) if modes and not pace.doubt(run) else None

@@ -38,7 +38,7 @@ def garbage_collection(run: Summary, found: Diagnosis, full: int, total_s: float
         return evidence, "Remove that call of gc.collect(), or make it once an epoch."
     return (
         evidence,
-        "Call gc.freeze() once set-up is done, and raise gc.set_threshold(). Keep big lists in arrays.",
+        "Call gc.freeze() after the first step, and raise gc.set_threshold(). Keep big lists in arrays.",
     )
 
 
