@@ -1,0 +1,103 @@
+"""Grades each case by the rule in the package's docstring, and prints the totals."""
+
+import os
+import re
+import time
+from collections import Counter
+
+from benchmarks.diagnosis import child, memory, ranks, slow, well  # noqa: F401  They register their cases.
+from benchmarks.diagnosis.case import CASES
+
+GRADES = ("named", "narrowed", "missed", "wrong")
+ENDS_BADLY = ("hang", "out_of_memory")
+
+
+def is_named(case, finding):
+    places = finding["where"] if case.code == "hang" else finding["where"][:1]
+    lines = case.marked_lines()
+    return (
+        finding["code"] == case.code
+        and case.rank in (None, finding["rank"])
+        and re.search(case.words, f"{finding['evidence']} {finding['advice']}")
+        and (not lines or any((os.path.abspath(each["file"]), each["line"]) in lines for each in places))
+    )
+
+
+def grade(case, findings):
+    if not findings:
+        return "missed"
+    if is_named(case, findings[0]):
+        return "named"
+    has_phase = case.phase and findings[0]["phase"] == case.phase
+    return "narrowed" if has_phase or any(each["code"] == case.code for each in findings) else "wrong"
+
+
+def judge_advice(case, sick, twin):
+    """Whether it helped, or None where none was given; and what the twin gained."""
+    finding = next((each for each in sick.findings if each["code"] == case.code), {})
+    if case.code in ENDS_BADLY:
+        is_cured, gain = True, "twin finished"  # One that did not is counted as broken.
+    elif case.growth_mib:
+        saved = sick.peak_mib - twin.peak_mib
+        is_cured, gain = saved >= case.growth_mib / 2, f"saved {saved:.0f} of {case.growth_mib} MiB"
+    else:
+        wall_s, lost_s = sick.report["wall_s"], finding.get("lost_s")
+        saved = wall_s - twin.report["wall_s"]
+        is_cured = saved >= (lost_s / 2 if lost_s else wall_s / 4)
+        gain = f"saved {saved:.1f} of {wall_s:.1f} s" + (f", {lost_s:.1f} s lost" if lost_s else "")
+    if not finding:
+        return None, gain
+    if not re.search(case.cure, finding["advice"], re.IGNORECASE):
+        return False, f"{gain}, by a cure that was not advised"
+    return is_cured, gain
+
+
+def show(label, outcome):
+    if not outcome.findings:
+        print(f"    {label}: {outcome.report['verdict']}. {outcome.report.get('seen') or ''}")
+    for finding in outcome.findings:
+        places = (f"{each['file']}:{each['line']}" for each in finding["where"])
+        print(f"    {label}: {finding['code']}. {finding['evidence']} [{', '.join(places)}]")
+        print(f"      Try: {finding['advice']}")
+
+
+def score(name, case, verbose):
+    """Prints the case's line, and returns what it adds to the totals."""
+    sick = child.observe(case, False) if case.code else None
+    well_run = child.observe(case, True) if case.code else child.observe(case)
+    for outcome in filter(None, (sick, well_run)):
+        may_not_finish = outcome is sick and case.code in ENDS_BADLY
+        if not outcome.report or not (may_not_finish or outcome.report["status"] == "finished"):
+            print(f"{name:44}BROKEN\n{outcome.output[-1200:]}")
+            return ["broken"]
+    alarms = [each["code"] for each in well_run.findings if each["code"] not in case.also_true]
+    marks, gain = ["healthy"], ""
+    if sick:
+        helped, gain = judge_advice(case, sick, well_run)
+        advice = {True: "helped", False: "did not help", None: "no advice"}[helped]
+        marks = [grade(case, sick.findings), advice]
+    alarm = f"  FALSE ALARM: {', '.join(alarms)}" if alarms else ""
+    print(f"{name:44}{''.join(f'{mark:13}' for mark in marks)}{gain}{alarm}".rstrip(), flush=True)
+    if sick and (verbose or marks != ["named", "helped"]):
+        show("planted", sick)
+    if verbose or alarms:
+        show("cured" if sick else "healthy", well_run)
+    return [*marks, *(["twin alarm" if sick else "healthy alarm"] if alarms else [])]
+
+
+def run(only=(), verbose=False):
+    """Runs the cases with these names, or all. Returns the totals."""
+    started, totals = time.monotonic(), Counter()
+    child.warm_up()
+    print("\nDiagnosis. Cases named simulated_* use the simulated GPU; the rest use none.", flush=True)
+    for name in only or CASES:
+        totals.update(score(name, CASES[name], verbose))
+    causes = sum(totals[each] for each in GRADES)
+    print(f"\n{causes} planted causes: {', '.join(f'{totals[each]} {each}' for each in GRADES)}.")
+    print(
+        f"False alarms: {totals['healthy alarm']} of {totals['healthy']} healthy runs, "
+        f"{totals['twin alarm']} of {causes} cured twins."
+    )
+    print(f"Advice helped in {totals['helped']} of {totals['helped'] + totals['did not help']} cases.")
+    print(f"{totals['broken']} broken. {time.monotonic() - started:.0f} s, load {os.getloadavg()[1]:.1f}.")
+    return totals
