@@ -132,10 +132,9 @@ class OnGpu(Net):
 
     def forward(self, inputs):
         self.gpu.launch(self.kernels_s / 3)
-        return self.layers(inputs)
-
-    def on_after_backward(self):
-        self.gpu.launch(self.kernels_s * 2 / 3)
+        logits = self.layers(inputs)
+        logits.register_hook(lambda gradient: self.gpu.launch(self.kernels_s * 2 / 3))
+        return logits
 
     def transfer_batch_to_device(self, batch, device, dataloader_idx):
         self.gpu.wait()

@@ -44,6 +44,15 @@ def rank_zero_uploads_at_each_epochs_end(cured):
     fit(Uploading(), loader(12), ranks=2, max_epochs=7)
 
 
+@planted("straggler", "validation", rank=1, cure="rank")
+def one_rank_validates_from_a_slow_disk(cured):
+    def load(index):
+        if rank() == 1 and not cured:
+            time.sleep(0.05)  # the cause
+
+    fit(Net(gpu_s=0.02), loader(20), loader(2, load), ranks=2, max_epochs=4)
+
+
 @planted("communication_bound", "backward", cure="accumulat")
 def slow_network(cured):
     def arrive(future):
@@ -113,7 +122,7 @@ def rank_zero_takes_a_lock_twice(cured):
     fit(Net(record), loader(60), ranks=2, hang_after_s=HANG_AFTER_S)
 
 
-@planted("hang", words="(?s)(?=.*37)(?=.*44)", cure="batches")
+@planted("hang", words="(?s)(?=.*37)(?=.*44)", cure="same number")
 def ranks_have_different_numbers_of_batches(cured):
     class Sharded(Net):
         def train_dataloader(self):

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import os
 import re
 import time
 
@@ -71,15 +72,28 @@ def second_of_two_loaders(cured):
         time.sleep(0.006)  # the cause
 
     unlabelled = loader(80, load, num_workers=3 if cured else 0)
-    fit(Paired(), {"labelled": loader(80, num_workers=1), "unlabelled": unlabelled})
+    fit(Paired(gpu_s=0.03), {"labelled": loader(80, num_workers=1), "unlabelled": unlabelled})
+
+
+@planted("input_bound", "data", cure="one thread", words="threads")
+def workers_each_run_a_pool_of_threads(cured):
+    def set_threads(worker):
+        torch.set_num_threads(1 if cured else 8 * os.cpu_count())
+
+    def load(index):
+        image = torch.empty(3, 224, 224)
+        for _ in range(90):
+            image.fill_(0.5)  # the cause
+
+    fit(Net(gpu_s=0.02), loader(70, load, num_workers=2, worker_init_fn=set_threads))
 
 
 @planted("input_bound", "data", cure="num_workers")
 def few_steps_of_many_batches(cured):
     def load(index):
-        time.sleep(0.002)  # the cause
+        time.sleep(0.004)  # the cause
 
-    fit(Net(gpu_s=0.005), loader(240, load, num_workers=3 if cured else 0), accumulate_grad_batches=12)
+    fit(Net(gpu_s=0.018), loader(120, load, num_workers=2 if cured else 0), accumulate_grad_batches=12)
 
 
 @planted("input_bound", "data", cure="num_workers")
@@ -221,7 +235,7 @@ def builds_an_index_at_the_start(cured):
 def collects_garbage_in_a_hook(cured):
     class Tidy(Net):
         def on_train_batch_end(self, outputs, batch, batch_idx):
-            if not cured and batch_idx % 8 == 0:
+            if not cured and batch_idx % 16 == 0:
                 gc.collect()  # the cause
 
     fit(Tidy(), loader(80))
@@ -232,6 +246,7 @@ def automatic_collections_walk_annotations(cured):
     annotations = [{"box": [index, index]} for index in range(100_000)]
     if cured:
         gc.freeze()
+        gc.set_threshold(100_000)
 
     def match_boxes(module, batch_idx, logits, labels):
         return [[box] for box in annotations[:70_000]]
@@ -288,20 +303,19 @@ def logged_metric_is_slow_at_epochs_end(cured):
     fit(model, loader(7), max_epochs=14, enable_progress_bar=True)
 
 
-def deep_net():
-    model = Net(gpu_s=0.004)
-    model.layers.extend(layer for _ in range(12) for layer in (nn.Linear(CLASSES, CLASSES), nn.Tanh()))
-    return model
-
-
 @planted("debug_mode", cure="anomaly", words="anomaly")
 def anomaly_detection_left_on(cured):
-    fit(deep_net(), loader(80), detect_anomaly=not cured)
+    model = Net(gpu_s=0.004)
+    model.layers.extend(layer for _ in range(12) for layer in (nn.Linear(CLASSES, CLASSES), nn.Tanh()))
+    fit(model, loader(80), detect_anomaly=not cured)
 
 
 @planted("debug_mode", cure="profiler", words="profiler")
 def profiler_left_on(cured):
-    fit(deep_net(), loader(150), profiler=None if cured else "advanced")
+    def format_prompts(*_):  # cProfile's cost is for each call.
+        return [" ".join((str(index), "?")).strip().lower() for index in range(15_000)]
+
+    fit(Net(format_prompts, gpu_s=0.004), loader(100), profiler=None if cured else "advanced")
 
 
 @planted("slowdown", "forward", cure="grow|line|keep")
