@@ -297,3 +297,31 @@ def test_reading_another_threads_stack_is_safe_while_the_collector_lets_it_run()
             assert narrow(15) and other(20) and gc.isenabled()
     """
     assert helpers.python("-c", script).stdout == "done\n"
+
+
+def test_work_in_the_training_process_is_not_cured_by_workers():
+    class Augmenting(Model):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            time.sleep(0.015)  # augmenting
+            return batch
+
+    finding = Fit(Augmenting(), loader(60)).finding("input_bound")
+    assert_names(finding.where, Augmenting, "augmenting")
+    assert "raise num_workers" not in finding.advice
+
+
+class Unwieldy:
+    """Quick to make, and slow to receive."""
+
+    def __reduce__(self):
+        return time.sleep, (0.03,)
+
+
+def test_workers_that_keep_up_are_not_asked_for_more():
+    class Receiving(Model):
+        def loss(self, batch):
+            return super().loss(batch[0])
+
+    data = DataLoader(Rows(60, 0), 4, num_workers=1, collate_fn=lambda rows: [torch.stack(rows), Unwieldy()])
+    finding = Fit(Receiving(), data).finding("input_bound")
+    assert "handing batches over" in finding.evidence

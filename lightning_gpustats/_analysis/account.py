@@ -96,18 +96,27 @@ def places(rank: Rank, hotspots: Iterable[Hotspot], least_samples: int = MIN_SAM
     total_s = sum(spot.seconds for spot in spots)
     if total_s <= 0 or sum(spot.samples for spot in spots) < least_samples:
         return ()
-    seconds = defaultdict[tuple[str, int, str, int], float](float)
+    seconds = defaultdict[tuple[str, int, int], float](float)
+    functions: dict[tuple[str, int], str] = {}
     for spot in spots:
-        loader = None if spot.file else loader_of(rank, spot)
-        workers = loader.settings.get("num_workers") if loader else None
-        if not (loader and isinstance(workers, int)):
-            seconds[spot.file, spot.line, spot.function, 0] += spot.seconds
-            continue
-        task = "start" if spot.label.endswith((RESTART, WARMUP)) else "fetch"
-        theirs = [line for line in loader.hotspots if line.label == task and line.seconds > 0]
-        for line in theirs if sum(line.samples for line in theirs) >= MIN_SAMPLES else ():
-            part = line.seconds / sum(other.seconds for other in theirs)
-            seconds[line.file, line.line, line.function, workers] += part * spot.seconds
-    ranked = sorted(seconds.items(), key=lambda item: -item[1])
-    found = (Place(*at[:3], round(s / total_s, 3), rank.rank, at[3]) for at, s in ranked if at[0])
-    return tuple(place for place in found if (place.share or 0) >= LEAST_SHARE)[:MOST_PLACES]
+        for line, part, workers in _lines_of(rank, spot):
+            seconds[line.file, line.line, workers] += part * spot.seconds
+            # A comprehension has the same line as its function, and the worse name.
+            functions[line.file, line.line] = max(line.function, functions.get((line.file, line.line), ""))
+    return tuple(
+        Place(file, line, functions[file, line], round(span / total_s, 3), rank.rank, workers)
+        for (file, line, workers), span in sorted(seconds.items(), key=lambda item: -item[1])
+        if file and span >= LEAST_SHARE * total_s
+    )[:MOST_PLACES]
+
+
+def _lines_of(rank: Rank, spot: Hotspot) -> list[tuple[Hotspot, float, int]]:
+    """Each with its part of the spot's time, and the number of workers that run it."""
+    loader = None if spot.file else loader_of(rank, spot)
+    if not (loader and isinstance(workers := loader.settings.get("num_workers"), int)):
+        return [(spot, 1.0, 0)]
+    task = "start" if spot.label.endswith((RESTART, WARMUP)) else "fetch"
+    theirs = [line for line in loader.hotspots if line.label == task and line.seconds > 0]
+    if sum(line.samples for line in theirs) < MIN_SAMPLES:
+        return []
+    return [(line, line.seconds / sum(other.seconds for other in theirs), workers) for line in theirs]

@@ -59,6 +59,8 @@ def describe(stack: Sequence[tuple[FrameType, int]], name: Namer) -> tuple[str, 
         if activity == evidence.METRIC:
             call = next((n for n in ("compute", "update") if n in frame.f_code.co_freevars), "forward")
             activity += f"{name(owner) or type(owner).__name__}.{call}()"
+            if (line := frames.blame(stack)) and "torchmetrics" in line[0]:  # One line, and not its insides.
+                stack = stack[max(0, depths[evidence.METRIC] - 1) :]
         else:
             activity = f"{activity}{index}" if (index := name(owner)) else ""
             # A loop's own `for batch in ...` is not what makes its loader slow.

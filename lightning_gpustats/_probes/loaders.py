@@ -5,7 +5,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress
 from traceback import walk_stack
@@ -29,6 +29,7 @@ from lightning_gpustats._timing import sections
 from lightning_gpustats._timing.totals import StepTotals, Sums, new_sums
 
 _MAX_LOADERS, _ENOUGH_SAMPLES, _ALL_WORKERS_PERIOD_S = 16, 400, 0.016
+_OTHER_THREADS = 2  # A worker also has one that feeds its queue, and ours.
 
 
 @dataclass
@@ -186,9 +187,11 @@ class LoaderProbe(Probe):
             if is_due and workers.board.period_s.value and workers.pids:
                 with ignoring(psutil.Error):
                     used_s = [sum(thread[1:]) for thread in psutil.Process(workers.pids[0]).threads()]
-                    busy = sum(seconds >= max(0.02, max(used_s) / 10) for seconds in used_s)
+                    busy = sum(s >= max(0.02, max(used_s) / 10) for s in used_s) - _OTHER_THREADS
                     # torch starts its pool only once an operator has had work for it.
-                    pool = min(workers.seen.get((0, worker.SUMS), {}).get("threads", 0), len(used_s) - 2)
+                    pool = min(
+                        workers.seen.get((0, worker.SUMS), {}).get("threads", 0), len(used_s) - _OTHER_THREADS
+                    )
                     workers.known.threads = max(busy, int(pool), workers.known.threads or 0)
 
     def stuck_worker(self, index: int) -> tuple[frames.Line | None, bool]:
@@ -227,11 +230,14 @@ class LoaderProbe(Probe):
         sections_ms = self._sections_ms(self.context.timer.totals.steady.copy(), since_charted=False)
         loaders = []
         for known in self._known[:]:
-            fetch_s = known.sums.get("fetch_s")
-            cores = known.sums["cpu_s"] / fetch_s if fetch_s else None
-            loaders.append(
-                Loader(known.name, known.line, known.settings, known.lines.records(6), cores, known.threads)
+            loader, sums = (
+                Loader(known.name, known.line, known.settings, known.lines.records(6)),
+                known.sums.copy(),
             )
+            if sums["fetch_s"] and sums["batches"]:
+                fetch_ms, cores = 1000 * sums["fetch_s"] / sums["batches"], sums["cpu_s"] / sums["fetch_s"]
+                loader = replace(loader, fetch_ms=fetch_ms, worker_cores=cores, worker_threads=known.threads)
+            loaders.append(loader)
         return {
             "loaders": tuple(loaders),
             "sections_ms": {key.removeprefix(sections.PREFIX): ms for key, ms in sections_ms.items()},

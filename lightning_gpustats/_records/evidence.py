@@ -32,6 +32,8 @@ class Loader:
     settings: dict[str, bool | int | float | str | None] = field(default_factory=dict)
     hotspots: tuple[Hotspot, ...] = ()
     """In its workers, labelled "start" or "fetch"."""
+    fetch_ms: float | None = None
+    """A worker's time for one batch."""
     worker_cores: float | None = None
     """The CPU time of a worker for each second in which it loaded."""
     worker_threads: int | None = None

@@ -1,6 +1,7 @@
 """Rules about the phase in which the time went. They get what the rules about causes have left."""
 
 from collections import defaultdict
+from math import inf
 from typing import NamedTuple
 
 from lightning_gpustats._analysis import account
@@ -9,19 +10,20 @@ from lightning_gpustats._analysis.diagnosis import Diagnosis
 from lightning_gpustats._records import evidence
 from lightning_gpustats._records.evidence import Hotspot, Loader
 from lightning_gpustats._records.phases import CHECKPOINT, OTHER, RESTART, VALIDATION, WARMUP
-from lightning_gpustats._records.summary import Summary
+from lightning_gpustats._records.summary import Rank, Summary
 
 SLOW_START_SHARE, SLOW_START_S = 0.25, 5.0
 UNEXPLAINED_SHARE, UNEXPLAINED_MS_PER_STEP = 0.4, 5.0
 UNSAVED_STEPS, UNSAVED_S = 20, 60.0
 # Workers are short of cores once they use this share, and fight once each core has this many busy threads.
 BUSY_CORES_SHARE, THREADS_PER_CORE = 0.6, 2
+MAIN_LOADER_SHARE = 0.65
 
 
 class SlowLoader(NamedTuple):
     loader: Loader
     cause: str
-    """One of "restarts", "threads", "few_workers" or "costly"."""
+    """One of restarts, threads, training_process, bursts, handing_over, few_workers or costly."""
     restart_s: float
     local_ranks: int
 
@@ -33,6 +35,19 @@ def doubt(run: Summary) -> Diagnosis | None:
     return None if account.has_enough_steps(run) else Diagnosis("few_steps", {"needed": account.MIN_BATCHES})
 
 
+def _batch_ms(rank: Rank) -> float:
+    return rank.step_ms * rank.steady_steps / max(rank.steady_batches, 1)
+
+
+def _is_outside_workers(rank: Rank, seconds: Seconds) -> bool:
+    """Whether most of the time is at lines that more workers would not take over, such as a sampler's."""
+    spots = [spot for spot in rank.hotspots if spot.label in seconds]
+    loaders = ((spot, account.loader_of(rank, spot)) for spot in spots if spot.file)
+    outside = [spot for spot, loader in loaders if loader is None or loader.settings.get("num_workers")]
+    is_most = sum(spot.seconds for spot in outside) > sum(spot.seconds for spot in spots) / 2
+    return bool(rank.loaders) and is_most and sum(spot.samples for spot in outside) >= account.MIN_SAMPLES
+
+
 def _slow_loader(run: Summary, line: str, seconds: Seconds) -> SlowLoader | None:
     """None where there are several, and the samples do not tell which."""
     own, waited_s = run.rank_zero, defaultdict[int, float](float)
@@ -40,7 +55,7 @@ def _slow_loader(run: Summary, line: str, seconds: Seconds) -> SlowLoader | None
     for spot in account.doing(own, evidence.LOADER):
         if spot.label in seconds and (found := account.loader_of(own, spot)) in loaders:
             waited_s[loaders.index(found)] += spot.seconds
-    if waited_s or len(loaders) == 1:
+    if max(waited_s.values(), default=0.0) > MAIN_LOADER_SHARE * sum(waited_s.values()) or len(loaders) == 1:
         loader = loaders[max(waited_s, key=waited_s.__getitem__, default=0)]
     elif line == "data" and not loaders and run.settings.get("loaders", 1) == 1:
         loader = Loader("", line, run.settings)
@@ -60,6 +75,10 @@ def _slow_loader(run: Summary, line: str, seconds: Seconds) -> SlowLoader | None
         threads := loader.worker_threads or 0
     ) > 2 and threads * workers * local_ranks > THREADS_PER_CORE * cores:
         cause = "threads"
+    elif _is_outside_workers(own, seconds):
+        cause = "training_process"
+    elif line == "data" and workers and (loader.fetch_ms or inf) / workers < _batch_ms(own) / 3:
+        cause = "bursts" if own.stall_s > sum(seconds.values()) / 2 else "handing_over"
     elif workers * local_ranks * min(1.0, (loader.worker_cores or 1.0) / BUSY_CORES_SHARE) < cores:
         cause = "few_workers"
     return SlowLoader(loader, cause, restart_s, local_ranks)

@@ -34,6 +34,8 @@ def _checkpointing(run: Summary) -> str:
 
 
 def _loading(run: Summary, slow: SlowLoader | None) -> Words:
+    if slow is None and len(run.rank_zero.loaders) > 1:
+        return " No one loader stood out.", "Give each slow loader more workers, or make its samples cheaper."
     if slow is None:
         return "", "Load batches ahead in other processes, or make each cheaper."
     loader, cores = slow.loader, run.settings.get("cpu_cores")
@@ -64,6 +66,20 @@ def _loading(run: Summary, slow: SlowLoader | None) -> Words:
             "Give each worker one thread: torch.set_num_threads(1) or cv2.setNumThreads(0) in "
             "worker_init_fn, and OMP_NUM_THREADS=1.",
         )
+    if slow.cause == "training_process":
+        advice = (
+            "Make that line cheaper, or move its work into the data set or collate_fn, which workers run."
+        )
+        return " Most of it ran in the training process, where workers cannot take it over.", advice
+    if slow.cause in ("bursts", "handing_over"):
+        evidence = f" Its workers keep up, at {millis(loader.fetch_ms or 0.0)} a batch each"
+        if slow.cause == "bursts":
+            return (
+                f"{evidence}, but some batches take far longer.",
+                f"{which}prefetch_factor={loader.settings.get('prefetch_factor')}: raise it.",
+            )
+        advice = "Return fewer and larger tensors, or try num_workers=0."
+        return f"{evidence}, so the time goes in handing batches over.", advice
     sharing = f", beside {count(slow.local_ranks - 1, 'other rank')}" if slow.local_ranks > 1 else ""
     cure = (
         "raise num_workers" if slow.cause == "few_workers" else "make each sample cheaper, or get more cores"

@@ -19,7 +19,7 @@ def straggler(run: Summary, found: Diagnosis, rank: Rank, excess_s: float, label
             evidence,
             f"Spread {hook}'s work on rank {rank.rank} over the ranks, or move it off the training thread.",
         )
-    if found.phase in ("data", "transfer"):
+    if label.startswith(("data", "transfer", "validation/data")):
         return evidence, f"Check the disk, free cores and shard of data of rank {rank.rank}."
     return (
         evidence,
