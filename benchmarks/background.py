@@ -19,7 +19,7 @@ from benchmarks import rig
 from benchmarks.turns import fastest_tenth
 from lightning_gpustats import GPUStatsMonitor
 
-STEP_S, SECONDS = 0.02, 60
+STEP_S, SECONDS = 0.02, 120
 
 
 class _Rows(Dataset[torch.Tensor]):

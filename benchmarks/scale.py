@@ -23,10 +23,10 @@ from lightning_gpustats._ranks.labels import GpuLabels, RankInfo
 from lightning_gpustats._ranks.store import Sender
 from lightning_gpustats._records.job import JobInfo
 from lightning_gpustats._records.summary import Gpu
-from lightning_gpustats._views import text
+from lightning_gpustats._views import files, text
 from tests.helpers import read_tensorboard
 
-EVERY, POINTS, STEP_S = 50, 20, 0.01
+EVERY, POINTS, STEP_S = 50, 60, 0.01
 WORST_RANK = 5
 
 
@@ -106,18 +106,22 @@ def _measure(world_size: int) -> tuple[float, float, int, str]:
     others.join()
     assert monitor.summary is not None
     assert not monitor.summary.missing_ranks, f"{len(monitor.summary.missing_ranks)} ranks were not heard"
+    print(
+        f"  {world_size:>5} ranks: gpustats.json takes {len(files.to_json(monitor.summary)) / 2**20:.2f} MiB"
+    )
     cpu_s, wall_s = (statistics.mean(b[n] - a[n] for a, b in pairwise(ticks[1:])) / EVERY for n in (0, 1))
     return 1e6 * cpu_s, 1e6 * (wall_s - STEP_S), len(keys), " ".join(text.render(monitor.summary).split())
 
 
 def run() -> None:
     print("\nRank zero's training thread, for each step of 10 ms (Lightning's own work included)")
-    cpu_us = {}
+    cpu_us, wall_us = {}, {}
     for world_size in (8, 64, 1024):
-        cpu_us[world_size], wall_us, charts, report = _measure(world_size)
+        cpu_us[world_size], wall_us[world_size], charts, report = _measure(world_size)
         worst = report.partition("lowest ")[2].partition(",")[0]
         print(
-            f"  {world_size:>5} ranks: CPU {cpu_us[world_size]:.0f} us, wall {wall_us:.0f} us, "
+            f"  {world_size:>5} ranks: CPU {cpu_us[world_size]:.0f} us, wall {wall_us[world_size]:.0f} us, "
             f"{charts} keys; lowest utilization {worst}"
         )
-    print(f"  CPU time, 1,024 ranks / 8   {cpu_us[1024] / cpu_us[8]:.2f}   target: at most 2")
+    for name, us in (("CPU time", cpu_us), ("wall time", wall_us)):
+        print(f"  {name + ', 1,024 ranks / 8':<28}{us[1024] / us[8]:.2f}   target: at most 2")

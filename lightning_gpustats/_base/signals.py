@@ -1,8 +1,6 @@
 """Python runs a signal handler wherever the main thread is. What it raises there is not ours to catch."""
 
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import pairwise
 from traceback import walk_tb
 from types import FrameType
@@ -30,10 +28,17 @@ def _was_given(frame: FrameType, caller: FrameType) -> bool:
     return any(value is caller for value in values)
 
 
-@contextmanager
-def ignoring(*kinds: type[Exception]) -> Iterator[None]:
+class ignoring:
     """As contextlib.suppress, which would swallow an alarm's TimeoutError with any other OSError."""
-    try:
-        yield
-    except kinds as error:
+
+    def __init__(self, *kinds: type[Exception]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, self._kinds):
+            return False
         pass_on_if_signalled(error)
+        return True

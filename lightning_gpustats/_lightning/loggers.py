@@ -13,6 +13,7 @@ from lightning_gpustats._records.job import Point
 from lightning_gpustats._records.phases import OWN_CALLS
 from lightning_gpustats._records.summary import Summary
 from lightning_gpustats._run.sink import Sink
+from lightning_gpustats._run.summarize import is_short
 
 
 def is_a(logger: object, *names: str) -> bool:
@@ -106,5 +107,5 @@ class LoggerSink(Sink):
 
     def finish(self, summary: Summary | None, deadline: Deadline) -> None:
         self.flush()
-        if summary and self._board and self._context.options.report:
+        if summary and not is_short(summary) and self._board and self._context.options.report:
             self._board.add_report(summary)

@@ -36,6 +36,18 @@ class _Span(ContextDecorator):
                 self._notices.failed("the monitor", own_error)
 
 
+class _Idle(ContextDecorator):
+    """An action of no interest, as most are."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> str:
+        return self._name
+
+    __exit__ = staticmethod("".format)  # Takes any arguments, returns something false, and is no Python call.
+
+
 class Listener:
     """Stands in for the profiler's `start`, `stop` and `profile`.
 
@@ -47,8 +59,8 @@ class Listener:
         self.profiler = profiler = trainer.profiler
         self._actions_of = actions_of
         self._notices = notices
-        self._spans: dict[str, _Span] = {}
-        self._ready: dict[str, _Span] = {}
+        self._spans: dict[str, _Span | _Idle] = {}
+        self._ready: dict[str, _Span | _Idle] = {}
         self._start, self._stop, self._profile = profiler.start, profiler.stop, profiler.profile
         self._listening = True
         is_patched = not {"start", "stop", "profile"}.isdisjoint(vars(profiler))
@@ -85,12 +97,12 @@ class Listener:
             return self._profile(action_name)
         return self._ready.setdefault(action_name, self._span(action_name))
 
-    def _span(self, name: str) -> _Span:
+    def _span(self, name: str) -> _Span | _Idle:
         if name not in self._spans:
             actions: OnStartStop = (None, None)
             with self._notices.guard("the monitor"):
                 actions = self._actions_of(name)
-            self._spans[name] = _Span(name, actions, self._notices)
+            self._spans[name] = _Span(name, actions, self._notices) if any(actions) else _Idle(name)
         return self._spans[name]
 
     def remove(self) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 
 from lightning_gpustats._base import clock
 from lightning_gpustats._gpu.connection import Connection, Reading
+from lightning_gpustats._gpu.counters import MIN_SPAN_S
 from lightning_gpustats._gpu.devices import CudaDevice, card_of, chosen_cards
 from lightning_gpustats._gpu.history import CardHistory
 from lightning_gpustats._gpu.poller import GpuPoller, Query
@@ -47,6 +48,7 @@ class GpuProbe(Probe):
         self._tell = GpuNotices(context, self._names)
         self._met: Reading | None = None
         self._poller: GpuPoller | None = None
+        self._first: Query | None = None
         self._query: Query | None = None
         self._asked: deque[int] = deque(maxlen=4)
         self._is_started = False
@@ -69,6 +71,10 @@ class GpuProbe(Probe):
             survey=device is None,
         )
         self._poller = GpuPoller(connection, self._on_result)
+        # Libraries call predict in loops, so it waits only where the answer may refuse the run.
+        if job.stage != "fit" and not (options.strict or options.devices):
+            self._is_started, self._first = True, self._poller.ask()
+            return None
         is_answered = self._poller.wait(first := self._poller.ask(), wait_s)
         self._is_started = True
         failure = first.result if is_answered else TimeoutError(f"the driver gave no answer in {wait_s:g} s")
@@ -200,11 +206,14 @@ class GpuProbe(Probe):
     def _await_last(self, poller: GpuPoller, deadline: clock.Deadline) -> None:
         # The last point's query is awaited, and one for a point that never came is not.
         last = self._query
+        if self._first:
+            poller.wait(self._first, deadline.left_s)
         if poller.cancel(last) and last and last.step == self._last_point and not poller.running:
             last = poller.ask(last.step)
         else:
             last = poller.running
+        has_counted = not self._first or clock.now() - self.context.timer.started_at >= MIN_SPAN_S
         if last and not poller.wait(last, deadline.left_s):
             self.complain(TimeoutError("the driver had given no answer when the run ended"))
-        elif self._wanted and (self.context.options.report or poller.schedule.last_was_brief):
+        elif self._wanted and has_counted and (self.context.options.report or poller.schedule.last_was_brief):
             poller.wait(poller.ask(), deadline.left_s)  # For the last stretch's energy.

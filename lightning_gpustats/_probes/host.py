@@ -24,6 +24,8 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def affinity() -> list[int]:
+    if sys.platform == "linux":
+        return sorted(os.sched_getaffinity(0))
     if hasattr(psutil.Process, "cpu_affinity"):
         return sorted(psutil.Process().cpu_affinity())
     return list(range(os.cpu_count() or 1))

@@ -73,7 +73,7 @@ class Probe:
         return {}
 
     def tick(self) -> None:
-        """A few times a second, on another thread, whatever the loop does. May block briefly."""
+        """At least twice a second, on another thread, whatever the loop does. May block briefly."""
 
     def report(self) -> Mapping[str, object]:
         """Fields of `Rank`, or else of `Summary`. Dicts of the same name are merged. On any thread."""

@@ -22,8 +22,10 @@ from lightning_gpustats._timing.timer import TimedBatch
 from lightning_gpustats._timing.totals import StepTotals, new_sums
 
 # Seconds for each sample. A part of the run that has shown itself large is sampled fast until it has enough.
-_CALM_S, _OPENING_S = 0.08, 0.02
+_OPENING_S, _CALM_S, _CALMEST_S = 0.02, 0.08, 0.4
+_CALMING = 0.02  # A calm run's seconds for each sample grow by this much in a second.
 _OPENING_SAMPLES, _ENOUGH_SAMPLES, _LARGE_SHARE, _IDLE_PCT = 60, 400, 0.12, 40
+_LARGE_S_PER_STEP = 0.0009  # Less is Lightning's own work in a toy, and never a finding.
 _EARLY_STEPS = 30
 _WAITS_FOR_GPU = re.compile(r"\.(item|cpu|tolist|numpy|synchronize)\(")
 
@@ -34,6 +36,7 @@ class _Sample(NamedTuple):
     line: frames.Line | None
     seconds: float
     samples: int
+    is_for_stalls: bool
 
 
 class StackProbe(Probe):
@@ -68,27 +71,39 @@ class StackProbe(Probe):
             while not self._stop.is_set():
                 sampling.burst(self._look, self._choose_period(), self._stop, draw)
 
-    def _look(self, seconds: float, samples: int) -> None:
+    def tick(self) -> None:
+        """A stall may fall between two bursts, so a phase that is overlong gets looks of its own."""
+        timer, steady = self.context.timer, self.context.timer.totals.steady.copy()
+        if (
+            steady.steps
+            and timer.is_in_step
+            and clock.now() - timer.since > max(0.2, 2 * steady.total_s / steady.steps)
+        ):
+            self._look(_CALMEST_S, 1, is_for_stalls=True)
+
+    def _look(self, seconds: float, samples: int, *, is_for_stalls: bool = False) -> None:
         at, stack = clock.now(), frames.of_thread(self._watched, self.context.job.entry)
         activity, line = activities.describe(
             stack, lambda o: self._metrics.get(id(o)) or self._loaders.index_of(o)
         )
-        self._taken.append(_Sample(at, activity, line, seconds, samples))
-        self._samples[line_of(self.context.timer.label)] += samples
+        self._taken.append(_Sample(at, activity, line, seconds, samples, is_for_stalls))
+        self._samples[line_of(self.context.timer.label)] += samples * (not is_for_stalls)
 
     def _choose_period(self) -> float:
         timer, lines = self.context.timer, new_sums()
+        calm_s = min(max(_CALM_S, _CALMING * (clock.now() - timer.started_at)), _CALMEST_S)
         if not timer.is_running or not timer.steps:
-            return _CALM_S
+            return calm_s
         for label, seconds in timer.seconds().items():
             lines[line_of(label)] += seconds * (label != WARMUP)
         is_idle = self._gpu.latest.get("util_pct", 100) <= _IDLE_PCT
-        large = {line for line, seconds in lines.items() if seconds > _LARGE_SHARE * sum(lines.values())}
+        least_s = max(_LARGE_SHARE * sum(lines.values()), _LARGE_S_PER_STEP * timer.steps)
+        large = {line for line, seconds in lines.items() if seconds > least_s}
         large -= set() if is_idle else set(COMPUTE)
         self._loaders.look_into(large)
         if any(self._samples[line] < _ENOUGH_SAMPLES for line in large):
             return sampling.FASTEST_S
-        return _OPENING_S if self._samples.total() - self._samples[WARMUP] < _OPENING_SAMPLES else _CALM_S
+        return _OPENING_S if self._samples.total() - self._samples[WARMUP] < _OPENING_SAMPLES else calm_s
 
     def batch_timed(self, batch: TimedBatch) -> None:
         taken = self._taken
@@ -101,7 +116,8 @@ class StackProbe(Probe):
         if self._in_step:
             for label, sample in self._in_step:
                 key = (label if batch.steady else WARMUP, sample.activity, sample.line)
-                self._all.add(key, sample.seconds, sample.samples)
+                if not sample.is_for_stalls:
+                    self._all.add(key, sample.seconds, sample.samples)
                 if batch.stall and batch.stall.label == label:
                     self._stalled.add(key, sample.seconds, sample.samples)
             self._in_step.clear()
@@ -116,7 +132,9 @@ class StackProbe(Probe):
         if end and not batch.spans:
             return
         label = batch.labels[end - 1] if end else WARMUP
-        if end and sample.at < batch.times[end] - batch.spans[end - 1] - 1e-4:
+        if sample.is_for_stalls:
+            self._in_step.append((label, sample))
+        elif end and sample.at < batch.times[end] - batch.spans[end - 1] - 1e-4:
             if batch.steady and line_of(label) not in ("data", "transfer", *OUTSIDE_STEPS):
                 self._waiting.add((label, "", sample.line), sample.seconds, sample.samples)
         elif label.startswith(OUTSIDE_STEPS):
@@ -163,4 +181,5 @@ class StackProbe(Probe):
         if self._thread.is_alive():
             self._thread.join(max(0.1, deadline.left_s))
         for label, sample in self._in_step if error is None else ():  # What came after the last step.
-            self._all.add((label, sample.activity, sample.line), sample.seconds, sample.samples)
+            if not sample.is_for_stalls:
+                self._all.add((label, sample.activity, sample.line), sample.seconds, sample.samples)

@@ -44,7 +44,7 @@ class _StoreChannel(RankChannel):
         self.beat_s = beat_s
         self._token: str | None = None
         self._sent: deque[tuple[str, int, CardValues]] = deque(maxlen=1024)
-        self._summaries_due = Backoff(1.0)
+        self._summaries_due = Backoff(*job.refresh_s)
         self._starting = Deadline(2.0)
         self._final: RankSummary | None = None
         self._closing: Deadline | None = None

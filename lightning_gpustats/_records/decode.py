@@ -16,6 +16,11 @@ _LONGEST_SETTING_BITS = 2000  # Python may refuse to print or parse a whole numb
 _hints: Callable[[type], dict[str, Any]] = functools.cache(get_type_hints)
 
 
+@functools.cache
+def _shape(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return get_origin(kind), get_args(kind)
+
+
 def dump(record: object) -> dict[str, Any]:
     """Strict JSON values that `load` accepts.
 
@@ -34,11 +39,11 @@ def _dump(kind: Any, value: Any) -> Any:
         return None
     if isinstance(value, str):  # Many JSON parsers refuse a lone surrogate.
         return value.encode(errors="backslashreplace").decode()
-    if kind in (int, float):
+    if kind is float or kind is int:
         return kind(value) if abs(value) < _LARGEST else None
     if kind == Setting:
         return _setting(value)
-    origin, parts = get_origin(kind), get_args(kind)
+    origin, parts = _shape(kind)
     if origin is types.UnionType:
         return _dump(parts[0], value)
     if origin is dict:
@@ -62,7 +67,7 @@ def load(record: type[T], value: object, where: str = "") -> T:
 
 
 def _load(kind: Any, value: Any, where: str) -> Any:
-    origin, parts = get_origin(kind), get_args(kind)
+    origin, parts = _shape(kind)
     if kind == Setting and type(value) in parts:
         return _setting(value)  # 0.1.0 wrote Infinity and NaN as numbers.
     if isinstance(value, dict) and dataclasses.is_dataclass(kind):

@@ -80,6 +80,11 @@ class JobInfo:
     """The function that holds the loop, where that is a library's. Its callers are never blamed."""
     loop: Loop = field(default_factory=Loop)
 
+    @property
+    def refresh_s(self) -> tuple[float, float]:
+        """The first and the longest time between two running reports. Each rank adds to rank zero's work."""
+        return max(1.0, self.world_size / 32), max(30.0, self.world_size / 8)
+
 
 class Work(NamedTuple):
     """A batch that the loop is done with."""

@@ -63,6 +63,8 @@ class LogPoints:
     def publish(self) -> None:
         """Hand the sinks the open point as far as it has come, and the late parts of earlier ones."""
         parts, context = self._parts, self._context
+        if self.open_step is None and not (context.points or context.channel.points):
+            return
         for inbox in (context.points, context.channel.points):
             while inbox:
                 step, values = inbox.popleft()

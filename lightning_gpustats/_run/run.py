@@ -24,7 +24,7 @@ from lightning_gpustats._timing.totals import by_line
 
 # By how long into the end each wait must be over. The rest of the promised 2 s is for the process to exit.
 DEVICE_END_S, PROBES_END_S, RANKS_END_S, SINKS_END_S = 0.3, 0.5, 1.4, 1.8
-TICK_S = 0.25
+FIRST_TICKS_S, TICK_S = 0.25, 0.5
 _RANK_FIELDS = frozenset(field.name for field in fields(Rank))
 
 
@@ -60,7 +60,7 @@ class Run:
 
     def _tick(self) -> None:
         tick = self._each("tick")
-        while not self._ended.wait(TICK_S):
+        while not self._ended.wait(TICK_S if self.wall_s >= SHORT_RUN_S else FIRST_TICKS_S):
             tick()
             if self.wall_s >= SHORT_RUN_S:
                 self.notices.release()

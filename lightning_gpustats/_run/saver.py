@@ -57,7 +57,10 @@ class Saver(Sink):
             self._context.news,
             self._context.notices.guard(f"writing gpustats.json to {self._folder}"),
         )
-        refresh = Backoff(1.0 if self._context.job.stage == "fit" else SHORT_RUN_S)
+        first_s, longest_s = self._context.job.refresh_s
+        refresh = Backoff(
+            first_s if self._context.job.stage == "fit" else max(first_s, SHORT_RUN_S), longest_s
+        )
         while True:
             has_news = news.wait(refresh.left_s)
             news.clear()

@@ -9,7 +9,15 @@ from collections.abc import Callable
 
 from lightning_gpustats._base import clock
 from lightning_gpustats._records.evidence import Stall
-from lightning_gpustats._records.phases import OTHER, OUTSIDE_STEPS, RESTART, VALIDATION, WARMUP, nested
+from lightning_gpustats._records.phases import (
+    OTHER,
+    OUTSIDE_STEPS,
+    PHASES,
+    RESTART,
+    VALIDATION,
+    WARMUP,
+    nested,
+)
 from lightning_gpustats._timing.marks import MAX_EVENTS, Mark, MarkSource
 from lightning_gpustats._timing.totals import RunTotals, StepTotals, Sums, add_to, new_sums
 
@@ -19,6 +27,8 @@ INTRA_STEP = "intra_step_s"
 # Marks are read in bulk, since that is cheaper: at a log point, or when this many batches wait, or this long.
 _READ_EVERY, _READ_EVERY_S = 16, 0.25
 _MAX_PENDING = 1024
+_PAUSES = frozenset((RESTART, *OUTSIDE_STEPS))
+_PLAIN = frozenset(PHASES)  # In these, a label needs no translation.
 
 
 class TimedBatch:
@@ -86,9 +96,9 @@ class PhaseTimer:
         present = self.label
         self.moves += 1
         self._entered.append((key or label or "", present))
-        if label is not None and (label := nested(present, label)) != present:
+        if label is not None and (label := label if present in _PLAIN else nested(present, label)) != present:
             self._mark(label)
-            if label == RESTART or label in OUTSIDE_STEPS:
+            if label in _PAUSES:
                 self.steady_since = None
                 if label == VALIDATION:
                     self.on_validation()
@@ -197,7 +207,7 @@ class PhaseTimer:
         batch.spans = spans
         outside, seconds, counts = self.totals.outside, self.totals.step.seconds, self.totals.step.counts
         for label, span in zip(labels, spans, strict=False):
-            (outside if label.startswith(OUTSIDE_STEPS) else seconds)[label] += span
+            (seconds if label in _PLAIN or not label.startswith(OUTSIDE_STEPS) else outside)[label] += span
         add_to(counts, batch.counts)
         if (start := batch.started_at) is not None:
             inside = zip(labels[start:], spans[start:], strict=False)

@@ -21,7 +21,8 @@ MAX_BYTES = 16 * 2**20
 _NAME = re.compile(r"gpustats(?:-(\d+))?\.json")
 _SEARCH_DEPTH = 4
 _MAX_RANKS_TO_INDENT = 64
-_RANK_DETAILS = ("sections_ms", "other_s", "gpu_memory", "host_memory", "memory", "pids")
+_RANK_DETAILS: tuple[str, ...] = ("sections_ms", "other_s", "gpu_memory", "host_memory", "memory", "pids")
+_RANK_DETAILS += ("seconds", "hotspots", "loaders", "waits_ms", "collections", "compiles")
 _ARCHIVES = ("zip", "tar")
 _COLONS = "\ue000"  # Hides "::" from fsspec, which takes it for a chain of file systems.
 

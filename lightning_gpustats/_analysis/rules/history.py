@@ -67,7 +67,7 @@ def stalls(run: Summary, explained: Seconds) -> Diagnosis | None:
         "hook": label.partition(f"{OTHER}/")[2],
     }
     where = account.places(
-        own, (spot for spot in own.stall_hotspots if spot.label in seconds), least_samples=6
+        own, (spot for spot in own.stall_hotspots if spot.label in seconds), least_samples=3
     )
     where = where or (_places(run.past_hangs[0])[:1] if run.past_hangs else ())
     return Diagnosis("stalls", facts, lost_s, None, line_of(label), min(steps, default=None), where, seconds)
