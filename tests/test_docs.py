@@ -60,7 +60,9 @@ def test_the_keys_and_their_groups():
 
 def test_the_findings():
     pages = [
-        path for path in (ROOT / "lightning_gpustats/_analysis/wording").glob("*.py") if path.stem != "hints"
+        path
+        for path in (ROOT / "lightning_gpustats/_analysis/wording").glob("*.py")
+        if path.stem not in ("hints", "__init__")
     ]
     codes = re.findall(
         r"def ([a-z]\w+)\(\s*run: Summary,\s*found: Diagnosis", "".join(p.read_text() for p in pages)

@@ -180,7 +180,7 @@ def test_odd_attributes_do_not_end_the_search_for_the_owner(clock):
 def test_a_callback_that_keeps_tensors_with_their_graph(clock):
     keeper = LambdaCallback()
     keeper.kept = []
-    keeper.on_train_batch_end = lambda t, model, *a: keeper.kept.append((block(6), model.layer.weight.sum()))
+    keeper.on_train_batch_end = lambda t, model, *a: keeper.kept.append((block(9), model.layer.weight.sum()))
     finding = Fit(None, loader(60), keeper).finding("memory_growth")
     assert "LambdaCallback.kept has grown to 60 items, which still hold their graph" in finding.evidence
     assert finding.phase == "other"

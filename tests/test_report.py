@@ -173,8 +173,11 @@ def test_a_crowded_report_names_every_finding_in_its_few_lines(gpu, driver, caps
     assert all(code in printed for code in run.codes)
 
 
-def test_a_stored_file_of_format_1_opens_whole():
-    stored = json.loads(FORMAT_1.read_text())
+@pytest.mark.parametrize(
+    "path", [FORMAT_1, FORMAT_1.with_name("gpustats-0.2.0.json")], ids=["0.1.0", "0.2.0"]
+)
+def test_a_stored_file_of_format_1_opens_whole(path):
+    stored = json.loads(path.read_text())
 
     def assert_kept(old, new):
         if isinstance(old, dict):
@@ -186,7 +189,7 @@ def test_a_stored_file_of_format_1_opens_whole():
         else:
             assert old == new
 
-    assert_kept(stored, json.loads(files.to_json(files.read(str(FORMAT_1)))))
+    assert_kept(stored, json.loads(files.to_json(files.read(str(path)))))
 
 
 def test_a_file_with_only_the_fixed_fields_and_unknown_ones(capsys):

@@ -100,6 +100,13 @@ def test_stored_state_of_format_1_opens_whole(gpu, said):
     assert (whole.wall_s, whole.energy_j) == pytest.approx((122.5, 48400), rel=1e-3)
 
 
+def test_stored_state_of_0_2_0_opens_whole(gpu, said):
+    state = json.loads((ROOT / "tests/stored/checkpoint-state-0.2.0.json").read_text())
+    whole = resume_with(state)
+    assert (whole.steps, whole.runs, said) == (40, 2, [])
+    assert whole.wall_s == pytest.approx(state["wall_s"] + 1)
+
+
 @pytest.mark.parametrize(
     ("state", "words"),
     [

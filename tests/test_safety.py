@@ -82,6 +82,9 @@ def test_settings_that_mean_never(gpu, ranks):
 @pytest.mark.parametrize("form", ["with", "decorator"])
 @pytest.mark.parametrize("is_monitored", [False, True])
 def test_a_graph_break_in_a_section_leaves_the_rest_compiled(clock, form, is_monitored):
+    if form == "with" and torch.__version__ < "2.7":
+        pytest.skip("this dynamo cannot resume inside a context manager of ours")
+
     @section("decorated")
     def decorated(x):
         x = x.cos().cos()

@@ -7,6 +7,7 @@ import importlib
 import itertools
 import weakref
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,7 +21,16 @@ from lightning_gpustats._probes.probe import Probe
 from lightning_gpustats._run import start
 from lightning_gpustats._views import files
 from tests.flop_helpers import needs_counting
-from tests.helpers import SlowSGD, about, device_work, host_work, loader, read_csv, wait_for_device
+from tests.helpers import (
+    SlowSGD,
+    about,
+    device_work,
+    host_work,
+    loader,
+    read_csv,
+    wait_for_device,
+    wait_until,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -436,3 +446,12 @@ def test_the_callback_under_fabric_says_once_how_to_use_watch(clock, said):
     for batch in loader(2):
         training.step(batch)
     assert ["with watch(fabric) as monitor" in line for line in said] == [True]
+
+
+def test_a_new_csv_logger_does_not_warn_of_our_file(recwarn):
+    from lightning.fabric.loggers import CSVLogger
+
+    with watch(loggers=CSVLogger("new"), log_every_n_steps=2) as monitor:
+        for _ in monitor.batches(range(4)):
+            wait_until(lambda: list(Path("new").rglob("gpustats.json")))
+    assert not [warning for warning in recwarn if "not empty" in str(warning.message)]

@@ -71,6 +71,11 @@ class CompileProbe(Probe):
 
     def report(self) -> Mapping[str, object]:
         again = [known for known in self._functions.copy().values() if known.recompiles]
+        utils: Any = sys.modules.get("torch._dynamo.utils")
+        if again and "cache_size_limit reached" in utils.counters.get("unimplemented", ()):
+            # An older torch only counts that some function met the limit.
+            limit = utils.config.cache_size_limit
+            again = [replace(known, hit_limit=known.recompiles + 1 >= limit) for known in again]
         return {"compiles": tuple(sorted(again, key=lambda known: (not known.hit_limit, -known.seconds))[:5])}
 
 

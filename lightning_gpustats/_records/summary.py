@@ -282,7 +282,7 @@ class Summary:
     gpus: tuple[Gpu, ...] = ()
     ranks: tuple[Rank, ...] = ()
     missing_ranks: tuple[int, ...] = ()
-    """Those whose readings or last figures never reached rank zero."""
+    """Those whose last figures never reached rank zero."""
     version: str = ""
     """Of lightning-gpustats. Empty in the files of 0.1.0."""
     front_end: str = "trainer"

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from lightning_gpustats import _options
@@ -33,9 +34,11 @@ class section:
     torch.compile traces, a section does nothing.
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "section":
-        # Dynamo can resume after a graph break inside a context manager only where it knows that manager.
-        return contextlib.nullcontext() if is_dynamo_compiling() else object.__new__(cls)  # type: ignore[return-value]
+    if torch.__version__ >= "2.7":  # An older dynamo gives up on any class with a __new__ of its own.
+
+        def __new__(cls, *args: Any, **kwargs: Any) -> "section":
+            # Dynamo resumes after a graph break inside a context manager only where it knows that manager.
+            return contextlib.nullcontext() if is_dynamo_compiling() else object.__new__(cls)  # type: ignore[return-value]
 
     def __init__(self, name: str, *, clock: str = "host") -> None:
         if not isinstance(name, str):

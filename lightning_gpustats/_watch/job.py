@@ -103,7 +103,8 @@ class UsersLoop(Loop):
         self._unheard.update({optimizer: _changes(optimizer) for optimizer in optimizers})
         models = [item for item in found if type(item) is wrapper]
         if self.fabric:
-            models = [model for model in models if model._strategy is self.fabric.strategy]
+            own = self.fabric.strategy  # Fabric 2.2's wrappers do not know theirs.
+            models = [model for model in models if vars(model).get("_strategy", own) is own]
         if len(models) == 1:
             self._objects["module"] = models[0].module
         parts = [part for model in models for part in model.modules()]

@@ -99,6 +99,8 @@ class watch:
     def _start(self, job: JobInfo, loop: UsersLoop) -> None:
         loggers = self._loggers
         log_dir = self._log_dir or (None if job.rank else lightning_loggers.log_dir(loggers))
+        for logger in loggers if job.rank == 0 else ():
+            getattr(logger, "experiment", None)  # Made later, CSVLogger's would warn of our file.
         job = replace(job, log_dir=log_dir, has_loggers=bool(loggers))
         self._run = run = start_run(job, self._options, partial(lightning_loggers.sinks, loggers))
         tracker = Tracker(run, loop, self._first_step)

@@ -12,9 +12,11 @@ import psutil
 import pynvml
 import pytest
 from lightning.pytorch.loggers import TensorBoardLogger
+from torch.utils.data import DataLoader
 
 from lightning_gpustats._views import files
 from tests.helpers import Fit, Model, loader, read_tensorboard
+from tests.planted import Images, assert_names
 from tests.sim import driver as sim
 
 assert hasattr(ctypes.windll.ntdll, "wine_get_version")
@@ -100,6 +102,11 @@ def test_legacy_names_reach_tensorboard_and_a_csv():
     assert fit(**options).values(key) == {52}
     run = Fit(Model(forward=20), monitor=options, logger=TensorBoardLogger("tb"))
     assert set(read_tensorboard(run.trainer.logger.log_dir)[key].values()) == {52}
+
+
+def test_a_line_in_a_spawned_worker_is_named():
+    run = Fit(Model(), DataLoader(Images(70, 60), num_workers=1))
+    assert assert_names(run.finding("input_bound").where, Images, "decode").workers == 1
 
 
 def test_doctor():

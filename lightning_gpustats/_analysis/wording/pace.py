@@ -85,9 +85,11 @@ def _loading(run: Summary, slow: SlowLoader | None) -> Words:
         "raise num_workers" if slow.cause == "few_workers" else "make each sample cheaper, or get more cores"
     )
     is_waiting = slow.cause == "few_workers" and (loader.worker_cores or 1.0) < 0.3
-    evidence = " Its workers mostly wait, as for a disk or a network." if is_waiting else ""
+    if is_waiting:
+        advice = f"{which}num_workers={workers}: raise num_workers, beyond the {cores:g} cores if need be."
+        return " Its workers mostly wait, as for a disk or a network.", advice
     return (
-        evidence,
+        "",
         f"{which}num_workers={workers}, and this process may use {cores:g} cores{sharing}: {cure}.",
     )
 
@@ -167,8 +169,10 @@ def callback_heavy(
         )
     if is_logger:
         return evidence, f"{quote(run, 'log_every_n_steps')}: raise it, or send less to {worst}."
-    if worst.endswith("ProgressBar"):
+    if worst == "TQDMProgressBar":  # Other bars mean other things by refresh_rate.
         return evidence, f"Raise {worst}'s refresh_rate, or set enable_progress_bar=False."
+    if worst.endswith("ProgressBar"):
+        return evidence, "Set enable_progress_bar=False, or use TQDMProgressBar(refresh_rate=50)."
     return evidence, f"Run {worst}'s work less often, or off the training thread.{also}"
 
 

@@ -15,7 +15,8 @@ def few_steps(run: Summary, needed: int) -> str:
 
 
 def unexplained(run: Summary, share: float) -> str:
-    return f"{share:.0%} of the time lies outside every known phase"
+    cure = "" if run.front_end == "trainer" else "; put validation and saving inside monitor.phase(...)"
+    return f"{share:.0%} of the time lies outside every known phase{cure}"
 
 
 def absent_ranks(run: Summary, ranks: int) -> str:
