@@ -1,4 +1,5 @@
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -6,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import background, footprint, overhead, rig, scale, tokens, traceml_peer, watch
 
+_ENVIRONMENT = dict(os.environ)  # Before the simulated driver is put on PATH.
 _OTHERS = {
     "watch": watch.run,
     "tokens": tokens.run,
@@ -16,7 +18,7 @@ _OTHERS = {
     "memory": footprint.memory,
     # In a process of its own, since it stands the simulated GPU in for some cases only.
     "diagnosis": lambda: subprocess.run(
-        [sys.executable, "-m", "benchmarks.diagnosis"], cwd=rig.ROOT, check=True
+        [sys.executable, "-m", "benchmarks.diagnosis"], cwd=rig.ROOT, env=_ENVIRONMENT, check=True
     ),
 }
 PARTS = ("peers", "driver", *_OTHERS)

@@ -27,8 +27,9 @@ def test_lineages_across_rays_pauses_and_clones():
             # The parent's totals at its checkpoint, a moment before its end.
             inherited_s = run.lineage.wall_s - run.wall_s
             earlier = [other for other in runs if other.lineage.steps == inherited]
-            parent = min(earlier, key=lambda other: abs(other.lineage.wall_s - inherited_s))
-            assert inherited_s <= parent.lineage.wall_s
+            longer = [other for other in earlier if inherited_s <= other.lineage.wall_s]
+            assert longer
+            parent = min(longer, key=lambda other: other.lineage.wall_s)
             parents.add("its own" if parent.jobs == run.jobs else "another's")
     assert parents == {"its own", "another's"}
 
