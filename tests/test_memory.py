@@ -24,6 +24,15 @@ from tests.helpers import Fit, Model, loader, wait_until
 MIB = 2**20
 
 
+@pytest.fixture(autouse=True)
+def no_leftovers():
+    """What earlier tests kept must not be freed in the middle of this one's climb."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 def block(mib):
     """Pages that go back to the system when it is freed, whatever malloc would do."""
     pages = mmap.mmap(-1, mib * MIB, access=mmap.ACCESS_COPY)
