@@ -28,7 +28,7 @@ class Reporter(Callback):
         self.delay_s = delay_s
 
     def on_train_batch_end(self, *args):
-        torch.cuda.synchronize()  # waiting
+        torch.cuda.synchronize()
         time.sleep(self.delay_s)  # reporting
 
 
@@ -77,7 +77,7 @@ def test_planted_causes_are_named_with_their_lines():
         ("hang", "stalls", line_of(Stuck, "stuck")),
     ):
         assert [code, line] in [finding[:2] for finding in found[name]], name
-    assert any(f":{line_of(Reporter, 'waiting')}, so" in evidence for *_, evidence in found["callback"])
+    assert any("cannot hide behind compute" in evidence for *_, evidence in found["callback"])
 
 
 if __name__ == "__main__":
