@@ -34,6 +34,8 @@ from tests.sim import driver as sim
 from tests.sim.cuda import FakeCuda, forget_device_count
 
 torch.cuda.is_available()  # CUDA reads its mask once.
+# From its first instance on, SGD's own `step` calls the hooks too, so a subclass calls them twice.
+torch.optim.SGD([torch.zeros(1)], lr=0.1)
 with contextlib.suppress(ImportError):  # The `gpu` tests run without it.
     from hypothesis import HealthCheck, settings
 

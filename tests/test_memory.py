@@ -282,8 +282,14 @@ def test_out_of_memory_gives_the_phase_the_batch_and_the_line(gpu, phase, steps,
     model = Keeping(fail if phase == "forward" or in_validation else id, in_validation=in_validation)
     if phase == "backward":
         model.layer.weight.register_hook(fail)
+
+    def fail_in_third_step(trainer, module):
+        trainer.optimizers[0].register_step_post_hook(
+            lambda *_: exhaust() if module.global_step == 2 else None
+        )
+
     hooks = {
-        "optimizer": {"on_train_start": lambda t, m: t.optimizers[0].register_step_post_hook(fail)},
+        "optimizer": {"on_train_start": fail_in_third_step},
         "other": {"on_train_batch_start": fail},
     }
     data = loader(5, lambda batch: fail() if phase == "data" else 0)
