@@ -27,6 +27,7 @@ def slow_collector(clock):
 
     thresholds = gc.get_threshold()
     gc.freeze()
+    gc.collect()  # Python goes by the heap's size at the last full collection.
     gc.callbacks.append(take_time)
     yield
     gc.callbacks.remove(take_time)
@@ -54,10 +55,14 @@ def test_explicit_garbage_collection_replaces_the_callback_that_holds_it(slow_co
         assert "Remove that call" in finding.advice
 
 
-def test_the_line_that_collects():
-    assert_names(
-        Fit(Model(forward=10), loader(54), Tidy(10)).finding("garbage_collection").where, Tidy, "collecting"
-    )
+@pytest.mark.parametrize("callbacks", [[], [lambda phase, info: None]], ids=["alone", "under a gc callback"])
+def test_the_line_that_collects(callbacks):
+    others, gc.callbacks[:] = gc.callbacks[:], callbacks
+    try:
+        run = Fit(Model(forward=10), loader(54), Tidy(10))
+    finally:
+        gc.callbacks[:] = others
+    assert_names(run.finding("garbage_collection").where, Tidy, "collecting")
 
 
 def test_an_alarm_during_a_collection_is_not_lost():

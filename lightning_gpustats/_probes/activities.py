@@ -25,6 +25,7 @@ _SIGNS = (
     (evidence.SANITY_CHECK, "trainer.trainer", ("_run_sanity_check",)),
 )
 _ORDER = tuple(dict.fromkeys(activity for activity, _, _ in _SIGNS))
+_MOST_ABOVE_COLLECT = 4  # A collection lets us look only in a finalizer or a callback that it runs.
 
 Namer = Callable[[object], str | None]
 
@@ -37,9 +38,10 @@ def _sign(module: str, function: str) -> str | None:
 
 def describe(stack: Sequence[tuple[FrameType, int]], name: Namer) -> tuple[str, frames.Line | None]:
     """The activity and the line to blame. `name` is asked about a metric, a loader or a loader's iterator."""
-    code, number = (stack[0][0].f_code, stack[0][1]) if stack else (None, 0)
-    if code and "collect" in code.co_names and "collect(" in linecache.getline(code.co_filename, number):
-        return evidence.GC_COLLECT, frames.blame(stack)
+    for depth, (frame, number) in enumerate(stack[:_MOST_ABOVE_COLLECT]):
+        code, call = frame.f_code, "gc.collect(" if depth else "collect("
+        if "collect" in code.co_names and call in linecache.getline(code.co_filename, number):
+            return evidence.GC_COLLECT, frames.blame(stack[depth:])
     depths = {}
     for depth, (frame, _) in enumerate(stack):
         sign = _sign(frames.module_of(frame), frame.f_code.co_name)
