@@ -224,9 +224,11 @@ def read_csv(folder):
 def event_values(folder):
     from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-    events = [
-        e for path in sorted(Path(folder).glob("events*")) for e in LegacyEventFileLoader(str(path)).Load()
-    ]
+    # Not by name: within one second, a process's tenth file would come before its ninth.
+    paths = sorted(
+        Path(folder).glob("events*"), key=lambda p: (p.name.split(".")[3], p.stem, int(p.suffix[1:]))
+    )
+    events = [event for path in paths for event in LegacyEventFileLoader(str(path)).Load()]
     return [(event.step, value) for event in events for value in event.summary.value]
 
 

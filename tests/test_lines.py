@@ -116,7 +116,7 @@ def test_the_slow_one_of_several_loaders_is_named_with_its_own_settings():
         def loss(self, batch):
             return super().loss(batch["fast"])
 
-    loaders = {"fast": loader(80, num_workers=2), "slow": DataLoader(Images(80, 15))}
+    loaders = {"fast": loader(56, num_workers=2), "slow": DataLoader(Images(56, 60))}
     finding = Fit(OfTwo(), CombinedLoader(loaders)).finding("input_bound")
     assert finding.advice.startswith("The training loader (Images, 2 of 2) has num_workers=0")
     assert_names(finding.where, Images, "decode")
