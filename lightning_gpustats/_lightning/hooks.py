@@ -45,6 +45,7 @@ class PhaseHooks:
         self._fetch_label = "data"
         self._batch_start_action: str | None = None
         self._patches: list[Patch] = []
+        self._converter: Patch | None = None
         self._listener: Listener | None = None
 
     def install(self) -> None:
@@ -56,7 +57,7 @@ class PhaseHooks:
             self._span(epoch_loop, "on_run_start", RESTART, self._restarted)
             self._span(epoch_loop.val_loop, "reset", RESTART, self._restarted)
             self._span(epoch_loop, "_broadcast_sigterm_tensor", "rank_wait")
-            self._wrap(trainer.precision_plugin, "convert_input", self._convert_input)
+            self._converter = self._wrap(trainer.precision_plugin, "convert_input", self._convert_input)
             if not trainer.lightning_module.automatic_optimization:
                 self._wrap(trainer.strategy, "optimizer_step", self._step_with_closure)
             if isinstance(trainer.strategy.model, DistributedDataParallel):
@@ -80,9 +81,11 @@ class PhaseHooks:
         while self._patches:
             self._patches.pop().remove()
 
-    def _wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-        if hasattr(owner, name):
-            self._patches.append(MethodWrapper(owner, name, wrapper))
+    def _wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> Patch | None:
+        if not hasattr(owner, name):
+            return None
+        self._patches.append(patch := MethodWrapper(owner, name, wrapper))
+        return patch
 
     def _around(self, owner: object, name: str, before: Action, after: After) -> None:
         self._wrap(owner, name, around(self._run.notices, before, after))
@@ -103,7 +106,8 @@ class PhaseHooks:
     def _convert_input(self, convert: Callable[[Any], Any], data: Any) -> Any:
         """The last moment at which a batch is on the host. Some precisions cast it here."""
         with self._guard:
-            self._run.begin_batch(data)
+            if not (self._run.begin_batch(data) or self._casts) and self._converter:
+                self._converter.remove()  # No probe looks at batches any more.
         return self._timed("data")(convert, data) if self._casts else convert(data)
 
     def _step_with_closure(

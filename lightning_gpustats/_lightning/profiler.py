@@ -36,16 +36,11 @@ class _Span(ContextDecorator):
                 self._notices.failed("the monitor", own_error)
 
 
-class _Idle(ContextDecorator):
-    """An action of no interest, as most are."""
+class _Idle(str, ContextDecorator):
+    """An action of no interest, as most are. Entering and leaving it are no Python calls."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __enter__(self) -> str:
-        return self._name
-
-    __exit__ = staticmethod("".format)  # Takes any arguments, returns something false, and is no Python call.
+    __enter__ = str.__str__
+    __exit__ = staticmethod("".format)  # Takes any arguments, and returns something false.
 
 
 class Listener:
@@ -75,11 +70,11 @@ class Listener:
         if not self._is_idle:
             self._start(action_name)
         if action_name.startswith(_LIGHTNINGS) and self._listening:
-            self._span(action_name).__enter__()
+            (self._spans.get(action_name) or self._span(action_name)).__enter__()
 
     def stop(self, action_name: str) -> None:
         if action_name.startswith(_LIGHTNINGS) and self._listening:
-            self._span(action_name).__exit__(None, None, None)
+            (self._spans.get(action_name) or self._span(action_name)).__exit__(None, None, None)
         if not self._is_idle:
             self._stop(action_name)
 

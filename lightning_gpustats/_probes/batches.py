@@ -56,9 +56,10 @@ class BatchProbe(Probe):
             )
             with ignoring(LookupError, RuntimeError, TypeError, ValueError):  # The user's own types.
                 self._samples = self._count(work)
-        timer.count(SAMPLES, self._samples if work.is_all else UNKNOWN)
-        timer.count(ELEMENTS, self._elements)
-        timer.count(BATCHES, 1)
+        counts = timer.counts
+        counts[SAMPLES] += self._samples if work.is_all else UNKNOWN
+        counts[ELEMENTS] += self._elements
+        counts[BATCHES] += 1
 
     def _count(self, work: Work) -> float:
         if work.loader is not None or len(self._counters) == 1:

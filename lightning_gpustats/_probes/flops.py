@@ -11,7 +11,7 @@ from lightning_gpustats._probes.batches import UNKNOWN, shapes_in
 from lightning_gpustats._probes.flop_mode import CAN_COUNT, FlopMode
 from lightning_gpustats._probes.pauses import compiled_graphs
 from lightning_gpustats._probes.precision import dtype_name, fastest
-from lightning_gpustats._probes.probe import Context, Probe
+from lightning_gpustats._probes.probe import DONE, Context, Probe
 from lightning_gpustats._records.job import Work
 from lightning_gpustats._timing.timer import WARMUP_STEPS
 
@@ -28,7 +28,7 @@ class FlopsProbe(Probe):
 
     def withhold(self, reason: str) -> None:
         self.is_on = False
-        self.context.timer.count(FLOPS, UNKNOWN)
+        self.context.timer.counts[FLOPS] += UNKNOWN
         text = f"FLOPs and MFU are left out: {reason}. flops= takes a number for one batch."
         self.context.notices.warn_once("flops", text, gap=f"FLOPs ({reason})", every_rank=False)
 
@@ -36,9 +36,9 @@ class FlopsProbe(Probe):
 class GivenFlops(FlopsProbe):
     _module: object = None
 
-    def end_batch(self, work: Work, step: int | None) -> None:
+    def end_batch(self, work: Work, step: int | None) -> bool | None:
         if not self.is_on:
-            return
+            return DONE
         flops: object = self.context.options.flops
         if flops is None:
             if self._module is None:
@@ -48,12 +48,13 @@ class GivenFlops(FlopsProbe):
         if isinstance(flops, Tensor) and flops.is_cpu and flops.numel() == 1:
             flops = flops.item()
         if isinstance(flops, Real) and 0 <= float(flops) < math.inf:
-            self.context.timer.count(FLOPS, float(flops) if work.is_all else UNKNOWN)
+            self.context.timer.counts[FLOPS] += float(flops) if work.is_all else UNKNOWN
         elif flops is not None:
             self.withhold("the module's flops_per_batch is not a number of 0 or more on the host")
         elif self.context.timer.steps >= WARMUP_STEPS:
             self.is_on = False
-            self.context.timer.count(FLOPS, UNKNOWN)
+            self.context.timer.counts[FLOPS] += UNKNOWN
+        return None
 
 
 class CountedFlops(FlopsProbe):
@@ -94,7 +95,7 @@ class CountedFlops(FlopsProbe):
         mode, known, self._known = self._mode, self._known, None
         self.close()
         if known is not None:
-            self.context.timer.count(FLOPS, known if work.is_all else UNKNOWN)
+            self.context.timer.counts[FLOPS] += known if work.is_all else UNKNOWN
         if self.is_on and self._shape is None and self.context.timer.steps > WARMUP_STEPS:
             self.withhold("the step fetches its own batches")
         if mode is None or compiled_graphs() != self._graphs:  # Compiling may try kernels out.

@@ -106,7 +106,7 @@ class MemoryProbe(Probe):
         self._validations = _Validations(context.timer, self._read, guard)
         self._first_step: int | None = None
         self._has_workers = self._had_part_epoch = False
-        self._batches = self._epoch_began_at = self._epochs = self._steps_in_epochs = 0
+        self._epochs = self._steps_in_epochs = 0
         self._first_epoch: dict[str, tuple[float, ...]] = {}
         self._look_at_step, self._look_at_mib = WARMUP_STEPS, 0.0
         self._gpu_spare_mib: float | None = None
@@ -125,8 +125,7 @@ class MemoryProbe(Probe):
         return {"host": resident - mapped, "gpu": torch["torch_allocated_mib"]}
 
     def end_batch(self, work: Work, step: int | None) -> None:
-        self._batches += 1
-        if step is None or (steps := self.context.timer.steps) < self._points.due_at or not self._is_on:
+        if (steps := self.context.timer.steps) < self._points.due_at or step is None or not self._is_on:
             return
         self._points.add(reading := self._read())
         if self._first_step is None:
@@ -142,7 +141,7 @@ class MemoryProbe(Probe):
             self._owners.look(at_graphs=is_due)
 
     def end_epoch(self) -> None:
-        batches, self._epoch_began_at = self._batches - self._epoch_began_at, self._batches
+        batches = self.context.timer.batches_in_epoch
         if not self._seeks_cause:
             return
         if not (self._epochs or self._had_part_epoch) and batches < (self.context.job.loop.batches() or 0):
@@ -174,8 +173,8 @@ class MemoryProbe(Probe):
     def report(self) -> Mapping[str, object]:
         gpu, own = (Trend(self._points.every, self._points.mib(place)) for place in ("gpu", "host"))
         used_mib = sum(own.mib[-1:]) + (self._workers.mib or 0.0)
-        batches, done = self.context.job.loop.batches() if own.mib else None, self._batches
-        to_come = batches and max(0, batches - done + self._epoch_began_at)
+        timer, batches = self.context.timer, self.context.job.loop.batches() if own.mib else None
+        to_come = batches and max(0, batches - timer.batches_in_epoch)
         evidence = MemoryEvidence(
             workers_mib=self._workers.mib,
             workers=self._workers.climb,
@@ -183,7 +182,7 @@ class MemoryProbe(Probe):
             host=self._pool("host", _host_room_mib(used_mib) if own.mib else None),
             first_step=self._first_step,
             steps_between_ends=self._ends.every * self._steps_in_epochs / max(1, self._epochs),
-            steps_left_in_epoch=to_come and round(to_come * self.context.timer.steps / done),
+            steps_left_in_epoch=to_come and round(to_come * timer.steps / timer.batches),
             validations=self._validations.count,
             owners=self._owners.found,
             graph_owner=self._owners.graph_owner,
@@ -196,7 +195,7 @@ class MemoryProbe(Probe):
         self._at_end = {"out_of_memory": place, "allocator_mib": cuda.allocator_mib(self.context)}
         if error and place:
             in_validation = self._validations.raised(error)
-            batch = self._validations.batches if in_validation else self._batches - self._epoch_began_at
+            batch = self._validations.batches if in_validation else timer.batches_in_epoch
             failure = exhaustion.locate(error, self.context.job.entry, in_validation, batch)
             self._failure = replace(
                 failure, step=None if timer.step is None else timer.step + (not in_validation)

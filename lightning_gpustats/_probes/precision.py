@@ -9,7 +9,7 @@ from torch import nn
 
 from lightning_gpustats._base.patch import Patch
 from lightning_gpustats._probes.pauses import compiled_graphs
-from lightning_gpustats._probes.probe import Context, Probe
+from lightning_gpustats._probes.probe import DONE, Context, Probe
 from lightning_gpustats._records.job import Work
 from lightning_gpustats._timing.timer import WARMUP_STEPS
 
@@ -46,10 +46,13 @@ class PrecisionProbe(Probe):
         self._is_due = context.job.device.type == "cuda"
         self._patch: Patch | None = None
 
-    def begin_batch(self, batch: object) -> None:
-        if not self._is_due or self.context.timer.steps < WARMUP_STEPS:
-            return
-        self._is_due = False
+    def begin_batch(self, batch: object) -> bool | None:
+        if self._is_due and self.context.timer.steps >= WARMUP_STEPS:
+            self._is_due = False
+            self._look()
+        return None if self._is_due else DONE
+
+    def _look(self) -> None:
         setting = self.context.job.loop.settings().get("precision")
         self.dtype = _BY_SETTING.get(str(setting).partition("-")[0])
         if self.dtype is None and not compiled_graphs():
@@ -68,10 +71,11 @@ class PrecisionProbe(Probe):
 
         self._patch = Patch(torch.autocast, "__enter__", enter_and_note)
 
-    def end_batch(self, work: Work, step: int | None) -> None:
+    def end_batch(self, work: Work, step: int | None) -> bool | None:
         if self._patch:
             self.close()
             self.dtype = self.dtype or self._of_weights()
+        return None if self._is_due else DONE
 
     def close(self, *_: object) -> None:
         patch, self._patch = self._patch, None

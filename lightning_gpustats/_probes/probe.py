@@ -13,6 +13,9 @@ from lightning_gpustats._records.job import JobInfo, Point, Work
 from lightning_gpustats._timing.timer import PhaseTimer, TimedBatch
 from lightning_gpustats._timing.totals import StepTotals
 
+DONE = True
+"""What a hook for each batch returns once it need never be called again."""
+
 
 @dataclass(frozen=True)
 class Context:
@@ -50,13 +53,16 @@ class Probe:
     def begin_loop(self) -> None:
         """The model is on its device, and the first batch is about to be fetched."""
 
-    def begin_batch(self, batch: object) -> None:
+    def begin_batch(self, batch: object) -> bool | None:
         """A step's batch has been loaded, and has not yet been sent to the device."""
 
-    def end_batch(self, work: Work, step: int | None) -> None:
+    def end_batch(self, work: Work, step: int | None) -> bool | None:
         """`step` is None while gradients accumulate."""
 
-    def batch_timed(self, batch: TimedBatch) -> None:
+    def refresh(self, step: int | None) -> None:
+        """Follows `end_batch` in warm-up and after any pause, when the loop's setup may have changed."""
+
+    def batch_timed(self, batch: TimedBatch) -> bool | None:
         """Its marks have been read, perhaps many batches later."""
 
     def end_epoch(self) -> None:

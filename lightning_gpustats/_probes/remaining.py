@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lightning_gpustats._base import clock
 from lightning_gpustats._probes.probe import Context, Probe
-from lightning_gpustats._records.job import Plan, Work
+from lightning_gpustats._records.job import Plan
 from lightning_gpustats._records.phases import CHECKPOINT, VALIDATION, line_of
 from lightning_gpustats._timing.timer import TimedBatch
 
@@ -41,8 +41,8 @@ class RemainingProbe(Probe):
         self._pauses = {VALIDATION: _Pauses(), CHECKPOINT: _Pauses()}
         self._outside_s = 0.0
 
-    def end_batch(self, work: Work, step: int | None) -> None:
-        if self.context.timer.steady_since is None and step is not None:  # At least once in each epoch.
+    def refresh(self, step: int | None) -> None:
+        if step is not None:
             self._plan, self._planned_at = self.context.job.loop.plan(step + 1), clock.now()
 
     def batch_timed(self, batch: TimedBatch) -> None:

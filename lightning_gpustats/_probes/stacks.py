@@ -53,6 +53,7 @@ class StackProbe(Probe):
         self._stall_s, self._samples = new_sums(), Counter[str]()
         # The table and the steady steps as they stood early in the run, and at two later times.
         self._early = self._older = self._newer = (Hotspots(), StepTotals())
+        self._copy_at: float = _EARLY_STEPS
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="gpustats-stacks", daemon=True)
 
@@ -122,7 +123,8 @@ class StackProbe(Probe):
                     self._stalled.add(key, sample.seconds, sample.samples)
             self._in_step.clear()
         steady = self.context.timer.totals.steady
-        if steady.steps >= max(_EARLY_STEPS, 1.25 * self._newer[1].steps):
+        if steady.steps >= self._copy_at:
+            self._copy_at = 1.25 * steady.steps
             self._older, self._newer = self._newer, (self._all.copy(), steady.copy())
             self._early = self._early if self._early[1].steps else self._newer
 

@@ -9,7 +9,7 @@ from lightning_gpustats._records.job import Work
 from lightning_gpustats._records.phases import OTHER, OUTSIDE_STEPS, PHASES, RESTART, line_of
 from lightning_gpustats._timing import sections
 from lightning_gpustats._timing.timer import INTRA_STEP, TimedBatch
-from lightning_gpustats._timing.totals import StepTotals
+from lightning_gpustats._timing.totals import StepTotals, add_to
 
 _BATCH_KEYS = {
     "intra_step_time": ("time/intra_step_ms", "batch_time/intra_step (ms)"),
@@ -40,15 +40,14 @@ class StepProbe(Probe):
         self._sections = sections.SectionRecorder(self.context.notices, self.context.timer)
 
     def end_batch(self, work: Work, step: int | None) -> None:
-        timer = self.context.timer
-        for key, seconds in self._sections.take_host_seconds().items() if self._sections else ():
-            timer.count(key, seconds)
+        if self._sections and self._sections.host_s:
+            add_to(self.context.timer.counts, self._sections.take_host_seconds())
 
     def end_epoch(self) -> None:
         self._epochs += 1
 
     def batch_timed(self, batch: TimedBatch) -> None:
-        if batch.steady and batch.totals and (data_s := batch.totals.seconds.get("data")):
+        if batch.steady and (data_s := batch.totals.seconds.get("data")):
             self._data_s += data_s
             usual_s = self._data_s / self.context.timer.totals.steady.steps
             self._stall_s += data_s - usual_s if data_s > 1.5 * usual_s else 0.0

@@ -11,7 +11,6 @@ from lightning_gpustats._probes.precision import PrecisionProbe
 from lightning_gpustats._probes.probe import Context, Probe
 from lightning_gpustats._probes.remaining import RemainingProbe
 from lightning_gpustats._probes.tokens import MASKED_POSITIONS, TOKENS, TokenProbe
-from lightning_gpustats._records.job import Work
 from lightning_gpustats._records.throughput import Throughput
 from lightning_gpustats._timing.timer import WARMUP_STEPS
 from lightning_gpustats._timing.totals import StepTotals
@@ -38,10 +37,10 @@ class ThroughputProbe(Probe):
         self._flops, self._precision = flops, precision
         self._setup = Throughput()
 
-    def end_batch(self, work: Work, step: int | None) -> None:
+    def refresh(self, step: int | None) -> None:
         """Only the training thread may ask CUDA, so the report's other fields are noted here."""
         timer, job = self.context.timer, self.context.job
-        if timer.steady_since is not None or timer.steps < WARMUP_STEPS:
+        if timer.steps < WARMUP_STEPS:
             return
         dtype, given = self._flops.dtype or self._precision.dtype, self.context.options.peak_tflops
         peak = given or self._peak_of_card(dtype) if self._flops.is_on else None

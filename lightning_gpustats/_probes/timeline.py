@@ -38,10 +38,11 @@ class StallProbe(Probe):
 
     def batch_timed(self, batch: TimedBatch) -> None:
         step = batch.totals
-        if not (batch.steady and step) or (total_s := step.total_s) <= 0:
+        if not batch.steady or (total_s := step.total_s) <= 0:
             return
         self._bins[round(_BINS_PER_E * math.log(total_s))] += 1
-        self._longest_s = max(self._longest_s, total_s)
+        if total_s > self._longest_s:
+            self._longest_s = total_s
         own_s, elements = total_s - step.seconds.get(RESTART, 0.0), step.counts.get(ELEMENTS, 0.0)
         if own_s > STALL_S and self._usual_s and len(self._in_a_row) < MOST_IN_A_ROW:
             # Attention's cost grows with the square of a batch's length.

@@ -1,7 +1,8 @@
 """A batch's real tokens and its positions, without waiting for the GPU."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -9,13 +10,16 @@ import numpy
 from torch import Tensor
 
 from lightning_gpustats._probes.batches import UNKNOWN
-from lightning_gpustats._probes.probe import Context, Probe
+from lightning_gpustats._probes.probe import DONE, Context, Probe
 from lightning_gpustats._records.job import Work
 from lightning_gpustats._timing.timer import TimedBatch
 
 TOKENS, MASKED_POSITIONS, _ON_DEVICE = "tokens", "masked positions", "masks on the device"
 _PATIENCE = 20  # After this many batches without tokens, and none with, no more are searched.
 _MAX_DEPTH, _MAX_PARTS = 2, 8
+
+_Tokens = float | Tensor
+"""A tensor is still on its way from the GPU."""
 
 
 def _texts(item: Any, depth: int = 0) -> Iterator[tuple[Tensor, object]]:
@@ -37,40 +41,42 @@ class TokenProbe(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._patience: float = _PATIENCE
-        self._fetched: list[tuple[float | Tensor, float]] = []
-        """The latest batch's tokens and positions. They count only if the loop trains on it."""
+        self._fetched: list[tuple[_Tokens | Callable[[], _Tokens], float]] = []
+        """The latest batch's tokens and positions."""
         self._copies: deque[Tensor] = deque()
+        self._is_async = context.job.device.type == "cuda"
 
-    def begin_batch(self, batch: object) -> None:
-        if not self._patience:
-            return
+    def begin_batch(self, batch: object) -> bool | None:
         self._patience -= 1
         self._fetched = []
         for ids, mask in _texts(batch):
             self._patience = float("inf")
-            if isinstance(mask, Tensor) and not ids.is_nested and mask.shape == ids.shape:
-                self._fetched.append((self._real_tokens(mask), ids.numel()))
-            else:
+            if not isinstance(mask, Tensor) or ids.is_nested or mask.shape != ids.shape:
                 self._fetched.append((ids.numel(), UNKNOWN))
+            elif mask.is_cpu and self._is_async:
+                # Reading a large mask takes long, so it waits until the GPU has the step's work to do.
+                self._fetched.append((partial(self._real_tokens, mask), ids.numel()))
+            else:
+                self._fetched.append((self._real_tokens(mask), ids.numel()))
+        return None if self._patience else DONE
 
-    def end_batch(self, work: Work, step: int | None) -> None:
-        count = self.context.timer.count
+    def end_batch(self, work: Work, step: int | None) -> bool | None:
+        """Only now is it known that the loop has trained on the batch."""
+        counts = self.context.timer.counts
         while self._fetched:
             tokens, positions = self._fetched.pop()
-            count(MASKED_POSITIONS, positions)
+            counts[MASKED_POSITIONS] += positions
             if not work.is_all:
-                count(TOKENS, UNKNOWN)
-            elif isinstance(tokens, Tensor):
+                counts[TOKENS] += UNKNOWN
+            elif isinstance(tokens := tokens() if callable(tokens) else tokens, Tensor):
                 self._copies.append(tokens)
-                count(_ON_DEVICE, 1)
+                counts[_ON_DEVICE] += 1
             else:
-                count(TOKENS, tokens)
+                counts[TOKENS] += tokens
+        return None if self._patience else DONE
 
-    def _real_tokens(self, mask: Tensor) -> float | Tensor:
-        """A tensor is still on its way from the GPU.
-
-        Not a sum, since a packed batch's mask may number its sequences.
-        """
+    def _real_tokens(self, mask: Tensor) -> _Tokens:
+        """Not a sum, since a packed batch's mask may number its sequences."""
         if mask.is_cpu and mask.is_floating_point():
             return int(mask.gt(0).sum()) or UNKNOWN  # An additive mask has nothing above 0.
         if mask.is_cpu:
@@ -81,10 +87,10 @@ class TokenProbe(Probe):
         self.context.notices.warn_once("mask", text, gap=self.name, every_rank=False)
         return UNKNOWN
 
-    def batch_timed(self, batch: TimedBatch) -> None:
-        """The device has passed the batch's last mark, so the copies queued before it have arrived."""
-        if self._copies:
-            tokens = sum(int(self._copies.popleft()) for _ in range(int(batch.counts.get(_ON_DEVICE, 0))))
-            totals = self.context.timer.totals
-            if batch.steady or batch.step is None:
-                (totals.steady if batch.steady else totals.step).counts[TOKENS] += tokens
+    def batch_timed(self, batch: TimedBatch) -> bool | None:
+        """The device has passed the step's last mark, so the copies queued before it have arrived."""
+        if self._copies and batch.step is not None:
+            tokens = sum(int(self._copies.popleft()) for _ in range(int(batch.totals.counts[_ON_DEVICE])))
+            if batch.steady:
+                self.context.timer.totals.steady.counts[TOKENS] += tokens
+        return None if self._patience else DONE

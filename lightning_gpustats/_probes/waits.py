@@ -34,7 +34,7 @@ class WaitProbe(Probe):
         self._starved_before_s: float | None = None
 
     def batch_timed(self, batch: TimedBatch) -> None:
-        if batch.steady and batch.totals and batch.step is not None and not batch.step % self._every:
+        if batch.steady and batch.step is not None and not batch.step % self._every:
             if self._starved_before_s is None:
                 self._starved_before_s = _starved_s()
             seconds = batch.totals.seconds

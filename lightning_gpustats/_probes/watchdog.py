@@ -15,7 +15,6 @@ from lightning_gpustats._probes.probe import Context, Probe
 from lightning_gpustats._ranks import group
 from lightning_gpustats._records import decode, evidence
 from lightning_gpustats._records.hang import Standstill
-from lightning_gpustats._records.job import Work
 from lightning_gpustats._records.phases import CHECKPOINT, VALIDATION, WARMUP, line_of
 from lightning_gpustats._records.summary import Hang, Place
 from lightning_gpustats._timing.timer import WARMUP_STEPS
@@ -39,24 +38,20 @@ class Watchdog(Probe):
         self._still_s = 0.0
         self._longest_s: dict[str, float] = {}
         self._has_passed: set[str] = set()
-        self._batches = 0
         self._last_epoch: int | None = None
         self._standstill: Standstill | None = None
         self._before_moving: Standstill | None = None
         self._hang: Hang | None = None
         self._over: list[Hang] = []
 
-    def end_batch(self, work: Work, step: int | None) -> None:
-        self._batches += 1
-
     def end_epoch(self) -> None:
-        self._batches, self._last_epoch = 0, self._batches
+        self._last_epoch = self.context.timer.batches_in_epoch
 
     def tick(self) -> None:
         context, now = self.context, time.monotonic()
         timer, line = context.timer, line_of(context.timer.label)
         gap_s, self._ticked_at = min(now - self._ticked_at, _LONGEST_TICK_S), now
-        if (progress := (timer.moves, context.job.loop.progress())) != self._progress:
+        if (progress := (timer.since, timer.moves, context.job.loop.progress())) != self._progress:
             if before := self._standstill:
                 known_s = self._longest_s.get(line_of(before.label), 0.0)
                 self._longest_s[line_of(before.label)] = max(known_s, before.still_s)
@@ -105,7 +100,7 @@ class Watchdog(Probe):
             worker_died=has_died,
             collectives=group.collectives_so_far() if job.world_size > 1 else None,
             batches=job.loop.batches() or self._last_epoch,
-            batches_so_far=self._batches,
+            batches_so_far=timer.batches_in_epoch,
         )
 
     def _judge(self, now: float) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from lightning_gpustats._base import clock
 from lightning_gpustats._probes.probe import Context, Probe
 from lightning_gpustats._records.job import Point
-from lightning_gpustats._run.parts import each
+from lightning_gpustats._run.parts import Each
 from lightning_gpustats._run.sink import Sink
 from lightning_gpustats._timing.totals import StepTotals
 
@@ -18,24 +18,19 @@ class LogPoints:
         self._context = context
         self._probes = probes
         self._every = context.job.log_every_n_steps
-        self._prepare, self._request, self._values = (
-            each(probes, method, context.notices) for method in ("prepare", "request", "values")
-        )
-        self._write = each(sinks, "write", context.notices)
+        self._prepare, self._request = (Each(probes, m, context.notices).tell for m in ("prepare", "request"))
+        self._values = Each(probes, "values", context.notices).ask
+        self._write = Each(sinks, "write", context.notices).tell
         self._parts: dict[int, dict[str, float]] = {}
         self._recent: deque[int] = deque([-1], maxlen=1024)
         self._charted = (StepTotals(), StepTotals())
         self._lacks_times = False
         self._prepared_step: int | None = None
         self._lead_s = self._needed_lead_s()
-        self._step_s = self._last_step_s = 0.0
-        self._step_ended_at = clock.now()
+        self._step_ends = deque[float]([clock.now()], maxlen=3)
 
-    def after_step(self, step: int, *, stopping: bool = False) -> None:
-        now = self._context.timer.since
-        took_s, self._step_ended_at = now - self._step_ended_at, now
-        # The shorter of the last two, since it is better to ask early than late. 0 until there are two.
-        self._step_s, self._last_step_s = min(took_s, self._last_step_s), took_s
+    def after_step(self, step: int, stopping: bool = False) -> None:
+        self._step_ends.append(self._context.timer.since)
         if stopping or (step + 1) % self._every == 0:
             self.open(step)
         if not stopping:
@@ -43,11 +38,14 @@ class LogPoints:
 
     def look_ahead(self, step: int) -> None:
         """Warn the probes of the next point, if after another step it would be too late."""
-        steps_left = self._every - (step + 1) % self._every
-        is_time = steps_left == 1 or 0 < (steps_left - 1) * self._step_s <= self._lead_s
-        if is_time and step + steps_left != self._prepared_step:
+        steps_left, ends = self._every - (step + 1) % self._every, self._step_ends
+        if step + steps_left == self._prepared_step:
+            return
+        # The shorter of the last two, since it is better to ask early than late. 0 until there are two.
+        step_s = min(ends[2] - ends[1], ends[1] - ends[0]) if len(ends) == 3 else 0.0
+        if steps_left == 1 or 0 < (steps_left - 1) * step_s <= self._lead_s:
             self._prepared_step = step + steps_left
-            self._prepare(step + steps_left, steps_left * self._step_s - self._context.channel.lead_s)
+            self._prepare(step + steps_left, steps_left * step_s - self._context.channel.lead_s)
 
     def open(self, step: int) -> None:
         if step > self._recent[-1]:

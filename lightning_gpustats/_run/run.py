@@ -3,7 +3,7 @@
 import os
 import threading
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from datetime import datetime, timezone
 from typing import Any
@@ -16,7 +16,7 @@ from lightning_gpustats._records.job import SHORT_RUN_S, Work
 from lightning_gpustats._records.phases import BUDGET
 from lightning_gpustats._records.summary import FORMAT, Rank, Summary
 from lightning_gpustats._run import lineage
-from lightning_gpustats._run.parts import each
+from lightning_gpustats._run.parts import Each
 from lightning_gpustats._run.points import LogPoints
 from lightning_gpustats._run.sink import Sink
 from lightning_gpustats._run.summarize import is_short, status, whole_job
@@ -44,18 +44,19 @@ class Run:
         self.points = LogPoints(context, probes, sinks)
         self._probes, self._sinks = probes, sinks
         self._owner = os.getpid(), threading.get_ident()
-        self._begin_batch, self._end_batch = self._each("begin_batch"), self._each("end_batch")
+        self._begin_batch = Each(probes, "begin_batch", self.notices)
+        self._refresh, self._end_batch = self._each("refresh"), self._each("end_batch")
         self.timer.on_timed = self._each("batch_timed")
         self._ended = threading.Event()
         self._ticker = threading.Thread(target=self._tick, name="gpustats-ticks", daemon=True)
 
-    def _each(self, method: str) -> Any:
-        return each(self._probes, method, self.notices)
+    def _each(self, method: str) -> Callable[..., None]:
+        return Each(self._probes, method, self.notices).tell
 
     def open(self) -> None:
         self._each("open")()
         self.context.channel.start(self._rank_summary)
-        each(self._sinks, "open", self.notices)(self.summary)
+        Each(self._sinks, "open", self.notices).tell(self.summary)
         self._ticker.start()
 
     def _tick(self) -> None:
@@ -72,17 +73,23 @@ class Run:
         if self.context.job.stage == "fit":
             self.context.news.set()
 
-    def begin_batch(self, batch: object) -> None:
+    def begin_batch(self, batch: object) -> bool:
+        """Tells whether any probe wants to see the next."""
         if self.timer.is_in_step:
-            self._begin_batch(batch)
+            self._begin_batch.tell(batch)
+        return bool(self._begin_batch.calls)
 
-    def end_batch(self, work: Work, step: int | None, *, stopping: bool = False) -> None:
+    def end_batch(self, work: Work, step: int | None, stopping: bool = False) -> None:
         """`step` is None while gradients accumulate. A log point then stays open until `points.publish`."""
-        self.points.publish()
+        timer, points = self.timer, self.points
+        points.publish()
+        timer.batches += 1
         self._end_batch(work, step)
-        self.timer.end_batch(step)
+        if timer.steady_since is None:
+            self._refresh(step)
+        timer.end_batch(step)
         if step is not None:
-            self.points.after_step(step, stopping=stopping)
+            points.after_step(step, stopping)
 
     def end_validation_batch(self) -> None:
         """In the middle of a fit."""
@@ -91,6 +98,7 @@ class Run:
 
     def end_epoch(self) -> None:
         self._each("end_epoch")()
+        self.timer.batches_before_epoch = self.timer.batches
 
     def pause(self) -> None:
         """The loop has ended, and `close` may never come."""
@@ -128,7 +136,7 @@ class Run:
             self.timer.read_marks()
             steps = self.steps
         found: dict[str, Any] = {}
-        for report in each([*self._probes, *self._sinks], "report", self.notices)():
+        for report in Each([*self._probes, *self._sinks], "report", self.notices).ask():
             found |= {k: found[k] | v if k in found and isinstance(v, dict) else v for k, v in report.items()}
         budget = by_line(self.timer.seconds(), BUDGET)
         wall_s = sum(budget.values())
@@ -171,7 +179,7 @@ class Run:
         finally:
             if self._ticker.is_alive():
                 self._ticker.join(probes.left_s)
-            each(self._probes[::-1], "close", self.notices)(probes, error)
+            Each(self._probes[::-1], "close", self.notices).tell(probes, error)
             with guard:
                 own = self._own_summary(status(error), error)
             rank, gpus = (own.rank_zero, own.gpus) if own else (Rank(self.context.job.rank), ())
@@ -183,5 +191,5 @@ class Run:
                 summary = whole_job(own, self.context, self.lineage) if own and not discard else None
             if summary and not is_short(summary):
                 self.notices.release()
-            each(self._sinks, "finish", self.notices)(summary, sinks)
+            Each(self._sinks, "finish", self.notices).tell(summary, sinks)
         return summary

@@ -92,7 +92,7 @@ class SectionRecorder:
         self._keys: dict[str, str] = {}
         self._open = _Open()
         self._lock = threading.Lock()
-        self._host_s: dict[str, float] = {}
+        self.host_s: dict[str, float] = {}
         _recorders.append(self)
 
     def open(self, name: str, on_device: bool) -> None:
@@ -119,13 +119,11 @@ class SectionRecorder:
             self._timer.count_span(key, start, self._timer.marks.place())
         else:
             with self._lock:
-                self._host_s[key] = self._host_s.get(key, 0.0) + host_clock.now() - start
+                self.host_s[key] = self.host_s.get(key, 0.0) + host_clock.now() - start
 
     def take_host_seconds(self) -> dict[str, float]:
-        if not self._host_s:
-            return {}
         with self._lock:
-            taken, self._host_s = self._host_s, {}
+            taken, self.host_s = self.host_s, {}
         return taken
 
     def _new_key(self, name: str) -> str | None:

@@ -5,7 +5,7 @@ the time after the device's earlier work was done.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from lightning_gpustats._base import clock
 from lightning_gpustats._records.evidence import Stall
@@ -19,7 +19,7 @@ from lightning_gpustats._records.phases import (
     nested,
 )
 from lightning_gpustats._timing.marks import MAX_EVENTS, Mark, MarkSource
-from lightning_gpustats._timing.totals import RunTotals, StepTotals, Sums, add_to, new_sums
+from lightning_gpustats._timing.totals import RunTotals, StepTotals, Sums
 
 # The first step picks kernels and fills the allocator; the next two rebuild DDP's buckets and record graphs.
 WARMUP_STEPS = 3
@@ -27,8 +27,14 @@ INTRA_STEP = "intra_step_s"
 # Marks are read in bulk, since that is cheaper: at a log point, or when this many batches wait, or this long.
 _READ_EVERY, _READ_EVERY_S = 16, 0.25
 _MAX_PENDING = 1024
+# A mark this recent also serves as a batch's end. The little that lies between counts in the next step.
+_RECENT_S = 0.0005
 _PAUSES = frozenset((RESTART, *OUTSIDE_STEPS))
 _PLAIN = frozenset(PHASES)  # In these, a label needs no translation.
+
+
+Entry = tuple[str, float, Mark]
+"""A mark, with the label that it ended and the time at which the host placed it."""
 
 
 class TimedBatch:
@@ -40,19 +46,19 @@ class TimedBatch:
     has_all_marks = True
     started_at: int | None = None
     """The index of the mark at the batch-start hooks."""
-    spans: list[float]
-    """Once the marks are read: each label's seconds on the device."""
-    totals: StepTotals | None = None
-    """Once the marks are read: those of the step that it ends."""
+    sections: tuple[tuple[str, Mark, Mark], ...] = ()
+    # These are there once the marks are read.
+    labels: Sequence[str] = ()
+    times: Sequence[float] = ()
+    """When the host placed each mark."""
+    spans: Sequence[float] = ()
+    """Each label's seconds on the device."""
     stall: Stall | None = None
 
-    def __init__(self, marks: list[Mark], times: list[float]) -> None:
-        self.labels: list[str] = []
-        self.marks = marks
-        self.times = times
-        """When the host placed each mark."""
-        self.counts = new_sums()
-        self.sections: list[tuple[str, Mark, Mark]] = []
+    def __init__(self, entries: list[Entry], totals: StepTotals) -> None:
+        self.entries = entries
+        self.totals = totals
+        """Those of its step, which are whole once the step's last batch is read."""
 
 
 class PhaseTimer:
@@ -65,8 +71,9 @@ class PhaseTimer:
         self.started_at = self.since = clock.now()
         """When the run began, and when the label last changed."""
         self.moves = 0
-        """Grows with any sign of progress."""
-        self.steps = 0
+        """Grows with the signs of progress that place no mark."""
+        self.steps = self.batches = self.batches_before_epoch = 0
+        """A validation's batches in the middle of a fit are not counted."""
         self.step: int | None = None
         """The last that ended, on the loggers' axis."""
         self.steady = self.is_running = self.lost_marks = False
@@ -77,8 +84,8 @@ class PhaseTimer:
         """Called when the label becomes "validation"."""
         self.on_mark: Callable[[str], object] | None = None
         """Is given the label that has just ended. A step has a dozen marks, so set it only for a while."""
-        self._entered: list[tuple[str, str]] = []
-        self._batch = TimedBatch([], [])
+        self._entered: list[tuple[str | None, str]] = []
+        self._batch = TimedBatch([], StepTotals())
         self._pending: deque[TimedBatch] = deque()
         self._read_at = self.since
         self._step_has_all_marks = True
@@ -94,9 +101,10 @@ class PhaseTimer:
     def enter(self, label: str | None, key: str | None = None) -> None:
         """Give the time until ``leave(key or label)`` this label. None keeps the present one."""
         present = self.label
-        self.moves += 1
-        self._entered.append((key or label or "", present))
-        if label is not None and (label := label if present in _PLAIN else nested(present, label)) != present:
+        self._entered.append((key or label, present))
+        if label and present not in _PLAIN:
+            label = nested(present, label)
+        if label and label != present:
             self._mark(label)
             if label in _PAUSES:
                 self.steady_since = None
@@ -106,12 +114,12 @@ class PhaseTimer:
     def leave(self, key: str) -> None:
         """Also ends what was entered since and never left. Does nothing without its `enter`."""
         entered = self._entered
-        if not entered or (entered[-1][0] != key and not self.is_inside(key)):
-            return
-        self.moves += 1
-        left, label = entered.pop()
-        while left != key:
-            left, label = entered.pop()
+        if not (entered and entered[-1][0] == key):
+            if not self.is_inside(key):
+                return
+            while entered[-1][0] != key:
+                entered.pop()
+        label = entered.pop()[1]
         if label != self.label:
             self._mark(label)
 
@@ -123,26 +131,27 @@ class PhaseTimer:
 
     def disown_batch(self) -> None:
         """The batch under way turns out to be no step's, so its phases become "other"."""
-        labels = self._batch.labels
-        labels[:] = [label if label.startswith((*OUTSIDE_STEPS, OTHER)) else OTHER for label in labels]
+        entries, kept = self._batch.entries, (*OUTSIDE_STEPS, OTHER)
+        entries[:] = [(label if label.startswith(kept) else OTHER, at, mark) for label, at, mark in entries]
 
     def is_inside(self, key: str) -> bool:
         return any(entered == key for entered, _ in self._entered)
 
     def _mark(self, label: str) -> bool:
-        batch, ended = self._batch, self.label
-        self.label, self.since = label, clock.now()
+        ended, entries = self.label, self._batch.entries
+        self.label = label
+        self.since = now = clock.now()
         if self.on_mark:
             self.on_mark(ended)
-        mark = self.marks.place() if len(batch.marks) < MAX_EVENTS else None
-        if mark is None:
-            batch.has_all_marks = False
-            return False
-        if batch.marks:
-            batch.labels.append(ended)
-        batch.marks.append(mark)
-        batch.times.append(self.since)
-        return True
+        if len(entries) < MAX_EVENTS and (mark := self.marks.place()) is not None:
+            entries.append((ended, now, mark))
+            return True
+        self._batch.has_all_marks = False
+        return False
+
+    @property
+    def batches_in_epoch(self) -> int:
+        return self.batches - self.batches_before_epoch
 
     @property
     def is_in_step(self) -> bool:
@@ -150,17 +159,18 @@ class PhaseTimer:
 
     def start_batch(self) -> None:
         if self.is_in_step and self._mark(self.label):
-            self._batch.started_at = len(self._batch.labels)
+            self._batch.started_at = len(self._batch.entries) - 1
 
-    def count(self, name: str, amount: float) -> None:
-        """Add to the present step's `StepTotals.counts`."""
-        self._batch.counts[name] += amount
+    @property
+    def counts(self) -> Sums:
+        """The present step's `StepTotals.counts`, to add to."""
+        return self._batch.totals.counts
 
     def count_span(self, name: str, start: Mark | None, stop: Mark | None) -> None:
         """Count the seconds between two marks, once they can be read."""
         batch = self._batch
         if start is not None and stop is not None:
-            batch.sections.append((name, start, stop))
+            batch.sections += ((name, start, stop),)
             return
         batch.has_all_marks = False
         for mark in (start, stop):
@@ -173,10 +183,18 @@ class PhaseTimer:
 
     def end_batch(self, step: int | None = None) -> None:
         """`step` is None while gradients accumulate, and for a batch of a validation in mid-fit."""
-        batch, marked = self._batch, self._mark(self.label)
-        self._batch = TimedBatch(batch.marks[-1:], batch.times[-1:])
-        self._batch.has_all_marks = marked
-        self.moves += 1
+        batch = self._batch
+        has_end = (
+            step is not None
+            and clock.now() - self.since < _RECENT_S
+            and self.label == OTHER
+            and batch.has_all_marks
+            and len(batch.entries) > 1
+            and batch.started_at is None
+            and not (batch.sections or self.on_mark)
+        ) or self._mark(self.label)
+        self._batch = TimedBatch(batch.entries[-1:], batch.totals if step is None else StepTotals())
+        self._batch.has_all_marks = has_end
         if step is not None:
             self.steps += 1
             self.steady = batch.steady = self.steps > WARMUP_STEPS and not self._is_step_skipped
@@ -185,7 +203,7 @@ class PhaseTimer:
             if not self.steady or self.steady_since is None:
                 self.steady_since = self.since if self.steady else None
                 self.marks.follow_stream()
-        if batch.labels or len(self._pending) < _MAX_PENDING:
+        if len(batch.entries) > 1 or len(self._pending) < _MAX_PENDING:
             self._pending.append(batch)
         # Sections may take any number of events, which must come back soon.
         if len(self._pending) >= _READ_EVERY or batch.sections or self.since - self._read_at > _READ_EVERY_S:
@@ -194,21 +212,25 @@ class PhaseTimer:
     def read_marks(self) -> bool:
         """Add up all that the device has finished, and tell whether that was everything."""
         pending, self._read_at = self._pending, self.since
+        is_all = bool(pending and pending[-1].entries) and self.marks.reached(pending[-1].entries[-1][2])
         while pending:
-            if pending[0].labels and not self.marks.reached(pending[0].marks[-1]):
+            if not (is_all or len(pending[0].entries) < 2 or self.marks.reached(pending[0].entries[-1][2])):
                 return False
             self._add(pending.popleft())
         return True
 
     def _add(self, batch: TimedBatch) -> None:
-        labels, spans = batch.labels, self.marks.spans(batch.marks)
+        ended, batch.times, marks = zip(*batch.entries, strict=True) if batch.entries else ((), (), ())
+        labels, spans = ended[1:], self.marks.spans(marks)
         if len(spans) != len(labels) or (spans and min(spans) < 0):
             spans, batch.has_all_marks = [], False
-        batch.spans = spans
-        outside, seconds, counts = self.totals.outside, self.totals.step.seconds, self.totals.step.counts
+        batch.labels, batch.spans, self.totals.step = labels, spans, batch.totals
+        seconds, counts = batch.totals.seconds, batch.totals.counts
         for label, span in zip(labels, spans, strict=False):
-            (seconds if label in _PLAIN or not label.startswith(OUTSIDE_STEPS) else outside)[label] += span
-        add_to(counts, batch.counts)
+            seconds[label] += span
+        for label in seconds.keys() - _PLAIN:
+            if label.startswith(OUTSIDE_STEPS):
+                self.totals.outside[label] += seconds.pop(label)
         if (start := batch.started_at) is not None:
             inside = zip(labels[start:], spans[start:], strict=False)
             counts[INTRA_STEP] += sum(span for label, span in inside if not label.startswith(OUTSIDE_STEPS))
@@ -221,7 +243,7 @@ class PhaseTimer:
         self._step_has_all_marks &= batch.has_all_marks
         if batch.step is not None:
             is_whole, self._step_has_all_marks = self._step_has_all_marks, True
-            batch.totals = self.totals.end_step(steady=batch.steady, has_all_marks=is_whole)
+            self.totals.end_step(steady=batch.steady, has_all_marks=is_whole)
             self.lost_marks |= batch.steady and not is_whole
             batch.steady &= is_whole
         self.on_timed(batch)

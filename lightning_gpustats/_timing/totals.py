@@ -1,14 +1,14 @@
 """Adds measured time up. Its size does not grow with the run. All times are in seconds."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
 from lightning_gpustats._records.phases import OTHER, OUTSIDE_STEPS, PHASES, WARMUP, line_of
 
 Sums = defaultdict[str, float]
-new_sums = partial(defaultdict[str, float], float)
+new_sums: Callable[..., Sums] = partial(defaultdict, float)
 
 
 def add_to(sums: Sums, more: Mapping[str, float]) -> None:
@@ -31,7 +31,7 @@ class StepTotals:
     seconds: Sums = field(default_factory=new_sums)
     """By label."""
     counts: Sums = field(default_factory=new_sums)
-    """What was given to `PhaseTimer.count`, by name."""
+    """What was added to `PhaseTimer.counts`, by name."""
 
     def copy(self) -> "StepTotals":
         return StepTotals(self.steps, self.seconds.copy(), self.counts.copy())
@@ -58,28 +58,30 @@ class StepTotals:
         return amount / total_s if amount > 0 and total_s > 0 else None
 
 
+_NO_STEP = StepTotals()
+
+
 class RunTotals:
     def __init__(self) -> None:
         self.steady = StepTotals()
         self.warmup = StepTotals()
-        self.step = StepTotals()
+        self.step = _NO_STEP
         """The one that is being added up."""
         self.outside = new_sums()
         """By label, the time that belongs to no step."""
         self.first_step_s: float | None = None
 
-    def end_step(self, *, steady: bool, has_all_marks: bool) -> StepTotals:
-        step, self.step = self.step, StepTotals()
+    def end_step(self, *, steady: bool, has_all_marks: bool) -> None:
+        step, self.step = self.step, _NO_STEP
         if self.first_step_s is None:
             self.first_step_s = step.total_s
         if steady and not has_all_marks:  # Its time cannot be put to phases.
             self.outside[OTHER] += step.total_s
-            return step
+            return
         totals = self.steady if steady else self.warmup
         add_to(totals.seconds, step.seconds)
         add_to(totals.counts, step.counts)
         totals.steps += 1
-        return step
 
     def seconds(self) -> Sums:
         """All the time so far by label, with what came after the last step. Safe on any thread."""
