@@ -1,13 +1,17 @@
 """The machine and the empty model that every benchmark shares."""
 
+import contextlib
 import ctypes
 import logging
+import operator
 import os
 import platform
 import subprocess
 import tempfile
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +30,27 @@ SMI_LATENCY_S = 0.01
 BARE = {"enable_checkpointing": False, "enable_progress_bar": False}
 
 
+class StoppableClock:
+    sleep = staticmethod(time.sleep)
+
+    def __init__(self) -> None:
+        self._stopped_s = [0.0]
+        # Made of built-ins, since a Python call at each reading would count against the monitor.
+        self.now = map(
+            operator.sub, iter(time.perf_counter, None), map(sum, repeat(self._stopped_s))
+        ).__next__
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._stopped_s[0] += time.perf_counter() - began
+
+
+CLOCK = StoppableClock()
+"""The simulated GPU's."""
+
+
 def use_gpu(folder: Path) -> sim.Driver | None:
     """The real GPU where there is one. Otherwise installs the simulated driver, and returns it."""
     if torch.cuda.device_count():  # Unlike is_available, this leaves the process fit to fork.
@@ -37,7 +62,7 @@ def use_gpu(folder: Path) -> sim.Driver | None:
     driver.reset()
     driver.delay(0, **LATENCIES)
     driver.set(smi_latency=SMI_LATENCY_S)
-    FakeCuda().install()
+    FakeCuda(clock=CLOCK).install()
     return driver
 
 

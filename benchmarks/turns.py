@@ -36,38 +36,38 @@ class Seat:
         return f"{self.folder}/{(self.number + offset) % self.seats}.pipe"
 
 
-class _Pausing(rig.Empty):
-    """Pauses in the place of the validation loop, since a pause in a step would look like a stall."""
+class Baton:
+    """Times one player's turns. A turn ends midway between log points, when no work is left over."""
 
-    def __init__(self, every: int, pause: Callable[[], object]) -> None:
-        super().__init__(every, lambda: self.trainer.fit_loop.epoch_loop.val_loop.run())
-        self.pause, self.offset = pause, every // 2
+    def __init__(self, seat: Seat) -> None:
+        """Blocks until the first turn."""
+        self.total_steps = (seat.turns + _START_TURNS) * seat.steps
+        self._seat = seat
+        self._own, self._following = (os.open(seat.pipe(offset), os.O_RDWR) for offset in (0, 1))
+        self._times: list[float] = []
+        self._began = 0.0
+        clock.now = rig.CLOCK.now
+        os.read(self._own, 1)
 
-    def on_fit_start(self) -> None:
-        self.trainer.fit_loop.epoch_loop.val_loop.run = self.pause
+    def end_turn(self) -> None:
+        """The monitor's clock stands still, so that it sees one unbroken run."""
+        self._times.append(1e6 * (time.perf_counter() - self._began) / self._seat.steps)
+        with rig.CLOCK.stopped():
+            os.write(self._following, b".")
+            os.read(self._own, 1)
+        self._began = time.perf_counter()
+
+    def finish(self) -> None:
+        self._seat.result.write_text(json.dumps(self._times[_START_TURNS:]))
 
 
 def train(seat: Seat, **options: Any) -> None:
-    """A turn ends midway between log points, when a prompt driver has left no work over."""
-    own, following = (os.open(seat.pipe(offset), os.O_RDWR) for offset in (0, 1))
-    times: list[float] = []
-    began = paused_s = 0.0
-    # Our clock stands still between turns, so that what we do once a second comes as often as in a run.
-    clock.now = lambda: time.perf_counter() - paused_s
-
-    def end_turn() -> None:
-        nonlocal began, paused_s
-        ended = time.perf_counter()
-        times.append(1e6 * (ended - began) / seat.steps)
-        os.write(following, b".")
-        os.read(own, 1)
-        began = time.perf_counter()
-        paused_s += began - ended
-
-    os.read(own, 1)
+    baton = Baton(seat)
+    model = rig.Empty(seat.steps, baton.end_turn)
+    model.offset = seat.steps // 2
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
-        rig.fit(_Pausing(seat.steps, end_turn), (seat.turns + _START_TURNS) * seat.steps, **options)
-    seat.result.write_text(json.dumps(times[_START_TURNS:]))
+        rig.fit(model, baton.total_steps, **options)
+    baton.finish()
 
 
 Player = Callable[[Seat], None]

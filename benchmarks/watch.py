@@ -2,30 +2,21 @@
 
 import contextlib
 import io
-import json
-import os
 import tempfile
-import time
 from functools import partial
 
 import torch
 from lightning.fabric import Fabric
 from lightning.fabric.loggers import TensorBoardLogger
 
-from benchmarks.turns import Seat, fastest_tenth, take, train
+from benchmarks.turns import Baton, Seat, fastest_tenth, take, train
 from lightning_gpustats import GPUStatsMonitor, watch
-from lightning_gpustats._base import clock
 
-STEPS, START_TURNS = 50, 2
+STEPS = 50
 
 
 def _loop(seat: Seat, *, uses_fabric: bool, is_watched: bool) -> None:
-    """As `turns.train`: a turn ends midway between log points, and our clock stands still until the next."""
-    own, following = (os.open(seat.pipe(offset), os.O_RDWR) for offset in (0, 1))
-    times: list[float] = []
-    began = paused_s = 0.0
-    clock.now = lambda: time.perf_counter() - paused_s
-    os.read(own, 1)
+    baton = Baton(seat)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         logger = TensorBoardLogger(folder)
         fabric = Fabric(accelerator="cuda", devices=1) if uses_fabric else None
@@ -33,23 +24,17 @@ def _loop(seat: Seat, *, uses_fabric: bool, is_watched: bool) -> None:
         optimizer = torch.optim.SGD([weight], lr=0.0)
         optimizer = fabric.setup_optimizers(optimizer) if fabric else optimizer
         backward = fabric.backward if fabric else torch.Tensor.backward
-        batches = [one] * ((seat.turns + START_TURNS) * seat.steps)
+        batches = [one] * baton.total_steps
         with watch(fabric, loggers=logger) if is_watched else contextlib.nullcontext() as monitor:
             for step, batch in enumerate(monitor.batches(batches) if monitor else batches):
                 if step % seat.steps == seat.steps // 2:
-                    with monitor.phase("validation") if monitor else contextlib.nullcontext():
-                        ended = time.perf_counter()
-                        times.append(1e6 * (ended - began) / seat.steps)
-                        os.write(following, b".")
-                        os.read(own, 1)
-                        began = time.perf_counter()
-                        paused_s += began - ended
+                    baton.end_turn()
                 optimizer.zero_grad()
                 backward((weight * batch).sum())
                 optimizer.step()
                 if step % seat.steps == seat.steps - 1:
                     logger.log_metrics({"loss": 1.0}, step)
-    seat.result.write_text(json.dumps(times[START_TURNS:]))
+    baton.finish()
 
 
 def run(turns: int = 200) -> None:

@@ -25,7 +25,7 @@ from lightning_gpustats._timing.totals import RunTotals, StepTotals, Sums
 WARMUP_STEPS = 3
 INTRA_STEP = "intra_step_s"
 # Marks are read in bulk, since that is cheaper: at a log point, or when this many batches wait, or this long.
-_READ_EVERY, _READ_EVERY_S = 16, 0.25
+_READ_EVERY, _READ_EVERY_S = 64, 0.25
 _MAX_PENDING = 1024
 # A mark this recent also serves as a batch's end. The little that lies between counts in the next step.
 _RECENT_S = 0.0005
