@@ -4,9 +4,10 @@ from collections import UserDict, namedtuple
 from types import SimpleNamespace
 
 import lightning.pytorch as pl
+import numpy
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_gpustats import GPUStatsMonitor
@@ -14,7 +15,7 @@ from lightning_gpustats._analysis import compare
 from lightning_gpustats._probes import peaks
 from lightning_gpustats._probes.flop_mode import CAN_COUNT
 from lightning_gpustats._views import comparison, files
-from tests.helpers import Fit, Model, SlowDisk, TwoOptimizers, loader, trainer_with
+from tests.helpers import Fit, Model, SlowDisk, TwoOptimizers, host_work, loader, trainer_with
 from tests.test_commands import lightning_cli
 
 IDS = torch.ones(2, 10, dtype=torch.long)
@@ -105,6 +106,30 @@ def test_a_mask_on_the_gpu_is_read_once_the_gpu_is_past_it(gpu, clock, accumulat
     run = Fit(RunsAhead(forward=1000, pinned=True), texts(batch, 20), accumulate_grad_batches=accumulate)
     assert (speed(run).tokens_per_s, speed(run).padding_pct) == (15, 25)
     assert run.values("throughput/tokens_per_s") == {15}
+
+
+def large_batch():
+    mask = (torch.arange(4096) < 3072).long().repeat(16, 1)
+    return {"input_ids": mask, "attention_mask": mask}
+
+
+def test_a_large_mask_is_read_while_the_gpu_works(gpu, monkeypatch):
+    count = numpy.count_nonzero
+    monkeypatch.setattr(numpy, "count_nonzero", lambda mask: host_work(100) or count(mask))
+    read_the_loss = LambdaCallback(on_train_batch_end=lambda *_: gpu.wait())
+    run = Fit(Text(forward=1000), texts(large_batch()), read_the_loss)
+    assert run.summary.rank_zero.step_ms == pytest.approx(1000)
+    assert (speed(run).tokens_per_s, speed(run).padding_pct) == (pytest.approx(16 * 3072), 25)
+
+
+def test_a_large_mask_that_the_step_overwrites_is_counted_as_it_came(gpu):
+    class Overwriting(Text):
+        def loss(self, batch):
+            batch["attention_mask"].zero_()
+            return super().loss(batch)
+
+    run = Fit(Overwriting(forward=1000), DataLoader([large_batch() for _ in range(10)], batch_size=None))
+    assert (speed(run).tokens_per_s, speed(run).padding_pct) == (pytest.approx(16 * 3072), 25)
 
 
 def test_validations_tokens_and_time_are_left_out(clock):

@@ -17,6 +17,7 @@ from lightning_gpustats._timing.timer import TimedBatch
 TOKENS, MASKED_POSITIONS, _ON_DEVICE = "tokens", "masked positions", "masks on the device"
 _PATIENCE = 20  # After this many batches without tokens, and none with, no more are searched.
 _MAX_DEPTH, _MAX_PARTS = 2, 8
+_LARGE_BYTES = 2**18
 
 _Tokens = float | Tensor
 """A tensor is still on its way from the GPU."""
@@ -35,6 +36,11 @@ def _texts(item: Any, depth: int = 0) -> Iterator[tuple[Tensor, object]]:
             yield from _texts(part, depth + 1)
 
 
+def _changes(mask: Tensor) -> int:
+    """In place. Tensors made in inference mode keep no count."""
+    return 0 if mask.is_inference() else mask._version
+
+
 class TokenProbe(Probe):
     name = "tokens per second"
 
@@ -44,7 +50,7 @@ class TokenProbe(Probe):
         self._fetched: list[tuple[_Tokens | Callable[[], _Tokens], float]] = []
         """The latest batch's tokens and positions."""
         self._copies: deque[Tensor] = deque()
-        self._is_async = context.job.device.type == "cuda"
+        self._reads_late = context.job.device.type == "cuda"
 
     def begin_batch(self, batch: object) -> bool | None:
         self._patience -= 1
@@ -53,9 +59,8 @@ class TokenProbe(Probe):
             self._patience = float("inf")
             if not isinstance(mask, Tensor) or ids.is_nested or mask.shape != ids.shape:
                 self._fetched.append((ids.numel(), UNKNOWN))
-            elif mask.is_cpu and self._is_async:
-                # Reading a large mask takes long, so it waits until the GPU has the step's work to do.
-                self._fetched.append((partial(self._real_tokens, mask), ids.numel()))
+            elif self._reads_late and mask.is_cpu and mask.nbytes >= _LARGE_BYTES:
+                self._fetched.append((partial(self._read_late, mask, _changes(mask)), ids.numel()))
             else:
                 self._fetched.append((self._real_tokens(mask), ids.numel()))
         return None if self._patience else DONE
@@ -74,6 +79,11 @@ class TokenProbe(Probe):
             else:
                 counts[TOKENS] += tokens
         return None if self._patience else DONE
+
+    def _read_late(self, mask: Tensor, changes: int) -> _Tokens:
+        """A large mask is slow to read, so that waits until the GPU has the step's work to do meanwhile."""
+        self._reads_late &= _changes(mask) == changes  # A loader may fill the same tensor again.
+        return self._real_tokens(mask) if _changes(mask) == changes else UNKNOWN
 
     def _real_tokens(self, mask: Tensor) -> _Tokens:
         """Not a sum, since a packed batch's mask may number its sequences."""
