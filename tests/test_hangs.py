@@ -1,5 +1,6 @@
 """The hang watch, with its real thread on the real clock. A planted hang lasts until it has been reported."""
 
+import contextlib
 import json
 import os
 import signal
@@ -89,6 +90,23 @@ def test_ctrl_c_during_a_hang_ends_with_the_hang(monkeypatch, before_the_limit):
         signal.signal(signal.SIGINT, handler)
     assert monitor.summary.status == "interrupted"
     assert [finding.code for finding in monitor.summary.findings] == ["hang", "unsaved_progress"]
+
+
+def test_ctrl_c_in_a_slow_hook_at_the_end_of_an_epoch_is_no_hang(monkeypatch):
+    class Plotting(Callback):
+        def on_train_epoch_end(self, *args):
+            time.sleep(2.5)
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(watchdog, "_INTERRUPTED_AFTER_S", 1.0)
+    handler, monitor = signal.getsignal(signal.SIGINT), GPUStatsMonitor()
+    try:
+        with contextlib.suppress(SystemExit):
+            Fit(Model(), loader(70), Plotting(), monitor=monitor)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert monitor.summary.status == "interrupted"
+    assert "hang" not in [finding.code for finding in monitor.summary.findings]
 
 
 def test_a_long_validation_that_moves_is_no_hang(said):

@@ -15,7 +15,7 @@ from lightning_gpustats._probes.probe import Context, Probe
 from lightning_gpustats._ranks import group
 from lightning_gpustats._records import decode, evidence
 from lightning_gpustats._records.hang import Standstill
-from lightning_gpustats._records.phases import CHECKPOINT, VALIDATION, WARMUP, line_of
+from lightning_gpustats._records.phases import CHECKPOINT, OTHER, VALIDATION, WARMUP, line_of
 from lightning_gpustats._records.summary import Hang, Place
 from lightning_gpustats._timing.timer import WARMUP_STEPS
 from lightning_gpustats._views import text
@@ -148,7 +148,8 @@ class Watchdog(Probe):
         if error is None or (own is None and self._hang and self.context.job.world_size == 1):
             self._tell(None)
         elif own and not self._hang and isinstance(error, KeyboardInterrupt | SystemExit):
-            # Someone gave up waiting before our limit came.
-            usual_s = GAP_FACTOR * self._longest_s.get(line_of(own.label), 0.0)
-            if own.limit_s < FIRST_TIME_S and own.still_s >= max(_INTERRUPTED_AFTER_S, usual_s):
+            # Someone gave up before our limit came. A hook that runs once in an epoch has no usual time.
+            usual_s = GAP_FACTOR * self._longest_s.get(line := line_of(own.label), 0.0)
+            is_known = own.limit_s < FIRST_TIME_S and (line != OTHER or own.activity == evidence.COLLECTIVE)
+            if is_known and own.still_s >= max(_INTERRUPTED_AFTER_S, usual_s):
                 self._hang = hangs.group({self.context.job.rank: own})
