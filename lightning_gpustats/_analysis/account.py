@@ -12,6 +12,8 @@ Seconds = Mapping[str, float]
 """By label."""
 
 WAITING = (BACKWARD_WAIT, "rank_wait")
+FOR_A_STRAGGLER = "waiting for a straggler"
+"""Stands for a label in `Diagnosis.explains`, since that wait may lie in any phase."""
 MIN_SAMPLES, MOST_PLACES, LEAST_SHARE = 12, 5, 0.05
 
 # A part is large at this share of the time after warm-up. Lightning's own work takes a few tenths of
@@ -76,6 +78,11 @@ def left(run: Summary, explained: Seconds, *starts: str) -> dict[str, float]:
     """Rank zero's own seconds under these labels that no earlier finding explains."""
     own = own_seconds(run.rank_zero)
     return {k: max(0.0, s - explained.get(k, 0.0)) for k, s in own.items() if k.startswith(starts)}
+
+
+def spread(seconds: float, over: Seconds) -> dict[str, float]:
+    """Over labels, in proportion to their own seconds."""
+    return {label: seconds * span / sum(over.values()) for label, span in over.items() if span > 0}
 
 
 def loader_of(rank: Rank, spot: Hotspot) -> Loader | None:

@@ -91,7 +91,7 @@ def gpu_underused(run: Summary, explained: account.Seconds) -> Diagnosis | None:
     # Larger batches are no cure where the host is busy with something that has been named.
     if (
         run.rank_zero.debug_modes
-        or sum(explained.get(label, 0.0) for label in (*COMPUTE, "ranks")) > lost_s / 2
+        or sum(explained.get(label, 0.0) for label in (*COMPUTE, account.FOR_A_STRAGGLER)) > lost_s / 2
     ):
         return None
     where = account.lines_under(run.rank_zero, *COMPUTE)

@@ -142,7 +142,7 @@ def slowdown(run: Summary, explained: Seconds) -> Diagnosis | None:
         "changes": {n: (a, b) for n, (a, b) in changes.items() if (b / a - 1) / _CHANGES[n] >= 1},
     }
     spots = (spot for spot in run.rank_zero.growth_hotspots if line_of(spot.label) == phase)
-    explains = {label: lost_s * span / sum(labels.values()) for label, span in labels.items() if span > 0}
+    explains = account.spread(lost_s, labels)
     where = account.places(run.rank_zero, spots, least_samples=6)
     return Diagnosis("slowdown", facts, lost_s, None, phase, points[start - 1].step + 1, where, explains)
 

@@ -54,15 +54,10 @@ def straggler(run: Summary, explained: Seconds) -> Diagnosis | None:
         if account.is_large(run, lost_s - rank.starved_s - known_s):
             labels = {label: s for label, s in rank.seconds.items() if line_of(label) == phase and s > 0}
             facts = {"rank": rank, "excess_s": excess[phase], "label": max(labels, key=labels.__getitem__)}
-            own = (
-                {k: excess[phase] * s / sum(labels.values()) for k, s in labels.items()}
-                if rank.rank == 0
-                else {}
-            )
+            explains = account.spread(excess[phase], labels) if rank.rank == 0 else {}
+            explains[account.FOR_A_STRAGGLER] = lost_s
             where = account.lines_under(rank, phase)
-            return Diagnosis(
-                "straggler", facts, lost_s, rank.rank, phase, where=where, explains=own | {"ranks": lost_s}
-            )
+            return Diagnosis("straggler", facts, lost_s, rank.rank, phase, where=where, explains=explains)
     return None
 
 
@@ -99,7 +94,7 @@ def communication_bound(run: Summary, explained: Seconds) -> Diagnosis | None:
 
 def uneven_ranks(run: Summary, explained: Seconds) -> Diagnosis | None:
     waits, ranks = _waits_ms(run), _timed(run)
-    if not ranks or run.stage != "fit" or "ranks" in explained:
+    if not ranks or run.stage != "fit" or account.FOR_A_STRAGGLER in explained:
         return None
     # Where backward hides the wait, only that between steps is seen.
     wait_ms = waits[1] if waits else median(rank.phases_ms.get("rank_wait", 0.0) for rank in ranks)
