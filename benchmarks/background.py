@@ -34,23 +34,25 @@ class _Rows(Dataset[torch.Tensor]):
         return torch.ones(1)
 
 
+def thread_seconds() -> dict[str, float]:
+    """On a core so far, for each thread of the monitor's."""
+    seconds = defaultdict[str, float](float)
+    for thread in threading.enumerate():
+        if thread.name.startswith("gpustats-"):
+            on_core_ns = Path(f"/proc/self/task/{thread.native_id}/schedstat").read_text().split()[0]
+            seconds[thread.name.removeprefix("gpustats-")] += int(on_core_ns) / 1e9
+    return seconds
+
+
 class _ThreadClock(pl.Callback):
     """Reads each thread's CPU time as the loop ends, while they still live."""
 
     def on_train_start(self, *args: Any) -> None:
-        self.began, self.before = time.perf_counter(), self._read()
+        self.began, self.before = time.perf_counter(), thread_seconds()
 
     def on_train_end(self, *args: Any) -> None:
         wall_s = time.perf_counter() - self.began
-        self.pct = {name: 100 * (s - self.before[name]) / wall_s for name, s in self._read().items()}
-
-    def _read(self) -> dict[str, float]:
-        seconds = defaultdict[str, float](float)
-        for thread in threading.enumerate():
-            if thread.name.startswith("gpustats-"):
-                on_core_ns = Path(f"/proc/self/task/{thread.native_id}/schedstat").read_text().split()[0]
-                seconds[thread.name.removeprefix("gpustats-")] += int(on_core_ns) / 1e9
-        return seconds
+        self.pct = {name: 100 * (s - self.before[name]) / wall_s for name, s in thread_seconds().items()}
 
 
 def _trainer(folder: str, *callbacks: pl.Callback) -> pl.Trainer:
