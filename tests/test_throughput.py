@@ -122,14 +122,31 @@ def test_a_large_mask_is_read_while_the_gpu_works(gpu, monkeypatch):
     assert (speed(run).tokens_per_s, speed(run).padding_pct) == (pytest.approx(16 * 3072), 25)
 
 
-def test_a_large_mask_that_the_step_overwrites_is_counted_as_it_came(gpu):
-    class Overwriting(Text):
-        def loss(self, batch):
-            batch["attention_mask"].zero_()
-            return super().loss(batch)
+class Overwriting(Text):
+    def loss(self, batch):
+        self.edit(batch["attention_mask"], self.global_step)
+        return super().loss(batch)
 
-    run = Fit(Overwriting(forward=1000), DataLoader([large_batch() for _ in range(10)], batch_size=None))
-    assert (speed(run).tokens_per_s, speed(run).padding_pct) == (pytest.approx(16 * 3072), 25)
+    def test_step(self, batch, batch_idx):
+        return self.loss(batch)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda mask, step: mask.zero_(),
+        lambda mask, step: mask.numpy().fill(0),
+        lambda mask, step: step == 6 and mask.zero_(),
+    ],
+    ids=["in place", "through numpy", "once after warm-up"],
+)
+@pytest.mark.parametrize("stage", ["fit", "test"])
+def test_a_large_mask_that_the_step_overwrites_is_counted_as_it_came(gpu, edit, stage):
+    model, monitor = Overwriting(forward=1000), GPUStatsMonitor()
+    model.edit = edit
+    getattr(trainer_with(monitor), stage)(model, DataLoader(range(10), collate_fn=lambda _: large_batch()))
+    found = speed(monitor)
+    assert (found.tokens_per_s, found.padding_pct) == (pytest.approx(16 * 3072), 25)
 
 
 def test_validations_tokens_and_time_are_left_out(clock):

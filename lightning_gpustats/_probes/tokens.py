@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_gpustats._probes.batches import UNKNOWN
 from lightning_gpustats._probes.probe import DONE, Context, Probe
 from lightning_gpustats._records.job import Work
-from lightning_gpustats._timing.timer import TimedBatch
+from lightning_gpustats._timing.timer import WARMUP_STEPS, TimedBatch
 
 TOKENS, MASKED_POSITIONS, _ON_DEVICE = "tokens", "masked positions", "masks on the device"
 _PATIENCE = 20  # After this many batches without tokens, and none with, no more are searched.
@@ -36,11 +36,6 @@ def _texts(item: Any, depth: int = 0) -> Iterator[tuple[Tensor, object]]:
             yield from _texts(part, depth + 1)
 
 
-def _changes(mask: Tensor) -> int:
-    """In place. Tensors made in inference mode keep no count."""
-    return 0 if mask.is_inference() else mask._version
-
-
 class TokenProbe(Probe):
     name = "tokens per second"
 
@@ -51,6 +46,8 @@ class TokenProbe(Probe):
         """The latest batch's tokens and positions."""
         self._copies: deque[Tensor] = deque()
         self._reads_late = context.job.device.type == "cuda"
+        self._agreed = 0
+        """How many masks gave the same count before their step and after it."""
 
     def begin_batch(self, batch: object) -> bool | None:
         self._patience -= 1
@@ -59,8 +56,9 @@ class TokenProbe(Probe):
             self._patience = float("inf")
             if not isinstance(mask, Tensor) or ids.is_nested or mask.shape != ids.shape:
                 self._fetched.append((ids.numel(), UNKNOWN))
-            elif self._reads_late and mask.is_cpu and mask.nbytes >= _LARGE_BYTES:
-                self._fetched.append((partial(self._read_late, mask, _changes(mask)), ids.numel()))
+            elif self._reads_late and mask.is_cpu and mask.nbytes >= _LARGE_BYTES and not mask.is_inference():
+                early = self._real_tokens(mask) if self._agreed < WARMUP_STEPS else None
+                self._fetched.append((partial(self._read_late, mask, mask._version, early), ids.numel()))
             else:
                 self._fetched.append((self._real_tokens(mask), ids.numel()))
         return None if self._patience else DONE
@@ -80,10 +78,20 @@ class TokenProbe(Probe):
                 counts[TOKENS] += tokens
         return None if self._patience else DONE
 
-    def _read_late(self, mask: Tensor, changes: int) -> _Tokens:
-        """A large mask is slow to read, so that waits until the GPU has the step's work to do meanwhile."""
-        self._reads_late &= _changes(mask) == changes  # A loader may fill the same tensor again.
-        return self._real_tokens(mask) if _changes(mask) == changes else UNKNOWN
+    def _read_late(self, mask: Tensor, version: int, early: _Tokens | None) -> _Tokens:
+        """A large mask is slow to read, so that waits until the GPU has the step's work to do meanwhile.
+
+        The step or the loader may have overwritten it. torch does not see numpy's writes, so the first masks
+        are read at both times.
+        """
+        tokens = self._real_tokens(mask)
+        if mask._version == version and early in (None, tokens):
+            self._agreed += 1
+            return tokens
+        self._reads_late = False
+        if early is None:
+            self.context.timer.skip_step()  # Or the run's tokens would be unknown for good.
+        return UNKNOWN if early is None else early
 
     def _real_tokens(self, mask: Tensor) -> _Tokens:
         """Not a sum, since a packed batch's mask may number its sequences."""
