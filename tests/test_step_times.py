@@ -4,11 +4,19 @@ import contextlib
 import copy
 import pickle
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder, ModelCheckpoint, TQDMProgressBar
+from lightning.pytorch.callbacks import (
+    Callback,
+    LambdaCallback,
+    LearningRateFinder,
+    ModelCheckpoint,
+    TQDMProgressBar,
+)
 from lightning.pytorch.plugins.precision import MixedPrecision, Precision
 from lightning.pytorch.profilers import SimpleProfiler
 from lightning.pytorch.tuner import Tuner
@@ -386,6 +394,22 @@ def test_all_that_was_wrapped_is_put_back(gpu, fails):
     assert own_attributes(run.trainer) == own_attributes(unmonitored)
 
 
+def test_nothing_of_ours_is_left_where_someone_wrapped_it_for_a_while(gpu):
+    wrapping = contextlib.ExitStack()
+
+    def wrap(trainer, module, batch, index):
+        if index == 0:
+            plugin = trainer.precision_plugin
+            wrapping.enter_context(mock.patch.object(plugin, "convert_input", partial(plugin.convert_input)))
+
+    run = Fit(
+        None,
+        loader(40),
+        LambdaCallback(on_train_batch_start=wrap, on_train_epoch_end=lambda *_: wrapping.close()),
+    )
+    assert "convert_input" not in vars(run.trainer.precision_plugin)
+
+
 class Copier(LambdaCallback):
     def __init__(self):
         self.copies = []
@@ -428,6 +452,14 @@ def test_the_pool_of_events_is_bounded_and_reused(gpu):
     far_ahead = Fit(Model(**COMPUTE, pinned=True), loader(600))
     assert gpu.events_made == MAX_EVENTS
     assert_phases(far_ahead, **COMPUTE)
+
+
+def test_many_callbacks_in_short_steps_do_not_drain_the_pool(gpu, said):
+    hooks = ("on_train_batch_start", "on_before_backward", "on_after_backward", "on_train_batch_end")
+    callbacks = [type(f"C{n}", (Callback,), dict.fromkeys(hooks, lambda *_: None))() for n in range(11)]
+    run = Fit(Model(forward=3), loader(150), *callbacks, log_every_n_steps=100)
+    assert (gpu.events_made < MAX_EVENTS / 2, said) == (True, [])
+    assert_phases(run, forward=3)
 
 
 def test_after_a_cuda_error_the_users_exception_comes_out(gpu):

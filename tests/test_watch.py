@@ -336,6 +336,32 @@ def test_a_validation_before_the_first_step_is_warm_up(gpu, is_announced):
     assert monitor.summary.budget_s["warmup"] == pytest.approx(60 * 0.02 + 3 * 0.07)
 
 
+@pytest.mark.parametrize("shape", ["before training", "announced before training", "copies alone"])
+def test_a_validation_that_moves_is_no_hang_where_it_changes_no_label(said, shape):
+    training, fabric = Training(), Fabric(accelerator="cpu")
+    with watch(fabric, hang_after_s=1.5) as monitor:
+        is_announced, batches = shape != "before training", [torch.ones(2)] * 140
+        if shape == "copies alone":
+            for batch in monitor.batches(loader(4)):
+                training.step(batch)
+        with monitor.phase("validation") if is_announced else contextlib.nullcontext():
+            training.evaluate(
+                map(fabric.to_device, batches) if shape == "copies alone" else monitor.batches(batches)
+            )
+    assert [line for line in said if "progress" in line] == []
+
+
+def test_work_queued_after_the_optimizer_stays_in_its_own_step(gpu):
+    training = Training()
+    with watch() as monitor:
+        for step, batch in enumerate(monitor.batches(loader(10))):
+            training.backward(training.model(batch))
+            training.optimizer.step()
+            device_work(500 * (step == 2))
+        wait_for_device()
+    assert phases(monitor) == {"forward": 20, "backward": 40, "optimizer": 10}
+
+
 def test_a_loop_may_call_next_and_break(gpu, heard):
     training = Training()
     with watch() as monitor:

@@ -24,9 +24,13 @@ class Patch:
         self._own = vars(owner).get(name)
         self._put(stand_in)
 
+    @property
+    def is_outermost(self) -> bool:
+        return self._stand_in is not None and vars(self._owner).get(self._name) is self._stand_in
+
     def remove(self) -> None:
         """Where someone has wrapped us in turn, their wrapper stays."""
-        if self._stand_in is not None and vars(self._owner).get(self._name) is self._stand_in:
+        if self.is_outermost:
             self._put(self._own)
         self._stand_in = None
 

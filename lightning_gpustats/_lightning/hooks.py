@@ -53,6 +53,7 @@ class PhaseHooks:
         self._span(epoch_loop.val_loop, "run", VALIDATION)
         self._around(trainer, "save_checkpoint", partial(self._timer.enter, CHECKPOINT, "save"), self._saved)
         if self._options.times_phases:
+            self._timer.marks_all_users_code = True
             self._span(trainer.fit_loop, "setup_data", RESTART)
             self._span(epoch_loop, "on_run_start", RESTART, self._restarted)
             self._span(epoch_loop.val_loop, "reset", RESTART, self._restarted)
@@ -106,8 +107,10 @@ class PhaseHooks:
     def _convert_input(self, convert: Callable[[Any], Any], data: Any) -> Any:
         """The last moment at which a batch is on the host. Some precisions cast it here."""
         with self._guard:
-            if not (self._run.begin_batch(data) or self._casts) and self._converter:
-                self._converter.remove()  # No probe looks at batches any more.
+            is_needed = self._run.begin_batch(data) or self._casts
+            # Whoever has wrapped us may put us back later, and then the run's end must still remove us.
+            if not is_needed and self._converter and self._converter.is_outermost:
+                self._converter.remove()
         return self._timed("data")(convert, data) if self._casts else convert(data)
 
     def _step_with_closure(

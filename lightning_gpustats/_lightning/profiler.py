@@ -55,6 +55,7 @@ class Listener:
         self._actions_of = actions_of
         self._notices = notices
         self._spans: dict[str, _Span | _Idle] = {}
+        """`start` and `stop` look here themselves, which saves a call on each action."""
         self._ready: dict[str, _Span | _Idle] = {}
         self._start, self._stop, self._profile = profiler.start, profiler.stop, profiler.profile
         self._listening = True

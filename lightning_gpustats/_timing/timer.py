@@ -24,8 +24,8 @@ from lightning_gpustats._timing.totals import RunTotals, StepTotals, Sums
 # The first step picks kernels and fills the allocator; the next two rebuild DDP's buckets and record graphs.
 WARMUP_STEPS = 3
 INTRA_STEP = "intra_step_s"
-# Marks are read in bulk, since that is cheaper: at a log point, or when this many batches wait, or this long.
-_READ_EVERY, _READ_EVERY_S = 64, 0.25
+# Marks are read in bulk, since that is cheaper: at a log point, or when this many wait, or this long.
+_READ_EVERY_MARKS, _READ_EVERY_S = MAX_EVENTS // 6, 0.25
 _MAX_PENDING = 1024
 # A mark this recent also serves as a batch's end. The little that lies between counts in the next step.
 _RECENT_S = 0.0005
@@ -77,6 +77,8 @@ class PhaseTimer:
         self.step: int | None = None
         """The last that ended, on the loggers' axis."""
         self.steady = self.is_running = self.lost_marks = False
+        self.marks_all_users_code = False
+        """Set where nothing of the user's can run between a step's last mark and its end."""
         self.steady_since: float | None = None
         """Since when there have been only steady steps, with no validation, checkpoint or new epoch."""
         self.on_timed: Callable[[TimedBatch], object] = lambda batch: None
@@ -110,6 +112,8 @@ class PhaseTimer:
                 self.steady_since = None
                 if label == VALIDATION:
                     self.on_validation()
+        else:
+            self.moves += 1
 
     def leave(self, key: str) -> None:
         """Also ends what was entered since and never left. Does nothing without its `enter`."""
@@ -122,6 +126,8 @@ class PhaseTimer:
         label = entered.pop()[1]
         if label != self.label:
             self._mark(label)
+        else:
+            self.moves += 1
 
     def switch(self, label: str, *, was: str | None = None) -> None:
         """Change the label, with nothing to leave. `was` corrects that of the time since the last mark."""
@@ -184,20 +190,13 @@ class PhaseTimer:
     def end_batch(self, step: int | None = None) -> None:
         """`step` is None while gradients accumulate, and for a batch of a validation in mid-fit."""
         batch = self._batch
-        has_end = (
-            step is not None
-            and clock.now() - self.since < _RECENT_S
-            and self.label == OTHER
-            and batch.has_all_marks
-            and len(batch.entries) > 1
-            and batch.started_at is None
-            and not (batch.sections or self.on_mark)
-        ) or self._mark(self.label)
+        is_steady = step is not None and self.steps >= WARMUP_STEPS and not self._is_step_skipped
+        has_end = (is_steady and self._can_end_at_last_mark()) or self._mark(self.label)
         self._batch = TimedBatch(batch.entries[-1:], batch.totals if step is None else StepTotals())
         self._batch.has_all_marks = has_end
         if step is not None:
             self.steps += 1
-            self.steady = batch.steady = self.steps > WARMUP_STEPS and not self._is_step_skipped
+            self.steady = batch.steady = is_steady
             self.step = batch.step = step
             self._is_step_skipped = False
             if not self.steady or self.steady_since is None:
@@ -206,8 +205,22 @@ class PhaseTimer:
         if len(batch.entries) > 1 or len(self._pending) < _MAX_PENDING:
             self._pending.append(batch)
         # Sections may take any number of events, which must come back soon.
-        if len(self._pending) >= _READ_EVERY or batch.sections or self.since - self._read_at > _READ_EVERY_S:
+        many_wait = len(self._pending) * len(batch.entries) >= _READ_EVERY_MARKS
+        if many_wait or batch.sections or self.since - self._read_at > _READ_EVERY_S:
             self.read_marks()
+
+    def _can_end_at_last_mark(self) -> bool:
+        """That saves a mark in each step."""
+        batch = self._batch
+        return (
+            self.marks_all_users_code
+            and clock.now() - self.since < _RECENT_S
+            and self.label == OTHER
+            and batch.has_all_marks
+            and len(batch.entries) > 1
+            and batch.started_at is None
+            and not (batch.sections or self.on_mark)
+        )
 
     def read_marks(self) -> bool:
         """Add up all that the device has finished, and tell whether that was everything."""

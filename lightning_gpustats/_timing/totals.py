@@ -59,6 +59,7 @@ class StepTotals:
 
 
 _NO_STEP = StepTotals()
+"""Shared, and never added to: the timer puts a step's own totals in its place first."""
 
 
 class RunTotals:
