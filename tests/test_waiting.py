@@ -1,6 +1,7 @@
 """Who waits for whom, on two real ranks over gloo and the real clock."""
 
 import os
+import threading
 import time
 
 import pytest
@@ -54,11 +55,12 @@ def test_ranks_that_take_turns(free_cores):
 
 
 def far(group, bucket):
-    def arrive(done):
-        time.sleep(0.04)
-        return done.value()
-
-    return allreduce_hook(group, bucket).then(arrive)
+    """On a thread of its own: a future that is already done would call back inside this rank's backward."""
+    arrival = torch.futures.Future()
+    allreduce_hook(group, bucket).then(
+        lambda done: threading.Timer(0.04, arrival.set_result, [done.value()]).start()
+    )
+    return arrival
 
 
 def test_a_slow_network(free_cores):

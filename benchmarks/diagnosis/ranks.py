@@ -55,14 +55,16 @@ def one_rank_validates_from_a_slow_disk(cured):
 
 @planted("communication_bound", "backward", cure="accumulat")
 def slow_network(cured):
-    def arrive(future):
-        time.sleep(0.02)
-        return future.value()
+    def far(group, bucket):
+        arrival = torch.futures.Future()  # A sleep in `then` may run inside this rank's backward.
+        allreduce_hook(group, bucket).then(
+            lambda done: threading.Timer(0.02, arrival.set_result, [done.value()]).start()
+        )
+        return arrival
 
     class Networked(Net):
         def on_train_start(self):
-            ddp = self.trainer.strategy.model
-            ddp.register_comm_hook(None, lambda group, bucket: allreduce_hook(group, bucket).then(arrive))
+            self.trainer.strategy.model.register_comm_hook(None, far)
 
     fit(Networked(), loader(88), ranks=2, accumulate_grad_batches=8 if cured else 1)
 
