@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from torchmetrics import MeanMetric
 
+from lightning_gpustats._analysis import findings
+from lightning_gpustats._records.evidence import Hotspot
 from tests.helpers import Fit, Model, SlowDisk, host_work, loader, wait_for_device
 from tests.planted import assert_names
 
@@ -104,6 +107,34 @@ def test_automatic_full_collections(slow_collector):
     )
     assert finding.where == ()
     assert "gc.freeze()" in finding.advice
+
+
+@pytest.mark.parametrize("other_ms", [0, 1000])
+def test_a_stall_that_is_one_collection_says_so(clock, request, other_ms):
+    class Garbage:
+        def __del__(self):
+            host_work(500)
+
+    def collect():
+        cycle = Garbage()
+        cycle.itself = cycle
+        del cycle
+        gc.collect()
+        host_work(other_ms)
+
+    gc.disable()  # An automatic one would make two.
+    request.addfinalizer(gc.enable)
+    finding = Fit(Model(forward=10, at={30: collect}), loader(60)).finding("stalls")
+    assert ("garbage collection" in finding.evidence) == ("gc.freeze()" in finding.advice) == (not other_ms)
+
+
+def test_the_line_that_sets_off_an_automatic_collection_is_not_blamed(clock):
+    run = Fit(Model(forward=10, at={30: lambda: host_work(500)}), loader(60)).summary
+    line = Hotspot("forward", "", "train.py", 7, "training_step", 0.5, 20)
+    collection = Hotspot("forward", "automatic", seconds=0.5, samples=1)
+    for collections, places in ((), 1), ((collection,), 0):
+        rank = replace(run.rank_zero, stall_hotspots=(line,), collections=collections)
+        assert len(findings.judge(replace(run, ranks=(rank,))).findings[0].where) == places
 
 
 @pytest.mark.parametrize(("util", "planted"), [(98, False), (30, True)])

@@ -7,12 +7,13 @@ from statistics import mean, median, quantiles
 from lightning_gpustats._analysis import account, hangs
 from lightning_gpustats._analysis.account import Seconds
 from lightning_gpustats._analysis.diagnosis import Diagnosis
+from lightning_gpustats._records.evidence import GC_COLLECT
 from lightning_gpustats._records.phases import OTHER, PHASES, line_of
-from lightning_gpustats._records.summary import Hang, Place, Summary, TimelinePoint
+from lightning_gpustats._records.summary import Hang, Place, Rank, Summary, TimelinePoint
 
 # Stalls are a few steps. A callback or logger that stalls again and again has a finding of its own.
 FEW_STALLS, FEW_SHARE, MOST_IN_A_CALLBACK = 4, 0.05, 2
-PERIOD_TOLERANCE = 0.1
+PERIOD_TOLERANCE, COLLECTING_SHARE = 0.1, 0.8
 
 SLOWER_FACTOR, SLOWER_MS, SLOWDOWN_SHARE = 1.25, 2.0, 0.1
 # Shared machines have such spells. Until one costs this much, it must be steeper, with a core to run on.
@@ -65,12 +66,21 @@ def stalls(run: Summary, explained: Seconds) -> Diagnosis | None:
         "every_steps": _period(steps),
         "every_s": _period([stall.time_s for stall in listed]),
         "hook": label.partition(f"{OTHER}/")[2],
+        "is_collecting": _are_collections(own, seconds, count),
     }
-    where = account.places(
-        own, (spot for spot in own.stall_hotspots if spot.label in seconds), least_samples=3
-    )
+    spots = [spot for spot in own.stall_hotspots if spot.label in seconds]
+    if facts["is_collecting"]:  # The line that happens to set off an automatic one is not to blame.
+        spots = [spot for spot in spots if spot.activity == GC_COLLECT]
+    where = account.places(own, spots, least_samples=3)
     where = where or (_places(run.past_hangs[0])[:1] if run.past_hangs else ())
     return Diagnosis("stalls", facts, lost_s, None, line_of(label), min(steps, default=None), where, seconds)
+
+
+def _are_collections(rank: Rank, stalled: Seconds, count: int) -> bool:
+    """Too few for `garbage_collection`, but they match the stalls in number, in place and in length."""
+    spots = [spot for spot in rank.collections if spot.label in stalled]
+    is_as_long = sum(spot.seconds for spot in spots) >= COLLECTING_SHARE * sum(stalled.values())
+    return is_as_long and sum(spot.samples for spot in spots) == count
 
 
 def _past_hangs(run: Summary, lost_s: float) -> Diagnosis:

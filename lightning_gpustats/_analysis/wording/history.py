@@ -52,6 +52,7 @@ def stalls(
     every_steps: float | None = None,
     every_s: float | None = None,
     hook: str = "",
+    is_collecting: bool = False,
 ) -> Words:
     when = f", at step {', '.join(map(str, steps[:4]))}{' ...' if count > 4 else ''}" if steps else ""
     period = f" They come every {every_steps:.0f} steps." if every_steps else ""
@@ -59,6 +60,11 @@ def stalls(
     usual = f" The usual step takes {millis(ms)}." if (ms := run.rank_zero.step_median_ms) else ""
     evidence = f"{counted(count, 'stall')} in {hook or found.phase} took {cost(run, found.lost_s)}"
     evidence += f"{when}.{period}{usual}"
+    if is_collecting:
+        return (
+            f"{evidence} The time went in Python's full garbage collection.",
+            "If it recurs in a longer run, call gc.freeze() after the first step.",
+        )
     if found.phase == "data":
         return (
             evidence,
