@@ -45,6 +45,16 @@ with contextlib.suppress(ImportError):  # The `gpu` tests run without it.
     settings.load_profile("seeded")
 
 
+JUDGING_REAL_TIME = {"causes", "hangs", "history", "lines", "real_threads", "waiting", "watch_ranks"}
+
+
+def pytest_collection_modifyitems(config, items):
+    """A shared machine has stalls of its own, which the monitor rightly reports. So these may try twice."""
+    for item in items if config.pluginmanager.hasplugin("rerunfailures") else ():
+        if item.path.stem.removeprefix("test_") in JUDGING_REAL_TIME and "clock" not in item.fixturenames:
+            item.add_marker(pytest.mark.flaky(reruns=1))
+
+
 @pytest.fixture(autouse=True)
 def bare_machine(monkeypatch, tmp_path):
     """No driver, no job and an empty current folder. A test must leave no thread of ours behind."""

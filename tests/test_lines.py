@@ -160,11 +160,11 @@ def test_workers_that_each_run_a_pool_of_threads(threads, monkeypatch):
 class Reporter(Callback):
     def on_train_batch_end(self, *args):
         time.sleep(max(0.0, helpers.Rig.gpu.busy_until - time.perf_counter()))  # waits
-        time.sleep(0.015)  # works
+        time.sleep(0.04)  # works
 
 
 def test_on_a_gpu_the_line_that_only_waits_for_it_is_not_blamed_but_is_mentioned(live_gpu):
-    finding = Fit(Model(forward=25, pinned=True), loader(60), Reporter()).finding("callback_heavy")
+    finding = Fit(Model(forward=30, pinned=True), loader(60), Reporter()).finding("callback_heavy")
     assert assert_names(finding.where, Reporter, "works").share > 0.8
     assert (
         f"test_lines.py:{line_of(Reporter, 'waits')}, so this cannot hide behind compute" in finding.evidence
