@@ -45,7 +45,16 @@ with contextlib.suppress(ImportError):  # The `gpu` tests run without it.
     settings.load_profile("seeded")
 
 
-JUDGING_REAL_TIME = {"causes", "hangs", "history", "lines", "real_threads", "waiting", "watch_ranks"}
+JUDGING_REAL_TIME = {
+    "causes",
+    "hangs",
+    "history",
+    "lines",
+    "loading",
+    "real_threads",
+    "waiting",
+    "watch_ranks",
+}
 
 
 def pytest_collection_modifyitems(config, items):
@@ -152,6 +161,7 @@ def clock(request, monkeypatch):
 
     # Asking ahead, sampling stacks and waiting for a core are matters of real time.
     monkeypatch.setattr(cores, "starved_s", lambda *thread: 0.0)
+    monkeypatch.setattr(cores, "stolen_s", lambda: 0.0)
     monkeypatch.setattr(StackProbe, "open", lambda probe: None)
     monkeypatch.setattr(GpuProbe, "prepare", lambda probe, step, in_s: None)
     monkeypatch.setattr(_time, "now", virtual.now)
@@ -172,6 +182,15 @@ def cuda(clock, monkeypatch):
 def gpu(driver, cuda):
     """A machine whose driver and CUDA both work."""
     return cuda
+
+
+@pytest.fixture
+def live_gpu(driver, monkeypatch):
+    """The modelled GPU on the real clock."""
+    gpu = FakeCuda().install(monkeypatch.setattr)
+    monkeypatch.setattr(helpers.Rig, "gpu", gpu)
+    yield gpu
+    assert gpu.forbidden_calls == []
 
 
 @pytest.fixture(autouse=True)

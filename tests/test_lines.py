@@ -22,18 +22,8 @@ from lightning_gpustats._probes.hotspots import Hotspots
 from tests import helpers
 from tests.helpers import Fit, Model, Rows, loader, trainer_with, wait_for_device
 from tests.planted import Images, assert_names, line_of
-from tests.sim.cuda import FakeCuda
 
 AS_USERS_RUN = {"enable_progress_bar": True, "enable_checkpointing": True, "log_every_n_steps": 50}
-
-
-@pytest.fixture
-def live_gpu(driver, monkeypatch):
-    """The modelled GPU on the real clock."""
-    gpu = FakeCuda().install(monkeypatch.setattr)
-    monkeypatch.setattr(helpers.Rig, "gpu", gpu)
-    yield gpu
-    assert gpu.forbidden_calls == []
 
 
 class ShortPythonLine(Rows):
@@ -308,20 +298,3 @@ def test_work_in_the_training_process_is_not_cured_by_workers():
     finding = Fit(Augmenting(), loader(60)).finding("input_bound")
     assert_names(finding.where, Augmenting, "augmenting")
     assert "raise num_workers" not in finding.advice
-
-
-class Unwieldy:
-    """Quick to make, and slow to receive."""
-
-    def __reduce__(self):
-        return time.sleep, (0.03,)
-
-
-def test_workers_that_keep_up_are_not_asked_for_more():
-    class Receiving(Model):
-        def loss(self, batch):
-            return super().loss(batch[0])
-
-    data = DataLoader(Rows(60, 0), 4, num_workers=1, collate_fn=lambda rows: [torch.stack(rows), Unwieldy()])
-    finding = Fit(Receiving(), data).finding("input_bound")
-    assert "handing batches over" in finding.evidence

@@ -98,7 +98,7 @@ def fit(model, train=None, val=None, callbacks=(), ranks=1, hang_after_s=None, *
     }
     callbacks = [*callbacks, GPUStatsMonitor(hang_after_s=hang_after_s)]
     trainer = pl.Trainer(devices=ranks, callbacks=callbacks, default_root_dir=folder(), **defaults | options)
-    trainer.fit(model, loader() if train is None else train or None, val)
+    trainer.fit(model, loader() if train is None else None if train is False else train, val)
 
 
 def loop(batches, after_step=None, **options):

@@ -16,9 +16,21 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from PIL import Image
 from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 from benchmarks.diagnosis.case import planted
-from benchmarks.diagnosis.kit import CLASSES, Net, OnGpu, fit, folder, jpeg, loader, loop, simulated_gpu
+from benchmarks.diagnosis.kit import (
+    CLASSES,
+    Net,
+    OnGpu,
+    fit,
+    folder,
+    jpeg,
+    loader,
+    loop,
+    sample,
+    simulated_gpu,
+)
 
 LESS_OFTEN = "less often|every|interval"
 
@@ -86,6 +98,29 @@ def workers_each_run_a_pool_of_threads(cured):
             image.fill_(0.5)  # the cause
 
     fit(Net(gpu_s=0.02), loader(70, load, num_workers=2, worker_init_fn=set_threads))
+
+
+@planted("input_bound", "data", cure="shards", words="One of its 4 workers")
+def stream_of_one_shard_for_four_workers(cured):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            shards = 4 if cured else 1
+            for _ in range(get_worker_info().id, shards, 4):
+                for _ in range(320 // shards):
+                    time.sleep(0.01)  # the cause
+                    yield sample()
+
+    fit(Net(gpu_s=0.02), DataLoader(Stream(), 4, num_workers=4))
+
+
+@planted("input_bound", "data", cure="fewer and larger", words="handing batches over")
+def batch_of_many_small_tensors(cured):
+    def collate(samples):
+        time.sleep(0.03)
+        boxes = torch.rand(40, 4)
+        return [*default_collate(samples), boxes if cured else [box.clone() for box in boxes]]
+
+    fit(Net(gpu_s=0.025), loader(70, num_workers=3, collate_fn=collate))
 
 
 @planted("input_bound", "data", cure="num_workers")

@@ -47,7 +47,7 @@ _COSTLY = (
     device.gpu_underused,
 )
 # Why a run without findings may still not be called healthy.
-_DOUBTS = (pace.doubt, pace.unexplained, ranks.doubt, device.doubt)
+_DOUBTS = (pace.doubt, pace.starved_loader, pace.unexplained, ranks.doubt, device.doubt)
 _URGENT = ("gpu_unsupported", "gpu_fault", "gpu_not_used", "memory_growth", "thermal_throttling", "slowdown")
 
 

@@ -42,8 +42,21 @@ class _Known:
     sums: Sums = field(default_factory=new_sums)
     charted: Sums = field(default_factory=new_sums)
     lines: Hotspots = field(default_factory=Hotspots)
+    batches_by_worker: Sums = field(default_factory=new_sums)
     samples: int = 0
     threads: int | None = None
+
+    def record(self) -> Loader:
+        loader, sums = Loader(self.name, self.line, self.settings, self.lines.records(6)), self.sums.copy()
+        if not (sums["fetch_s"] and sums["batches"]):
+            return loader
+        return replace(
+            loader,
+            fetch_ms=1000 * sums["fetch_s"] / sums["batches"],
+            worker_cores=sums["cpu_s"] / sums["fetch_s"],
+            worker_threads=self.threads,
+            busiest_share=max(self.batches_by_worker.copy().values(), default=0.0) / sums["batches"],
+        )
 
 
 @dataclass
@@ -172,6 +185,7 @@ class LoaderProbe(Probe):
             more, seen[key] = total - seen.get(key, 0.0), total
             if page == worker.SUMS:
                 known.sums[key] += more
+                known.batches_by_worker[str(number)] += more * (key == "batches")
             elif more:
                 doing, line = json.loads(key)
                 known.lines.add((doing, "", line and tuple(line)), more, round(more))
@@ -228,18 +242,8 @@ class LoaderProbe(Probe):
     def report(self) -> Mapping[str, object]:
         self._collect()
         sections_ms = self._sections_ms(self.context.timer.totals.steady.copy(), since_charted=False)
-        loaders = []
-        for known in self._known[:]:
-            loader, sums = (
-                Loader(known.name, known.line, known.settings, known.lines.records(6)),
-                known.sums.copy(),
-            )
-            if sums["fetch_s"] and sums["batches"]:
-                fetch_ms, cores = 1000 * sums["fetch_s"] / sums["batches"], sums["cpu_s"] / sums["fetch_s"]
-                loader = replace(loader, fetch_ms=fetch_ms, worker_cores=cores, worker_threads=known.threads)
-            loaders.append(loader)
         return {
-            "loaders": tuple(loaders),
+            "loaders": tuple(known.record() for known in self._known[:]),
             "sections_ms": {key.removeprefix(sections.PREFIX): ms for key, ms in sections_ms.items()},
         }
 

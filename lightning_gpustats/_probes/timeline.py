@@ -1,6 +1,7 @@
 """The run over time, in bounded memory: how long steps take, which stall, and a few hundred points."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Mapping
 
@@ -20,6 +21,7 @@ MAX_POINTS, MAX_STALLS = 256, 32
 STALL_FACTOR, STALL_S, MOST_IN_A_ROW = 4.0, 0.1, 3
 _BINS_PER_E = 50  # So a quantile is within 1%.
 _READINGS = ("util_pct", "mem_used_mib", "power_w", "sm_clock_mhz", "processes", "host_mib")
+_STEAL_READING_SHARE = 0.001  # Of a core.
 _EVENTS = (VALIDATION, CHECKPOINT, "recompile", "stall")
 
 
@@ -109,8 +111,19 @@ class TimelineProbe(Probe):
         self._open = new_sums()
         self._steps_each, self._steps_left = 1, 1
         self._reading = gpu.latest
-        self._starved_s = 0.0
+        self._starved_s = self._stolen_s = self._steal_due_at = 0.0
+        self._stolen_before_s: float | None = None
         self._before = self._totals()
+
+    def tick(self) -> None:
+        if time.monotonic() < self._steal_due_at:
+            return
+        began_s, stolen_s = time.thread_time(), cores.stolen_s()
+        self._steal_due_at = time.monotonic() + (time.thread_time() - began_s) / _STEAL_READING_SHARE
+        if self._stolen_before_s is None:
+            self._stolen_before_s = stolen_s
+        # A step needs two cores in turn: the training thread's, and that of the worker that it waits for.
+        self._stolen_s = 2 * (stolen_s - self._stolen_before_s)
 
     def _totals(self) -> Sums:
         totals = self.context.timer.totals
@@ -134,7 +147,7 @@ class TimelineProbe(Probe):
         if self._steps_left > 0:
             return
         self._read({"host_mib": host.resident_mib()[0]})
-        starved_s, self._starved_s = self._starved_s, cores.starved_s()
+        starved_s, self._starved_s = self._starved_s, cores.starved_s() + self._stolen_s
         self._open["starved_s"] = (self._starved_s - starved_s) * bool(self._points)
         totals = self._totals()
         points = [*self._points, (batch.times[-1] if batch.times else 0.0, batch.step, self._close(totals))]

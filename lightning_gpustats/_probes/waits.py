@@ -13,7 +13,7 @@ _MAX_STEPS = 64
 
 
 def _starved_s() -> float:
-    return sum(map(cores.starved_s, Path("/proc/self/task").glob("*")))
+    return sum(map(cores.starved_s, Path("/proc/self/task").glob("*"))) + cores.stolen_s()
 
 
 def _wait_ms(steady: StepTotals) -> float | None:

@@ -38,6 +38,8 @@ class Loader:
     """The CPU time of a worker for each second in which it loaded."""
     worker_threads: int | None = None
     """How many threads of one worker were busy."""
+    busiest_share: float | None = None
+    """Of the batches, those that came from the worker that loaded most."""
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ class TimelinePoint:
     stall_ms: float = 0.0
     """Stalls and the loaders' restarts, spread over these steps."""
     starved_ms: float = 0.0
-    """How long the training thread waited for a free core, in a mean step."""
+    """A mean step's wait for a free core, with what a virtual machine's host withheld."""
     batch_elements: float | None = None
     """The size of the batches' first tensor, summed over a step."""
     util_pct: float | None = None

@@ -1,31 +1,18 @@
 """Rules about the phase in which the time went. They get what the rules about causes have left."""
 
 from collections import defaultdict
-from math import inf
-from typing import NamedTuple
 
 from lightning_gpustats._analysis import account
 from lightning_gpustats._analysis.account import Seconds, is_large, left, lines_under, share
 from lightning_gpustats._analysis.diagnosis import Diagnosis
-from lightning_gpustats._records import evidence
-from lightning_gpustats._records.evidence import Hotspot, Loader
-from lightning_gpustats._records.phases import CHECKPOINT, OTHER, RESTART, VALIDATION, WARMUP
-from lightning_gpustats._records.summary import Rank, Summary
+from lightning_gpustats._analysis.rules import loading
+from lightning_gpustats._records.evidence import Hotspot
+from lightning_gpustats._records.phases import CHECKPOINT, OTHER, VALIDATION, WARMUP
+from lightning_gpustats._records.summary import Summary
 
 SLOW_START_SHARE, SLOW_START_S = 0.25, 5.0
 UNEXPLAINED_SHARE, UNEXPLAINED_MS_PER_STEP = 0.4, 5.0
 UNSAVED_STEPS, UNSAVED_S = 20, 60.0
-# Workers are short of cores once they use this share, and fight once each core has this many busy threads.
-BUSY_CORES_SHARE, THREADS_PER_CORE = 0.6, 2
-MAIN_LOADER_SHARE = 0.65
-
-
-class SlowLoader(NamedTuple):
-    loader: Loader
-    cause: str
-    """One of restarts, threads, training_process, bursts, handing_over, few_workers or costly."""
-    restart_s: float
-    local_ranks: int
 
 
 def doubt(run: Summary) -> Diagnosis | None:
@@ -33,55 +20,6 @@ def doubt(run: Summary) -> Diagnosis | None:
     if not account.is_timed(run):
         return Diagnosis("untimed")
     return None if account.has_enough_steps(run) else Diagnosis("few_steps", {"needed": account.MIN_BATCHES})
-
-
-def _batch_ms(rank: Rank) -> float:
-    return rank.step_ms * rank.steady_steps / max(rank.steady_batches, 1)
-
-
-def _is_outside_workers(rank: Rank, seconds: Seconds) -> bool:
-    """Whether most of the time is at lines that more workers would not take over, such as a sampler's."""
-    spots = [spot for spot in rank.hotspots if spot.label in seconds]
-    loaders = ((spot, account.loader_of(rank, spot)) for spot in spots if spot.file)
-    outside = [spot for spot, loader in loaders if loader is None or loader.settings.get("num_workers")]
-    is_most = sum(spot.seconds for spot in outside) > sum(spot.seconds for spot in spots) / 2
-    return bool(rank.loaders) and is_most and sum(spot.samples for spot in outside) >= account.MIN_SAMPLES
-
-
-def _slow_loader(run: Summary, line: str, seconds: Seconds) -> SlowLoader | None:
-    """None where there are several, and the samples do not tell which."""
-    own, waited_s = run.rank_zero, defaultdict[int, float](float)
-    loaders = [loader for loader in own.loaders if loader.line == line]
-    for spot in account.doing(own, evidence.LOADER):
-        if spot.label in seconds and (found := account.loader_of(own, spot)) in loaders:
-            waited_s[loaders.index(found)] += spot.seconds
-    if max(waited_s.values(), default=0.0) > MAIN_LOADER_SHARE * sum(waited_s.values()) or len(loaders) == 1:
-        loader = loaders[max(waited_s, key=waited_s.__getitem__, default=0)]
-    elif line == "data" and not loaders and run.settings.get("loaders", 1) == 1:
-        loader = Loader("", line, run.settings)
-    else:
-        return None
-    workers, cores = loader.settings.get("num_workers"), run.settings.get("cpu_cores")
-    if not isinstance(workers, int) or not isinstance(cores, int | float):
-        return None
-    local_ranks = max(1, sum(rank.host == own.host for rank in run.ranks))
-    restart_s = sum(span for label, span in seconds.items() if label.endswith(RESTART))
-    cause = "costly"
-    if restart_s >= sum(seconds.values()) / 2 and (
-        workers or run.settings.get("reload_dataloaders_every_n_epochs")
-    ):
-        cause = "restarts"
-    elif (
-        threads := loader.worker_threads or 0
-    ) > 2 and threads * workers * local_ranks > THREADS_PER_CORE * cores:
-        cause = "threads"
-    elif _is_outside_workers(own, seconds):
-        cause = "training_process"
-    elif line == "data" and workers and (loader.fetch_ms or inf) / workers < _batch_ms(own) / 3:
-        cause = "bursts" if own.stall_s > sum(seconds.values()) / 2 else "handing_over"
-    elif workers * local_ranks * min(1.0, (loader.worker_cores or 1.0) / BUSY_CORES_SHARE) < cores:
-        cause = "few_workers"
-    return SlowLoader(loader, cause, restart_s, local_ranks)
 
 
 def _waits_for_gpu(run: Summary, lost_s: float, labels: Seconds) -> Hotspot | None:
@@ -96,10 +34,26 @@ def _waits_for_gpu(run: Summary, lost_s: float, labels: Seconds) -> Hotspot | No
 
 def input_bound(run: Summary, explained: Seconds) -> Diagnosis | None:
     seconds = left(run, explained, "data")
-    if not is_large(run, lost_s := sum(seconds.values())):
+    lost_s, slow = sum(seconds.values()), loading.slow_loader(run, "data", seconds)
+    if not is_large(run, lost_s - loading.starved_s(run, slow)):
         return None
-    facts = {"slow": _slow_loader(run, "data", seconds), "wait": _waits_for_gpu(run, lost_s, seconds)}
-    return Diagnosis("input_bound", facts, lost_s, phase="data", where=lines_under(run.rank_zero, "data"))
+    facts = {"slow": slow, "wait": _waits_for_gpu(run, lost_s, seconds)}
+    where = lines_under(run.rank_zero, "data")
+    if slow and slow.cause == "handing_over":  # Nobody waits for what the workers run.
+        where = tuple(place for place in where if not place.workers)
+    return Diagnosis("input_bound", facts, lost_s, phase="data", where=where)
+
+
+def starved_loader(run: Summary) -> Diagnosis | None:
+    """A large wait for batches that `input_bound` has put down to the machine."""
+    seconds = left(run, {}, "data")
+    lost_s, starved_s = (
+        sum(seconds.values()),
+        loading.starved_s(run, loading.slow_loader(run, "data", seconds)),
+    )
+    if not (starved_s and is_large(run, lost_s)):
+        return None
+    return Diagnosis("starved_loader", {"share": share(run, lost_s), "starved_s": starved_s})
 
 
 def transfer_bound(run: Summary, explained: Seconds) -> Diagnosis | None:
@@ -147,7 +101,7 @@ def validation_heavy(run: Summary, explained: Seconds) -> Diagnosis | None:
     is_loading = sum(data_s.values()) > lost_s / 2
     facts = {
         "loading_s": sum(data_s.values()) if is_loading else None,
-        "slow": _slow_loader(run, VALIDATION, data_s) if is_loading else None,
+        "slow": loading.slow_loader(run, VALIDATION, data_s) if is_loading else None,
         "hook": next(hooks, None),
     }
     return Diagnosis(

@@ -97,7 +97,7 @@ def slowdown(
         evidence += f" Each step now waits {millis(starved_ms)} longer for a free core."
         return (
             evidence,
-            "See with top what else has begun to run on this host, and give this run its own cores.",
+            "See in top what else runs here, or what a VM's host takes (st). Give the run its own cores.",
         )
     if "gpu_processes" in changes:
         return evidence, "See with nvidia-smi who joined the card, and give this run one of its own."

@@ -1,7 +1,8 @@
 """Words about the phase in which the time went."""
 
 from lightning_gpustats._analysis.diagnosis import Diagnosis
-from lightning_gpustats._analysis.rules.pace import SlowLoader
+from lightning_gpustats._analysis.rules.loading import SlowLoader
+from lightning_gpustats._analysis.wording import loading
 from lightning_gpustats._analysis.wording.common import Words, cost, of_step, quote
 from lightning_gpustats._base.units import count, duration, millis
 from lightning_gpustats._records import evidence as activities
@@ -33,67 +34,6 @@ def _checkpointing(run: Summary) -> str:
     )
 
 
-def _loading(run: Summary, slow: SlowLoader | None) -> Words:
-    if slow is None and len(run.rank_zero.loaders) > 1:
-        return " No one loader stood out.", "Give each slow loader more workers, or make its samples cheaper."
-    if slow is None:
-        return "", "Load batches ahead in other processes, or make each cheaper."
-    loader, cores = slow.loader, run.settings.get("cpu_cores")
-    workers, is_one_of_many = loader.settings.get("num_workers"), len(run.rank_zero.loaders) > 1
-    kind = "validation" if loader.line == "validation" else "training" if run.stage == "fit" else run.stage
-    which = f"The {kind} loader ({loader.name}) has " if is_one_of_many else ""
-    if slow.cause == "restarts":
-        evidence = f" Starting the loader each time took {duration(slow.restart_s)}."
-        if reloads := loader.line == "data" and run.settings.get("reload_dataloaders_every_n_epochs"):
-            also = (
-                ", and set persistent_workers=True"
-                if workers and not loader.settings.get("persistent_workers")
-                else ""
-            )
-            return evidence, f"reload_dataloaders_every_n_epochs={reloads}: reload less often{also}."
-        if not loader.settings.get("persistent_workers"):
-            return (
-                evidence,
-                f"{which}num_workers={workers}, persistent_workers=False: set persistent_workers=True.",
-            )
-        return (
-            evidence,
-            f"{which}persistent_workers=True: make its first batch cheaper, or its passes longer.",
-        )
-    if slow.cause == "threads":
-        return (
-            f" Each of {workers} workers keeps {loader.worker_threads} threads busy, on {cores:g} cores.",
-            "Give each worker one thread: torch.set_num_threads(1) or cv2.setNumThreads(0) in "
-            "worker_init_fn, and OMP_NUM_THREADS=1.",
-        )
-    if slow.cause == "training_process":
-        advice = (
-            "Make that line cheaper, or move its work into the data set or collate_fn, which workers run."
-        )
-        return " Most of it ran in the training process, where workers cannot take it over.", advice
-    if slow.cause in ("bursts", "handing_over"):
-        evidence = f" Its workers keep up, at {millis(loader.fetch_ms or 0.0)} a batch each"
-        if slow.cause == "bursts":
-            return (
-                f"{evidence}, but some batches take far longer.",
-                f"{which}prefetch_factor={loader.settings.get('prefetch_factor')}: raise it.",
-            )
-        advice = "Return fewer and larger tensors, or try num_workers=0."
-        return f"{evidence}, so the time goes in handing batches over.", advice
-    sharing = f", beside {count(slow.local_ranks - 1, 'other rank')}" if slow.local_ranks > 1 else ""
-    cure = (
-        "raise num_workers" if slow.cause == "few_workers" else "make each sample cheaper, or get more cores"
-    )
-    is_waiting = slow.cause == "few_workers" and (loader.worker_cores or 1.0) < 0.3
-    if is_waiting:
-        advice = f"{which}num_workers={workers}: raise num_workers, beyond the {cores:g} cores if need be."
-        return " Its workers mostly wait, as for a disk or a network.", advice
-    return (
-        "",
-        f"{which}num_workers={workers}, and this process may use {cores:g} cores{sharing}: {cure}.",
-    )
-
-
 def _waiting(wait: Hotspot | None) -> Words:
     if wait is None:
         return "", ""
@@ -108,7 +48,7 @@ def _waiting(wait: Hotspot | None) -> Words:
 
 def input_bound(run: Summary, found: Diagnosis, slow: SlowLoader | None, wait: Hotspot | None) -> Words:
     waiter = "The GPU" if run.clock == "device" else "The model"
-    (more, advice), (why, also) = _loading(run, slow), _waiting(wait)
+    (more, advice), (why, also) = loading.explain(run, slow), _waiting(wait)
     evidence = f"{waiter} waited for batches for {of_step(run, found.lost_s)}: {cost(run, found.lost_s)}."
     return evidence + more + why, advice + also
 
@@ -128,7 +68,7 @@ def validation_heavy(
 ) -> Words:
     evidence = f"Validation took {cost(run, found.lost_s)}."
     if loading_s:
-        more, advice = _loading(run, slow)
+        more, advice = loading.explain(run, slow)
         return evidence + (more or f" It waited for batches for {duration(loading_s)}."), advice
     if hook:
         return f"{evidence} Most of it was in {hook}.", f"Run {hook}'s work less often, or make it cheaper."

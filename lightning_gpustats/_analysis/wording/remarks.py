@@ -19,6 +19,13 @@ def unexplained(run: Summary, share: float) -> str:
     return f"{share:.0%} of the time lies outside every known phase{cure}"
 
 
+def starved_loader(run: Summary, share: float, starved_s: float) -> str:
+    return (
+        f"waiting for batches took {share:.0%} of the time, but the workers keep up, "
+        f"and the machine had no core free for {duration(starved_s)}"
+    )
+
+
 def absent_ranks(run: Summary, ranks: int) -> str:
     return f"{count(ranks, 'rank')} sent no figures"
 

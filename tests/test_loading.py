@@ -1,0 +1,119 @@
+"""Why real workers keep the loop waiting, and when that is the machine's doing. On the real clock."""
+
+import time
+from collections import namedtuple
+
+import psutil
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from lightning_gpustats._probes import cores
+from tests.helpers import Fit, Model, Rows, loader
+
+
+@pytest.fixture
+def steal(monkeypatch):
+    """Sets the share of each core that the virtual machine's host takes from now on."""
+
+    def set_share(share):
+        times, began = namedtuple("times", "steal"), time.monotonic()
+        each_core = psutil.cpu_count() * share
+        monkeypatch.setattr(psutil, "cpu_times", lambda: times(5000 + each_core * (time.monotonic() - began)))
+
+    monkeypatch.setattr(cores, "starved_s", lambda: 0.0)
+    set_share(0)
+    return set_share
+
+
+class Unwieldy:
+    """Quick to make, and slow to receive."""
+
+    def __init__(self, ms):
+        self.ms = ms
+
+    def __reduce__(self):
+        return time.sleep, (self.ms / 1000,)
+
+
+def slow_to_receive(ms, *, loading_ms=0, num_workers=1, batches=60):
+    def collate(rows):
+        return [[row.tolist() for row in rows], Unwieldy(ms)]
+
+    return DataLoader(Rows(batches, loading_ms), 4, num_workers=num_workers, collate_fn=collate)
+
+
+class Receiving(Model):
+    def loss(self, batch):
+        return super().loss(torch.tensor(batch[0]))
+
+
+def test_workers_are_dropped_where_loading_costs_less_than_receiving(steal):
+    finding = Fit(Receiving(), slow_to_receive(30)).finding("input_bound")
+    assert "handing batches over" in finding.evidence
+    assert finding.advice.startswith("num_workers=1: try 0")
+    assert Fit(Receiving(forward=10), slow_to_receive(30, num_workers=0)).codes == []
+
+
+def test_workers_that_keep_up_with_costly_batches_are_neither_dropped_nor_added_to(steal):
+    data = slow_to_receive(12, loading_ms=30, num_workers=2)
+    finding = Fit(Receiving(forward=25), data).finding("input_bound")
+    assert "handing batches over" in finding.evidence
+    assert finding.advice.startswith("Put fewer and larger tensors in a batch")
+    assert finding.where == ()
+
+
+def test_on_a_gpu_pinning_takes_the_receiving_off_the_training_thread(steal, live_gpu):
+    finding = Fit(Receiving(), slow_to_receive(20, loading_ms=20, num_workers=4)).finding("input_bound")
+    assert finding.advice.startswith("pin_memory=False: set it to True")
+
+
+@pytest.mark.parametrize("stolen", [0, 0.2])
+def test_a_handover_that_the_virtual_machines_host_may_have_slowed_is_no_finding(steal, stolen):
+    steal(stolen)
+    summary = Fit(Receiving(forward=20), slow_to_receive(10, batches=80)).summary
+    assert summary.verdict.startswith("not enough to tell: waiting for batches" if stolen else "input_bound")
+    assert ("the machine had no core free for" in summary.verdict) == bool(stolen)
+
+
+def test_workers_that_fall_behind_are_not_excused_by_stolen_time(steal):
+    steal(0.2)
+    assert Fit(Model(forward=20), loader(60, 32, num_workers=1)).codes == ["input_bound"]
+
+
+def test_a_healthy_run_stays_so_whatever_is_stolen(steal):
+    steal(0.2)
+    assert Fit(Receiving(forward=30), slow_to_receive(0)).summary.verdict == "no bottleneck found"
+
+
+@pytest.mark.parametrize("is_stolen", [False, True])
+def test_a_spell_of_stolen_time_is_no_slowdown(steal, is_stolen):
+    def slow_down():
+        model.ms["forward"] = 30
+        steal(0.3 * is_stolen)
+
+    model = Model(forward=10, at={50: slow_down})
+    assert Fit(model, loader(120)).codes == ["slowdown"] * (not is_stolen)
+
+
+class Shards(IterableDataset):
+    """As streaming data sets do, it gives each shard to one worker."""
+
+    def __init__(self, shards):
+        self.shards = shards
+
+    def __iter__(self):
+        worker = get_worker_info()
+        for _ in range(worker.id, self.shards, worker.num_workers):
+            for _ in range(60 // self.shards):
+                time.sleep(0.04)
+                yield torch.rand(4, 2)
+
+
+@pytest.mark.parametrize("shards", [1, 4])
+def test_workers_with_no_shard_to_read(steal, shards):
+    run = Fit(Model(forward=20), DataLoader(Shards(shards), None, num_workers=4))
+    assert run.codes == ["input_bound"] * (shards == 1)
+    if run.codes:
+        assert "One of its 4 workers loaded 100% of the batches" in run.finding("input_bound").evidence
+        assert "more shards" in run.finding("input_bound").advice
