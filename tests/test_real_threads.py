@@ -6,19 +6,17 @@ from pathlib import Path
 import pytest
 from lightning.pytorch.callbacks import LambdaCallback
 
+from lightning_gpustats import GPUStatsMonitor
+from lightning_gpustats._gpu.poller import GpuPoller
 from lightning_gpustats._ranks.channel import RankChannel
 from lightning_gpustats._views import files
-from tests.helpers import Fit, Model, PollerSpy, Rig, host_work, loader, wait_until
+from tests.helpers import Fit, Model, PollerSpy, host_work, loader, trainer_with, wait_until
 from tests.sim import driver as sim
-from tests.sim.cuda import FakeCuda
 
 
 @pytest.fixture
-def gpu(driver, monkeypatch):
-    cuda = FakeCuda().install(monkeypatch.setattr)
-    monkeypatch.setattr(Rig, "gpu", cuda)
-    yield cuda
-    assert cuda.forbidden_calls == []
+def gpu(live_gpu):
+    return live_gpu
 
 
 def rows_by_step(run):
@@ -106,3 +104,11 @@ def test_the_file_is_refreshed_during_a_long_validation(gpu):
     seen = []
     Fit(Model(), loader(5), LambdaCallback(on_validation_batch_start=await_refresh), val=loader(1))
     assert [(report.status, report.steps) for report in seen] == [("running", 5)]
+
+
+@pytest.mark.parametrize(("batches", "asked"), [(4, {None}), (5, {None, 4})])
+def test_the_driver_is_not_asked_for_a_point_past_the_last_batch(gpu, monkeypatch, batches, asked):
+    steps, ask = set(), GpuPoller.ask
+    monkeypatch.setattr(GpuPoller, "ask", lambda poller, at=None, *a: steps.add(at) or ask(poller, at, *a))
+    trainer_with(GPUStatsMonitor()).predict(Model(), loader(batches))
+    assert steps == asked

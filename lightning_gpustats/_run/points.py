@@ -1,5 +1,6 @@
 """The one place where a log point waits for its parts. For the training thread, and nothing blocks."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 
@@ -45,7 +46,13 @@ class LogPoints:
         step_s = min(ends[2] - ends[1], ends[1] - ends[0]) if len(ends) == 3 else 0.0
         if steps_left == 1 or 0 < (steps_left - 1) * step_s <= self._lead_s:
             self._prepared_step = step + steps_left
-            self._prepare(step + steps_left, steps_left * step_s - self._context.channel.lead_s)
+            if self._will_come(step + steps_left):
+                self._prepare(step + steps_left, steps_left * step_s - self._context.channel.lead_s)
+
+    def _will_come(self, step: int) -> bool:
+        """A short call would otherwise wait, as it ends, for a reading that nobody charts."""
+        job = self._context.job
+        return job.stage == "fit" or step < (job.loop.batches() or math.inf)
 
     def open(self, step: int) -> None:
         if step > self._recent[-1]:
