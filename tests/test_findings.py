@@ -43,6 +43,19 @@ def test_too_few_steps_are_not_enough_to_tell(gpu):
     assert (run.summary.verdict, run.codes) == ("not enough to tell: 17 steady steps, and 50 are needed", [])
 
 
+@pytest.mark.parametrize(
+    ("each", "verdict"),
+    [
+        (32, "input_bound"),
+        (16, "not enough to tell: 2 steady steps of 32 batches in all, and 50 batches are needed"),
+    ],
+)
+def test_under_accumulation_batches_are_the_evidence(clock, each, verdict):
+    assert (
+        Fit(Model(forward=20), loader(5 * each, 20), accumulate_grad_batches=each).summary.verdict == verdict
+    )
+
+
 def test_a_few_long_steps_are_enough(gpu):
     assert fit(data=loader(20, 5000)).codes == ["input_bound"]
 

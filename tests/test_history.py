@@ -142,6 +142,20 @@ def test_batches_that_grow_explain_their_own_time(clock):
     assert [Fit(ByLength(), DataLoader(data, batch_size=None)).codes for data in (growing, rare)] == [[], []]
 
 
+@pytest.mark.parametrize("as_batch", [lambda *parts: list(parts), lambda ids, image: {"ids": ids, 1: image}])
+@pytest.mark.parametrize("grows", [True, False])
+def test_any_of_a_batchs_tensors_may_be_the_one_that_grew(clock, as_batch, grows):
+    class Resizing(Model):
+        def loss(self, batch):
+            host_work(20 + 40 * (self.global_step >= 100))
+            return super().loss(batch[1])
+
+    data = [
+        as_batch(torch.arange(4), torch.ones(20 + 40 * (grows and step >= 100), 2)) for step in range(200)
+    ]
+    assert Fit(Resizing(), DataLoader(data, batch_size=None)).codes == ["slowdown"] * (not grows)
+
+
 class Late(Model):
     def loss(self, batch):
         time.sleep(0.012)

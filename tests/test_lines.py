@@ -1,5 +1,6 @@
 """Findings name the line. Stacks are sampled in real time, so these tests run on the real clock."""
 
+import ctypes
 import gc
 import multiprocessing
 import random
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader
 
 from lightning_gpustats import GPUStatsMonitor
 from lightning_gpustats._analysis.rules import pace
+from lightning_gpustats._base import frames
 from lightning_gpustats._probes.hotspots import Hotspots
 from tests import helpers
 from tests.helpers import Fit, Model, Rows, loader, trainer_with, wait_for_device
@@ -46,6 +48,26 @@ def test_a_python_line_of_2_ms_is_not_lost_behind_the_torch_calls_after_it():
     assert place.share == pytest.approx(data.slow_s / data.all_s, abs=0.15)
     assert (finding.phase, place.function, place.rank, place.workers) == ("data", "__getitem__", 0, 0)
     assert (sys.getswitchinterval(), random.getstate()) == (interval, state)
+
+
+def test_a_long_call_that_holds_the_gil_is_not_lost_to_the_line_after_it():
+    hold, intervals = ctypes.PyDLL(None).usleep, []
+
+    def load(batch):
+        if batch % 3 == 0:
+            hold(90_000)  # holding
+            intervals.append(sys.getswitchinterval())
+            began = time.perf_counter()
+            while time.perf_counter() - began < 0.02: pass  # noqa: E701  # fmt: skip
+
+    finding = Fit(Model(), loader(75, load), **AS_USERS_RUN).finding("input_bound")
+    assert assert_names(finding.where, load, "holding").share == pytest.approx(90 / 110, abs=0.15)
+    assert set(intervals[-10:]) == {sys.getswitchinterval()}
+
+
+def test_a_frame_that_stands_at_no_line_gets_the_one_before():
+    frame = sys._getframe()
+    assert [number for _, number in frames.inside([(frame, None)], None)] == [frame.f_lineno]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lightning_gpustats._probes import cores
-from tests.helpers import Fit, Model, Rows, loader
+from tests.helpers import Fit, Model, Rows, host_work, loader
+from tests.planted import assert_names
 
 
 @pytest.fixture
@@ -117,3 +118,55 @@ def test_workers_with_no_shard_to_read(steal, shards):
     if run.codes:
         assert "One of its 4 workers loaded 100% of the batches" in run.finding("input_bound").evidence
         assert "more shards" in run.finding("input_bound").advice
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return (host_work(10) or torch.rand(4, 2) for _ in range(60))
+
+
+def test_advice_to_add_workers_to_a_stream_says_to_split_it(clock):
+    stream, rows = (
+        Fit(Model(), data).finding("input_bound") for data in (DataLoader(Stream(), None), loader(60, 10))
+    )
+    assert stream.advice.startswith(rows.advice)
+    assert "its own part" in stream.advice.removeprefix(rows.advice)
+
+
+class Bucketing:
+    def __len__(self):
+        return 15
+
+    def __iter__(self):
+        time.sleep(0.25)  # sorting
+        return iter([range(4)] * 15)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}])
+def test_a_slow_sampler_is_not_cured_by_workers(steal, options):
+    data = DataLoader(Rows(1, 0), batch_sampler=Bucketing(), **options)
+    finding = Fit(Model(forward=5), data, max_epochs=5).finding("input_bound")
+    assert_names(finding.where, Bucketing, "sorting")
+    assert finding.advice.startswith("Make the sampler cheaper")
+
+
+class OpenedLate(Rows):
+    is_open = False
+
+    def __getitem__(self, row):
+        time.sleep(0.3 * (not self.is_open))  # opening
+        self.is_open = True
+        return super().__getitem__(row)
+
+
+class OpenedStream(IterableDataset):
+    def __iter__(self):
+        time.sleep(0.3)  # opening
+        return iter(torch.rand(48, 2))
+
+
+@pytest.mark.parametrize("data", [OpenedLate(12, 0), OpenedStream()], ids=["first sample", "stream"])
+def test_what_each_new_worker_opens_is_the_line_of_its_restart(steal, data):
+    finding = Fit(Model(forward=5), DataLoader(data, 4, num_workers=1), max_epochs=6).finding("input_bound")
+    assert assert_names(finding.where, type(data), "opening").share > 0.6
+    assert "set persistent_workers=True" in finding.advice

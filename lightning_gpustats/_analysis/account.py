@@ -22,7 +22,7 @@ LARGE_SHARE = 0.2
 LARGE_MS_PER_STEP, LARGE_S = 1.0, 30.0
 
 # Enough evidence: this many steady batches, or fewer steps that took long.
-MIN_BATCHES, MIN_STEPS = 50, 5
+MIN_BATCHES = 50
 MIN_LONG_STEPS, MIN_LONG_S = 10, 60.0
 
 
@@ -32,7 +32,7 @@ def steady_s(run: Summary) -> float:
 
 def has_enough_steps(run: Summary) -> bool:
     steps = run.rank_zero.steady_steps
-    has_batches = max(steps, run.rank_zero.steady_batches) >= MIN_BATCHES and steps >= MIN_STEPS
+    has_batches = max(steps, run.rank_zero.steady_batches) >= MIN_BATCHES
     return has_batches or (steps >= MIN_LONG_STEPS and steady_s(run) >= MIN_LONG_S)
 
 
@@ -122,7 +122,8 @@ def _lines_of(rank: Rank, spot: Hotspot) -> list[tuple[Hotspot, float, int]]:
     loader = None if spot.file else loader_of(rank, spot)
     if not (loader and isinstance(workers := loader.settings.get("num_workers"), int)):
         return [(spot, 1.0, 0)]
-    task = "start" if spot.label.endswith((RESTART, WARMUP)) else "fetch"
+    is_restart = spot.label.endswith(RESTART) and not loader.settings.get("persistent_workers")
+    task = "start" if is_restart or spot.label == WARMUP else "fetch"
     theirs = [line for line in loader.hotspots if line.label == task and line.seconds > 0]
     if sum(line.samples for line in theirs) < MIN_SAMPLES:
         return []

@@ -47,7 +47,13 @@ def inside(frames: Frames, entry: CodeType | None) -> Iterator[tuple[FrameType, 
     for frame, number in frames:
         if frame.f_code is entry:
             return
-        yield frame, number or 0
+        yield frame, number or _line_before(frame)
+
+
+def _line_before(frame: FrameType) -> int:
+    """The jump back to the top of a loop may have no line, and other threads often get the GIL just there."""
+    lines = (line for start, _, line in frame.f_code.co_lines() if line and start <= frame.f_lasti)
+    return [frame.f_code.co_firstlineno, *lines][-1]
 
 
 def _in_one_go(items: Iterator[T]) -> list[T]:

@@ -129,7 +129,8 @@ class PhaseHooks:
         self._fetch_label = RESTART  # The first batch waits for the workers to start.
 
     def _start_fetch(self) -> None:
-        self._timer.enter(self._fetch_label, "fetch")
+        # Of a loader with no length, Lightning fetches the first batch during the restart itself.
+        self._timer.enter(None if self._timer.label.endswith(RESTART) else self._fetch_label, "fetch")
         self._fetch_label = "data"
 
     def _saved(self, error: BaseException | None) -> None:

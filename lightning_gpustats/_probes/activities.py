@@ -3,6 +3,7 @@
 import functools
 import linecache
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from types import FrameType
 
 from lightning_gpustats._base import frames
@@ -64,7 +65,17 @@ def describe(stack: Sequence[tuple[FrameType, int]], name: Namer) -> tuple[str, 
             if (line := frames.blame(stack)) and "torchmetrics" in line[0]:  # One line, and not its insides.
                 stack = stack[max(0, depths[evidence.METRIC] - 1) :]
         else:
-            activity = f"{activity}{index}" if (index := name(owner)) else ""
             # A loop's own `for batch in ...` is not what makes its loader slow.
             stack = stack[: depths[evidence.LOADER]]
+            activity = f"{activity}{index}" if (index := name(owner)) else ""
+            activity = evidence.SAMPLER if _is_sampling(stack) else activity
     return activity, frames.blame(stack)
+
+
+def _is_sampling(stack: Sequence[tuple[FrameType, int]]) -> bool:
+    return any(
+        frame.f_code.co_name in ("__iter__", "__next__")
+        and caller.f_code.co_name in ("_next_index", "_reset", "__init__")
+        and frames.module_of(caller) == "torch.utils.data.dataloader"
+        for (frame, _), (caller, _) in pairwise(stack)
+    )

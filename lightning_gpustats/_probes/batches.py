@@ -31,7 +31,7 @@ class BatchProbe(Probe):
         super().__init__(context)
         self._counters: list[_Counter] = []
         self._glance: object = None
-        self._samples, self._elements = UNKNOWN, 0
+        self._samples = UNKNOWN
 
     def end_batch(self, work: Work, step: int | None) -> None:
         timer = self.context.timer
@@ -40,25 +40,22 @@ class BatchProbe(Probe):
             if list(map(id, loaders)) != [id(counter.loader) for counter in self._counters]:
                 self._counters, self._glance = [_Counter(loader) for loader in loaders], None
         batch = work.batch
-        first = batch[0] if type(batch) is list and batch else batch
-        if not isinstance(first, Tensor):
+        parts = batch[:_MAX_PARTS] if type(batch) is list else [batch]
+        if not (type(batch) is list or isinstance(batch, Tensor)):
             with ignoring(LookupError, TypeError):
-                first = next(_parts(batch), None)
+                parts = list(islice(_parts(batch), _MAX_PARTS))
+        first = parts[0] if parts else None
         # Walking a batch is slow, so one that looks like the last at a glance is not walked.
         glance = None
         if isinstance(first, Tensor) and not first.is_nested:
             glance = (work.loader, first.shape, len(batch) if isinstance(batch, (list, tuple)) else 0)
         if glance is None or glance != self._glance or (work.loader is None and len(self._counters) > 1):
-            self._glance, self._samples, self._elements = (
-                glance,
-                UNKNOWN,
-                math.prod(glance[1]) if glance else 0,
-            )
+            self._glance, self._samples = glance, UNKNOWN
             with ignoring(LookupError, RuntimeError, TypeError, ValueError):  # The user's own types.
                 self._samples = self._count(work)
         counts = timer.counts
         counts[SAMPLES] += self._samples if work.is_all else UNKNOWN
-        counts[ELEMENTS] += self._elements
+        counts[ELEMENTS] += sum([part.numel() for part in parts if isinstance(part, Tensor)])
         counts[BATCHES] += 1
 
     def _count(self, work: Work) -> float:

@@ -12,7 +12,7 @@ from traceback import walk_stack
 from typing import Any
 
 import psutil
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gpustats._base import frames
 from lightning_gpustats._base.clock import Backoff, Deadline
@@ -39,6 +39,7 @@ class _Known:
     name: str
     line: str
     settings: dict[str, Any]
+    is_stream: bool
     sums: Sums = field(default_factory=new_sums)
     charted: Sums = field(default_factory=new_sums)
     lines: Hotspots = field(default_factory=Hotspots)
@@ -47,7 +48,8 @@ class _Known:
     threads: int | None = None
 
     def record(self) -> Loader:
-        loader, sums = Loader(self.name, self.line, self.settings, self.lines.records(6)), self.sums.copy()
+        sums = self.sums.copy()
+        loader = Loader(self.name, self.line, self.settings, self.lines.records(6), is_stream=self.is_stream)
         if not (sums["fetch_s"] and sums["batches"]):
             return loader
         return replace(
@@ -126,9 +128,10 @@ class LoaderProbe(Probe):
         name = type(loader.dataset).__name__
         name += f", {place} of {len(siblings)}" if place and len(siblings) > 1 else ""
         is_validating = self.context.timer.label.startswith(VALIDATION) or _in_sanity_check()
-        new = _Known(name, VALIDATION if is_validating else "data", loader_settings(loader))
+        line = VALIDATION if is_validating else "data"
+        new = _Known(name, line, loader_settings(loader), isinstance(loader.dataset, IterableDataset))
         known = next(
-            (k for k in self._known if (k.name, k.line, k.settings) == (name, new.line, new.settings)), new
+            (k for k in self._known if (k.name, k.line, k.settings) == (name, line, new.settings)), new
         )
         if known is new:
             if len(self._known) >= _MAX_LOADERS:

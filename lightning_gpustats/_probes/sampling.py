@@ -3,6 +3,9 @@
 A thread gets the GIL at the next call that releases it, or after the switch interval of 5 ms. So a plain
 sampler misses short Python lines, and blames the torch call after them. This one looks in brief bursts at
 times drawn beforehand, with the interval shortened for the burst alone.
+
+That does harm where a long C call holds the GIL. Other threads, such as a progress bar's, then wait for it
+too, and with a short interval the watched thread often has it back, and is on its next line, before we look.
 """
 
 import os
@@ -11,9 +14,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 
 FASTEST_S = 0.008
-_BURST = 6
+BURST = 6
 _SHORT_INTERVAL_S = 5e-5
 _SETTLE_S = 0.006  # Our first wake may come a whole ordinary interval late.
 
@@ -55,7 +59,12 @@ if hasattr(os, "register_at_fork"):
 
 
 def burst(
-    look: Callable[[float, int], object], period_s: float, stop: threading.Event, draw: random.Random
+    look: Callable[[float, int], object],
+    period_s: float,
+    stop: threading.Event,
+    draw: random.Random,
+    *,
+    for_long_calls: bool = False,
 ) -> None:
     """Blocks for a pause and one burst, which together hold a sample for each `period_s`.
 
@@ -63,14 +72,14 @@ def burst(
     the GIL through their times.
     """
     period_s = max(period_s, FASTEST_S)
-    due = time.monotonic() + _BURST * (period_s - FASTEST_S) * draw.uniform(0.5, 1.5)
+    due = time.monotonic() + BURST * (period_s - FASTEST_S) * draw.uniform(0.5, 1.5)
     if stop.wait(due - time.monotonic()):
         return
     times = []
-    for _ in range(_BURST):
+    for _ in range(BURST):
         due += draw.uniform(0.002, 0.012)
         times.append(due + _SETTLE_S)
-    with _short_interval:
+    with nullcontext() if for_long_calls else _short_interval:
         while times and not stop.wait(times[0] - time.monotonic()):
             now, before = time.monotonic(), len(times)
             times = [at for at in times[1:] if at > now]

@@ -26,7 +26,7 @@ _OPENING_S, _CALM_S, _CALMEST_S = 0.02, 0.08, 0.4
 _CALMING = 0.02  # A calm run's seconds for each sample grow by this much in a second.
 _OPENING_SAMPLES, _ENOUGH_SAMPLES, _LARGE_SHARE, _IDLE_PCT = 60, 400, 0.12, 40
 _LARGE_S_PER_STEP = 0.0009  # Less is Lightning's own work in a toy, and never a finding.
-_EARLY_STEPS = 30
+_EARLY_STEPS, _HELD_SHARE = 30, 0.25
 _WAITS_FOR_GPU = re.compile(r"\.(item|cpu|tolist|numpy|synchronize)\(")
 
 
@@ -51,6 +51,9 @@ class StackProbe(Probe):
         self._in_step: list[tuple[str, _Sample]] = []
         self._all, self._stalled, self._waiting = Hotspots(), Hotspots(), Hotspots()
         self._stall_s, self._samples = new_sums(), Counter[str]()
+        self._held_s = new_sums()
+        """By line of the budget: time in calls that held the GIL through a whole burst."""
+        self._has_long_calls = False
         # The table and the steady steps as they stood early in the run, and at two later times.
         self._early = self._older = self._newer = (Hotspots(), StepTotals())
         self._copy_at: float = _EARLY_STEPS
@@ -70,7 +73,8 @@ class StackProbe(Probe):
         draw = random.Random()  # Not the global generator, which is the user's.
         with self.context.notices.guard(self.name, self.name):
             while not self._stop.is_set():
-                sampling.burst(self._look, self._choose_period(), self._stop, draw)
+                period_s = self._choose_period()
+                sampling.burst(self._look, period_s, self._stop, draw, for_long_calls=self._has_long_calls)
 
     def tick(self) -> None:
         """A stall may fall between two bursts, so a phase that is overlong gets looks of its own."""
@@ -88,7 +92,9 @@ class StackProbe(Probe):
             stack, lambda o: self._metrics.get(id(o)) or self._loaders.index_of(o)
         )
         self._taken.append(_Sample(at, activity, line, seconds, samples, is_for_stalls))
-        self._samples[line_of(self.context.timer.label)] += samples * (not is_for_stalls)
+        if not is_for_stalls:
+            self._samples[part := line_of(self.context.timer.label)] += samples
+            self._held_s[part] += seconds * (samples >= sampling.BURST)
 
     def _choose_period(self) -> float:
         timer, lines = self.context.timer, new_sums()
@@ -102,6 +108,8 @@ class StackProbe(Probe):
         large = {line for line, seconds in lines.items() if seconds > least_s}
         large -= set() if is_idle else set(COMPUTE)
         self._loaders.look_into(large)
+        largest = max(large, key=lines.__getitem__, default="")
+        self._has_long_calls = self._held_s[largest] > _HELD_SHARE * lines[largest]
         if any(self._samples[line] < _ENOUGH_SAMPLES for line in large):
             return sampling.FASTEST_S
         return _OPENING_S if self._samples.total() - self._samples[WARMUP] < _OPENING_SAMPLES else calm_s

@@ -86,7 +86,8 @@ class _Agent:
 
     def _counting(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def fetch(*arguments: Any) -> Any:
-            self.doing, began, began_cpu = "fetch", time.perf_counter(), time.process_time()
+            self.doing = "fetch" if self._sums else "start"  # The loader's restart holds the first.
+            began, began_cpu = time.perf_counter(), time.process_time()
             try:
                 batch = original(*arguments)
             finally:
@@ -105,8 +106,10 @@ class _Agent:
         return frames.blame(frames.of_thread(self._watched, self._entry))
 
     def _look(self, seconds: float, samples: int) -> None:
-        if doing := self.doing:
-            key = json.dumps([doing, self._line()])
+        doing = self.doing
+        line = self._line() if doing or not self._sums else None
+        if doing := doing or (line and "start"):  # torch opens a stream between our two places.
+            key = json.dumps([doing, line])
             if key not in self._lines and len(self._lines) >= _MAX_LINES:
                 key = json.dumps([doing, None])
             self._lines[key] += samples

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 # What a sampled stack was doing, whatever its line.
 METRIC, SYNC_DIST, LOADER, COLLECTIVE = "metric:", "sync_dist", "loader:", "collective"
 COMPILE, HYPERPARAMETERS, RESTORE, SANITY_CHECK = "compile", "hyperparameters", "restore", "sanity check"
-GC_COLLECT = "gc.collect"
+GC_COLLECT, SAMPLER = "gc.collect", "sampler"
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Loader:
     """Of the budget: "data" or "validation"."""
     settings: dict[str, bool | int | float | str | None] = field(default_factory=dict)
     hotspots: tuple[Hotspot, ...] = ()
-    """In its workers, labelled "start" or "fetch"."""
+    """In its workers, labelled "start" up to the end of their first batch, and then "fetch"."""
     fetch_ms: float | None = None
     """A worker's time for one batch."""
     worker_cores: float | None = None
@@ -40,6 +40,8 @@ class Loader:
     """How many threads of one worker were busy."""
     busiest_share: float | None = None
     """Of the batches, those that came from the worker that loaded most."""
+    is_stream: bool = False
+    """Whether its data set is an IterableDataset."""
 
 
 @dataclass(frozen=True)

@@ -21,15 +21,18 @@ UNEVEN_FACTOR = 1.6  # One worker loads this many times its part of the batches.
 class SlowLoader(NamedTuple):
     loader: Loader
     cause: str
-    """One of restarts, threads, training_process, bursts, handing_over, uneven, few_workers or costly."""
-    waited_s: float
-    restart_s: float
-    local_ranks: int
+    """As `slow_loader` names them."""
+    waited_s: float = 0.0
+    restart_s: float = 0.0
+    local_ranks: int = 1
 
 
 def slow_loader(run: Summary, line: str, seconds: Seconds) -> SlowLoader | None:
     """None where there are several, and the samples do not tell which."""
     own, loader = run.rank_zero, _main_loader(run, line, seconds)
+    sampling_s = sum(spot.seconds for spot in account.doing(own, evidence.SAMPLER) if spot.label in seconds)
+    if sampling_s > sum(seconds.values()) / 2:
+        return SlowLoader(Loader("", line), "sampler")
     if loader is None:
         return None
     workers, cores = loader.settings.get("num_workers"), run.settings.get("cpu_cores")

@@ -19,7 +19,17 @@ def explain(run: Summary, slow: SlowLoader | None) -> Words:
     kind = "validation" if loader.line == "validation" else "training" if run.stage == "fit" else run.stage
     which = f"The {kind} loader ({loader.name}) has " if is_one_of_many else ""
     keeping_up = f" Its workers keep up, at {millis(loader.fetch_ms or 0.0)} a batch each"
+    # More workers on a stream that is not split repeat its data, and nothing shows whether it is.
+    split = (
+        " It is a stream: check that each worker reads only its own part (get_worker_info)."
+        * loader.is_stream
+    )
     match slow.cause:
+        case "sampler":
+            return (
+                " Most of it was in the sampler, which the training process runs, with workers or without.",
+                "Make the sampler cheaper: compute what it needs once, or with NumPy.",
+            )
         case "restarts":
             evidence = f" Starting the loader each time took {duration(slow.restart_s)}."
             return evidence, _fewer_restarts(run, slow, which)
@@ -27,7 +37,7 @@ def explain(run: Summary, slow: SlowLoader | None) -> Words:
             return (
                 f" Each of {workers} workers keeps {loader.worker_threads} threads busy, on {cores:g} cores.",
                 "Give each worker one thread: torch.set_num_threads(1) or cv2.setNumThreads(0) in "
-                "worker_init_fn, and OMP_NUM_THREADS=1.",
+                "worker_init_fn, and OMP_NUM_THREADS=1. If that gains little, make each sample cheaper.",
             )
         case "training_process":
             return (
@@ -53,11 +63,15 @@ def explain(run: Summary, slow: SlowLoader | None) -> Words:
         case "few_workers" if (loader.worker_cores or 1.0) < _MOSTLY_WAITING_CORES:
             return (
                 " Its workers mostly wait, as for a disk or a network.",
-                f"{which}num_workers={workers}: raise num_workers, beyond the {cores:g} cores if need be.",
+                f"{which}num_workers={workers}: raise num_workers, beyond the {cores:g} cores if need be."
+                + split,
             )
     sharing = f", beside {count(slow.local_ranks - 1, 'other rank')}" if slow.local_ranks > 1 else ""
     cure = "make each sample cheaper, or get more cores" if slow.cause == "costly" else "raise num_workers"
-    return "", f"{which}num_workers={workers}, and this process may use {cores:g} cores{sharing}: {cure}."
+    return (
+        "",
+        f"{which}num_workers={workers}, and this process may use {cores:g} cores{sharing}: {cure}.{split}",
+    )
 
 
 def _fewer_restarts(run: Summary, slow: SlowLoader, which: str) -> str:
@@ -66,7 +80,8 @@ def _fewer_restarts(run: Summary, slow: SlowLoader, which: str) -> str:
         also = ", and set persistent_workers=True" if workers and not is_persistent else ""
         return f"reload_dataloaders_every_n_epochs={reloads}: reload less often{also}."
     if is_persistent:
-        return f"{which}persistent_workers=True: make its first batch cheaper, or its passes longer."
+        cure = "make its first batch cheaper, or its passes longer"
+        return f"{which or 'It has '}persistent workers already: {cure}."
     return f"{which}num_workers={workers}, persistent_workers=False: set persistent_workers=True."
 
 

@@ -24,7 +24,7 @@ def recompiling(run: Summary, found: Diagnosis, worst: Compiles) -> Words:
     if "size" in worst.reason or "stride" in worst.reason:
         return evidence, "Pad batches to a few shapes, or compile with dynamic=True."
     if worst.reason.endswith("changed"):
-        return evidence, "Pass a number that changes as a tensor, or keep it out of the compiled function."
+        return evidence, "Keep that value out of the compiled function, or pass a number as a tensor."
     return (
         evidence,
         "Keep what changes out of the compiled function. TORCH_LOGS=recompiles shows each reason.",

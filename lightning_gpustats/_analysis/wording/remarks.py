@@ -11,7 +11,11 @@ def untimed(run: Summary) -> str:
 
 
 def few_steps(run: Summary, needed: int) -> str:
-    return f"{count(run.rank_zero.steady_steps, 'steady step')}, and {needed} are needed"
+    steps, batches = run.rank_zero.steady_steps, run.rank_zero.steady_batches
+    of_batches = f" of {batches} batches in all" if batches > steps else ""
+    return (
+        f"{count(steps, 'steady step')}{of_batches}, and {needed}{' batches' * bool(of_batches)} are needed"
+    )
 
 
 def unexplained(run: Summary, share: float) -> str:
