@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import signal
 import time
 from dataclasses import replace
@@ -12,6 +13,7 @@ from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from torchmetrics import MeanMetric
+from torchmetrics.classification import BinaryAveragePrecision
 
 from lightning_gpustats._analysis import findings
 from lightning_gpustats._records.evidence import Hotspot
@@ -209,6 +211,39 @@ def test_a_slow_metric_is_named_and_not_whoever_asked_for_it(seconds, bar):
         assert run.codes == ["metrics_heavy"]
         assert "score.compute()" in run.finding("metrics_heavy").evidence
         assert_names(run.finding("metrics_heavy").where, Costly, "computing")
+        assert "thresholds" not in run.finding("metrics_heavy").advice  # It has no such argument.
+
+
+@pytest.mark.parametrize(
+    ("slow", "options", "advised"),
+    [
+        ("compute", {}, "thresholds"),
+        ("compute", {"thresholds": 10}, None),
+        ("update", {}, "validate_args"),
+        ("update", {"validate_args": False}, None),
+    ],
+)
+def test_a_metrics_cheaper_argument_is_advised_only_where_it_is_not_set(slow, options, advised):
+    class Area(BinaryAveragePrecision):
+        def update(self, *arguments):
+            time.sleep(0.01 * (slow == "update"))
+            super().update(*arguments)
+
+        def compute(self):
+            time.sleep(0.01 * (slow == "compute"))
+            return super().compute()
+
+    class Scoring(Model):
+        def training_step(self, batch, batch_idx):
+            self.area.update(torch.rand(2), torch.tensor([0, 1]))
+            self.area.compute()
+            return super().training_step(batch, batch_idx)
+
+    model = Scoring()
+    model.area = Area(**options)
+    finding = Fit(model, loader(80)).finding("metrics_heavy")
+    assert f"area.{slow}()" in finding.evidence
+    assert re.findall(r"(\w+)=", finding.advice) == ([advised] if advised else [])
 
 
 class Syncing(Model):

@@ -329,8 +329,8 @@ def auroc_computed_each_step(cured):
 @planted("metrics_heavy", "other", cure="thresholds|less often", words="AveragePrecision|precision")
 def logged_metric_is_slow_at_epochs_end(cured):
     def score(module, batch_idx, logits, labels):
-        module.precision.update(torch.rand(30, 400), torch.randint(2, (30, 400)))
         if not cured or module.current_epoch == 13:
+            module.precision.update(torch.rand(30, 400), torch.randint(2, (30, 400)))
             module.log("precision", module.precision, on_step=False, on_epoch=True)
 
     model = Net(score)

@@ -37,8 +37,10 @@ def _sign(module: str, function: str) -> str | None:
     return next(fits, None)
 
 
-def describe(stack: Sequence[tuple[FrameType, int]], name: Namer) -> tuple[str, frames.Line | None]:
-    """The activity and the line to blame. `name` is asked about a metric, a loader or a loader's iterator."""
+def describe(
+    stack: Sequence[tuple[FrameType, int]], name_loader: Namer, name_metric: Namer = lambda metric: None
+) -> tuple[str, frames.Line | None]:
+    """The activity and the line to blame. `name_loader` is asked about a loader or its iterator."""
     for depth, (frame, number) in enumerate(stack[:_MOST_ABOVE_COLLECT]):
         code, call = frame.f_code, "gc.collect(" if depth else "collect("
         if "collect" in code.co_names and call in linecache.getline(code.co_filename, number):
@@ -61,13 +63,13 @@ def describe(stack: Sequence[tuple[FrameType, int]], name: Namer) -> tuple[str, 
         owner = frames.local(frame, "self")
         if activity == evidence.METRIC:
             call = next((n for n in ("compute", "update") if n in frame.f_code.co_freevars), "forward")
-            activity += f"{name(owner) or type(owner).__name__}.{call}()"
+            activity += f"{name_metric(owner) or type(owner).__name__}.{call}()"
             if (line := frames.blame(stack)) and "torchmetrics" in line[0]:  # One line, and not its insides.
                 stack = stack[max(0, depths[evidence.METRIC] - 1) :]
         else:
             # A loop's own `for batch in ...` is not what makes its loader slow.
             stack = stack[: depths[evidence.LOADER]]
-            activity = f"{activity}{index}" if (index := name(owner)) else ""
+            activity = f"{activity}{index}" if (index := name_loader(owner)) else ""
             activity = evidence.SAMPLER if _is_sampling(stack) else activity
     return activity, frames.blame(stack)
 

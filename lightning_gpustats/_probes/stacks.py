@@ -27,6 +27,7 @@ _CALMING = 0.02  # A calm run's seconds for each sample grow by this much in a s
 _OPENING_SAMPLES, _ENOUGH_SAMPLES, _LARGE_SHARE, _IDLE_PCT = 60, 400, 0.12, 40
 _LARGE_S_PER_STEP = 0.0009  # Less is Lightning's own work in a toy, and never a finding.
 _EARLY_STEPS, _HELD_SHARE = 30, 0.25
+_DEAR_OPTIONS = {"thresholds": None, "validate_args": True}
 _WAITS_FOR_GPU = re.compile(r"\.(item|cpu|tolist|numpy|synchronize)\(")
 
 
@@ -47,6 +48,7 @@ class StackProbe(Probe):
         self._loaders, self._gpu = loaders, gpu
         self._watched = threading.get_ident()
         self._metrics: dict[int, str] = {}
+        self._metric_options: dict[str, tuple[str, ...]] = {}
         self._taken: deque[_Sample] = deque(maxlen=8192)
         self._in_step: list[tuple[str, _Sample]] = []
         self._all, self._stalled, self._waiting = Hotspots(), Hotspots(), Hotspots()
@@ -88,13 +90,16 @@ class StackProbe(Probe):
 
     def _look(self, seconds: float, samples: int, *, is_for_stalls: bool = False) -> None:
         at, stack = clock.now(), frames.of_thread(self._watched, self.context.job.entry)
-        activity, line = activities.describe(
-            stack, lambda o: self._metrics.get(id(o)) or self._loaders.index_of(o)
-        )
+        activity, line = activities.describe(stack, self._loaders.index_of, self._name_metric)
         self._taken.append(_Sample(at, activity, line, seconds, samples, is_for_stalls))
         if not is_for_stalls:
             self._samples[part := line_of(self.context.timer.label)] += samples
             self._held_s[part] += seconds * (samples >= sampling.BURST)
+
+    def _name_metric(self, metric: object) -> str:
+        name, state = self._metrics.get(id(metric)) or type(metric).__name__, getattr(metric, "__dict__", {})
+        self._metric_options[name] = tuple(k for k, dear in _DEAR_OPTIONS.items() if state.get(k, 0) is dear)
+        return name
 
     def _choose_period(self) -> float:
         timer, lines = self.context.timer, new_sums()
@@ -179,8 +184,9 @@ class StackProbe(Probe):
                 and _WAITS_FOR_GPU.search(linecache.getline(*line[:2]))
             ):
                 waiting.add((label, "", line), seconds, samples)
-        report = {"hotspots": found.records(most)}
+        report: dict[str, object] = {"hotspots": found.records(most)}
         if self.context.job.rank == 0:
+            report["metric_options"] = self._metric_options.copy()
             report["waiting_hotspots"] = waiting.records(5)
             report["stall_hotspots"] = self._stalled.scaled(self._stall_s.copy()).records(8)
             report["growth_hotspots"] = self._growth().records(12)

@@ -225,6 +225,8 @@ class Rank:
     collections: tuple[Hotspot, ...] = ()
     """Of garbage, "explicit" or "automatic". `samples` counts the full ones."""
     compiles: tuple[Compiles, ...] = ()
+    metric_options: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """By metric, the arguments that it has and that stand at their costly value."""
     debug_modes: tuple[str, ...] = ()
     loaders: tuple[Loader, ...] = ()
     waits_ms: dict[str, float] = field(default_factory=dict)

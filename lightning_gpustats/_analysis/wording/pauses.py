@@ -49,15 +49,13 @@ def metrics_heavy(run: Summary, found: Diagnosis, call: str) -> Words:
             "Log those values with on_step=False, on_epoch=True, or without sync_dist.",
         )
     evidence = f"Metrics took {cost(run, found.lost_s)}, most of it in {call}."
-    if call.endswith(".compute()"):
-        return (
-            evidence,
-            "Compute it less often or on fewer samples, or use a cheaper form, such as thresholds=100.",
-        )
-    return (
-        evidence,
-        "Update it only every few steps, or only in validation. validate_args=False spares its checks.",
-    )
+    metric, _, method = call.rpartition(".")
+    options = run.rank_zero.metric_options.get(metric, ())
+    if method == "compute()":
+        also = " thresholds=100 makes it cheaper, and approximate." * ("thresholds" in options)
+        return evidence, f"Compute it less often, or on fewer samples.{also}"
+    also = " validate_args=False spares its checks." * ("validate_args" in options)
+    return evidence, f"Update it only every few steps, or only in validation.{also}"
 
 
 def debug_mode(run: Summary, found: Diagnosis, modes: tuple[str, ...]) -> Words:
