@@ -161,7 +161,7 @@ def clock(request, monkeypatch):
 
     # Asking ahead, sampling stacks and waiting for a core are matters of real time.
     monkeypatch.setattr(cores, "starved_s", lambda *thread: 0.0)
-    monkeypatch.setattr(cores, "stolen_s", lambda: 0.0)
+    monkeypatch.setattr(cores.Steal, "read", lambda self: 0.0)
     monkeypatch.setattr(StackProbe, "open", lambda probe: None)
     monkeypatch.setattr(GpuProbe, "prepare", lambda probe, step, in_s: None)
     monkeypatch.setattr(_time, "now", virtual.now)

@@ -44,16 +44,24 @@ def test_too_few_steps_are_not_enough_to_tell(gpu):
 
 
 @pytest.mark.parametrize(
-    ("each", "verdict"),
+    ("steps", "each", "verdict"),
     [
-        (32, "input_bound"),
-        (16, "not enough to tell: 2 steady steps of 32 batches in all, and 50 batches are needed"),
+        (8, 10, "input_bound"),
+        (
+            8,
+            8,
+            "not enough to tell: 5 steady steps of 40 batches in all, and 5 steps of 50 in all are needed",
+        ),
+        (
+            7,
+            16,
+            "not enough to tell: 4 steady steps of 64 batches in all, and 5 steps of 50 in all are needed",
+        ),
     ],
 )
-def test_under_accumulation_batches_are_the_evidence(clock, each, verdict):
-    assert (
-        Fit(Model(forward=20), loader(5 * each, 20), accumulate_grad_batches=each).summary.verdict == verdict
-    )
+def test_under_accumulation_batches_are_the_evidence(clock, steps, each, verdict):
+    run = Fit(Model(forward=20), loader(steps * each, 20), accumulate_grad_batches=each)
+    assert run.summary.verdict == verdict
 
 
 def test_a_few_long_steps_are_enough(gpu):

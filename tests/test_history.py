@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections.abc import Mapping
 
 import pytest
 import torch
@@ -154,6 +155,43 @@ def test_any_of_a_batchs_tensors_may_be_the_one_that_grew(clock, as_batch, grows
         as_batch(torch.arange(4), torch.ones(20 + 40 * (grows and step >= 100), 2)) for step in range(200)
     ]
     assert Fit(Resizing(), DataLoader(data, batch_size=None)).codes == ["slowdown"] * (not grows)
+
+
+@pytest.mark.parametrize("is_long", [lambda step: step >= 100, lambda step: step in (20, 47, 90, 101)])
+def test_a_large_image_does_not_hide_that_the_text_grew(clock, is_long):
+    class Captioning(Model):
+        def loss(self, batch):
+            host_work(len(batch["text"]))
+            return super().loss(batch["text"])
+
+    image = torch.ones(3, 64, 64)
+    data = [{"image": image, "text": torch.ones(400 if is_long(step) else 20, 2)} for step in range(200)]
+    assert Fit(Captioning(), DataLoader(data, batch_size=None)).codes == []
+
+
+def test_a_mapping_that_may_be_lazy_is_not_read_through_in_each_step(clock):
+    reads = []
+
+    class Lazy(Mapping):
+        def __len__(self):
+            return 4
+
+        def __iter__(self):
+            return iter(range(4))
+
+        def __getitem__(self, key):
+            reads.append(key)
+            return torch.ones(4, 2)
+
+    class Reading(Model):
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return batch
+
+        def loss(self, batch):
+            return super().loss(torch.ones(4, 2))
+
+    Fit(Reading(), DataLoader(range(60), collate_fn=lambda rows: Lazy()))
+    assert reads.count(3) < 20
 
 
 class Late(Model):

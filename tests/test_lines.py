@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 from lightning_gpustats import GPUStatsMonitor
 from lightning_gpustats._analysis.rules import pace
 from lightning_gpustats._base import frames
+from lightning_gpustats._probes.holders import GilHolders
 from lightning_gpustats._probes.hotspots import Hotspots
 from tests import helpers
 from tests.helpers import Fit, Model, Rows, loader, trainer_with, wait_for_device
@@ -60,9 +61,19 @@ def test_a_long_call_that_holds_the_gil_is_not_lost_to_the_line_after_it():
             began = time.perf_counter()
             while time.perf_counter() - began < 0.02: pass  # noqa: E701  # fmt: skip
 
-    finding = Fit(Model(), loader(75, load), **AS_USERS_RUN).finding("input_bound")
+    finding = Fit(Model(), loader(120, load), **AS_USERS_RUN).finding("input_bound")
     assert assert_names(finding.where, load, "holding").share == pytest.approx(90 / 110, abs=0.15)
     assert set(intervals[-10:]) == {sys.getswitchinterval()}
+
+
+def test_a_late_look_at_a_line_that_gives_up_the_gil_goes_to_the_one_that_holds_it():
+    holders = GilHolders()
+    parsing, sorting, looping = (("", ("data.py", number, "load")) for number in range(3))
+    for _ in range(10):
+        assert holders.credit(looping, 1) == looping
+    assert holders.credit(looping, 12) == looping  # No line is known to hold it yet.
+    assert [holders.credit(parsing, 12) for _ in range(3)] == [parsing] * 3
+    assert [holders.credit(spot, 12) for spot in (looping, sorting)] == [parsing, sorting]
 
 
 def test_a_frame_that_stands_at_no_line_gets_the_one_before():

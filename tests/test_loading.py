@@ -82,6 +82,31 @@ def test_workers_that_fall_behind_are_not_excused_by_stolen_time(steal):
     assert Fit(Model(forward=20), loader(60, 32, num_workers=1)).codes == ["input_bound"]
 
 
+class Bursty(Rows):
+    def __getitem__(self, row):
+        time.sleep(0.11 * (row % 32 == 31))  # a slow read
+        return torch.rand(2)
+
+
+@pytest.mark.parametrize(("each", "stolen"), [(8, 0), (1, 0.2)], ids=["accumulating", "stolen"])
+def test_slow_batches_are_taken_neither_for_a_handover_nor_for_the_machine(steal, each, stolen):
+    steal(stolen)
+    run = Fit(Model(forward=18), DataLoader(Bursty(88, 0), 4, num_workers=1), accumulate_grad_batches=each)
+    assert_names(run.finding("input_bound").where, Bursty, "a slow read")
+    assert run.finding("input_bound").advice == "prefetch_factor=2: raise it."
+
+
+@pytest.mark.parametrize("error", [OSError, TypeError])
+def test_stolen_time_that_cannot_be_read_counts_as_none(steal, monkeypatch, error):
+    def fail():
+        raise error
+
+    model = Model(forward=20, at={30: lambda: monkeypatch.setattr(psutil, "cpu_times", fail)})
+    summary = Fit(model, loader(70, num_workers=1)).summary
+    assert {point.starved_ms for point in summary.timeline} == {0}
+    assert "the timeline" not in summary.rank_zero.not_measured
+
+
 def test_a_healthy_run_stays_so_whatever_is_stolen(steal):
     steal(0.2)
     assert Fit(Receiving(forward=30), slow_to_receive(0)).summary.verdict == "no bottleneck found"

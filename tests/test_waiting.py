@@ -25,7 +25,7 @@ RANKS_CODES = {"straggler", "communication_bound", "uneven_ranks"}
 def free_cores(monkeypatch):
     """The other tests' load is no excuse for what is planted."""
     monkeypatch.setattr(cores, "starved_s", lambda *thread: 0.0)
-    monkeypatch.setattr(cores, "stolen_s", lambda: 0.0)
+    monkeypatch.setattr(cores.Steal, "read", lambda self: 0.0)
 
 
 class Late(Model):

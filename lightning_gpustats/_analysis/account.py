@@ -22,7 +22,7 @@ LARGE_SHARE = 0.2
 LARGE_MS_PER_STEP, LARGE_S = 1.0, 30.0
 
 # Enough evidence: this many steady batches, or fewer steps that took long.
-MIN_BATCHES = 50
+MIN_BATCHES, MIN_STEPS = 50, 5
 MIN_LONG_STEPS, MIN_LONG_S = 10, 60.0
 
 
@@ -32,7 +32,7 @@ def steady_s(run: Summary) -> float:
 
 def has_enough_steps(run: Summary) -> bool:
     steps = run.rank_zero.steady_steps
-    has_batches = max(steps, run.rank_zero.steady_batches) >= MIN_BATCHES
+    has_batches = max(steps, run.rank_zero.steady_batches) >= MIN_BATCHES and steps >= MIN_STEPS
     return has_batches or (steps >= MIN_LONG_STEPS and steady_s(run) >= MIN_LONG_S)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import UserDict
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -13,7 +14,9 @@ from lightning_gpustats._base.signals import ignoring
 from lightning_gpustats._probes.probe import Context, Probe
 from lightning_gpustats._records.job import Work
 
-SAMPLES, BATCHES, ELEMENTS = "samples", "batches", "elements"
+SAMPLES, BATCHES = "samples", "batches"
+ELEMENTS = tuple(f"elements {place}" for place in range(6))
+"""Of each tensor directly in a batch. Any one of them may be what sets a step's cost."""
 UNKNOWN = math.nan  # It spreads to every sum that holds it.
 _MAX_DEPTH, _MAX_PARTS, _MAX_FIELDS = 4, 16, 6
 
@@ -40,10 +43,11 @@ class BatchProbe(Probe):
             if list(map(id, loaders)) != [id(counter.loader) for counter in self._counters]:
                 self._counters, self._glance = [_Counter(loader) for loader in loaders], None
         batch = work.batch
-        parts = batch[:_MAX_PARTS] if type(batch) is list else [batch]
+        parts = batch if type(batch) is list else [batch]
         if not (type(batch) is list or isinstance(batch, Tensor)):
+            may_be_lazy = not isinstance(batch, (dict, UserDict)) and isinstance(batch, Mapping)
             with ignoring(LookupError, TypeError):
-                parts = list(islice(_parts(batch), _MAX_PARTS))
+                parts = list(islice(_parts(batch), 1 if may_be_lazy else len(ELEMENTS)))
         first = parts[0] if parts else None
         # Walking a batch is slow, so one that looks like the last at a glance is not walked.
         glance = None
@@ -55,7 +59,9 @@ class BatchProbe(Probe):
                 self._samples = self._count(work)
         counts = timer.counts
         counts[SAMPLES] += self._samples if work.is_all else UNKNOWN
-        counts[ELEMENTS] += sum([part.numel() for part in parts if isinstance(part, Tensor)])
+        for key, part in zip(ELEMENTS, parts, strict=False):
+            if isinstance(part, Tensor):
+                counts[key] += part.numel()
         counts[BATCHES] += 1
 
     def _count(self, work: Work) -> float:

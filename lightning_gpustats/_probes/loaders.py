@@ -55,6 +55,7 @@ class _Known:
         return replace(
             loader,
             fetch_ms=1000 * sums["fetch_s"] / sums["batches"],
+            burst_s=sums["burst_s"],
             worker_cores=sums["cpu_s"] / sums["fetch_s"],
             worker_threads=self.threads,
             busiest_share=max(self.batches_by_worker.copy().values(), default=0.0) / sums["batches"],

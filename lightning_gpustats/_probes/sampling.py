@@ -17,7 +17,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 FASTEST_S = 0.008
-BURST = 6
+_BURST = 6
 _SHORT_INTERVAL_S = 5e-5
 _SETTLE_S = 0.006  # Our first wake may come a whole ordinary interval late.
 
@@ -72,11 +72,11 @@ def burst(
     the GIL through their times.
     """
     period_s = max(period_s, FASTEST_S)
-    due = time.monotonic() + BURST * (period_s - FASTEST_S) * draw.uniform(0.5, 1.5)
+    due = time.monotonic() + _BURST * (period_s - FASTEST_S) * draw.uniform(0.5, 1.5)
     if stop.wait(due - time.monotonic()):
         return
     times = []
-    for _ in range(BURST):
+    for _ in range(_BURST):
         due += draw.uniform(0.002, 0.012)
         times.append(due + _SETTLE_S)
     with nullcontext() if for_long_calls else _short_interval:

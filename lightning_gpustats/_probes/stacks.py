@@ -5,7 +5,7 @@ import random
 import re
 import threading
 from bisect import bisect_right
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ import torch
 from lightning_gpustats._base import clock, frames
 from lightning_gpustats._probes import activities, sampling
 from lightning_gpustats._probes.gpu import GpuProbe
+from lightning_gpustats._probes.holders import HELD_SAMPLES, GilHolders
 from lightning_gpustats._probes.hotspots import Hotspots
 from lightning_gpustats._probes.loaders import LoaderProbe
 from lightning_gpustats._probes.probe import Context, Probe
@@ -54,8 +55,9 @@ class StackProbe(Probe):
         self._all, self._stalled, self._waiting = Hotspots(), Hotspots(), Hotspots()
         self._stall_s, self._samples = new_sums(), Counter[str]()
         self._held_s = new_sums()
-        """By line of the budget: time in calls that held the GIL through a whole burst."""
+        """By line of the budget: time in calls that held the GIL through several samples."""
         self._has_long_calls = False
+        self._holders = defaultdict[str, GilHolders](GilHolders)
         # The table and the steady steps as they stood early in the run, and at two later times.
         self._early = self._older = self._newer = (Hotspots(), StepTotals())
         self._copy_at: float = _EARLY_STEPS
@@ -91,10 +93,11 @@ class StackProbe(Probe):
     def _look(self, seconds: float, samples: int, *, is_for_stalls: bool = False) -> None:
         at, stack = clock.now(), frames.of_thread(self._watched, self.context.job.entry)
         activity, line = activities.describe(stack, self._loaders.index_of, self._name_metric)
-        self._taken.append(_Sample(at, activity, line, seconds, samples, is_for_stalls))
         if not is_for_stalls:
             self._samples[part := line_of(self.context.timer.label)] += samples
-            self._held_s[part] += seconds * (samples >= sampling.BURST)
+            self._held_s[part] += seconds * (samples >= HELD_SAMPLES)
+            activity, line = self._holders[part].credit((activity, line), samples)
+        self._taken.append(_Sample(at, activity, line, seconds, samples, is_for_stalls))
 
     def _name_metric(self, metric: object) -> str:
         name, state = self._metrics.get(id(metric)) or type(metric).__name__, getattr(metric, "__dict__", {})

@@ -34,7 +34,8 @@ class StepProbe(Probe):
         self._sections: sections.SectionRecorder | None = None
         self._epochs = 0
         self._is_finished = False
-        self._data_s = self._stall_s = 0.0
+        self._data_s = self._stall_s = self._waited_s = 0.0
+        self._waits = 0
 
     def begin_loop(self) -> None:
         self._sections = sections.SectionRecorder(self.context.notices, self.context.timer)
@@ -47,10 +48,13 @@ class StepProbe(Probe):
         self._epochs += 1
 
     def batch_timed(self, batch: TimedBatch) -> None:
-        if batch.steady and (data_s := batch.totals.seconds.get("data")):
-            self._data_s += data_s
-            usual_s = self._data_s / self.context.timer.totals.steady.steps
-            self._stall_s += data_s - usual_s if data_s > 1.5 * usual_s else 0.0
+        """Stalls are counted by batch, since they average out in a step of many."""
+        waited_s = batch.totals.seconds.get("data", 0.0)
+        wait_s, self._waited_s = waited_s - self._waited_s, waited_s * (batch.step is None)
+        if wait_s > 0 and (batch.steady or (batch.step is None and self._waits)):
+            self._data_s, self._waits = self._data_s + wait_s, self._waits + 1
+            usual_s = self._data_s / self._waits
+            self._stall_s += wait_s - usual_s if wait_s > 1.5 * usual_s else 0.0
 
     def values(self, steady: StepTotals, warmup: StepTotals) -> Mapping[str, float]:
         options = self.context.options

@@ -33,7 +33,8 @@ class StallProbe(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._bins = Counter[int]()
-        self._longest_s = self._usual_s = self._usual_elements = 0.0
+        self._longest_s = self._usual_s = 0.0
+        self._usual_elements = new_sums()
         self._in_a_row: list[Stall] = []
         self._stalls: list[Stall] = []
         self._stall_s, self._stall_counts = new_sums(), new_sums()
@@ -45,10 +46,11 @@ class StallProbe(Probe):
         self._bins[round(_BINS_PER_E * math.log(total_s))] += 1
         if total_s > self._longest_s:
             self._longest_s = total_s
-        own_s, elements = total_s - step.seconds.get(RESTART, 0.0), step.counts.get(ELEMENTS, 0.0)
+        own_s, counts, usual = total_s - step.seconds.get(RESTART, 0.0), step.counts, self._usual_elements
         if own_s > STALL_S and self._usual_s and len(self._in_a_row) < MOST_IN_A_ROW:
             # Attention's cost grows with the square of a batch's length.
-            usual_s = self._usual_s * max(1.0, elements / (self._usual_elements or math.inf)) ** 2
+            growth = max(counts.get(key, 0.0) / (usual[key] or math.inf) for key in ELEMENTS)
+            usual_s = self._usual_s * max(1.0, growth) ** 2
             if own_s > max(STALL_FACTOR * usual_s, usual_s + STALL_S):
                 batch.stall = self._stall(batch, step, own_s - self._usual_s)
                 self._in_a_row.append(batch.stall)
@@ -61,7 +63,9 @@ class StallProbe(Probe):
             self._in_a_row = []
         weight = 0.1 if self._usual_s else 1.0
         self._usual_s += weight * (own_s - self._usual_s)
-        self._usual_elements += weight * (elements - self._usual_elements)
+        for key in ELEMENTS:
+            if key in counts:
+                usual[key] += weight * (counts[key] - usual[key])
 
     def _stall(self, batch: TimedBatch, step: StepTotals, excess_s: float) -> Stall:
         timer = self.context.timer
@@ -111,26 +115,24 @@ class TimelineProbe(Probe):
         self._open = new_sums()
         self._steps_each, self._steps_left = 1, 1
         self._reading = gpu.latest
-        self._starved_s = self._stolen_s = self._steal_due_at = 0.0
-        self._stolen_before_s: float | None = None
+        self._starved_s = self._steal_due_at = 0.0
+        self._steal = cores.Steal()
         self._before = self._totals()
 
     def tick(self) -> None:
         if time.monotonic() < self._steal_due_at:
             return
-        began_s, stolen_s = time.thread_time(), cores.stolen_s()
+        began_s = time.thread_time()
+        self._steal.read()
         self._steal_due_at = time.monotonic() + (time.thread_time() - began_s) / _STEAL_READING_SHARE
-        if self._stolen_before_s is None:
-            self._stolen_before_s = stolen_s
-        # A step needs two cores in turn: the training thread's, and that of the worker that it waits for.
-        self._stolen_s = 2 * (stolen_s - self._stolen_before_s)
 
     def _totals(self) -> Sums:
         totals = self.context.timer.totals
         steady, sums = totals.steady.copy(), new_sums()
         sums.update(by_line(steady.seconds, PHASES), steps=steady.steps, recompile=self._compiles.recompiles)
         restart_s = steady.seconds[RESTART]
-        sums.update(data=sums["data"] - restart_s, stall_s=restart_s, elements=steady.counts[ELEMENTS])
+        sums.update(data=sums["data"] - restart_s, stall_s=restart_s)
+        sums.update((key, steady.counts[key]) for key in ELEMENTS if key in steady.counts)
         for label, seconds in totals.outside.copy().items():
             sums[f"{line_of(label)}_outside"] += seconds
         return sums
@@ -147,7 +149,9 @@ class TimelineProbe(Probe):
         if self._steps_left > 0:
             return
         self._read({"host_mib": host.resident_mib()[0]})
-        starved_s, self._starved_s = self._starved_s, cores.starved_s() + self._stolen_s
+        # A step needs two cores in turn: the training thread's, and that of the worker that it waits for.
+        starved_s = self._starved_s
+        self._starved_s = max(starved_s, cores.starved_s() + 2 * self._steal.seconds)
         self._open["starved_s"] = (self._starved_s - starved_s) * bool(self._points)
         totals = self._totals()
         points = [*self._points, (batch.times[-1] if batch.times else 0.0, batch.step, self._close(totals))]
@@ -196,6 +200,7 @@ def _point(time_s: float, step: int, sums: Sums) -> TimelinePoint:
         name: round(sums[name] / n, 1) if (n := sums[f"{name}_readings"]) else None for name in _READINGS
     }
     processes = means.pop("processes")
+    sizes = tuple(round(sums[key] / max(steps, 1)) for key in ELEMENTS if sums[key])
     return TimelinePoint(
         time_s=round(max(0.0, time_s), 3),
         step=step,
@@ -203,7 +208,8 @@ def _point(time_s: float, step: int, sums: Sums) -> TimelinePoint:
         phases_ms={p: ms for p in PHASES if steps and (ms := round(1000 * sums[p] / steps, 3)) > 0},
         stall_ms=round(1000 * sums["stall_s"] / max(steps, 1), 3),
         starved_ms=round(1000 * sums["starved_s"] / max(steps, 1), 3),
-        batch_elements=round(sums["elements"] / max(steps, 1)) or None,
+        batch_elements=sizes[0] if sizes else None,
+        other_elements=sizes[1:],
         gpu_processes=round(processes) if processes else None,
         events={name: int(sums[name]) for name in _EVENTS if sums[name]},
         **means,

@@ -12,10 +12,6 @@ from lightning_gpustats._timing.totals import StepTotals
 _MAX_STEPS = 64
 
 
-def _starved_s() -> float:
-    return sum(map(cores.starved_s, Path("/proc/self/task").glob("*"))) + cores.stolen_s()
-
-
 def _wait_ms(steady: StepTotals) -> float | None:
     """None under a strategy that hides the wait."""
     has_it = steady.steps and BACKWARD_WAIT in steady.seconds
@@ -32,11 +28,15 @@ class WaitProbe(Probe):
         self._every = 1
         self._waits_ms: dict[int, float] = {}
         self._starved_before_s: float | None = None
+        self._steal = cores.Steal()
+
+    def _starved_s(self) -> float:
+        return sum(map(cores.starved_s, Path("/proc/self/task").glob("*"))) + self._steal.read()
 
     def batch_timed(self, batch: TimedBatch) -> None:
         if batch.steady and batch.step is not None and not batch.step % self._every:
             if self._starved_before_s is None:
-                self._starved_before_s = _starved_s()
+                self._starved_before_s = self._starved_s()
             seconds = batch.totals.seconds
             self._waits_ms[batch.step] = 1000 * (
                 seconds.get(BACKWARD_WAIT, 0.0) + seconds.get("rank_wait", 0.0)
@@ -54,5 +54,5 @@ class WaitProbe(Probe):
         return {
             "backward_wait_ms": _wait_ms(self.context.timer.totals.steady.copy()),
             "waits_ms": {str(step): round(ms, 2) for step, ms in self._waits_ms.copy().items()},
-            "starved_s": 0.0 if before_s is None else max(0.0, _starved_s() - before_s),
+            "starved_s": 0.0 if before_s is None else max(0.0, self._starved_s() - before_s),
         }

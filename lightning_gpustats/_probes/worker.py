@@ -94,6 +94,8 @@ class _Agent:
                 self.doing = None
             with self._guard:
                 spent = {"fetch_s": time.perf_counter() - began, "cpu_s": time.process_time() - began_cpu}
+                if batches := self._sums["batches"]:
+                    spent["burst_s"] = max(0.0, spent["fetch_s"] - 1.5 * self._sums["fetch_s"] / batches)
                 for name, amount in {"batches": 1, **spent, **self._sections.take_host_seconds()}.items():
                     self._sums[name] += amount
                 self._sums["threads"] = torch.get_num_threads()

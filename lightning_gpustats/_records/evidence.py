@@ -34,6 +34,8 @@ class Loader:
     """In its workers, labelled "start" up to the end of their first batch, and then "fetch"."""
     fetch_ms: float | None = None
     """A worker's time for one batch."""
+    burst_s: float = 0.0
+    """What the workers' slow batches took beyond their usual one."""
     worker_cores: float | None = None
     """The CPU time of a worker for each second in which it loaded."""
     worker_threads: int | None = None

@@ -75,7 +75,9 @@ class TimelinePoint:
     starved_ms: float = 0.0
     """A mean step's wait for a free core, with what a virtual machine's host withheld."""
     batch_elements: float | None = None
-    """The size of the tensors directly in the batches, summed over a step."""
+    """The size of the batches' first tensor, summed over a step."""
+    other_elements: tuple[float, ...] = ()
+    """The same of their next few."""
     util_pct: float | None = None
     mem_used_mib: float | None = None
     power_w: float | None = None

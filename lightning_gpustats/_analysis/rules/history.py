@@ -116,8 +116,8 @@ def slowdown(run: Summary, explained: Seconds) -> Diagnosis | None:
     is_clear = quantiles(times[-edge:])[0] > quantiles(times[:edge])[2]
     if not is_clear or after_ms < max(SLOWER_FACTOR * before_ms, before_ms + SLOWER_MS):
         return None
-    sizes = _change(early, late, "batch_elements")
-    if sizes and (sizes[1] / sizes[0]) ** 2 >= 0.8 * after_ms / before_ms:  # The batches grew.
+    growths = (after / before for before, after in zip(_sizes(early), _sizes(late), strict=False) if before)
+    if any(growth**2 >= 0.8 * after_ms / before_ms for growth in growths):  # The batches grew.
         return None
     reach = edge // 3 + 1
     smooth = [median(times[max(0, n - reach) : n + reach + 1]) for n in range(len(times))]
@@ -159,6 +159,12 @@ def slowdown(run: Summary, explained: Seconds) -> Diagnosis | None:
 
 def _ms(points: Sequence[TimelinePoint], phase: str) -> list[float]:
     return [point.phases_ms.get(phase, 0.0) for point in points]
+
+
+def _sizes(points: Sequence[TimelinePoint]) -> list[float]:
+    """The mean of each tensor of a batch."""
+    rows = [(point.batch_elements, *point.other_elements) for point in points if point.batch_elements]
+    return [mean(sizes) for sizes in zip(*rows, strict=False)]
 
 
 def _change(

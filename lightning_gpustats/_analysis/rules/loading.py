@@ -49,7 +49,7 @@ def slow_loader(run: Summary, line: str, seconds: Seconds) -> SlowLoader | None:
     elif _is_outside_workers(own, seconds):
         cause = "training_process"
     elif line == "data" and _keeps_up(own, loader):
-        cause = "bursts" if own.stall_s > waited_s / 2 else "handing_over"
+        cause = "bursts" if _burst_s(own, [loader]) > waited_s / 2 else "handing_over"
     elif (loader.busiest_share or 0.0) * workers >= UNEVEN_FACTOR:
         cause = "uneven"
     elif workers * local_ranks * min(1.0, (loader.worker_cores or 1.0) / BUSY_CORES_SHARE) < cores:
@@ -57,7 +57,7 @@ def slow_loader(run: Summary, line: str, seconds: Seconds) -> SlowLoader | None:
     return SlowLoader(loader, cause, waited_s, restart_s, local_ranks)
 
 
-def starved_s(run: Summary, slow: SlowLoader | None) -> float:
+def starved_s(run: Summary, slow: SlowLoader | None, waited_s: float) -> float:
     """How much of the wait for training batches may be the machine's doing, and none of the loaders'.
 
     To hand a ready batch over, two processes wake each other a dozen times, and each time needs a core.
@@ -68,7 +68,13 @@ def starved_s(run: Summary, slow: SlowLoader | None) -> float:
         return 0.0
     if not (slow or (loaders and all(_keeps_up(own, loader) for loader in loaders))):
         return 0.0
-    return sum(point.starved_ms * point.steps for point in run.timeline) / 1000
+    without_core_s = sum(point.starved_ms * point.steps for point in run.timeline) / 1000
+    return max(0.0, min(without_core_s, waited_s - _burst_s(own, loaders)))
+
+
+def _burst_s(rank: Rank, loaders: list[Loader]) -> float:
+    """The wait for slow batches. Workers may hide theirs, and the loop's may be the machine's."""
+    return min(rank.stall_s, sum(loader.burst_s for loader in loaders))
 
 
 def _main_loader(run: Summary, line: str, seconds: Seconds) -> Loader | None:

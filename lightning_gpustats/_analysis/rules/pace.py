@@ -19,7 +19,8 @@ def doubt(run: Summary) -> Diagnosis | None:
     """Why the step times cannot bear a verdict, if they cannot."""
     if not account.is_timed(run):
         return Diagnosis("untimed")
-    return None if account.has_enough_steps(run) else Diagnosis("few_steps", {"needed": account.MIN_BATCHES})
+    needed = {"needed": account.MIN_BATCHES, "in_steps": account.MIN_STEPS}
+    return None if account.has_enough_steps(run) else Diagnosis("few_steps", needed)
 
 
 def _waits_for_gpu(run: Summary, lost_s: float, labels: Seconds) -> Hotspot | None:
@@ -35,7 +36,7 @@ def _waits_for_gpu(run: Summary, lost_s: float, labels: Seconds) -> Hotspot | No
 def input_bound(run: Summary, explained: Seconds) -> Diagnosis | None:
     seconds = left(run, explained, "data")
     lost_s, slow = sum(seconds.values()), loading.slow_loader(run, "data", seconds)
-    if not is_large(run, lost_s - loading.starved_s(run, slow)):
+    if not is_large(run, lost_s - loading.starved_s(run, slow, lost_s)):
         return None
     facts = {"slow": slow, "wait": _waits_for_gpu(run, lost_s, seconds)}
     where = lines_under(run.rank_zero, "data")
@@ -47,10 +48,8 @@ def input_bound(run: Summary, explained: Seconds) -> Diagnosis | None:
 def starved_loader(run: Summary) -> Diagnosis | None:
     """A large wait for batches that `input_bound` has put down to the machine."""
     seconds = left(run, {}, "data")
-    lost_s, starved_s = (
-        sum(seconds.values()),
-        loading.starved_s(run, loading.slow_loader(run, "data", seconds)),
-    )
+    lost_s = sum(seconds.values())
+    starved_s = loading.starved_s(run, loading.slow_loader(run, "data", seconds), lost_s)
     if not (starved_s and is_large(run, lost_s)):
         return None
     return Diagnosis("starved_loader", {"share": share(run, lost_s), "starved_s": starved_s})

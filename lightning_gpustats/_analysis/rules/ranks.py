@@ -16,13 +16,13 @@ from lightning_gpustats._records.summary import Rank, Summary
 # Ranks never meet in these, so an excess there is the rank's own. Any other phase may hold a collective.
 _NEVER_WAITING = ("data", "transfer")
 # Meeting costs even two ranks on one host a few milliseconds.
-LEAST_WAIT_MS, MIN_STEPS, MIN_COMMON_STEPS = 5.0, 5, 8
+LEAST_WAIT_MS, MIN_COMMON_STEPS = 5.0, 8
 # Below this share of a rank's time, stalls are the jitter of any loader.
 STALL_SHARE = 0.02
 
 
 def _timed(run: Summary) -> list[Rank]:
-    ranks = [rank for rank in run.ranks if rank.phases_ms and rank.steady_steps >= MIN_STEPS]
+    ranks = [rank for rank in run.ranks if rank.phases_ms and rank.steady_steps >= account.MIN_STEPS]
     return ranks if len(ranks) > 1 else []
 
 

@@ -88,7 +88,10 @@ def _fewer_restarts(run: Summary, slow: SlowLoader, which: str) -> str:
 def _quicker_handover(run: Summary, slow: SlowLoader, which: str) -> str:
     loader = slow.loader
     if (loader.fetch_ms or 0.0) * run.rank_zero.steady_batches / 1000 < slow.waited_s / 2:
-        return f"{which}num_workers={loader.settings.get('num_workers')}: try 0, since loading costs less."
+        return (
+            f"{which}num_workers={loader.settings.get('num_workers')}: try 0, since loading costs less. "
+            "DataLoader then takes no persistent_workers or prefetch_factor."
+        )
     if run.clock == "device" and not loader.settings.get("pin_memory"):
         return f"{which}pin_memory=False: set it to True, so that another thread receives the batches."
     return "Put fewer and larger tensors in a batch, and fewer Python objects."

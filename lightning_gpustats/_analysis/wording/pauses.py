@@ -52,7 +52,7 @@ def metrics_heavy(run: Summary, found: Diagnosis, call: str) -> Words:
     metric, _, method = call.rpartition(".")
     options = run.rank_zero.metric_options.get(metric, ())
     if method == "compute()":
-        also = " thresholds=100 makes it cheaper, and approximate." * ("thresholds" in options)
+        also = " thresholds=100 moves work to update(), and may cost less." * ("thresholds" in options)
         return evidence, f"Compute it less often, or on fewer samples.{also}"
     also = " validate_args=False spares its checks." * ("validate_args" in options)
     return evidence, f"Update it only every few steps, or only in validation.{also}"

@@ -10,12 +10,12 @@ def untimed(run: Summary) -> str:
     return f"only the host's clock was at hand on {run.settings.get('accelerator')}"
 
 
-def few_steps(run: Summary, needed: int) -> str:
+def few_steps(run: Summary, needed: int, in_steps: int) -> str:
     steps, batches = run.rank_zero.steady_steps, run.rank_zero.steady_batches
-    of_batches = f" of {batches} batches in all" if batches > steps else ""
-    return (
-        f"{count(steps, 'steady step')}{of_batches}, and {needed}{' batches' * bool(of_batches)} are needed"
-    )
+    seen = count(steps, "steady step")
+    if batches <= steps:
+        return f"{seen}, and {needed} are needed"
+    return f"{seen} of {batches} batches in all, and {in_steps} steps of {needed} in all are needed"
 
 
 def unexplained(run: Summary, share: float) -> str:
@@ -26,7 +26,7 @@ def unexplained(run: Summary, share: float) -> str:
 def starved_loader(run: Summary, share: float, starved_s: float) -> str:
     return (
         f"waiting for batches took {share:.0%} of the time, but the workers keep up, "
-        f"and the machine had no core free for {duration(starved_s)}"
+        f"and the machine had no core free for up to {duration(starved_s)} of it"
     )
 
 
