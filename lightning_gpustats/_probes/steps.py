@@ -51,7 +51,8 @@ class StepProbe(Probe):
         """Stalls are counted by batch, since they average out in a step of many."""
         waited_s = batch.totals.seconds.get("data", 0.0)
         wait_s, self._waited_s = waited_s - self._waited_s, waited_s * (batch.step is None)
-        if wait_s > 0 and (batch.steady or (batch.step is None and self._waits)):
+        is_accumulating = batch.step is None and wait_s > 0  # A validation's batch adds no wait.
+        if batch.steady or (is_accumulating and self._waits):
             self._data_s, self._waits = self._data_s + wait_s, self._waits + 1
             usual_s = self._data_s / self._waits
             self._stall_s += wait_s - usual_s if wait_s > 1.5 * usual_s else 0.0
