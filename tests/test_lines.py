@@ -51,6 +51,7 @@ def test_a_python_line_of_2_ms_is_not_lost_behind_the_torch_calls_after_it():
     assert (sys.getswitchinterval(), random.getstate()) == (interval, state)
 
 
+@pytest.mark.slow
 def test_a_long_call_that_holds_the_gil_is_not_lost_to_the_line_after_it():
     hold, intervals = ctypes.PyDLL(None).usleep, []
 

@@ -129,6 +129,7 @@ def test_the_summary_of_the_current_run(gpu):
     assert [(summary.status, summary.steps) for summary in seen] == [("running", 20), ("running", 40)]
 
 
+@pytest.mark.slow
 def test_a_killed_job_leaves_a_file():
     script = """if True:
         import signal
