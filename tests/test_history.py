@@ -59,6 +59,11 @@ def test_one_long_stall_is_not_spread_over_the_steps(clock, capsys):
     assert "ms steady" not in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("ms", "verdict"), [(250, "no bottleneck found"), (700, "stalls")])
+def test_one_brief_pause_is_no_verdict_on_a_very_short_run(clock, ms, verdict):
+    assert Fit(Model(forward=2), loader(100, lambda batch: ms * (batch == 70))).summary.verdict == verdict
+
+
 def test_stalls_with_a_period(clock):
     finding = Fit(Paced(lambda step: 3000 * (step % 70 == 69)), loader(300)).finding("stalls")
     assert "4 stalls in backward" in finding.evidence

@@ -19,3 +19,5 @@ class Diagnosis:
     where: tuple[Place, ...] = ()
     explains: Mapping[str, float] = field(default_factory=dict)
     """The seconds, by label, that vaguer rules must no longer count."""
+    is_shown: bool = True
+    """One that is too small to show still explains its seconds."""

@@ -60,7 +60,7 @@ def judge(run: Summary, guard: Callable[[], AbstractContextManager[None]] = null
     for later_rule in () if run.hang else _COSTLY:  # A hang's time would swamp every share.
         with guard():
             if found := later_rule(run, dict(explained)):
-                costly.append(_in_words(run, found))
+                costly += [_in_words(run, found)] if found.is_shown else []
                 for label, seconds in found.explains.items():
                     explained[label] += seconds
     if findings := (*grave, *sorted(costly, key=lambda finding: -(finding.lost_s or 0.0))):

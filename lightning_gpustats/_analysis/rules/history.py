@@ -73,7 +73,9 @@ def stalls(run: Summary, explained: Seconds) -> Diagnosis | None:
         spots = [spot for spot in spots if spot.activity == GC_COLLECT]
     where = account.places(own, spots, least_samples=3)
     where = where or (_places(run.past_hangs[0])[:1] if run.past_hangs else ())
-    return Diagnosis("stalls", facts, lost_s, None, line_of(label), min(steps, default=None), where, seconds)
+    # Any run has one full garbage collection, which may be half of a very short one.
+    first, is_shown = min(steps, default=None), bool(hung_s) or lost_s >= LEAST_LOST_S
+    return Diagnosis("stalls", facts, lost_s, None, line_of(label), first, where, seconds, is_shown)
 
 
 def _are_collections(rank: Rank, stalled: Seconds, count: int) -> bool:
