@@ -175,6 +175,21 @@ def test_a_slow_sampler_is_not_cured_by_workers(steal, options):
     assert finding.advice.startswith("Make the sampler cheaper")
 
 
+class QuickBucketing(Bucketing):
+    def __iter__(self):
+        time.sleep(0.01)
+        return iter([range(4)] * 15)
+
+
+@pytest.mark.parametrize("load_ms", [0, 20], ids=["healthy", "slow samples"])
+def test_a_quick_sampler_is_not_blamed(steal, load_ms):
+    data = DataLoader(Rows(1, load_ms), batch_sampler=QuickBucketing())
+    run = Fit(Model(forward=20), data, max_epochs=4)
+    assert run.codes == ["input_bound"] * bool(load_ms)
+    if load_ms:
+        assert run.finding("input_bound").advice.endswith("raise num_workers.")
+
+
 class OpenedLate(Rows):
     is_open = False
 
