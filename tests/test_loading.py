@@ -83,15 +83,17 @@ def test_workers_that_fall_behind_are_not_excused_by_stolen_time(steal):
 
 
 class Bursty(Rows):
+    """Its slow reads must outweigh a real handover, which takes 6 ms a batch on a loaded machine."""
+
     def __getitem__(self, row):
-        time.sleep(0.11 * (row % 32 == 31))  # a slow read
+        time.sleep(0.22 * (row % 32 == 31))  # a slow read
         return torch.rand(2)
 
 
 @pytest.mark.parametrize(("each", "stolen"), [(8, 0), (1, 0.2)], ids=["accumulating", "stolen"])
 def test_slow_batches_are_taken_neither_for_a_handover_nor_for_the_machine(steal, each, stolen):
     steal(stolen)
-    run = Fit(Model(forward=18), DataLoader(Bursty(88, 0), 4, num_workers=1), accumulate_grad_batches=each)
+    run = Fit(Model(forward=36), DataLoader(Bursty(88, 0), 4, num_workers=1), accumulate_grad_batches=each)
     assert_names(run.finding("input_bound").where, Bursty, "a slow read")
     assert run.finding("input_bound").advice == "prefetch_factor=2: raise it."
 
