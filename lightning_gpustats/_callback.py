@@ -16,6 +16,7 @@ from lightning_gpustats._base.notices import Notices
 from lightning_gpustats._lightning import trainer as lightning
 from lightning_gpustats._lightning.namespaces import Callback, Misconfiguration
 from lightning_gpustats._lightning.session import Session
+from lightning_gpustats._records.job import ShortReports
 from lightning_gpustats._records.summary import Summary
 from lightning_gpustats._run import lineage
 from lightning_gpustats._run.mailbox import Mailbox
@@ -23,6 +24,8 @@ from lightning_gpustats._run.start import Refusal
 from lightning_gpustats._views import files
 
 _STATE_KEY = "GPUStatsMonitor"
+# A library may make a Trainer for each prediction, and each gets an automatic monitor of its own.
+_AUTOMATIC_SHORT_REPORTS: ShortReports = {}
 
 
 class GPUStatsMonitor(Callback):
@@ -88,11 +91,13 @@ class GPUStatsMonitor(Callback):
         self._last: Summary | None = None
         self._last_fit_state: dict[str, object] | None = None
         self._mailbox = Mailbox()
+        self._ending: Session | None = None
+        self._short_reports: ShortReports = {}
 
     @property
     def summary(self) -> Summary | None:
         """The report of the current run, or else of the last. None before the first."""
-        if session := self._session:
+        if session := self._session or self._ending:
             return session.run.summary()
         self._collect_from_workers()
         return self._last
@@ -107,10 +112,12 @@ class GPUStatsMonitor(Callback):
             self._last_fit_state = lineage.to_state(summary.lineage, summary.run_id)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_session": None, "_last": self._last and files.to_json(self._last)}
+        state = {**vars(self), "_session": None, "_last": self._last and files.to_json(self._last)}
+        del state["_ending"], state["_short_reports"]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _session=None)
+        vars(self).update(state, _session=None, _ending=None, _short_reports={})
         if last := state["_last"]:  # 0.1.0 pickled the records themselves.
             self._last = files.from_json(
                 (last if isinstance(last, str) else json.dumps(last, default=vars)).encode()
@@ -135,7 +142,8 @@ class GPUStatsMonitor(Callback):
         every = self._options.log_every_n_steps
         every = trainer.log_every_n_steps if every is None else every
         if every and not trainer.fast_dev_run and not trainer.barebones and self._is_the_one_to_run(trainer):
-            self._session = Session(trainer, stage, self._options, int(min(every, sys.maxsize)), self._close)
+            every = int(min(every, sys.maxsize))
+            self._session = Session(trainer, stage, self._options, every, self._short_reports, self._close)
             atexit.register(self._abandon)
 
     def _is_the_one_to_run(self, trainer: Any) -> bool:
@@ -225,10 +233,18 @@ class GPUStatsMonitor(Callback):
             self._close(self._session.error or SystemExit())
 
     def _close(self, error: BaseException | None) -> None:
-        session, self._session = self._session, None
+        session = self._session
         if session is None:
             return
+        self._ending = session  # A signal handler may read the summary while the run ends.
+        self._session = None
         atexit.unregister(self._abandon)
+        try:
+            self._end(session, error)
+        finally:
+            self._ending = None
+
+    def _end(self, session: Session, error: BaseException | None) -> None:
         with session.run.notices.guard("ending the monitor"):
             # The Tuner takes the callbacks out of the Trainer while it searches.
             summary = session.close(error, is_searching=self not in session.trainer.callbacks)
@@ -250,6 +266,7 @@ class AutomaticGPUStatsMonitor(GPUStatsMonitor):
 
     def __init__(self) -> None:
         super().__init__()
+        self._short_reports = _AUTOMATIC_SHORT_REPORTS
         # Trainer() may refuse two callbacks with one key, and it builds its list before we can give way.
         self.state_key = f"{_STATE_KEY}[{id(self)}]"
 

@@ -28,7 +28,6 @@ from lightning_gpustats._gpu.poller import GpuPoller
 from lightning_gpustats._probes import cores
 from lightning_gpustats._probes.gpu import GpuProbe
 from lightning_gpustats._probes.stacks import StackProbe
-from lightning_gpustats._run import saver
 from tests import helpers
 from tests.sim import driver as sim
 from tests.sim.cuda import FakeCuda, forget_device_count
@@ -77,7 +76,6 @@ def bare_machine(monkeypatch, tmp_path):
     use_library(monkeypatch, tmp_path / "absent.so")
     monkeypatch.chdir(tmp_path)
     forget_device_count()
-    saver.short_runs.clear()
     getattr(sys.modules.get("torch._dynamo.utils"), "counters", {}).clear()
     yield
     os.environ.clear()

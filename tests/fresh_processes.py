@@ -58,7 +58,7 @@ def run_without_lightning():
         for phase in ("data", "forward"):
             run.timer.enter(phase)
             run.timer.leave(phase)
-        run.end_batch(Work(torch.zeros(8, 2)), step)
+        run.end_batch(Work(run.measure(torch.zeros(8, 2))), step)
     run.close(None)
     return {"points": points, "finished": finished, "modules": sorted(sys.modules)}
 

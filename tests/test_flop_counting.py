@@ -358,6 +358,6 @@ def test_without_a_trainer(clock, batches):
             assert modes()
             break
         run.timer.leave("forward")
-        run.end_batch(Work(ROWS[0]), step)
+        run.end_batch(Work(run.measure(ROWS[0])), step)
     tflops = run.close(None).rank_zero.throughput.tflops
     assert tflops == (MLP / 1e12 if batches == 8 else None)

@@ -79,7 +79,7 @@ def test_a_late_look_at_a_line_that_gives_up_the_gil_goes_to_the_one_that_holds_
 
 def test_a_frame_that_stands_at_no_line_gets_the_one_before():
     frame = sys._getframe()
-    assert [number for _, number in frames.inside([(frame, None)], None)] == [frame.f_lineno]
+    assert frames.line_before(frame.f_code, frame.f_lasti) == frame.f_lineno
 
 
 @pytest.mark.parametrize(
@@ -300,13 +300,13 @@ def test_reading_another_threads_stack_is_safe_while_the_collector_lets_it_run()
     """Python 3.11 frees the frame that is being read. That may crash, so this has a process of its own."""
     script = """if True:
         import gc, sys, threading, time
-        from lightning_gpustats._base import frames
+        from lightning_gpustats._base import snapshot
         gc.callbacks.append(lambda phase, info: time.sleep(0))
         gc.set_threshold(5)
         sys.setswitchinterval(5e-5)
         def look(watched=threading.get_ident()):
             for _ in range(300):
-                [frames.local(frame, "depth") for frame, _ in frames.of_thread(watched)[:3]]
+                assert snapshot.of_thread(watched)
             print("done")
         def narrow(depth):
             return wide(depth - 1) if depth else 0.5

@@ -4,10 +4,9 @@ from collections import UserDict, namedtuple
 from types import SimpleNamespace
 
 import lightning.pytorch as pl
-import numpy
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_gpustats import GPUStatsMonitor
@@ -15,7 +14,7 @@ from lightning_gpustats._analysis import compare
 from lightning_gpustats._probes import peaks
 from lightning_gpustats._probes.flop_mode import CAN_COUNT
 from lightning_gpustats._views import comparison, files
-from tests.helpers import Fit, Model, SlowDisk, TwoOptimizers, host_work, loader, trainer_with
+from tests.helpers import Fit, Model, SlowDisk, TwoOptimizers, loader, trainer_with
 from tests.test_commands import lightning_cli
 
 IDS = torch.ones(2, 10, dtype=torch.long)
@@ -84,10 +83,10 @@ def test_tokens_and_padding(clock, batch, tokens, padding):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_a_mask_on_the_gpu_is_read_once_the_gpu_is_past_it(gpu, clock, accumulate):
-    class OnGpu(torch.Tensor):
-        is_cpu, is_cuda = False, True
+def test_a_mask_on_the_gpu_is_read_once_the_gpu_is_past_it(gpu, clock, monkeypatch, accumulate):
+    on_gpu, count_nonzero = MASK.clone(), torch.Tensor.count_nonzero
 
+    class Count(torch.Tensor):
         def to(self, device, non_blocking):
             assert non_blocking
             self.arrives_at = gpu.busy_until
@@ -95,14 +94,18 @@ def test_a_mask_on_the_gpu_is_read_once_the_gpu_is_past_it(gpu, clock, accumulat
 
         def __int__(self):
             assert self.arrives_at <= clock.now()
-            return self.item()
+            return int(self.numpy())
+
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda tensor: tensor is not on_gpu))
+    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: tensor is on_gpu))
+    monkeypatch.setattr(torch.Tensor, "count_nonzero", lambda mask: count_nonzero(mask).as_subclass(Count))
 
     class RunsAhead(Text):
         def on_train_batch_end(self, outputs, batch, batch_idx):
             if batch_idx % 4 == 3:
                 gpu.wait()
 
-    batch = {**PADDED, "attention_mask": MASK.as_subclass(OnGpu)}
+    batch = {**PADDED, "attention_mask": on_gpu}
     run = Fit(RunsAhead(forward=1000, pinned=True), texts(batch, 20), accumulate_grad_batches=accumulate)
     assert (speed(run).tokens_per_s, speed(run).padding_pct) == (15, 25)
     assert run.values("throughput/tokens_per_s") == {15}
@@ -113,13 +116,11 @@ def large_batch():
     return {"input_ids": mask, "attention_mask": mask}
 
 
-def test_a_large_mask_is_read_while_the_gpu_works(gpu, monkeypatch):
-    count = numpy.count_nonzero
-    monkeypatch.setattr(numpy, "count_nonzero", lambda mask: host_work(100) or count(mask))
-    read_the_loss = LambdaCallback(on_train_batch_end=lambda *_: gpu.wait())
-    run = Fit(Text(forward=1000), texts(large_batch()), read_the_loss)
-    assert run.summary.rank_zero.step_ms == pytest.approx(1000)
-    assert (speed(run).tokens_per_s, speed(run).padding_pct) == (pytest.approx(16 * 3072), 25)
+@pytest.mark.parametrize("dtype", [torch.long, torch.bool])
+def test_a_mask_that_was_counted_can_still_be_resized(clock, dtype):
+    mask = MASK.to(dtype, copy=True)
+    assert speed(Fit(Text(forward=1000), texts({**PADDED, "attention_mask": mask}))).tokens_per_s == 15
+    assert mask.resize_(1000).numel() == 1000
 
 
 class Overwriting(Text):

@@ -17,6 +17,7 @@ from torch._dynamo.utils import counters
 from torch.optim import optimizer as optimizer_module
 
 from lightning_gpustats import GPUStatsMonitor, watch
+from lightning_gpustats._probes.loader_info import describe_loader
 from lightning_gpustats._probes.probe import Probe
 from lightning_gpustats._run import start
 from lightning_gpustats._views import files
@@ -160,7 +161,12 @@ def test_fabric_gives_the_device_the_loggers_the_copy_and_the_save(gpu, heard, m
         "epoch",
     ] * 2
     objects = {"module": training.model.module, "optimizer": training.optimizer.optimizer}
-    assert heard[1][2:] == ([rows], 10, objects)
+    assert heard[1][2:] == ([describe_loader(rows)], None, objects)
+    assert heard[12][2:] == (
+        [describe_loader(rows)],
+        10,
+        objects,
+    )  # The first epoch has shown the loader's length.
 
 
 def test_batches_are_the_same_objects_and_keep_their_length(clock):

@@ -1,33 +1,56 @@
-"""From a stack of frames to the one line that a user would want to be shown.
-
-A frame keeps its locals alive, GPU tensors too, so nothing here keeps one.
-"""
+"""Stacks as plain data, and the one line of a stack that a user would want to be shown."""
 
 import functools
-import gc
+import inspect
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
-from itertools import accumulate, chain, compress, repeat, starmap, takewhile, tee
-from operator import attrgetter, methodcaller
+import weakref
+from collections.abc import Iterable
 from traceback import walk_tb
 from types import CodeType, FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
-T = TypeVar("T")
 Line = tuple[str, int, str]
 """File, line number and function."""
-Frames = Iterable[tuple[FrameType, int]]
-"""Each with its line number, innermost first."""
 
 USER, LIBRARY, PLUMBING = range(3)
 FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities")
 _STDLIB = os.path.dirname(sysconfig.__file__.removesuffix(f"{os.sep}__init__.py"))
 
+address_of = object.__hash__
+"""Tells live objects apart as `id` does. Unlike `id` it raises no audit event, so it never runs Python."""
+
+
+class Receiver(NamedTuple):
+    """The `self` of a running method. It does not keep that object alive."""
+
+    address: int
+    kind: type
+    reference: "weakref.ref[Any]"
+    """Call it only on the thread that owns the object, or the object may be freed on another."""
+    variables: tuple[str, ...]
+    """The names of the method's variables."""
+
+
+class Frame(NamedTuple):
+    """One call on a stack. Unlike Python's own frame, it keeps none of the call's variables alive."""
+
+    file: str
+    number: int
+    """The line's, or 0 where it is not known."""
+    function: str
+    module: str
+    receiver: Receiver | None = None
+
+    @property
+    def line(self) -> Line:
+        return self.file, self.number, self.function
+
 
 @functools.lru_cache(maxsize=4096)
-def _owner(file: str, module: str) -> int:
+def author_of(file: str, module: str) -> int:
+    """Whose code this is: the USER's, a LIBRARY's, or PLUMBING, which is torch, Lightning, Python and us."""
     package = module.partition(".")[0]
     if package in FRAMEWORKS or (package == "lightning_gpustats" and "demo" not in module):
         return PLUMBING
@@ -37,64 +60,53 @@ def _owner(file: str, module: str) -> int:
     return PLUMBING if is_generated or file.startswith(_STDLIB + os.sep) else USER
 
 
-def module_of(frame: FrameType) -> str:
-    name = frame.f_globals.get("__name__")
-    return name if isinstance(name, str) else ""
+def inside(stack: Iterable[Frame], entry: CodeType | None) -> list[Frame]:
+    """The frames that were called from the innermost `entry`. Stacks are listed innermost first."""
+    frames = []
+    for frame in stack:
+        if entry and frame.function == entry.co_name and frame.file == entry.co_filename:
+            break
+        frames.append(frame)
+    return frames
 
 
-def inside(frames: Frames, entry: CodeType | None) -> Iterator[tuple[FrameType, int]]:
-    """Those that were called from the innermost `entry`."""
-    for frame, number in frames:
-        if frame.f_code is entry:
-            return
-        yield frame, number or _line_before(frame)
+def line_before(code: CodeType, offset: int) -> int:
+    """The line for an instruction that has none, such as the jump back to the top of a loop."""
+    earlier = [line for start, _, line in code.co_lines() if line and start <= offset]
+    return earlier[-1] if earlier else code.co_firstlineno
 
 
-def _line_before(frame: FrameType) -> int:
-    """The jump back to the top of a loop may have no line, and other threads often get the GIL just there."""
-    lines = (line for start, _, line in frame.f_code.co_lines() if line and start <= frame.f_lasti)
-    return [frame.f_code.co_firstlineno, *lines][-1]
+def of_error(error: BaseException, entry: CodeType | None = None) -> list[Frame]:
+    """The stack at which an error was raised."""
+    stack = []
+    for frame, number in walk_tb(error.__traceback__):
+        code = frame.f_code
+        number = number or line_before(code, frame.f_lasti)
+        stack.append(Frame(code.co_filename, number, code.co_name, str(frame.f_globals.get("__name__", ""))))
+    return inside(reversed(stack), entry)
 
 
-def _in_one_go(items: Iterator[T]) -> list[T]:
-    """Runs an iterator of built-ins with no bytecode and no collection, so no other thread runs meanwhile.
-
-    Python 3.11 may collect garbage while it builds the object for another thread's frame. If that thread
-    runs then, its frame is freed under our hands. And nobody else must ever see the collector switched off.
-    """
-    was_on, is_to_be_on = tee(starmap(gc.isenabled, [()]))
-    off, on = starmap(gc.disable, [()]), starmap(gc.enable, compress([()], is_to_be_on))
-    results: list[Any] = list(chain(was_on, off, items, on))
-    return results[2 : len(results) - results[0]]
-
-
-def of_thread(ident: int, entry: CodeType | None = None) -> list[tuple[FrameType, int]]:
-    """Of another thread. A list of our own frames would be a cycle that keeps all their locals."""
-    innermost = map(methodcaller("get", ident), starmap(sys._current_frames, [()]))
-    links: Iterator[Any] = chain(innermost, repeat("f_back"))
-    stack, same = tee(takewhile(bool, accumulate(links, getattr)))
-    return list(inside(_in_one_go(zip(stack, map(attrgetter("f_lineno"), same), strict=True)), entry))
+def variables_of(finished: FrameType) -> dict[str, object]:
+    """The variables of a function that an error has ended."""
+    if not finished.f_code.co_flags & inspect.CO_OPTIMIZED:  # A module or a class body.
+        return {}
+    view = finished.f_locals
+    variables = dict(view)
+    if type(view) is dict:
+        # Before Python 3.13 it is a copy that stays on the frame, where traceback.clear_frames misses it.
+        view.clear()
+    return variables
 
 
-def local(frame: FrameType, name: str) -> object:
-    """A variable in another thread's frame."""
-    return _in_one_go(map(methodcaller("get", name), map(attrgetter("f_locals"), [frame])))[0]
-
-
-def of_error(error: BaseException, entry: CodeType | None = None) -> list[tuple[FrameType, int]]:
-    return list(inside(reversed(list(walk_tb(error.__traceback__))), entry))
-
-
-def blame(frames: Frames) -> Line | None:
+def blame(stack: Iterable[Frame]) -> Line | None:
     """The innermost line of the user's own; failing that, of a library other than torch and Lightning."""
     library = None
-    for frame, number in frames:
-        code = frame.f_code
-        owner = _owner(code.co_filename, module_of(frame))
-        if owner == USER:
-            return code.co_filename, number, code.co_name
-        if owner == LIBRARY and library is None:
-            library = code.co_filename, number, code.co_name
+    for frame in stack:
+        author = author_of(frame.file, frame.module)
+        if author == USER:
+            return frame.line if frame.number else None
+        if author == LIBRARY and library is None and frame.number:
+            library = frame.line
     return library
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_gpustats._base import passive
 from lightning_gpustats._base.patch import Action, After, MethodWrapper, Patch, around
 from lightning_gpustats._lightning.namespaces import is_callback
 from lightning_gpustats._lightning.profiler import Listener, OnStartStop
@@ -31,6 +32,7 @@ _MODULE_HOOKS = {
 _IF_OVERRIDDEN = {"on_before_batch_transfer": "data", "on_after_batch_transfer": "forward"}
 _EMPTY_HOOK_HOMES = ("callbacks.callback", "core.hooks", "core.module", "core.datamodule")
 _CHECKPOINTER = "checkpointer"
+_LIGHTNING = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 
 
 class PhaseHooks:
@@ -116,9 +118,13 @@ class PhaseHooks:
     def _step_with_closure(
         self, step: Callable[..., Any], optimizer: Any, closure: Any, *args: Any, **kw: Any
     ) -> Any:
-        if getattr(closure, "__name__", None) != "do_nothing_closure":
-            closure = partial(self._timed("forward"), closure)
-        return step(optimizer, closure, *args, **kw)
+        """A closure's forward is timed by wrapping the closure, where only Lightning's code can tell."""
+        if passive.stored(closure, "__name__") == "do_nothing_closure":
+            return step(optimizer, closure, *args, **kw)
+        receivers = (self._trainer.strategy, self._trainer.precision_plugin)
+        if all(_home(type(each), "optimizer_step").startswith(_LIGHTNING) for each in receivers):
+            return step(optimizer, partial(self._timed("forward"), closure), *args, **kw)
+        return self._timed(OTHER)(step, optimizer, closure, *args, **kw)
 
     def _before_backward(self, pre_backward: Callable[[Any], object], closure_loss: Any) -> object:
         with self._guard:
@@ -211,5 +217,5 @@ def _home(owner: object, hook: str) -> str:
 
 def _overrides(owner: object, hook: str) -> bool:
     home = _home(owner, hook)
-    is_lightnings = home.startswith(("lightning.", "pytorch_lightning."))
+    is_lightnings = home.startswith(_LIGHTNING)
     return hasattr(owner, hook) and not (is_lightnings and home.endswith(_EMPTY_HOOK_HOMES))

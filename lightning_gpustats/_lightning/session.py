@@ -13,6 +13,7 @@ from lightning_gpustats._lightning.hooks import PhaseHooks
 from lightning_gpustats._lightning.loggers import LoggerSink
 from lightning_gpustats._options import Options
 from lightning_gpustats._probes.probe import Context
+from lightning_gpustats._records.job import ShortReports, Work
 from lightning_gpustats._records.phases import VALIDATION
 from lightning_gpustats._records.summary import Summary
 from lightning_gpustats._run.sink import Sink
@@ -21,7 +22,13 @@ from lightning_gpustats._run.start import start_run
 
 class Session:
     def __init__(
-        self, trainer: lightning.Trainer, stage: str, options: Options, every: int, close: After
+        self,
+        trainer: lightning.Trainer,
+        stage: str,
+        options: Options,
+        every: int,
+        short_reports: ShortReports,
+        close: After,
     ) -> None:
         """Raises Refusal. `close` asks the owner to close the session."""
         self.trainer = trainer
@@ -33,7 +40,7 @@ class Session:
         self._joined_step: int | None = None
         self._inner_runs = 0
         self._has_stepped = False
-        self.run = start_run(lightning.job_info(self.loop, every), options, self._make_sinks)
+        self.run = start_run(lightning.job_info(self.loop, every, short_reports), options, self._make_sinks)
         self.guard = self.run.notices.guard("the monitor")
         self._hooks: PhaseHooks | None = None
         # The strategy hears of an error last, when a callback after ours may have saved a checkpoint.
@@ -89,7 +96,8 @@ class Session:
         self._has_stepped = not loop.is_accumulating()
         step = loop.next_step() if self._has_stepped else None
         loop.last_step = loop.last_step if step is None else step
-        run.end_batch(loop.work(batch, loader), step, stopping=loader is None and self.trainer.should_stop)
+        work = Work(run.measure(batch, loader), loop.took_one_batch())
+        run.end_batch(work, step, stopping=loader is None and self.trainer.should_stop)
 
     def _chart_if_stopping(self) -> None:
         """Lightning logs the loss of the step that stops a run, and a callback after ours may be the one."""
@@ -135,6 +143,8 @@ class Session:
         except BaseException as signalled:  # Ctrl-C or an alarm, which must not leave our threads running.
             self._undo(error or signalled, discard)
             raise
+        finally:
+            self.run.release()
 
     def _undo(self, error: BaseException | None, discard: bool) -> Summary | None:
         with self.guard:

@@ -7,8 +7,9 @@ from typing import Any
 
 from lightning_gpustats._lightning import loggers
 from lightning_gpustats._lightning.namespaces import is_callback
+from lightning_gpustats._probes.loader_info import describe_loader
 from lightning_gpustats._ranks.group import default_store
-from lightning_gpustats._records.job import JobInfo, Loop, Plan, Work
+from lightning_gpustats._records.job import JobInfo, LoaderInfo, Loop, Plan, ShortReports
 
 Trainer = Any
 """Of lightning.pytorch or of pytorch_lightning, which share no base class."""
@@ -27,7 +28,7 @@ _SETTINGS = (
 )
 
 
-def job_info(loop: "TrainerLoop", log_every_n_steps: int) -> JobInfo:
+def job_info(loop: "TrainerLoop", log_every_n_steps: int, short_reports: ShortReports) -> JobInfo:
     trainer = loop.trainer
     return JobInfo(
         device=trainer.strategy.root_device,
@@ -46,6 +47,7 @@ def job_info(loop: "TrainerLoop", log_every_n_steps: int) -> JobInfo:
         store=default_store(),
         entry=run_code(trainer),
         loop=loop,
+        short_reports=short_reports,
     )
 
 
@@ -80,13 +82,13 @@ class TrainerLoop(Loop):
             and self._own._should_accumulate()
         )
 
-    def work(self, batch: object, loader: int | None) -> Work:
+    def took_one_batch(self) -> bool:
+        """Ask once, as a batch ends. A step that takes dataloader_iter shows only the last of its batches."""
         fetcher = self._own._data_fetcher
         if type(fetcher).__name__ != "_DataLoaderIterDataFetcher":
-            return Work(batch, loader)
-        # A step that takes dataloader_iter shows only the last of its batches.
+            return True
         before, self._fetched = self._fetched, fetcher.fetched
-        return Work(batch, loader, self._fetched in (1, before + 1))
+        return self._fetched in (1, before + 1)
 
     def steps_ahead(self) -> int:
         """A callback ahead of ours may save, or stop the run, after a step that we have not heard of."""
@@ -96,10 +98,10 @@ class TrainerLoop(Loop):
         is_in_last_hooks = batches.started == batches.processed > batches.completed
         return int(is_in_last_hooks and not self.is_accumulating() and self.next_step() != self.last_step)
 
-    def loaders(self) -> list[Any]:
+    def loaders(self) -> list[LoaderInfo]:
         combined = getattr(self.trainer._active_loop, "_combined_loader", None)
         combined = self._own._combined_loader if combined is None else combined
-        return [] if combined is None else list(combined.flattened)
+        return [] if combined is None else list(map(describe_loader, combined.flattened))
 
     def objects(self) -> Mapping[str, object]:
         trainer = self.trainer

@@ -4,9 +4,9 @@ import functools
 import linecache
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from types import FrameType
 
 from lightning_gpustats._base import frames
+from lightning_gpustats._base.frames import Frame, Receiver
 from lightning_gpustats._records import evidence
 
 # The end of the module's name and the functions in it, where none means all. The first that fits wins.
@@ -28,7 +28,35 @@ _SIGNS = (
 _ORDER = tuple(dict.fromkeys(activity for activity, _, _ in _SIGNS))
 _MOST_ABOVE_COLLECT = 4  # A collection lets us look only in a finalizer or a callback that it runs.
 
-Namer = Callable[[object], str | None]
+Namer = Callable[[Receiver], str | None]
+Description = tuple[str, frames.Line | None]
+"""The activity, and the line to blame."""
+
+
+def describe(stack: Sequence[Frame], name_loader: Namer, name_metric: Namer = lambda _: None) -> Description:
+    """`name_loader` is asked about a loader or its iterator."""
+    for depth, frame in enumerate(stack[:_MOST_ABOVE_COLLECT]):
+        if _calls_collector(frame, is_innermost=depth == 0):
+            return evidence.GC_COLLECT, frames.blame(stack[depth:])
+    depths = _outermost_depths(stack)
+    activity = next((kind for kind in _ORDER if kind in depths), "")
+    if activity == evidence.SYNC_DIST:  # The call of self.log, and not what it calls.
+        return activity, frames.blame(stack[depths[activity] :])
+    receiver = stack[depths[activity]].receiver if activity else None
+    if activity == evidence.METRIC and receiver:
+        return _describe_metric(stack, depths[activity], receiver, name_metric(receiver))
+    if activity == evidence.LOADER:
+        # A loop's own `for batch in ...` is not what makes its loader slow.
+        return _describe_loader(stack[: depths[activity]], name_loader(receiver) if receiver else None)
+    return activity, frames.blame(stack)
+
+
+def _calls_collector(frame: Frame, *, is_innermost: bool) -> bool:
+    is_lightnings_helper = frame.module.endswith("utilities.memory")
+    if frames.author_of(frame.file, frame.module) == frames.PLUMBING and not is_lightnings_helper:
+        return False
+    call = "collect(" if is_innermost else "gc.collect("
+    return call in linecache.getline(frame.file, frame.number)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -37,47 +65,43 @@ def _sign(module: str, function: str) -> str | None:
     return next(fits, None)
 
 
-def describe(
-    stack: Sequence[tuple[FrameType, int]], name_loader: Namer, name_metric: Namer = lambda metric: None
-) -> tuple[str, frames.Line | None]:
-    """The activity and the line to blame. `name_loader` is asked about a loader or its iterator."""
-    for depth, (frame, number) in enumerate(stack[:_MOST_ABOVE_COLLECT]):
-        code, call = frame.f_code, "gc.collect(" if depth else "collect("
-        if "collect" in code.co_names and call in linecache.getline(code.co_filename, number):
-            return evidence.GC_COLLECT, frames.blame(stack[depth:])
+def _outermost_depths(stack: Sequence[Frame]) -> dict[str, int]:
+    """For each activity that the stack shows, the depth of its outermost frame."""
     depths = {}
-    for depth, (frame, _) in enumerate(stack):
-        sign = _sign(frames.module_of(frame), frame.f_code.co_name)
-        # Lightning keeps each logged number in a metric of its own.
-        if sign and (
-            sign != evidence.METRIC or type(frames.local(frame, "self")).__name__ != "_ResultMetric"
-        ):
+    for depth, frame in enumerate(stack):
+        sign = _sign(frame.module, frame.function)
+        if sign == evidence.METRIC and not _is_users_metric(frame.receiver):
+            continue
+        if sign:
             depths[sign] = depth
     if evidence.COLLECTIVE not in depths:
         depths.pop(evidence.SYNC_DIST, None)
-    activity = next((kind for kind in _ORDER if kind in depths), "")
-    if activity == evidence.SYNC_DIST:  # The call of self.log, and not what it calls.
-        stack = stack[depths[activity] :]
-    elif activity in (evidence.METRIC, evidence.LOADER):
-        frame = stack[depths[activity]][0]
-        owner = frames.local(frame, "self")
-        if activity == evidence.METRIC:
-            call = next((n for n in ("compute", "update") if n in frame.f_code.co_freevars), "forward")
-            activity += f"{name_metric(owner) or type(owner).__name__}.{call}()"
-            if (line := frames.blame(stack)) and "torchmetrics" in line[0]:  # One line, and not its insides.
-                stack = stack[max(0, depths[evidence.METRIC] - 1) :]
-        else:
-            # A loop's own `for batch in ...` is not what makes its loader slow.
-            stack = stack[: depths[evidence.LOADER]]
-            activity = f"{activity}{index}" if (index := name_loader(owner)) else ""
-            activity = evidence.SAMPLER if _is_sampling(stack) else activity
-    return activity, frames.blame(stack)
+    return depths
 
 
-def _is_sampling(stack: Sequence[tuple[FrameType, int]]) -> bool:
+def _is_users_metric(receiver: Receiver | None) -> bool:
+    """Lightning keeps each logged number in a metric of its own."""
+    return receiver is not None and receiver.kind.__name__ != "_ResultMetric"
+
+
+def _describe_metric(stack: Sequence[Frame], depth: int, metric: Receiver, name: str | None) -> Description:
+    call = next((method for method in ("compute", "update") if method in metric.variables), "forward")
+    line = frames.blame(stack)
+    if line and "torchmetrics" in line[0]:  # One line, and not its insides.
+        line = frames.blame(stack[max(0, depth - 1) :])
+    return f"{evidence.METRIC}{name or metric.kind.__name__}.{call}()", line
+
+
+def _describe_loader(inside: Sequence[Frame], index: str | None) -> Description:
+    if _is_sampling(inside):
+        return evidence.SAMPLER, frames.blame(inside)
+    return f"{evidence.LOADER}{index}" if index else "", frames.blame(inside)
+
+
+def _is_sampling(stack: Sequence[Frame]) -> bool:
     return any(
-        frame.f_code.co_name in ("__iter__", "__next__")
-        and caller.f_code.co_name in ("_next_index", "_reset", "__init__")
-        and frames.module_of(caller) == "torch.utils.data.dataloader"
-        for (frame, _), (caller, _) in pairwise(stack)
+        frame.function in ("__iter__", "__next__")
+        and caller.function in ("_next_index", "_reset", "__init__")
+        and caller.module == "torch.utils.data.dataloader"
+        for frame, caller in pairwise(stack)
     )

@@ -1,5 +1,6 @@
 """What an error tells of memory that ran out."""
 
+from traceback import walk_tb
 from types import CodeType
 
 import torch
@@ -35,17 +36,27 @@ def whose_memory(error: BaseException | None) -> str | None:
 def locate(error: BaseException, entry: CodeType | None, in_validation: bool, batch: int | None) -> Failure:
     """`batch` is our own count, for a loop of the user's own, and for a batch that was never loaded."""
     stack = frames.of_error(error, entry)
-    theirs = [frame for frame, _ in stack if frames.module_of(frame).partition(".")[0] in frames.FRAMEWORKS]
-    names = {frame.f_code.co_name for frame in theirs}
+    names = {frame.function for frame in stack if _is_frameworks(frame.module)}
     phase = next((phase for phase, signs in _PHASES if names.intersection(signs.split())), None)
     if in_validation and phase != CHECKPOINT:
         phase = VALIDATION
-    if entry is not None and phase != "data":  # None for a hook at an epoch's end, which has no batch.
-        caller = next((frame for frame in theirs if frame.f_code.co_name in _GIVEN_THE_BATCH), None)
+    if entry is not None and phase != "data":
         in_validation_hook = phase == VALIDATION and "_evaluation_step" not in names
-        index = caller.f_locals.get("batch_idx") if caller and not in_validation_hook else None
-        batch = index if type(index) is int else None
+        batch = None if in_validation_hook else _lightnings_batch_index(error)
     line = frames.blame(stack)
-    return (
-        Failure(phase, None, batch, frames.shown(line[0]), *line[1:]) if line else Failure(phase, None, batch)
-    )
+    if line is None:
+        return Failure(phase, None, batch)
+    return Failure(phase, None, batch, frames.shown(line[0]), *line[1:])
+
+
+def _is_frameworks(module: str) -> bool:
+    return module.partition(".")[0] in frames.FRAMEWORKS
+
+
+def _lightnings_batch_index(error: BaseException) -> int | None:
+    """None for a hook at an epoch's end, which has no batch."""
+    index = None
+    for frame, _ in walk_tb(error.__traceback__):  # Outermost first, so the innermost loop's index stays.
+        if frame.f_code.co_name in _GIVEN_THE_BATCH and _is_frameworks(str(frame.f_globals.get("__name__"))):
+            index = frames.variables_of(frame).get("batch_idx")
+    return index if type(index) is int else None

@@ -1,13 +1,16 @@
 """Each batch's model FLOPs: as the user gives them, or counted once for each shape of batch."""
 
 import math
+import weakref
 from collections import Counter
 from collections.abc import Hashable
 from numbers import Real
+from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_gpustats._probes.batches import UNKNOWN, shapes_in
+from lightning_gpustats._probes import batch_contents
+from lightning_gpustats._probes.batches import UNKNOWN
 from lightning_gpustats._probes.flop_mode import CAN_COUNT, FlopMode
 from lightning_gpustats._probes.pauses import compiled_graphs
 from lightning_gpustats._probes.precision import dtype_name, fastest
@@ -34,17 +37,16 @@ class FlopsProbe(Probe):
 
 
 class GivenFlops(FlopsProbe):
-    _module: object = None
+    _module: "weakref.ref[Any] | None" = None
 
     def end_batch(self, work: Work, step: int | None) -> bool | None:
         if not self.is_on:
             return DONE
         flops: object = self.context.options.flops
         if flops is None:
-            if self._module is None:
-                self._module = self.context.job.loop.objects().get("module")
+            module = self._find_module()
             self.is_on = False  # It is read for each batch, since it may be a property, and that may raise.
-            flops, self.is_on = getattr(self._module, "flops_per_batch", None), True
+            flops, self.is_on = getattr(module, "flops_per_batch", None), True
         if isinstance(flops, Tensor) and flops.is_cpu and flops.numel() == 1:
             flops = flops.item()
         if isinstance(flops, Real) and 0 <= float(flops) < math.inf:
@@ -55,6 +57,14 @@ class GivenFlops(FlopsProbe):
             self.is_on = False
             self.context.timer.counts[FLOPS] += UNKNOWN
         return None
+
+    def _find_module(self) -> object:
+        """It is held weakly, since a loop may drop its model and make another."""
+        module = self._module() if self._module else None
+        if module is None:
+            module = self.context.job.loop.objects().get("module")
+            self._module = None if module is None else weakref.ref(module)
+        return module
 
 
 class CountedFlops(FlopsProbe):
@@ -79,7 +89,8 @@ class CountedFlops(FlopsProbe):
             module = self.context.job.loop.objects().get("module")
             weights = module.parameters() if isinstance(module, nn.Module) else ()
             self._trainable = sum(weight.requires_grad for weight in weights)
-        self._shape = (self._trainable, *shapes_in(batch, 0))
+        with batch_contents.hidden_from_torch_function():
+            self._shape = (self._trainable, *batch_contents.extents_in(batch))
         if self._is_confirmed and self._shape in self._by_shape:
             self._known = self._by_shape[self._shape]
         elif not CAN_COUNT:

@@ -46,13 +46,12 @@ def _quota_cores() -> float:
     return math.inf
 
 
-def worker_pids() -> list[int]:
-    """Not psutil's children: finding those reads all of /proc, and they include the other ranks."""
-    return [child.pid for child in multiprocessing.active_children() if child.pid]
-
-
 def children() -> list[Any]:
-    """For any thread. active_children would reap them, and could take an exit code from the user."""
+    """The processes that multiprocessing has started. For any thread.
+
+    `active_children` would reap them, and could take an exit code from the user. psutil's `children` reads
+    all of /proc, and includes the other ranks.
+    """
     return [child for child in multiprocessing.process._children.copy() if child._popen]  # type: ignore[attr-defined]
 
 
@@ -70,7 +69,7 @@ def resident_mib() -> tuple[float, float]:
 
 
 def _cpu_seconds() -> float:
-    pids = worker_pids()  # First: this reaps the ended ones, whose time then counts as their parent's.
+    pids = [child.pid for child in children()]  # Once one is reaped, its time counts as its parent's.
     server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
     seconds = sum(os.times()[:4])
     for pid in filter(None, (*pids, getattr(server, "_forkserver_pid", None))):

@@ -14,15 +14,15 @@ from typing import Any
 import psutil
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_gpustats._base import frames
+from lightning_gpustats._base import frames, passive
 from lightning_gpustats._base.clock import Backoff, Deadline
-from lightning_gpustats._base.patch import Patch
+from lightning_gpustats._base.patch import FunctionWrapper, Patch
 from lightning_gpustats._base.signals import ignoring
 from lightning_gpustats._probes import worker
 from lightning_gpustats._probes.batches import BATCHES
 from lightning_gpustats._probes.hotspots import Hotspots
+from lightning_gpustats._probes.loader_info import describe_loader
 from lightning_gpustats._probes.probe import Context, Probe
-from lightning_gpustats._probes.settings import loader_settings
 from lightning_gpustats._records.evidence import Loader
 from lightning_gpustats._records.phases import VALIDATION
 from lightning_gpustats._timing import sections
@@ -68,9 +68,25 @@ class _Workers:
 
     known: _Known
     board: worker.Board
-    iterator: "weakref.ref[Any]"
+    iterator: Any
+    """A weak proxy. A reference held on our own thread could be the last, and shut the workers down there."""
     pids: list[int]
     seen: dict[tuple[int, int], dict[str, float]] = field(default_factory=dict)
+
+    @property
+    def have_ended(self) -> bool:
+        return bool(self._of_iterator("_shutdown", default=True))
+
+    @property
+    def pids_at_work(self) -> list[int]:
+        """A worker whose share of an iterable data set has run out ends by itself."""
+        return list(compress(self.pids, self._of_iterator("_workers_status", default=())))
+
+    def _of_iterator(self, name: str, *, default: Any) -> Any:
+        try:
+            return getattr(self.iterator, name, default)
+        except ReferenceError:
+            return default
 
 
 # Persistent workers outlive a run, and the next one takes them over.
@@ -82,55 +98,51 @@ class LoaderProbe(Probe):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._thread = threading.get_ident()
         self._guard = context.notices.guard(self.name, self.name)
         self._known: list[_Known] = []
         self._indices: dict[int, str] = {}
         self._watching: dict[int, object] = {}
-        self._live: list[_Workers] = []
+        self._live: dict[worker.Board, _Workers] = {}
         self._large: Set[str] = frozenset()
-        self._lock = threading.Lock()
+        self._collecting = threading.Lock()
         self._count_threads = Backoff(0.0)
         self._patch: Patch | None = None
 
     def open(self) -> None:
         """We step in as workers start, since Lightning seeds them only where worker_init_fn is None."""
-        original = DataLoader.__iter__
+        self._patch = FunctionWrapper(DataLoader, "__iter__", self._start)
 
-        def __iter__(loader: Any) -> Any:
-            is_ours = self._patch is not None and threading.get_ident() == self._thread
-            return self._start(loader, original) if is_ours else original(loader)
-
-        self._patch = Patch(DataLoader, "__iter__", __iter__)
-
-    def _start(self, loader: Any, start: Callable[[Any], Any]) -> Any:
-        known = board = None
-        users = loader.worker_init_fn
+    def _start(self, start: Callable[[Any], Any], loader: Any) -> Any:
+        known = init = None
+        # Not setattr: inside train_dataloader(), Lightning records each one on the loader for good.
+        own = vars(loader)
         with self._guard:
             known = self._know(loader)
-            is_starting = loader.num_workers and getattr(loader, "_iterator", None) is None
-            if known and is_starting and not isinstance(users, worker.WorkerInit):
-                board = worker.Board(loader.num_workers)
-                self._set_period(known, board)
-                loader.worker_init_fn = worker.WorkerInit(users, board)
+            if known and _is_starting_workers(own):
+                init = worker.WorkerInit(own["worker_init_fn"], worker.Board(own["num_workers"]))
+                self._set_period(known, init.board)
         try:
+            if init:
+                own["worker_init_fn"] = init
             iterator = start(loader)
         finally:
-            if board:
-                loader.worker_init_fn = users
+            if init and own.get("worker_init_fn") is init:
+                own["worker_init_fn"] = init.users
         with self._guard:
             if known:
-                self._follow(iterator, known, board)
+                self._follow(iterator, known, init.board if init else None)
         return iterator
 
     def _know(self, loader: Any) -> _Known | None:
+        dataset = passive.stored(loader, "dataset")
+        info = describe_loader(loader)
         siblings = self.context.job.loop.loaders()
-        place = next((n for n, sibling in enumerate(siblings, 1) if sibling is loader), None)
-        name = type(loader.dataset).__name__
+        place = next((n for n, sibling in enumerate(siblings, 1) if sibling.address == info.address), None)
+        name = type(dataset).__name__
         name += f", {place} of {len(siblings)}" if place and len(siblings) > 1 else ""
         is_validating = self.context.timer.label.startswith(VALIDATION) or _in_sanity_check()
         line = VALIDATION if is_validating else "data"
-        new = _Known(name, line, loader_settings(loader), isinstance(loader.dataset, IterableDataset))
+        new = _Known(name, line, info.settings, IterableDataset in type(dataset).__mro__)
         known = next(
             (k for k in self._known if (k.name, k.line, k.settings) == (name, line, new.settings)), new
         )
@@ -143,45 +155,52 @@ class LoaderProbe(Probe):
 
     def _name(self, owner: object, known: _Known) -> None:
         # The entry goes with its owner. In a callback written in Python, a signal's error would be lost.
-        self._watching[id(owner)] = weakref.ref(owner, partial(self._indices.pop, id(owner)))
-        self._indices[id(owner)] = str(next(n for n, other in enumerate(self._known) if other is known))
+        address = frames.address_of(owner)
+        self._watching[address] = weakref.ref(owner, partial(self._indices.pop, address))
+        self._indices[address] = str(next(n for n, other in enumerate(self._known) if other is known))
         self._watching = {key: ref for key, ref in self._watching.items() if key in self._indices}
 
     def _follow(self, iterator: Any, known: _Known, board: worker.Board | None) -> None:
         self._name(iterator, known)
         if board:
             pids = [process.pid for process in getattr(iterator, "_workers", ())]
-            _started[iterator] = _Workers(known, board, weakref.ref(iterator), pids)
-        if (workers := _started.get(iterator)) and not any(workers is live for live in self._live):
+            _started[iterator] = _Workers(known, board, weakref.proxy(iterator), pids)
+        if (workers := _started.get(iterator)) and workers.board not in self._live:
             workers.known = known
-            with self._lock:
-                self._live.append(workers)
+            self._live[workers.board] = workers
 
-    def index_of(self, owner: object) -> str | None:
+    def _running(self) -> list[_Workers]:
+        """A copy, since other threads add and remove."""
+        return list(self._live.values())
+
+    def index_of(self, owner: frames.Receiver) -> str | None:
         """Of a loader or its iterator. Safe on any thread."""
-        return self._indices.get(id(owner))
+        return self._indices.get(owner.address)
 
     def look_into(self, lines: Set[str]) -> None:
         """Workers sample only while the budget's line for their loader is large. Safe on any thread."""
         if lines != self._large:
             self._large = lines
-            for workers in self._live[:]:
+            for workers in self._running():
                 self._set_period(workers.known, workers.board)
 
     def _set_period(self, known: _Known, board: worker.Board) -> None:
         slowing = 1 if known.samples < _ENOUGH_SAMPLES else 10
         board.period_s.value = _ALL_WORKERS_PERIOD_S * board.workers * slowing * (known.line in self._large)
 
-    def _collect(self) -> None:
-        with self._lock:
-            live, self._live = (
-                self._live,
-                [w for w in self._live if not getattr(w.iterator(), "_shutdown", True)],
-            )
-            for workers in live:
+    def _collect(self, wait_s: float = 0.0) -> None:
+        """Left to whoever is at it already. That may be this very thread, under a signal handler."""
+        if not self._collecting.acquire(timeout=wait_s):
+            return
+        try:
+            for workers in self._running():
+                if workers.have_ended:  # Asked first, so that their last words are read.
+                    del self._live[workers.board]
                 for number in range(workers.board.workers):
                     for page in (worker.SUMS, worker.LINES):
                         self._add_news(workers, number, page)
+        finally:
+            self._collecting.release()
 
     def _add_news(self, workers: _Workers, number: int, page: int) -> None:
         known, seen = workers.known, workers.seen.setdefault((number, page), {})
@@ -196,11 +215,11 @@ class LoaderProbe(Probe):
                 known.samples += round(more)
 
     def tick(self) -> None:
-        if not any(w.board.period_s.value or w.iterator() is None for w in self._live[:]):
+        if not any(w.board.period_s.value or w.have_ended for w in self._running()):
             return
         self._collect()
         is_due = self._count_threads.is_due()
-        for workers in self._live[:]:
+        for workers in self._running():
             self._set_period(workers.known, workers.board)
             if is_due and workers.board.period_s.value and workers.pids:
                 with ignoring(psutil.Error):
@@ -214,10 +233,8 @@ class LoaderProbe(Probe):
 
     def stuck_worker(self, index: int) -> tuple[frames.Line | None, bool]:
         """The line at which a worker of this loader stands, and whether one has died."""
-        for workers in [w for w in self._live[:] if w.known is self._known[index]]:
-            # A worker whose share of an iterable data set has run out ends by itself.
-            at_work = compress(workers.pids, getattr(workers.iterator(), "_workers_status", ()))
-            if not all(map(_is_alive, at_work)):
+        for workers in [w for w in self._running() if w.known is self._known[index]]:
+            if not all(map(_is_alive, workers.pids_at_work)):
                 return None, True
             for number in range(workers.board.workers):
                 if line := workers.board.read(number, worker.STUCK):
@@ -238,7 +255,7 @@ class LoaderProbe(Probe):
         return dict(found)
 
     def values(self, steady: StepTotals, warmup: StepTotals) -> Mapping[str, float]:
-        if not self._live or self._lock.locked():
+        if not self._live or self._collecting.locked():
             return {}
         self._collect()
         return {f"{key}_ms": ms for key, ms in self._sections_ms(steady, since_charted=True).items()}
@@ -256,6 +273,13 @@ class LoaderProbe(Probe):
         if patch:
             patch.remove()
         self.look_into(frozenset())
+        self._collect(wait_s=max(0.05, deadline.left_s))
+
+
+def _is_starting_workers(loader: Mapping[str, Any]) -> bool:
+    """By the loader's attributes. Persistent workers start once, and another run may share the loader."""
+    is_ours_to_set = "worker_init_fn" in loader and type(loader["worker_init_fn"]) is not worker.WorkerInit
+    return is_ours_to_set and bool(loader.get("num_workers")) and loader.get("_iterator") is None
 
 
 def _is_alive(pid: int) -> bool:

@@ -132,7 +132,7 @@ class MemoryProbe(Probe):
             self._first_step = step
         if not self._seeks_cause:
             return
-        self._has_workers = any(getattr(each, "num_workers", 0) for each in self.context.job.loop.loaders())
+        self._has_workers = any(each.settings["num_workers"] for each in self.context.job.loop.loaders())
         is_due, mib = steps >= self._look_at_step, sum(reading.values())
         if is_due or mib >= self._look_at_mib:
             gained = mib - sum(self._points.readings[0].values())

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_gpustats._base.patch import Patch
+from lightning_gpustats._base.patch import FunctionWrapper, Patch
 from lightning_gpustats._probes.pauses import compiled_graphs
 from lightning_gpustats._probes.probe import DONE, Context, Probe
 from lightning_gpustats._records.job import Work
@@ -61,15 +61,13 @@ class PrecisionProbe(Probe):
             self.dtype = of_weights  # A compiled graph may hide an autocast, and is not to be touched.
 
     def _watch_autocast(self) -> None:
-        enter: Any = torch.autocast.__enter__
-
-        def enter_and_note(autocast: Any) -> Any:
+        def enter_and_note(enter: Any, autocast: Any) -> Any:
             entered = enter(autocast)
             if getattr(autocast, "_enabled", False) and autocast.fast_dtype.itemsize == 2:
                 self.dtype = "bf16" if autocast.fast_dtype == torch.bfloat16 else "fp16"
             return entered
 
-        self._patch = Patch(torch.autocast, "__enter__", enter_and_note)
+        self._patch = FunctionWrapper(torch.autocast, "__enter__", enter_and_note)
 
     def end_batch(self, work: Work, step: int | None) -> bool | None:
         if self._patch:

@@ -17,7 +17,7 @@ DONE = True
 """What a hook for each batch returns once it need never be called again."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Context:
     """What the parts of one run share."""
 

@@ -10,19 +10,9 @@ import torch
 from lightning_gpustats._base.ranges import ranges
 from lightning_gpustats._base.signals import ignoring
 from lightning_gpustats._probes import host
-from lightning_gpustats._probes.batches import declared_size
+from lightning_gpustats._probes.loader_info import NO_LOADER
 from lightning_gpustats._probes.probe import Context, Probe
-from lightning_gpustats._records.summary import Job, Setting
-
-_OF_LOADER = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
-
-
-def loader_settings(loader: object) -> dict[str, Setting]:
-    return _plain({"batch_size": declared_size(loader), **{n: getattr(loader, n, None) for n in _OF_LOADER}})
-
-
-def _plain(values: Mapping[str, object]) -> dict[str, Setting]:
-    return {k: v if type(v) in (bool, int, float, type(None)) else str(v) for k, v in values.items()}  # type: ignore[misc]
+from lightning_gpustats._records.summary import Job, as_settings
 
 
 class SettingsProbe(Probe):
@@ -40,7 +30,7 @@ class SettingsProbe(Probe):
             "nodes": job.nodes,
             "world_size": job.world_size,
             **job.loop.settings(),
-            **loader_settings(next(iter(loaders), None)),
+            **next(iter(loaders), NO_LOADER).settings,
             "loaders": len(loaders) or 1,
             "torch_threads": torch.get_num_threads(),
             "cpu_cores": host.usable_cores(),
@@ -57,7 +47,7 @@ class SettingsProbe(Probe):
             else None,
         }
         self._report = {
-            "settings": _plain(values),
+            "settings": as_settings(values),
             "jobs": tuple(filter(None, (_ray_tune(), _nni(), _slurm()))),
         }
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_gpustats._base import clock, frames
+from lightning_gpustats._base import clock, frames, snapshot
 from lightning_gpustats._probes import activities, sampling
 from lightning_gpustats._probes.gpu import GpuProbe
 from lightning_gpustats._probes.holders import HELD_SAMPLES, GilHolders
@@ -49,6 +49,8 @@ class StackProbe(Probe):
         self._loaders, self._gpu = loaders, gpu
         self._watched = threading.get_ident()
         self._metrics: dict[int, str] = {}
+        self._sampled_metrics: dict[str, frames.Receiver] = {}
+        """By name, those whose options the training thread has yet to read."""
         self._metric_options: dict[str, tuple[str, ...]] = {}
         self._taken: deque[_Sample] = deque(maxlen=8192)
         self._in_step: list[tuple[str, _Sample]] = []
@@ -71,7 +73,7 @@ class StackProbe(Probe):
         for owner in self.context.job.loop.objects().values():
             for name, module in owner.named_modules() if isinstance(owner, torch.nn.Module) else ():
                 if hasattr(type(module), "compute"):
-                    self._metrics[id(module)] = name
+                    self._metrics[frames.address_of(module)] = name
 
     def _serve(self) -> None:
         draw = random.Random()  # Not the global generator, which is the user's.
@@ -91,7 +93,7 @@ class StackProbe(Probe):
             self._look(_CALMEST_S, 1, is_for_stalls=True)
 
     def _look(self, seconds: float, samples: int, *, is_for_stalls: bool = False) -> None:
-        at, stack = clock.now(), frames.of_thread(self._watched, self.context.job.entry)
+        at, stack = clock.now(), snapshot.of_thread(self._watched, self.context.job.entry)
         activity, line = activities.describe(stack, self._loaders.index_of, self._name_metric)
         if not is_for_stalls:
             self._samples[part := line_of(self.context.timer.label)] += samples
@@ -99,10 +101,20 @@ class StackProbe(Probe):
             activity, line = self._holders[part].credit((activity, line), samples)
         self._taken.append(_Sample(at, activity, line, seconds, samples, is_for_stalls))
 
-    def _name_metric(self, metric: object) -> str:
-        name, state = self._metrics.get(id(metric)) or type(metric).__name__, getattr(metric, "__dict__", {})
-        self._metric_options[name] = tuple(k for k, dear in _DEAR_OPTIONS.items() if state.get(k, 0) is dear)
+    def _name_metric(self, metric: frames.Receiver) -> str:
+        name = self._metrics.get(metric.address) or metric.kind.__name__
+        if name not in self._metric_options:
+            self._sampled_metrics[name] = metric
         return name
+
+    def _read_metric_options(self) -> None:
+        """On the training thread, since a reference held on another could be the metric's last."""
+        while self._sampled_metrics:
+            name, sampled = self._sampled_metrics.popitem()
+            if (metric := sampled.reference()) is not None:
+                state = vars(metric)
+                dear = (option for option, value in _DEAR_OPTIONS.items() if state.get(option, 0) is value)
+                self._metric_options[name] = tuple(dear)
 
     def _choose_period(self) -> float:
         timer, lines = self.context.timer, new_sums()
@@ -124,6 +136,8 @@ class StackProbe(Probe):
 
     def batch_timed(self, batch: TimedBatch) -> None:
         taken = self._taken
+        if self._sampled_metrics:
+            self._read_metric_options()
         while taken and batch.times and taken[0].at <= batch.times[-1]:
             self._place(taken.popleft(), batch)
         if batch.step is None:
@@ -197,6 +211,7 @@ class StackProbe(Probe):
 
     def close(self, deadline: clock.Deadline, error: BaseException | None) -> None:
         self._stop.set()
+        self._read_metric_options()
         if self._thread.is_alive():
             self._thread.join(max(0.1, deadline.left_s))
         for label, sample in self._in_step if error is None else ():  # What came after the last step.

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from lightning_gpustats._analysis import hangs
-from lightning_gpustats._base import frames
+from lightning_gpustats._base import frames, snapshot
 from lightning_gpustats._base.clock import Deadline
 from lightning_gpustats._base.units import duration
 from lightning_gpustats._probes import activities
@@ -79,14 +79,12 @@ class Watchdog(Probe):
 
     def _describe(self) -> Standstill:
         job, timer = self.context.job, self.context.timer
-        stack = frames.of_thread(self._watched, job.entry)
+        stack = snapshot.of_thread(self._watched, job.entry)
         activity, line = activities.describe(stack, self._loaders.index_of)
         in_worker, has_died = None, False
         if activity.startswith(evidence.LOADER):
             in_worker, has_died = self._loaders.stuck_worker(int(activity.removeprefix(evidence.LOADER)))
-        lines = [
-            (frame.f_code.co_filename, number, frame.f_code.co_name) for frame, number in stack[:_MAX_FRAMES]
-        ]
+        lines = [frame.line for frame in stack[:_MAX_FRAMES]]
         line = in_worker or line
         return Standstill(
             still_s=self._still_s,

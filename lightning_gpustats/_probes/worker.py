@@ -6,6 +6,7 @@ A worker may be ended at any moment, so it writes its sums as it goes.
 import ctypes
 import json
 import multiprocessing
+import operator
 import random
 import sys
 import threading
@@ -17,7 +18,7 @@ from typing import Any
 import torch
 from torch.utils.data._utils import fetch
 
-from lightning_gpustats._base import frames
+from lightning_gpustats._base import frames, snapshot
 from lightning_gpustats._base.notices import Notices
 from lightning_gpustats._base.patch import Patch
 from lightning_gpustats._probes import sampling
@@ -64,10 +65,16 @@ class WorkerInit:
         agent = None
         with Notices().guard("watching a DataLoader worker"):
             agent = _Agent(self.board, worker)
-        if self.users:
+        if self.users is not None:
             self.users(worker)
         if agent:
             agent.doing = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only a spawned worker gets the board. A copy of the loader gets the user's function."""
+        if multiprocessing.context.get_spawning_popen() is None:
+            return operator.getitem, ([self.users], 0)
+        return WorkerInit, (self.users, self.board)
 
 
 class _Agent:
@@ -105,7 +112,7 @@ class _Agent:
         return fetch
 
     def _line(self) -> frames.Line | None:
-        return frames.blame(frames.of_thread(self._watched, self._entry))
+        return frames.blame(snapshot.of_thread(self._watched, self._entry))
 
     def _look(self, seconds: float, samples: int) -> None:
         doing = self.doing

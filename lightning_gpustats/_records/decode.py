@@ -27,11 +27,20 @@ def dump(record: object) -> dict[str, Any]:
     A setting that JSON has no number for becomes text, such as "inf". A measurement that is NaN or out of all
     range is left out: it becomes null, leaves its collection, or is 0 where the record needs a number.
     """
-    values = {}
-    for name, kind in _hints(type(record)).items():
-        value = _dump(kind, getattr(record, name))
-        values[name] = kind() if value is None and kind in (int, float) else value
-    return values
+    return {name: _dump_field(kind, getattr(record, name)) for name, kind in _hints(type(record)).items()}
+
+
+def check_field(record: type, name: str, value: object) -> None:
+    """Raises an error unless the record has such a field, and this value could be written and read back."""
+    kind = _hints(record).get(name)
+    if kind is None:
+        raise ValueError(f"{record.__name__} has no field {name!r}")
+    _load(kind, _dump_field(kind, value), name)
+
+
+def _dump_field(kind: Any, value: Any) -> Any:
+    dumped = _dump(kind, value)
+    return kind() if dumped is None and kind in (int, float) else dumped
 
 
 def _dump(kind: Any, value: Any) -> Any:

@@ -1,12 +1,17 @@
 """What a front end tells the core, and what it gets back."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
 # A validate, test or predict that ends sooner is silent without a finding: libraries call them in loops.
 SHORT_RUN_S = 10.0
+
+
+ShortReports = dict[tuple[str, str], list[Any]]
+"""The files of one monitor's short runs, by folder and stage."""
 
 
 class Plan(NamedTuple):
@@ -20,6 +25,18 @@ class Plan(NamedTuple):
     """Whether a validation comes by then."""
 
 
+class LoaderInfo(NamedTuple):
+    """What a loader says of itself."""
+
+    address: int
+    """Tells it from other live loaders."""
+    declared_size: int | None
+    collates: bool
+    stacks_samples: bool
+    """Whether it collates with torch's own function, which puts the samples first."""
+    settings: dict[str, Any]
+
+
 class Loop:
     """Questions to the user's loop, whose answers change as it runs. A front end overrides those it can."""
 
@@ -27,7 +44,7 @@ class Loop:
         """Those that explain its speed."""
         return {}
 
-    def loaders(self) -> list[Any]:
+    def loaders(self) -> list[LoaderInfo]:
         """Those that it takes batches from now."""
         return []
 
@@ -79,6 +96,8 @@ class JobInfo:
     entry: CodeType | None = None
     """The function that holds the loop, where that is a library's. Its callers are never blamed."""
     loop: Loop = field(default_factory=Loop)
+    short_reports: ShortReports = field(default_factory=dict)
+    """The earlier ones that this run's report may replace."""
 
     @property
     def refresh_s(self) -> tuple[float, float]:
@@ -86,12 +105,18 @@ class JobInfo:
         return max(1.0, self.world_size / 32), max(30.0, self.world_size / 8)
 
 
+class BatchSize(NamedTuple):
+    """What is kept of a batch. The batch itself is the loop's to free."""
+
+    samples: float = math.nan
+    elements: Sequence[int | None] = ()
+    """Of each tensor directly in it. None for a part that is no tensor."""
+
+
 class Work(NamedTuple):
     """A batch that the loop is done with."""
 
-    batch: object
-    loader: int | None = 0
-    """Its index in `Loop.loaders`. None: it holds a part from each."""
+    size: BatchSize
     is_all: bool = True
     """False where the step took other batches that were not seen."""
 

@@ -3,6 +3,7 @@
 Files of earlier releases must open, so a new field needs a default. None means "not known".
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
@@ -16,6 +17,12 @@ from lightning_gpustats._records.throughput import Throughput
 FORMAT = 1
 
 Setting = bool | int | float | str | None
+
+
+def as_settings(values: Mapping[str, Any]) -> dict[str, Setting]:
+    """Whatever JSON has no type for becomes text."""
+    plain = (bool, int, float, type(None))
+    return {name: value if type(value) in plain else str(value) for name, value in values.items()}
 
 
 @dataclass(frozen=True)

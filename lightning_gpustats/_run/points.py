@@ -93,6 +93,9 @@ class LogPoints:
         change = (now.since(earlier) for now, earlier in zip(self._charted, before, strict=True))
         return {key: value for values in self._values(*change) for key, value in values.items()}
 
+    def forget_sinks(self) -> None:
+        self._write = Each((), "write", self._context.notices).tell
+
     def close(self) -> None:
         """Where the device ran so far behind that the last point had no times, the last step gets them."""
         self.publish()

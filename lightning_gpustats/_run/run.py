@@ -4,18 +4,18 @@ import os
 import threading
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import replace
 from datetime import datetime, timezone
-from typing import Any
 
 from lightning_gpustats import __version__
 from lightning_gpustats._base import clock
+from lightning_gpustats._probes.batches import BatchMeter, BatchProbe
 from lightning_gpustats._probes.probe import Context, Probe
 from lightning_gpustats._ranks.channel import RankSummary
-from lightning_gpustats._records.job import SHORT_RUN_S, Work
+from lightning_gpustats._records.job import SHORT_RUN_S, BatchSize, Loop, Work
 from lightning_gpustats._records.phases import BUDGET
 from lightning_gpustats._records.summary import FORMAT, Rank, Summary
-from lightning_gpustats._run import lineage
+from lightning_gpustats._run import lineage, reports
 from lightning_gpustats._run.parts import Each
 from lightning_gpustats._run.points import LogPoints
 from lightning_gpustats._run.sink import Sink
@@ -25,7 +25,6 @@ from lightning_gpustats._timing.totals import by_line
 # By how long into the end each wait must be over. The rest of the promised 2 s is for the process to exit.
 DEVICE_END_S, PROBES_END_S, RANKS_END_S, SINKS_END_S = 0.3, 0.5, 1.4, 1.8
 FIRST_TICKS_S, TICK_S = 0.25, 0.5
-_RANK_FIELDS = frozenset(field.name for field in fields(Rank))
 
 
 class Run:
@@ -47,6 +46,8 @@ class Run:
         self._begin_batch = Each(probes, "begin_batch", self.notices)
         self._refresh, self._end_batch = self._each("refresh"), self._each("end_batch")
         self.timer.on_timed = self._each("batch_timed")
+        self._meter = BatchMeter(context)
+        self._measuring = self.notices.guard(BatchProbe.name, BatchProbe.name)
         self._ended = threading.Event()
         self._ticker = threading.Thread(target=self._tick, name="gpustats-ticks", daemon=True)
 
@@ -78,6 +79,12 @@ class Run:
         if self.timer.is_in_step:
             self._begin_batch.tell(batch)
         return bool(self._begin_batch.calls)
+
+    def measure(self, batch: object, loader: int | None = 0) -> BatchSize:
+        """`loader` is an index into `Loop.loaders`. None: the batch holds a part from each."""
+        with self._measuring:
+            return self._meter.measure(batch, loader)
+        return BatchSize()
 
     def end_batch(self, work: Work, step: int | None, stopping: bool = False) -> None:
         """`step` is None while gradients accumulate. A log point then stays open until `points.publish`."""
@@ -132,12 +139,10 @@ class Run:
 
     def _own_summary(self, how: str, error: BaseException | None = None) -> Summary:
         job, steps = self.context.job, self.timer.steps
-        if threading.get_ident() == self._owner[1]:
+        if (os.getpid(), threading.get_ident()) == self._owner:
             self.timer.read_marks()
             steps = self.steps
-        found: dict[str, Any] = {}
-        for report in Each([*self._probes, *self._sinks], "report", self.notices).ask():
-            found |= {k: found[k] | v if k in found and isinstance(v, dict) else v for k, v in report.items()}
+        of_rank, of_summary = reports.gather([*self._probes, *self._sinks], self.notices)
         budget = by_line(self.timer.seconds(), BUDGET)
         wall_s = sum(budget.values())
         rank = Rank(
@@ -145,7 +150,7 @@ class Run:
             checkpoints=self.lineage.checkpoints,
             error=None if error is None else type(error).__name__,
             not_measured=tuple(self.notices.not_measured),
-            **{name: found.pop(name) for name in found.keys() & _RANK_FIELDS},
+            **of_rank,
         )
         return Summary(
             FORMAT,
@@ -160,7 +165,7 @@ class Run:
             ranks=(rank,),
             version=__version__,
             front_end=job.front_end,
-            **found,
+            **of_summary,
         )
 
     def close(self, error: BaseException | None, *, discard: bool = False) -> Summary | None:
@@ -193,3 +198,14 @@ class Run:
                 self.notices.release()
             Each(self._sinks, "finish", self.notices).tell(summary, sinks)
         return summary
+
+    def release(self) -> None:
+        """Call it last. Lets go of CUDA's events, and of the user's loop, loggers and store.
+
+        The run's parts refer to each other, so they last until a collection, or while a stuck thread lives.
+        """
+        self.context.job = replace(self.context.job, loop=Loop(), store=None)
+        self._sinks = ()
+        self.points.forget_sinks()
+        if os.getpid() == self._owner[0]:
+            self.timer.marks.close()

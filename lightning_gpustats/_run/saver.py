@@ -2,7 +2,6 @@
 
 import os
 import threading
-from collections import Counter
 from collections.abc import Callable
 
 from lightning_gpustats._analysis import findings
@@ -18,9 +17,6 @@ from lightning_gpustats._views import text
 from lightning_gpustats._views.files import ReportFile
 
 MAX_SHORT_FILES = 10
-short_runs: Counter[str] = Counter()
-"""In this process, by stage."""
-_last_short_files: dict[str, ReportFile] = {}
 
 
 class Saver(Sink):
@@ -76,14 +72,22 @@ class Saver(Sink):
 
     def _write(self, summary: Summary) -> str:
         if self._file is None:
-            is_own_folder = self._context.job.log_dir is None
-            self._file = ReportFile(os.path.join(self._folder, *["gpustats", summary.run_id] * is_own_folder))
-            if summary is self._final and is_short(summary):
-                short_runs[summary.stage] += 1
-                if short_runs[summary.stage] <= MAX_SHORT_FILES:
-                    _last_short_files[summary.stage] = self._file
-                self._file = _last_short_files[summary.stage]
+            self._file = self._choose_file(summary)
         return self._file.write(summary)
+
+    def _choose_file(self, summary: Summary) -> ReportFile:
+        job = self._context.job
+        if job.log_dir is None:
+            new = ReportFile(os.path.join(self._folder, "gpustats", summary.run_id))
+        else:
+            new = ReportFile(self._folder)
+        if not (summary is self._final and is_short(summary)):
+            return new
+        # Libraries call predict in loops, which must not fill the folder.
+        earlier: list[ReportFile] = job.short_reports.setdefault((self._folder, summary.stage), [])
+        if len(earlier) < MAX_SHORT_FILES:
+            earlier.append(new)
+        return earlier[-1]
 
     def finish(self, summary: Summary | None, deadline: Deadline) -> None:
         if self._is_ended:  # A signal has made the run close again.

@@ -51,11 +51,13 @@ def start_run(job: JobInfo, options: Options, sinks: Callable[[Context], Sequenc
         run = Run(context, _probes(context, gpu), [*own_sinks, *sinks(context)] if job.rank == 0 else [])
     except BaseException:
         gpu.close(Deadline(0.0), None)
+        timer.marks.close()
         raise
     try:
         run.open()
     except BaseException:
         run.close(None, discard=True)
+        run.release()
         raise
     return run
 

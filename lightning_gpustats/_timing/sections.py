@@ -91,7 +91,7 @@ class SectionRecorder:
         self._notices = notices
         self._keys: dict[str, str] = {}
         self._open = _Open()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler or a finalizer may hold a section too.
         self.host_s: dict[str, float] = {}
         _recorders.append(self)
 

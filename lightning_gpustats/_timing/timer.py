@@ -91,7 +91,7 @@ class PhaseTimer:
         self._pending: deque[TimedBatch] = deque()
         self._read_at = self.since
         self._step_has_all_marks = True
-        self._is_step_skipped = self._is_closed = False
+        self._is_step_skipped = self._is_closed = self._is_reading = False
 
     def start(self) -> None:
         """The loop begins. All before it is warm-up."""
@@ -224,7 +224,17 @@ class PhaseTimer:
 
     def read_marks(self) -> bool:
         """Add up all that the device has finished, and tell whether that was everything."""
-        pending, self._read_at = self._pending, self.since
+        if self._is_reading:  # A signal handler has asked for the summary in the middle of a read.
+            return False
+        try:
+            self._is_reading = True
+            return self._read_finished_batches()
+        finally:
+            self._is_reading = False
+
+    def _read_finished_batches(self) -> bool:
+        pending = self._pending
+        self._read_at = self.since
         is_all = bool(pending and pending[-1].entries) and self.marks.reached(pending[-1].entries[-1][2])
         while pending:
             if not (is_all or len(pending[0].entries) < 2 or self.marks.reached(pending[0].entries[-1][2])):

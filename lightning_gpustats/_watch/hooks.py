@@ -11,10 +11,15 @@ import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch.compiler import is_dynamo_compiling
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from lightning_gpustats._base.notices import Guard
-from lightning_gpustats._base.patch import Patch
+from lightning_gpustats._base.patch import FunctionWrapper
 from lightning_gpustats._records.phases import CHECKPOINT
 from lightning_gpustats._watch.job import fabric_wrappers
 from lightning_gpustats._watch.tracker import Tracker
@@ -22,9 +27,22 @@ from lightning_gpustats._watch.tracker import Tracker
 Function = Callable[..., Any]
 
 _listeners: dict[int, "Hooks"] = {}
-"""By thread. A forked DataLoader worker inherits the patches, and must place no marks."""
+"""By thread."""
+_optimizer_hooks = ExitStack()
+"""One pair serves all threads. To add or remove another while a thread runs the hooks would end its step."""
+_changing = threading.RLock()
+
+
+def _after_fork() -> None:
+    """A DataLoader worker inherits the hooks, and must place no marks."""
+    global _changing
+    _changing = threading.RLock()
+    _listeners.clear()
+    _optimizer_hooks.close()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_listeners.clear)
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _uncompiled(function: Function) -> Function:
@@ -33,10 +51,38 @@ def _uncompiled(function: Function) -> Function:
     return function
 
 
+@_uncompiled
+def _before_step(optimizer: object, args: Any, kwargs: Any) -> Any:
+    if is_dynamo_compiling() or (hooks := _listeners.get(threading.get_ident())) is None:
+        return None
+    return hooks.tell(hooks.begin_optimizer, optimizer, args, kwargs)
+
+
+@_uncompiled
+def _after_step(optimizer: object, args: Any, kwargs: Any) -> None:
+    if not is_dynamo_compiling() and (hooks := _listeners.get(threading.get_ident())):
+        hooks.tell(hooks.tracker.end_optimizer, optimizer)
+
+
+def _only_torch_sees_closure(optimizer: Any) -> bool:
+    """Whether this is torch's LBFGS, which works between calls of its closure, and has no hook but ours."""
+    if type(optimizer) is not torch.optim.LBFGS:
+        return False
+    hooks = [
+        *optimizer._optimizer_step_pre_hooks.values(),
+        *optimizer._optimizer_step_post_hooks.values(),
+        *_global_optimizer_pre_hooks.values(),
+        *_global_optimizer_post_hooks.values(),
+    ]
+    return all(hook is _before_step or hook is _after_step for hook in hooks)
+
+
 class Hooks:
     def __init__(self, tracker: Tracker, guard: Guard) -> None:
-        self._tracker, self._guard, self._undo = tracker, guard, ExitStack()
-        _listeners[threading.get_ident()] = self
+        self.tracker = tracker
+        self._guard = guard
+        self._undo = ExitStack()
+        self._thread = threading.get_ident()
 
     @_uncompiled
     def tell(self, action: Function, *arguments: object) -> Any:
@@ -51,19 +97,12 @@ class Hooks:
             set_eval_frame(compiler)
 
     def install(self, fabric: Any) -> None:
-        tracker, tell = self._tracker, self.tell
-
-        @_uncompiled
-        def before_step(optimizer: object, args: Any, kwargs: Any) -> Any:
-            return None if is_dynamo_compiling() else tell(self._begin_optimizer, args, kwargs)
-
-        @_uncompiled
-        def after_step(optimizer: object, args: Any, kwargs: Any) -> None:
-            if not is_dynamo_compiling():
-                tell(tracker.end_optimizer, optimizer)
-
-        self._undo.enter_context(register_optimizer_step_pre_hook(before_step))
-        self._undo.enter_context(register_optimizer_step_post_hook(after_step))
+        tracker = self.tracker
+        with _changing:
+            if not _listeners:
+                _optimizer_hooks.enter_context(register_optimizer_step_pre_hook(_before_step))
+                _optimizer_hooks.enter_context(register_optimizer_step_post_hook(_after_step))
+            _listeners[self._thread] = self
         # A step that the scaler skips calls no hook of the optimizer's.
         self._wrap(
             torch.amp.GradScaler,
@@ -92,33 +131,42 @@ class Hooks:
             self._phase(type(fabric), "to_device", "transfer")
 
     def remove(self) -> None:
-        _listeners.clear()
+        with _changing:
+            if _listeners.get(self._thread) is self:
+                del _listeners[self._thread]
+            if not _listeners:
+                _optimizer_hooks.close()
         self._undo.close()
 
-    def _begin_optimizer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Gives the step's new arguments, where it has a closure to time."""
-        tracker = self._tracker
+    def begin_optimizer(self, optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Gives the step's new arguments, or None. `args` begins with the optimizer."""
+        tracker = self.tracker
         tracker.begin_optimizer()
-        if not callable(closure := kwargs.get("closure", args[1] if len(args) == 2 else None)):
+        closure = kwargs.get("closure", args[1] if len(args) == 2 else None)
+        if not callable(closure):
             return None
-        timed = self._around(closure, lambda *_: tracker.begin_closure(), lambda *_: tracker.end_closure())
-        return (args, {**kwargs, "closure": timed}) if "closure" in kwargs else ((args[0], timed), kwargs)
+        if not _only_torch_sees_closure(optimizer):
+            tracker.expect_closure()
+            return None
+        timing = self._around(lambda *_: tracker.begin_closure(), lambda *_: tracker.end_closure())
+        return (optimizer,), {"closure": functools.partial(timing, closure)}
 
     def _phase(self, owner: object, name: str, phase: str) -> None:
-        begin, end = self._tracker.begin_phase, self._tracker.end_phase
+        begin = self.tracker.begin_phase
+        end = self.tracker.end_phase
         self._wrap(owner, name, lambda *_: begin(phase), lambda is_done, *_: end(is_done))
 
     def _wrap(self, owner: object, name: str, before: Function | None, after: Function | None) -> None:
-        self._undo.callback(Patch(owner, name, self._around(getattr(owner, name), before, after)).remove)
+        patch = FunctionWrapper(owner, name, self._around(before, after))
+        self._undo.callback(patch.remove)
+        skip_code(patch.code)
 
-    def _around(self, original: Function, before: Function | None, after: Function | None) -> Function:
+    def _around(self, before: Function | None, after: Function | None) -> Function:
         """`before` gets the arguments and keywords. `after` gets whether the call returned, then those."""
         tell = self.tell
 
         @_uncompiled
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling():
-                return original(*args, **kwargs)
+        def wrapper(original: Function, /, *args: Any, **kwargs: Any) -> Any:
             if before:
                 tell(before, args, kwargs)
             is_done = False
@@ -130,4 +178,4 @@ class Hooks:
                 if after:
                     tell(after, is_done, args, kwargs)
 
-        return functools.wraps(original)(stand_in)
+        return wrapper

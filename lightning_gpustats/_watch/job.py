@@ -4,9 +4,9 @@ import gc
 import os
 import sys
 import weakref
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,9 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from lightning_gpustats._base.signals import ignoring
+from lightning_gpustats._base import passive
+from lightning_gpustats._probes.loader_info import describe_loader
 from lightning_gpustats._ranks.group import default_store, is_up
-from lightning_gpustats._records.job import JobInfo, Loop
+from lightning_gpustats._records.job import JobInfo, LoaderInfo, Loop
 
 # Initialising and loading change a weight a few times. Training does so at every step.
 _MOST_CHANGES_UNTRAINED = 8
@@ -76,13 +77,35 @@ def _changes(optimizer: Optimizer) -> int:
     return sum(weight._version for weights in groups for weight in weights[:: -1 - len(weights) // 8])
 
 
+class Source(NamedTuple):
+    """What is known of an iterable without asking it. It does not keep the iterable alive."""
+
+    loader: LoaderInfo | None = None
+    identity: "weakref.ref[Any] | None" = None
+    """The loader's. An address may be that of a loader that has since been freed."""
+    length: int | None = None
+
+
+def source_of(iterable: Any, length: int | None) -> Source:
+    """`length` is what the user was told, if they asked."""
+    for name in ("iterable", "_dataloader"):  # tqdm's, and Fabric's.
+        iterable = passive.attributes(iterable).get(name, iterable)
+    if type(iterable) in (list, tuple):
+        return Source(length=len(iterable))
+    if DataLoader in type(iterable).__mro__:
+        return Source(describe_loader(iterable), weakref.ref(iterable), length)
+    return Source(length=length)
+
+
 class UsersLoop(Loop):
-    """It keeps no model or optimizer alive."""
+    """It keeps no model, optimizer or loader alive."""
 
     def __init__(self, fabric: Any, loggers: list[Any]) -> None:
         self.fabric, self._loggers = fabric, loggers
-        self.source: object = None
+        self.source = Source()
         """The iterable that is being read."""
+        self._last_pass = Source()
+        """The last loader that was trained on to its end, with the batches that it gave."""
         self.has_optimizer = self.expects_training = self.is_ddp = self.has_stepped = False
         self.epoch_batches: int | None = None
         self._objects: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -128,16 +151,17 @@ class UsersLoop(Loop):
             self._optimizers += 1
             self._objects[f"optimizer{self._optimizers if self._optimizers > 1 else ''}"] = optimizer
 
-    def begin_epoch(self, source: object) -> None:
-        self.epoch_batches = None
-        with ignoring(TypeError, NotImplementedError):  # A DataLoader over a stream has no length to give.
-            self.epoch_batches = len(source) if isinstance(source, Sized) else None
+    def begin_epoch(self, source: Source) -> None:
+        self.epoch_batches = source.length
+        if source.length is None and source.identity and source.identity is self._last_pass.identity:
+            self.epoch_batches = self._last_pass.length
 
-    def loaders(self) -> list[Any]:
-        source = self.source
-        for name in ("iterable", "_dataloader"):  # tqdm's, and Fabric's.
-            source = getattr(source, "__dict__", {}).get(name, source)
-        return [source] if isinstance(source, DataLoader) else []
+    def count_epoch(self, source: Source, batches: int) -> None:
+        self._last_pass = source._replace(length=batches)
+        self.epoch_batches = batches
+
+    def loaders(self) -> list[LoaderInfo]:
+        return [self.source.loader] if self.source.loader else []
 
     def objects(self) -> Mapping[str, object]:
         return dict(self._objects)

@@ -2,11 +2,12 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
@@ -18,12 +19,16 @@ from lightning_gpustats._records.phases import CHECKPOINT, VALIDATION
 from lightning_gpustats._records.summary import Summary
 from lightning_gpustats._run.run import Run
 from lightning_gpustats._run.start import Refusal, start_run
+from lightning_gpustats._watch.batches import Batches
 from lightning_gpustats._watch.hooks import Hooks
 from lightning_gpustats._watch.job import UsersLoop, job_info
-from lightning_gpustats._watch.tracker import Epoch, Tracker
+from lightning_gpustats._watch.tracker import Tracker
 
 T = TypeVar("T")
 _PHASES = (VALIDATION, CHECKPOINT, "transfer")
+
+_watched_threads: set[tuple[int, int]] = set()
+"""By process and thread. Each may be inside one block."""
 
 
 class watch:
@@ -41,8 +46,6 @@ class watch:
         first_step: The number of the first step, for a run that resumes.
         options: Those of GPUStatsMonitor. ``log_every_n_steps`` is 50 unless given.
     """
-
-    _watching_pid: ClassVar[int | None] = None
 
     def __init__(
         self,
@@ -67,7 +70,8 @@ class watch:
         self._fabric, self._device, self._first_step = fabric, device, first_step
         self._log_dir = None if log_dir is None else os.fsdecode(log_dir)
         self._options = _options.parse(**options)
-        self._is_entered = False
+        self._thread: tuple[int, int] | None = None
+        """The one that is inside the block."""
         self._run: Run | None = None
         self._live: tuple[Hooks, Tracker] | None = None
         self._last: Summary | None = None
@@ -78,8 +82,11 @@ class watch:
         return run.summary() if (run := self._run) else self._last
 
     def __enter__(self) -> "watch":
-        if watch._watching_pid == os.getpid():
+        thread = (os.getpid(), threading.get_ident())
+        if thread in _watched_threads:
             raise RuntimeError("watch blocks cannot be nested. Use the monitor of the outer one.")
+        if self._thread and self._thread[0] == os.getpid():
+            raise RuntimeError("this monitor is in use on another thread. Give each thread its own watch().")
         if self._fabric:
             self._fabric._validate_launched()  # Before that, every rank takes itself for the only one.
         every = 50 if self._options.log_every_n_steps is None else self._options.log_every_n_steps
@@ -93,7 +100,8 @@ class watch:
                     refusal = error
         if refusal:
             raise RuntimeError(str(refusal))
-        self._is_entered, watch._watching_pid = True, os.getpid()
+        self._thread = thread
+        _watched_threads.add(thread)
         return self
 
     def _start(self, job: JobInfo, loop: UsersLoop) -> None:
@@ -108,29 +116,47 @@ class watch:
         hooks.install(self._fabric)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        run, live = self._run, self._live
-        self._is_entered, self._run, self._live, watch._watching_pid = False, None, None, None
-        if run is None:
+        _watched_threads.discard(self._thread)
+        self._thread = None
+        if (run := self._run) is None:
             return
         try:
-            if live:
-                hooks, tracker = live
-                try:
-                    hooks.tell(tracker.finish, error is None)
-                finally:
-                    hooks.remove()
+            self._stop_tracking(is_done=error is None)
         finally:
-            with run.notices.guard("ending the monitor"):
-                self._last = run.close(error)
+            self._close(run, error)
         # Fabric never saves a logger. None is finalised, since the user may go on logging.
         for logger in self._loggers if self._last and run.context.job.rank == 0 else ():
             with run.notices.guard(f"saving {type(logger).__name__}"):
                 getattr(logger, "save", lambda: None)()
 
-    def batches(self, iterable: Iterable[T]) -> "Batches[T]":
+    def _stop_tracking(self, *, is_done: bool) -> None:
+        if self._live is None:
+            return
+        hooks, tracker = self._live
+        self._live = None
+        try:
+            hooks.tell(tracker.finish, is_done)
+        finally:
+            hooks.remove()
+
+    def _close(self, run: Run, error: BaseException | None) -> None:
+        guard = run.notices.guard("ending the monitor")
+        try:
+            with guard:
+                self._last = run.close(error)
+        finally:
+            self._run = None  # Only now, since a signal handler may read the summary while the run ends.
+            with guard:
+                run.release()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, as of an object that holds the monitor, gets nothing of the run under way."""
+        return {**vars(self), "_thread": None, "_run": None, "_live": None}
+
+    def batches(self, iterable: Iterable[T]) -> Batches[T]:
         """The same batches, timed. Call it for each epoch, or once and iterate the result again."""
         self._check_entered("batches")
-        return Batches(self, iterable)
+        return Batches(iterable, self._tell)
 
     def phase(self, name: str) -> AbstractContextManager[None]:
         """Gives a block's time to "validation", "checkpoint" or "transfer". The first two hold no steps."""
@@ -149,34 +175,10 @@ class watch:
         finally:
             self._tell(Tracker.end_phase, is_done)
 
-    def _timed(self, iterable: Iterable[T]) -> Iterator[T]:
-        self._check_entered("batches")
-        epoch = Epoch(iterable)
-        try:
-            self._tell(Tracker.begin_fetch, epoch)
-            for batch in iterable:
-                self._tell(Tracker.end_fetch, epoch, batch)
-                yield batch
-                del batch  # The loop may have let go of it, to make room for the next.
-                self._tell(Tracker.begin_fetch, epoch)
-        finally:
-            self._tell(Tracker.end_epoch, epoch)
-
     def _tell(self, action: Callable[..., None], *arguments: object) -> None:
         if live := self._live:
             live[0].tell(action, live[1], *arguments)
 
     def _check_entered(self, method: str) -> None:
-        if not self._is_entered:
+        if self._thread is None:
             raise RuntimeError(f"monitor.{method}(...) works only inside `with watch(...) as monitor:`.")
-
-
-class Batches(Generic[T]):
-    def __init__(self, monitor: watch, iterable: Iterable[T]) -> None:
-        self._monitor, self._iterable = monitor, iterable
-
-    def __iter__(self) -> Iterator[T]:
-        return self._monitor._timed(self._iterable)
-
-    def __len__(self) -> int:
-        return len(self._iterable)  # type: ignore[arg-type]

@@ -8,22 +8,26 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_gpustats._records.job import Work
+from lightning_gpustats._records.job import BatchSize, Work
 from lightning_gpustats._records.phases import CHECKPOINT, OTHER, RESTART, VALIDATION
 from lightning_gpustats._run.run import Run
 from lightning_gpustats._timing.backward import mark_the_wait
-from lightning_gpustats._watch.job import UsersLoop
+from lightning_gpustats._watch.job import Source, UsersLoop
+
+_NO_BATCH = BatchSize()
 
 
 @dataclass
 class Epoch:
     """One pass over an iterable."""
 
-    source: object
+    source: Source
     outer: "Epoch | None" = None
     """The pass in whose body this one runs."""
-    batch: object = None
+    size: BatchSize = _NO_BATCH
+    """Of its latest batch."""
     fetches: int = 0
+    batches: int = 0
     is_open: bool = True
     is_aside: bool = False
     """Whether its latest batch was fetched outside the steps, as in a validation."""
@@ -41,13 +45,32 @@ class Tracker:
         self._passed_over: Epoch | None = None
         self._phases: list[str] = []
         self._optimizer_depth = self._backward_depth = 0
-        self._has_seen_optimizer = False
+        self._has_seen_optimizer = self._has_unused_gradients = False
         self._has_looked = self._is_on_host = self._is_batch_new = False
         self._has_backward = self._has_seen_backward = self._is_evaluating = False
 
     @property
     def is_training(self) -> bool:
         return self._timer.is_in_step and self._epoch is not None
+
+    @property
+    def _is_in_named_pause(self) -> bool:
+        return VALIDATION in self._phases or CHECKPOINT in self._phases
+
+    @property
+    def _is_batch_under_way(self) -> bool:
+        return self._is_batch_new or self._has_backward or self._loop.has_stepped
+
+    def begin_start(self) -> None:
+        """`iter` starts the workers. The first fetch may come much later, so only the time is noted."""
+        if not self._timer.is_running:
+            return
+        if not self._is_in_named_pause and (self._loop.has_stepped or not self._is_batch_under_way):
+            self.end_batch()
+        self._timer.enter(RESTART, "start")
+
+    def end_start(self) -> None:
+        self._timer.leave("start")
 
     def begin_fetch(self, epoch: Epoch) -> None:
         run, timer, loop = self._run, self._timer, self._loop
@@ -57,9 +80,10 @@ class Tracker:
         loop.source = epoch.source
         was_aside = epoch.is_aside
         is_early_validation = not timer.is_running and loop.expects_training and not torch.is_grad_enabled()
-        epoch.is_aside = is_early_validation or VALIDATION in self._phases or CHECKPOINT in self._phases
+        epoch.is_aside = is_early_validation or self._is_in_named_pause
         if not epoch.is_aside:
-            self.end_batch()
+            if epoch.fetches or self._is_batch_under_way:  # Otherwise the start belongs to the coming batch.
+                self.end_batch()
             if not epoch.fetches:
                 epoch.outer = self._epoch if self._epoch and self._epoch.is_open else None
             self._epoch, self._is_on_host = epoch, True
@@ -68,7 +92,7 @@ class Tracker:
                 run.begin_loop(self._first_step)
         elif was_aside and timer.is_running:
             run.end_validation_batch()
-        epoch.batch = None
+        epoch.size = _NO_BATCH
         label = "data" if epoch.fetches else RESTART
         timer.enter(label, "fetch") if epoch.is_aside else timer.switch(label)
         epoch.fetches += 1
@@ -81,24 +105,38 @@ class Tracker:
             self._timer.switch("transfer")
 
     def end_fetch(self, epoch: Epoch, batch: object) -> None:
+        epoch.batches += 1
         if epoch.is_aside:
             self._timer.leave("fetch")
             return
         if self._is_on_host:
             self._run.begin_batch(batch)
-        self._epoch, epoch.batch, self._is_batch_new, self._is_on_host = epoch, batch, True, False
+        epoch.size = self._run.measure(batch)
+        self._epoch = epoch
+        self._is_batch_new = True
+        self._is_on_host = False
         self._timer.switch("forward")
         if self._times_batches:
             self._timer.start_batch()
 
-    def end_epoch(self, epoch: Epoch) -> None:
-        """The iterable is exhausted, has raised, or was left."""
+    def fail_fetch(self, epoch: Epoch) -> None:
+        """No batch came. After an error, the loop may still ask for the next."""
         self._timer.leave("fetch")
         if epoch is self._epoch and self._timer.is_in_step:
             self._is_on_host = False
             if self._timer.label.startswith(("data", "transfer")):
                 self._timer.switch(OTHER)
-            if self._is_batch_new or self._has_backward or self._loop.has_stepped:
+
+    def exhaust_epoch(self, epoch: Epoch) -> None:
+        if epoch.has_trained:
+            self._loop.count_epoch(epoch.source, epoch.batches)
+        self.end_epoch(epoch)
+
+    def end_epoch(self, epoch: Epoch) -> None:
+        """The iterable is exhausted, or was left."""
+        self.fail_fetch(epoch)
+        if epoch is self._epoch and self._timer.is_in_step:
+            if self._is_batch_under_way:
                 self.end_batch()
             elif not epoch.has_trained:
                 self._timer.disown_batch()
@@ -107,10 +145,11 @@ class Tracker:
             self._epoch = epoch.outer if epoch.outer and epoch.outer.is_open else epoch
             if epoch.has_trained:
                 self._run.end_epoch()
-        epoch.is_open, epoch.batch, epoch.outer = False, None, None
+        epoch.is_open = False
+        epoch.size = _NO_BATCH
+        epoch.outer = None
         if self._loop.source is epoch.source:
-            self._loop.source = self._epoch.source if self._epoch and self._epoch.is_open else None
-        epoch.source = None  # A loader that is kept alive keeps its workers.
+            self._loop.source = self._epoch.source if self._epoch and self._epoch.is_open else Source()
 
     def end_batch(self) -> None:
         run, timer, loop, epoch = self._run, self._timer, self._loop, self._epoch
@@ -129,7 +168,7 @@ class Tracker:
             # A batch that was fetched and not trained on may have gone into this step, as under zip().
             is_all = epoch.is_open and not (self._passed_over and self._passed_over.is_open)
             epoch.has_trained, loop.has_stepped, self._passed_over = True, False, None
-            run.end_batch(Work(epoch.batch, 0, is_all), self._first_step + timer.steps if is_step else None)
+            run.end_batch(Work(epoch.size, is_all), self._first_step + timer.steps if is_step else None)
             run.points.publish()
         else:
             if self._is_batch_new:
@@ -148,12 +187,21 @@ class Tracker:
         timer = self._timer
         self._backward_depth += 1
         if self._backward_depth == 1 and self.is_training:
-            self._has_backward = self._has_seen_backward = True
+            self._has_backward = self._has_seen_backward = self._has_unused_gradients = True
             self._is_evaluating = False
-            timer.switch("backward", was="forward" if timer.label == OTHER else None)
+            timer.switch("backward", was=self._label_before_backward())
             if self._loop.is_ddp and self._run.context.job.world_size > 1:
                 timer.enter(None, "backward")  # To leave it ends the wait.
                 mark_the_wait(losses[0], timer, self._guard)
+
+    def _label_before_backward(self) -> str:
+        if self._timer.label != "optimizer":
+            return "forward" if self._timer.label == OTHER else self._timer.label
+        # The optimizer has worked and then called a closure, and nothing tells when it made that call.
+        gap = "forward in the optimizer's closure"
+        text = f"not measured: {gap}, as it cannot be told from the optimizer's own work."
+        self._run.notices.warn_once("closure", text, gap=gap, every_rank=False)
+        return OTHER
 
     def end_backward(self) -> None:
         self._backward_depth -= 1
@@ -169,6 +217,11 @@ class Tracker:
                 self._timer.switch(OTHER, was=OTHER)
             self._timer.enter("optimizer")
 
+    def expect_closure(self) -> None:
+        """The step was given something to call. With no gradients yet, calling it is all that it can do."""
+        if not self._has_unused_gradients:
+            self.begin_closure()
+
     def begin_closure(self) -> None:
         if self._timer.label == "optimizer":
             self._timer.switch("forward")
@@ -180,7 +233,10 @@ class Tracker:
     def end_optimizer(self, optimizer: object) -> None:
         self._optimizer_depth = max(0, self._optimizer_depth - 1)
         if not self._optimizer_depth and self.is_training:
+            if self._timer.label == "forward":  # The closure that we expected made no backward.
+                self._timer.switch(OTHER, was=OTHER)
             self._timer.leave("optimizer")
+            self._has_unused_gradients = False
             self._loop.stepped(optimizer)
             self._has_seen_optimizer = True
 

@@ -1,0 +1,67 @@
+"""Reads the user's objects without running the user's code.
+
+A property, a `__getattr__` or a Mapping's `__getitem__` may load a file or draw random numbers. So only what
+is stored is read, and what would have to be computed counts as absent.
+"""
+
+from collections import UserDict, namedtuple
+from types import GetSetDescriptorType, MemberDescriptorType
+from typing import Any
+
+_NAMED_TUPLE_FIELD = type(vars(namedtuple("Probe", "field"))["field"])
+_BUILT_IN_READERS = (GetSetDescriptorType, MemberDescriptorType, _NAMED_TUPLE_FIELD)
+# Their batches tell their size by a property that only looks a number up.
+_TRUSTED_LIBRARIES = ("torch_geometric", "tensordict")
+_NOTHING: dict[Any, Any] = {}
+
+
+def is_a(value: object, kinds: Any) -> bool:
+    """As isinstance, which would ask a proxy for its `__class__`."""
+    return issubclass(type(value), kinds)
+
+
+def stored(owner: object, name: str) -> Any:
+    """The attribute of that name. None where there is none, or where only code could give it."""
+    kind: type = type(owner)
+    declared = _in_class(kind, name)
+    if is_a(declared, _BUILT_IN_READERS) or _is_trusted_property(declared):
+        try:
+            return declared.__get__(owner, kind)
+        except AttributeError:  # An empty slot.
+            return None
+    if hasattr(type(declared), "__set__"):  # A property comes before the instance's own value.
+        return None
+    own = attributes(owner)
+    if name in own:
+        return own[name]
+    return None if hasattr(type(declared), "__get__") else declared
+
+
+def attributes(owner: object) -> dict[str, Any]:
+    """The instance's own. Do not change them."""
+    kind: type = type(owner)
+    reader = _in_class(kind, "__dict__")
+    own = reader.__get__(owner, kind) if is_a(reader, _BUILT_IN_READERS) else None
+    return own if is_a(own, dict) else _NOTHING  # type: ignore[return-value]
+
+
+def entries(container: object) -> dict[Any, Any] | None:
+    """The dict in a dict, a UserDict or a BatchEncoding. Read it through `dict`'s own methods."""
+    if is_a(container, dict):
+        return container  # type: ignore[return-value]
+    if UserDict in type(container).__mro__ and is_a(data := stored(container, "data"), dict):
+        return data  # type: ignore[no-any-return]
+    return None
+
+
+def _in_class(kind: type, name: str) -> Any:
+    for base in kind.__mro__:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return None
+
+
+def _is_trusted_property(declared: object) -> bool:
+    return type(declared) is property and str(getattr(declared.fget, "__module__", "")).startswith(
+        _TRUSTED_LIBRARIES
+    )
