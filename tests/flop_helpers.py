@@ -3,13 +3,11 @@
 import lightning.pytorch as pl
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_gpustats._probes.operator_tap import CAN_TAP
 from tests.helpers import Fit, host_work
 
-needs_counting = pytest.mark.skipif(
-    not hasattr(TorchDispatchMode, "ignore_compile_internals"), reason="this torch cannot count FLOPs"
-)
+needs_counting = pytest.mark.skipif(not CAN_TAP, reason="this torch cannot count FLOPs")
 
 
 class Trained(pl.LightningModule):

@@ -1,6 +1,8 @@
 """flops="count", against values worked out on paper."""
 
 import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import lightning.pytorch as pl
 import pytest
@@ -11,7 +13,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as mod
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from lightning_gpustats import GPUStatsMonitor
+from lightning_gpustats import GPUStatsMonitor, watch
 from lightning_gpustats._options import parse
 from lightning_gpustats._probes import flops as probe
 from lightning_gpustats._probes.flop_formulas import flops_of, is_heavy
@@ -32,7 +34,13 @@ def leaves_nothing_behind(monkeypatch):
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: None)
     replay = torch.cuda.CUDAGraph.replay
     yield
-    assert (modes(), torch.cuda.CUDAGraph.replay) == ([], replay)
+    assert (is_counting(), torch.cuda.CUDAGraph.replay) == (False, replay)
+
+
+def is_counting():
+    key = torch._C.DispatchKey.PythonTLSSnapshot
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", key)
+    return has_kernel or torch._C._dispatch_tls_is_dispatch_key_included(key)
 
 
 @pytest.fixture
@@ -211,8 +219,8 @@ def test_unknown_work_is_named_and_the_figure_withheld(work, name, said):
 
 
 def test_an_old_torch_is_not_counted(monkeypatch):
-    monkeypatch.setattr(probe, "CAN_COUNT", False)
-    assert "torch.compile" in withheld(counted(mlp(), ROWS))
+    monkeypatch.setattr(probe, "CAN_TAP", False)
+    assert "torch 2.9" in withheld(counted(mlp(), ROWS))
 
 
 def test_a_step_that_fetches_its_own_batches_is_not_counted():
@@ -236,6 +244,64 @@ def trained_state(monitor, net=mlp, **options):
 def test_weights_gradients_and_random_state_stay_bit_for_bit(precision):
     ours, theirs = (trained_state(option, precision=precision) for option in ("count", None))
     assert all(map(torch.equal, ours, theirs))
+
+
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        lambda out: out.sigmoid().prod(-1).sum() * 1e3,
+        lambda out: out.sigmoid().cumprod(-1).sum(),
+        lambda out: out.sum() * torch.linalg.svdvals(out.detach()).sum(),
+    ],
+    ids=["prod", "cumprod", "svdvals"],
+)
+def test_operators_that_take_another_path_under_a_dispatch_mode_keep_their_bits(reduce):
+    def gradients(option):
+        torch.manual_seed(0)
+        model, seen = Trained(nn.Linear(16, 16), lambda net, batch: reduce(net(batch))), []
+        model.net.weight.register_hook(lambda gradient: seen.append(gradient.clone()))
+        run = Fit(model, iter(torch.randn(8, 40, 16)), monitor={"flops": option})
+        assert bool(flops(run)) == bool(option)
+        return torch.stack(seen)
+
+    assert torch.equal(gradients("count"), gradients(None))
+
+
+def test_products_on_another_thread_are_neither_counted_nor_disturbed():
+    stop = threading.Event()
+
+    def multiply():
+        weight = torch.ones(4, 4, requires_grad=True)
+        while not stop.is_set():
+            (weight @ weight @ weight).sum().backward()
+
+    with ThreadPoolExecutor(1) as pool:
+        helper = pool.submit(multiply)
+        try:
+            run = counted(mlp(), [torch.ones(rows, 8) for rows in (1, 2, 3, 4, 5, 6, 4, 4, 4)])
+        finally:
+            stop.set()
+    assert (flops(run), helper.exception()) == (MLP, None)
+
+
+def test_autocast_and_vmap_count_the_products_that_really_run():
+    def loss(net, batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            return torch.func.vmap(net)(batch.view(2, 2, 8)).float().sum()
+
+    own = counted(Trained(mlp(), loss), ROWS).summary.rank_zero.throughput
+    assert (round(own.tflops * 1e12), own.dtype) == (MLP, "bf16")
+
+
+def test_a_dispatch_mode_that_ends_inside_the_step_leaves_no_partial_count():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    def loss(net, batch):
+        with FlopCounterMode(display=False):
+            hidden = net[0](batch)
+        return net[1:](hidden).sum()
+
+    assert "dispatch mode" in withheld(counted(Trained(mlp(), loss), ROWS))
 
 
 def test_peak_memory_stays():
@@ -273,14 +339,14 @@ def test_recomputation_inside_a_compiled_graph_is_withheld(graphs):
     assert "checkpointing" in withheld(counted(Trained(net, loss), ROWS))
 
 
-def test_the_mode_is_left_after_an_error():
+def test_counting_ends_after_an_error():
     def loss(net, batch):
-        return 1 / 0 if modes() else net(batch).sum()
+        return 1 / 0 if is_counting() else net(batch).sum()
 
     assert counted(Trained(mlp(), loss), ROWS, raises=ZeroDivisionError).summary.steps == 3
 
 
-def test_the_mode_is_left_when_a_batch_is_skipped():
+def test_counting_ends_when_a_batch_is_skipped():
     seen = []
 
     class Skipping(Trained):
@@ -288,10 +354,10 @@ def test_the_mode_is_left_when_a_batch_is_skipped():
             return -1 if batch_idx == 3 else None
 
         def on_train_epoch_end(self):
-            seen.extend(modes())
+            seen.append(is_counting())
 
     assert counted(Skipping(mlp()), ROWS).summary.steps == 3
-    assert seen == []
+    assert seen == [False]
 
 
 def test_a_mode_that_the_user_enters_in_a_counted_step_stays():
@@ -311,6 +377,16 @@ def test_a_mode_that_the_user_enters_in_a_counted_step_stays():
     assert seen == [seen[0]] * len(ROWS)
 
 
+def test_a_count_that_ends_under_inference_mode_leaves_nothing_on():
+    net = mlp()
+    with watch(flops="count") as monitor:
+        for batch in monitor.batches(ROWS):
+            net(batch).sum().backward()
+            with torch.inference_mode():
+                assert len(list(monitor.batches(ROWS[:1]))) == 1
+    assert not is_counting()
+
+
 def test_only_a_fit_is_counted():
     class Tested(Trained):
         test_step = Trained.training_step
@@ -326,13 +402,17 @@ def test_under_ddp_a_rank_counts_its_own_work():
     assert [round(rank.throughput.tflops * 1e12) for rank in run.summary.ranks] == [MLP, MLP]
 
 
-def test_under_tensor_parallelism_a_rank_counts_its_own_shard():
+@pytest.mark.parametrize("style", ["columns", "rows"])
+def test_under_tensor_parallelism_a_rank_counts_its_own_shard(style):
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    plan = ColwiseParallel() if style == "columns" else RowwiseParallel(input_layouts=Replicate())
 
     class Sharded(Trained):
         def on_fit_start(self):
-            parallelize_module(self.net, init_device_mesh("cpu", (2,)), ColwiseParallel())
+            parallelize_module(self.net, init_device_mesh("cpu", (2,)), plan)
 
     class Unwrapped(pl.strategies.DDPStrategy):
         def configure_ddp(self):
@@ -355,7 +435,7 @@ def test_without_a_trainer(clock, batches):
         net(ROWS[0]).sum().backward()
         clock.sleep(1)
         if step == 3 == batches - 1:
-            assert modes()
+            assert is_counting()
             break
         run.timer.leave("forward")
         run.end_batch(Work(run.measure(ROWS[0])), step)

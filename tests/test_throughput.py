@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from lightning_gpustats import GPUStatsMonitor
 from lightning_gpustats._analysis import compare
 from lightning_gpustats._probes import peaks
-from lightning_gpustats._probes.flop_mode import CAN_COUNT
+from lightning_gpustats._probes.operator_tap import CAN_TAP
 from lightning_gpustats._views import comparison, files
 from tests.helpers import Fit, Model, SlowDisk, TwoOptimizers, loader, trainer_with
 from tests.test_commands import lightning_cli
@@ -364,7 +364,7 @@ trainer:
     run = files.read("lightning_logs")
     assert run.cost == pytest.approx(2.5 * run.gpu_hours)
     own = run.rank_zero.throughput
-    if flops == "count" and not CAN_COUNT:
+    if flops == "count" and not CAN_TAP:
         assert own.tflops is None
     else:
         assert own.tflops > 0 and own.mfu_pct == pytest.approx(100 * own.tflops / 989)

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from lightning_gpustats._probes import batch_contents
 from lightning_gpustats._probes.batches import UNKNOWN
-from lightning_gpustats._probes.flop_mode import CAN_COUNT, FlopMode
+from lightning_gpustats._probes.flop_count import FlopCount
+from lightning_gpustats._probes.operator_tap import CAN_TAP, switch_off
 from lightning_gpustats._probes.pauses import compiled_graphs
 from lightning_gpustats._probes.precision import dtype_name, fastest
 from lightning_gpustats._probes.probe import DONE, Context, Probe
@@ -75,7 +76,7 @@ class CountedFlops(FlopsProbe):
         self._shape: Hashable = None
         self._known: int | None = None
         """The latest batch's FLOPs, by its shape. They count only if the loop trains on it."""
-        self._mode: FlopMode | None = None
+        self._count: FlopCount | None = None
         self._counted = self._graphs = 0
         self._trainable: int | None = None
         self._is_confirmed = False
@@ -93,40 +94,44 @@ class CountedFlops(FlopsProbe):
             self._shape = (self._trainable, *batch_contents.extents_in(batch))
         if self._is_confirmed and self._shape in self._by_shape:
             self._known = self._by_shape[self._shape]
-        elif not CAN_COUNT:
-            self.withhold("in this torch, counting would switch torch.compile off")
+        elif not CAN_TAP:
+            self.withhold("counting needs torch 2.9 or later")
         elif self._counted == MAX_COUNTED_BATCHES:
             self.withhold(f"batches still come in new shapes after {MAX_COUNTED_BATCHES} counts")
         else:
             timer.skip_step()
             self._counted, self._graphs = self._counted + 1, compiled_graphs()
-            self._mode = FlopMode(self.context)
+            self._count = FlopCount(self.context)
+            self._count.begin()
 
     def end_batch(self, work: Work, step: int | None) -> None:
-        mode, known, self._known = self._mode, self._known, None
+        count, known, self._known = self._count, self._known, None
         self.close()
         if known is not None:
             self.context.timer.counts[FLOPS] += known if work.is_all else UNKNOWN
         if self.is_on and self._shape is None and self.context.timer.steps > WARMUP_STEPS:
             self.withhold("the step fetches its own batches")
-        if mode is None or compiled_graphs() != self._graphs:  # Compiling may try kernels out.
+        if count is None or compiled_graphs() != self._graphs:  # Compiling may try kernels out.
             return
         # The first shape that comes again is counted again, to see that a shape settles the work.
-        flops, earlier = mode.flops.total(), self._by_shape.get(self._shape)
-        if flaw := mode.flaw():
+        flops, earlier = count.flops.total(), self._by_shape.get(self._shape)
+        if flaw := count.flaw():
             self.withhold(flaw)
         elif earlier and abs(flops - earlier) > _TOLERANCE * earlier:
             self.withhold("batches of one shape take different amounts of work")
         else:
             self._by_shape[self._shape] = flops
             self._is_confirmed |= earlier is not None
-            for (dtype, by_cudnn), amount in mode.flops.items():
+            for (dtype, by_cudnn), amount in count.flops.items():
                 self._by_dtype[dtype_name(dtype, self.context.job.device, by_cudnn=by_cudnn)] += amount
             self.dtype = fastest(self._by_dtype, _LEAST_SHARE)
 
     def close(self, *_: object) -> None:
-        mode, self._mode = self._mode, None
-        if mode:
-            mode.leave()
+        count, self._count = self._count, None
+        if count:
+            count.end()
+        elif self._counted:
+            # A count that ended under inference_mode is switched on again as the loop leaves that.
+            switch_off()
 
     end_epoch = close
