@@ -4,18 +4,21 @@ import os
 import signal
 import sys
 import threading
+from collections import Counter
+from functools import partial
+from itertools import dropwhile
 
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
-from lightning_gpustats import GPUStatsMonitor, section
+from lightning_gpustats import GPUStatsMonitor, section, watch
 from lightning_gpustats._analysis import findings
 from lightning_gpustats._gpu.poller import GpuPoller
 from lightning_gpustats._run.saver import Saver
 from lightning_gpustats._timing.timer import PhaseTimer
 from lightning_gpustats._views import files
-from tests.helpers import ROOT, Model, loader, trainer_with, wait_until
+from tests.helpers import ROOT, Fit, Model, device_work, loader, trainer_with, wait_until
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "SIGALRM"), reason="needs SIGALRM")
 PACKAGE = str(ROOT / "lightning_gpustats") + os.sep
@@ -114,3 +117,69 @@ def test_an_alarm_while_a_thread_starts_leaves_none(gpu, alarm, monkeypatch, nam
     with pytest.raises(TimeoutError, match="the user's"):
         trainer_with(GPUStatsMonitor()).fit(Model(), loader())
     wait_until(lambda: not our_threads())
+
+
+class Ringing:
+    def __call__(self, number, frame):
+        raise TimeoutError("the user's")
+
+
+def ring_once(*arguments):
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    raise TimeoutError("the user's")
+
+
+def ring_with_text(text, number, frame):
+    raise TimeoutError(text)
+
+
+@pytest.mark.parametrize("handler", [Ringing(), ring_once, partial(ring_with_text, "the user's")], ids=type)
+def test_any_kind_of_handler_is_told_from_an_error_of_ours(gpu, alarm, handler):
+    signal.signal(signal.SIGALRM, handler)
+    assert_comes_out(alarm, PhaseTimer.end_batch.__code__, 3)
+
+
+@pytest.mark.contained_error
+def test_a_logger_that_holds_its_callers_frame_is_no_signal_handler(clock, said):
+    class Picky(CSVLogger):
+        def log_metrics(self, metrics, step=None):
+            self.check(metrics, sys._getframe())
+            super().log_metrics(metrics, step)
+
+        def check(self, metrics, caller):
+            if any("/" in key for key in metrics):
+                raise ValueError("no slashes in keys")
+
+    run = Fit(logger=Picky("logs"))
+    assert (run.summary.status, list(run.series["loss"])) == ("finished", [4, 9, 14, 19])
+    assert sum("no slashes" in line for line in said) == 1
+
+
+@pytest.mark.parametrize("front_end", ["trainer", "watch"])
+def test_a_handler_may_read_the_summary_wherever_it_lands(gpu, front_end):
+    """A tracer stands in for it, at an early and a later call of each function of ours."""
+    options = {"log_every_n_steps": 2}
+    monitor = GPUStatsMonitor(**options) if front_end == "trainer" else watch(device="cuda", **options)
+    calls, summaries = Counter(), []
+
+    def trace(frame, event, argument):
+        if frame.f_code.co_filename.startswith(PACKAGE):
+            calls[frame.f_code] += 1
+            if calls[frame.f_code] in (1, 7):
+                summaries.append(monitor.summary)
+
+    data, before = loader(8, num_workers=1), sys.gettrace()
+    optimizer = Model().configure_optimizers()
+    sys.settrace(trace)
+    try:
+        if front_end == "trainer":
+            trainer_with(monitor).fit(WithSections(forward=400), data)
+        else:
+            with monitor:
+                for _ in monitor.batches(data):
+                    device_work(400)
+                    optimizer.step()
+    finally:
+        sys.settrace(before)
+    assert None not in dropwhile(lambda summary: summary is None, summaries)
+    assert (monitor.summary.steps, monitor.summary.rank_zero.step_ms) == (8, pytest.approx(400))

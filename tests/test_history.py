@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_gpustats._probes import cores
-from tests.helpers import Fit, Model, SlowDisk, device_work, host_work, loader, wait_until
+from tests.helpers import Fit, Model, SlowDisk, device_work, host_work, loader, trainer_with, wait_until
 from tests.planted import assert_names
 
 HEALTHY = "no bottleneck found"
@@ -174,7 +174,7 @@ def test_a_large_image_does_not_hide_that_the_text_grew(clock, is_long):
     assert Fit(Captioning(), DataLoader(data, batch_size=None)).codes == []
 
 
-def test_a_mapping_that_may_be_lazy_is_not_read_through_in_each_step(clock):
+def test_a_mapping_that_may_be_lazy_is_not_read(clock):
     reads = []
 
     class Lazy(Mapping):
@@ -195,8 +195,12 @@ def test_a_mapping_that_may_be_lazy_is_not_read_through_in_each_step(clock):
         def loss(self, batch):
             return super().loss(torch.ones(4, 2))
 
-    Fit(Reading(), DataLoader(range(60), collate_fn=lambda rows: Lazy()))
-    assert reads.count(3) < 20
+    data = DataLoader(range(60), collate_fn=lambda rows: Lazy())
+    trainer_with().fit(Reading(), data)
+    alone = reads.copy()
+    reads.clear()
+    Fit(Reading(), data)
+    assert reads == alone
 
 
 class Late(Model):

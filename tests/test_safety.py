@@ -17,6 +17,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.tuner import Tuner
 
 from lightning_gpustats import GPUStatsMonitor, section
+from lightning_gpustats._probes.garbage import GarbageProbe
 from lightning_gpustats._views import files
 from tests.helpers import ROOT, Fit, Model, about, loader, read_csv, trainer_with
 
@@ -205,6 +206,32 @@ def test_fifty_predictions_print_nothing_and_leave_ten_files(clock, capsys, said
     saved = [files.read(str(path)).run_id for path in Path().rglob("gpustats*.json")]
     assert sorted(saved) == sorted(ids[:9] + ids[-1:])
     assert len(list(Path().glob("gpustats/*"))) == (0 if has_logger else 10)
+
+
+@pytest.mark.parametrize("shares", ["the monitor", "the folder", "nothing"])
+def test_each_trial_of_a_sweep_keeps_its_own_report(clock, shares):
+    shared, expected = GPUStatsMonitor(), {}
+    for trial in range(12):
+        monitor = shared if shares == "the monitor" else GPUStatsMonitor()
+        logger = False if shares == "the folder" else CSVLogger("sweep", name=str(trial))
+        trainer_with(monitor, logger=logger).test(Model(), loader(1), verbose=False)
+        run_id = monitor.summary.run_id
+        expected[Path(logger.log_dir if logger else f"gpustats/{run_id}", "gpustats.json")] = run_id
+    assert {path: files.read(str(path)).run_id for path in Path().rglob("gpustats*.json")} == expected
+
+
+@pytest.mark.contained_error
+@pytest.mark.parametrize(
+    "bad",
+    [{"colections": ()}, {"collections": 5}, {"collections": ("text",)}, {"steps": 3}, {"settings": None}],
+    ids=str,
+)
+def test_one_bad_field_costs_that_field_alone(clock, monkeypatch, bad):
+    monkeypatch.setattr(GarbageProbe, "report", lambda probe: {**bad, "starved_s": 1.5})
+    run = Fit()
+    assert (run.saved["steps"], run.saved["ranks"][0]["starved_s"]) == (20, 1.5)
+    assert "garbage collection" in run.saved["not_measured"]
+    assert files.read(run.trainer.logger.log_dir) == run.summary
 
 
 def test_a_long_prediction_is_told_of(clock, capsys, said):

@@ -5,6 +5,7 @@ import copy
 import gc
 import importlib
 import itertools
+import pickle
 import weakref
 from collections import defaultdict
 from pathlib import Path
@@ -221,6 +222,78 @@ def test_a_closures_work_is_not_the_optimizers(gpu):
             optimizer.step(closure) if index % 2 else optimizer.step(closure=closure)
     assert calls == sorted(list(range(6)) * 3)
     assert phases(monitor) == {"forward": 60, "backward": 120}
+
+
+def test_an_optimizer_of_the_users_gets_its_own_closure_and_its_phases(gpu):
+    training, given = Training(), []
+    training.optimizer.register_step_pre_hook(lambda optimizer, args, kwargs: given.append(args[1]))
+
+    def closure():
+        training.model(torch.ones(2)).backward()
+
+    with watch() as monitor:
+        for _ in monitor.batches(range(6)):
+            training.optimizer.step(closure)
+            wait_for_device()
+    assert set(given) == {closure}
+    assert phases(monitor) == {"forward": 20, "backward": 40, "optimizer": 10}
+
+
+def test_a_closure_that_follows_the_optimizers_own_work_is_blamed_on_neither(gpu):
+    class Perturbing(torch.optim.Optimizer):
+        def step(self, closure):
+            device_work(7)
+            closure()
+            device_work(10)
+
+    model = Net()
+    optimizer = Perturbing(model.parameters(), {})
+    with watch() as monitor:
+        for batch in monitor.batches(torch.ones(6, 2)):
+            model(batch).backward()
+            optimizer.step(lambda batch=batch: model(batch).backward())
+            wait_for_device()
+    assert phases(monitor) == {"forward": 20, "backward": 80, "optimizer": 10, "other": 27}
+    assert "forward in the optimizer's closure" in monitor.summary.not_measured
+
+
+def test_a_loop_may_go_on_after_a_bad_batch(gpu):
+    training = Training()
+    with watch() as monitor:
+        batches = iter(monitor.batches(loader(10, ms=lambda index: 1 // (index != 4) and 5)))
+        assert len(batches) == 10
+        for _ in range(10):
+            with contextlib.suppress(ZeroDivisionError):
+                training.step(next(batches))
+    assert (monitor.summary.steps, monitor.summary.rank_zero.epochs) == (9, 1)
+    assert phases(monitor) == {"data": 5, "forward": 20, "backward": 40, "optimizer": 10}
+
+
+def test_what_iter_does_is_a_restart_and_what_follows_it_is_not(gpu):
+    class SlowToStart:
+        def __iter__(self):
+            host_work(300)
+            return iter(torch.ones(5, 2))
+
+    training = Training()
+    with watch() as monitor:
+        for _ in range(3):
+            batches = iter(monitor.batches(SlowToStart()))
+            host_work(100)
+            for batch in batches:
+                training.step(batch)
+    assert monitor.summary.rank_zero.restart_s == pytest.approx(0.6)
+    assert monitor.summary.budget_s["other"] == pytest.approx(0.2)
+
+
+def test_a_copy_of_the_batches_or_the_monitor_holds_nothing_of_the_run(clock):
+    with watch() as monitor:
+        batches = monitor.batches([1, 2, 3])
+        iterator = iter(batches)
+        next(iterator)
+        copies = pickle.loads(pickle.dumps((batches, iterator, monitor)))
+        assert (copies[0], list(copies[1]), copies[2].summary) == ([1, 2, 3], [2, 3], None)
+        assert list(copy.copy(iterator)) == list(iterator) == [2, 3]
 
 
 def test_a_step_that_the_scaler_skips_counts(clock):
