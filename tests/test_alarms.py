@@ -179,6 +179,7 @@ def test_a_handler_may_read_the_summary_wherever_it_lands(gpu, front_end):
                 for _ in monitor.batches(data):
                     device_work(400)
                     optimizer.step()
+                    gpu.wait()
     finally:
         sys.settrace(before)
     assert None not in dropwhile(lambda summary: summary is None, summaries)
