@@ -1,0 +1,122 @@
+"""Things that a program does in the middle of a run.
+
+Each is called with the run, the moment ("batch end", "epoch end" or "run end") and the user's objects.
+"""
+
+import copy
+import gc
+import pickle
+import signal
+import sys
+import threading
+import time
+import weakref
+from pathlib import Path
+
+import torch
+
+from tests.on_off import journal
+from tests.on_off.parts import Parts
+
+MID_RUN = Parts()
+
+SIGNALS_AFTER_BATCH = 15
+SIGNAL_GAP_S = 0.00005
+SHORT_FUNCTIONS_S = 0.05
+
+
+def is_seldom(run, moment):
+    """For things that are too slow to do after every batch."""
+    return moment != "batch end" or run.batches == 5
+
+
+def try_to_copy(how, copier, objects):
+    """Some objects cannot be copied even without the monitor, so the outcome is what must be equal."""
+    for name, value in objects.items():
+        try:
+            copier(value)
+        except (AttributeError, NotImplementedError, RuntimeError, TypeError, pickle.PickleError) as error:
+            journal.note("copies", f"{how} of the {name} raises {type(error).__name__}")
+        else:
+            journal.note("copies", f"{how} of the {name} works")
+
+
+@MID_RUN.adding("deepcopy")
+def copy_objects(run, moment, objects):
+    if is_seldom(run, moment):
+        try_to_copy("deepcopy", copy.deepcopy, objects)
+
+
+@MID_RUN.adding("pickle")
+def pickle_objects(run, moment, objects):
+    if is_seldom(run, moment):
+        try_to_copy("pickle", lambda value: pickle.loads(pickle.dumps(value)), objects)
+
+
+@MID_RUN.adding("collect garbage")
+def collect_garbage(run, moment, objects):
+    if is_seldom(run, moment):
+        journal.collect_garbage()
+
+
+@MID_RUN.adding("change global settings")
+def change_global_settings(run, moment, objects):
+    """What the user sets during a run must still hold after it."""
+    if run.batches == 5:
+        gc.disable()
+        sys.setswitchinterval(0.002)
+
+
+@MID_RUN.adding("read the summary")
+def read_summary(run, moment, objects):
+    return run.side.monitor.summary
+
+
+@MID_RUN.adding("read the summary in a signal handler")
+def read_summary_in_handler(run, moment, objects):
+    """A volley of signals follows each batch, which is when the monitor does most of its work."""
+    if threading.current_thread() is not threading.main_thread():
+        return
+    gaps = iter([SIGNAL_GAP_S] * SIGNALS_AFTER_BATCH)
+
+    def handler(number, frame):
+        read_summary(run, moment, {})
+        signal.setitimer(signal.ITIMER_REAL, next(gaps, 0))
+
+    signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, SIGNAL_GAP_S)
+    run.cleanup.callback(signal.setitimer, signal.ITIMER_REAL, 0)
+
+
+def use_tensor(freed_on):
+    tensor = torch.ones(1000)
+    reference = weakref.ref(tensor, lambda _: freed_on.add(threading.current_thread().name))
+    tensor.mul_(2)
+    return reference
+
+
+def write_without_closing(path):
+    file = open(path, "w")  # noqa: SIM115  (Returning closes it.)
+    file.write(str(list(range(300))))
+
+
+@MID_RUN.adding("short functions")
+def call_short_functions(run, moment, objects):
+    """It goes on long enough for the stack sampler to meet them. How many calls fit is not noted."""
+    path = Path(f"status-{run.name}.txt")
+    freed_on = set()
+    outliving = []
+    was_file_empty = False
+    until = time.monotonic() + SHORT_FUNCTIONS_S
+    while True:
+        for _ in range(30):
+            reference = use_tensor(freed_on)
+            if reference() is not None:
+                outliving.append(reference)
+        write_without_closing(path)
+        was_file_empty |= not path.read_text()
+        if time.monotonic() > until:
+            break
+    journal.note("locals", f"outlived their call: {bool(outliving)}")
+    journal.note("locals", f"freed on: {sorted(freed_on)}")
+    journal.note("locals", f"a file was read back empty: {was_file_empty}")

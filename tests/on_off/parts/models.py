@@ -1,0 +1,90 @@
+"""The model, its losses and the ways to compile it."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from tests.on_off import journal
+from tests.on_off.parts import Parts
+from tests.on_off.parts.data import FEATURES
+
+LOSSES = Parts()
+"""For several of these, torch takes another way through backward while a dispatch mode is on."""
+LOSSES.add("square", lambda output: output.square().mean())
+LOSSES.add("prod", lambda output: output.sigmoid().prod(-1).sum())
+LOSSES.add("cumprod", lambda output: output.sigmoid().cumprod(-1).mean())
+LOSSES.add("svdvals", lambda output: output.mean() * torch.linalg.svdvals(output.detach()).mean())
+
+
+@LOSSES.adding("attention")
+def attention(output):
+    heads = output[None, None]
+    return functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True).square().mean()
+
+
+@LOSSES.adding("gradient penalty")
+def gradient_penalty(output):
+    """It runs the autograd engine inside forward."""
+    if not output.requires_grad:
+        return output.mean()
+    (gradient,) = torch.autograd.grad(output.tanh().sum(), output, create_graph=True)
+    return gradient.square().mean()
+
+
+class Layers(nn.Module):
+    """The part of the model that may be compiled. It notes nothing, since that would break the graph."""
+
+    def __init__(self, section, *, breaks_graph):
+        super().__init__()
+        self.first = nn.Linear(FEATURES, 8)
+        self.second = nn.Linear(8, FEATURES)
+        self.section = section
+        self.breaks_graph = breaks_graph
+
+    def forward(self, features):
+        with self.section("first", clock="device"):
+            hidden = self.first(features).tanh()
+        if self.breaks_graph:
+            torch._dynamo.graph_break()
+        return self.second(functional.dropout(hidden, 0.2, self.training))
+
+
+COMPILERS = Parts()
+"""The backend for the layers."""
+COMPILERS.add("none")
+COMPILERS.add("eager", "eager")
+COMPILERS.add("aot_eager", "aot_eager")
+COMPILERS.add("eager, with a graph break", "eager")
+
+
+class Net(nn.Module):
+    """Takes features, and returns the loss."""
+
+    def __init__(self, run):
+        super().__init__()
+        self.run = run
+        self.layers = Layers(run.section, breaks_graph="graph break" in run.program.compiler)
+        if backend := COMPILERS[run.program.compiler]:
+            self.layers.compile(backend=backend)
+
+    def train(self, mode=True):
+        journal.called("model", "train", mode)
+        return super().train(mode)
+
+    def forward(self, features):
+        run = self.run
+        journal.called("model", "forward", features, is_grad_enabled=torch.is_grad_enabled())
+        run.passing("forward")
+        if run.gpu:
+            run.gpu.launch(0.0002)
+        with run.section("layers"):
+            output = self.layers(features.as_subclass(torch.Tensor).to(self.layers.first.weight.dtype))
+        run.track(output, "activation")
+        if output.requires_grad:
+            output.register_hook(lambda gradient: in_backward(run, gradient))
+        return LOSSES[run.program.loss](output)
+
+
+def in_backward(run, gradient):
+    journal.note("gradients", journal.digest(gradient))
+    run.passing("backward")

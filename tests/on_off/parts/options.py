@@ -1,0 +1,30 @@
+"""The monitor's options, and the device."""
+
+from tests.on_off.parts import Parts
+from tests.sim.cuda import FakeCuda
+
+DEVICES = Parts()
+"""Each sets the process up, and returns the simulated GPU if there is one."""
+DEVICES.add("CPU", lambda: None)
+DEVICES.add("simulated GPU", lambda: FakeCuda().install(setattr))
+
+
+def has_gpu(program):
+    return program.device == "simulated GPU"
+
+
+OPTIONS = Parts()
+OPTIONS.add("count FLOPs", {"flops": "count"})
+OPTIONS.add("no stacks", {"stacks": False})
+OPTIONS.add("log every step", {"log_every_n_steps": 1})
+OPTIONS.add("no report", {"report": False, "step_breakdown": False})
+OPTIONS.add("chart everything", {"stats": "all", "intra_step_time": True, "inter_step_time": True})
+OPTIONS.add("nvidia-smi", {"backend": "nvidia-smi"}, only_if=has_gpu)
+OPTIONS.add("sections", {})
+
+
+def monitor_options(program):
+    options = {"log_every_n_steps": 3}  # The default of `watch` would log nothing in so short a run.
+    for name in program.options:
+        options |= OPTIONS[name]
+    return options
