@@ -1,9 +1,12 @@
-"""The programs that always run. Between them they hold every part."""
+"""The programs that always run. Between them they hold every part.
+
+Each costs about a second, so add a new part to one of the mixtures before you add a program.
+"""
 
 from tests.on_off.program import Program
 
 FAULTS = {
-    "short functions free their locals": Program("Trainer", mid_run=("short functions",)),
+    "short functions free their locals": Program(loader="list", mid_run=("short functions",)),
     "a worker collects garbage after a fit": Program(
         "Trainer",
         device="simulated GPU",
@@ -14,17 +17,17 @@ FAULTS = {
     "a worker collects garbage after a block": Program(
         device="simulated GPU", workers="forked", in_workers=("collect garbage",), afterwards="test"
     ),
-    "a sampler's length draws random numbers": Program(sampler="random __len__"),
+    "a sampler's length draws random numbers": Program(sampler="random __len__", batch="Mapping"),
     "random numbers are drawn between iter and next": Program(
-        sampler="shuffled", loop="next, with work between"
+        sampler="shuffled", batch="object with properties", loop="next, with work between"
     ),
-    "a bad batch is skipped": Program(loop="next, skipping a bad batch"),
+    "a bad batch is skipped": Program(loop="next, skipping a bad batch", optimizer="notes its closure"),
     "step takes the model": Program(optimizer="takes the model"),
-    "step looks at its closure": Program(optimizer="notes its closure"),
-    "a loader is dropped": Program(loader_use=("made anew for each epoch",)),
-    "a Fabric model is dropped": Program("Fabric", loader="list", afterwards="another model"),
+    "loaders and a Fabric model are dropped": Program(
+        "Fabric", loader_use=("made anew for each epoch",), afterwards="another model"
+    ),
     "fits overlap": Program("Trainer", threads="two that overlap"),
-    "blocks overlap": Program(threads="two that overlap", loader="list"),
+    "blocks overlap": Program(threads="two that overlap"),
     "a peeked loader is copied": Program(
         "Trainer", loader_use=("peeked",), workers="forked", mid_run=("deepcopy", "pickle")
     ),
@@ -34,16 +37,15 @@ FAULTS = {
         mid_run=("read the summary in a signal handler",),
     ),
     "a logger refuses our keys": Program("Trainer", logger="refuses our keys"),
-    "FLOPs are counted through prod": Program("Trainer", options=("count FLOPs",), loss="prod"),
-    "FLOPs are counted through cumprod": Program(options=("count FLOPs",), loader="list", loss="cumprod"),
-    "FLOPs are counted through svdvals": Program(options=("count FLOPs",), loader="list", loss="svdvals"),
+    "FLOPs are counted through prod": Program(
+        "Trainer", options=("count FLOPs",), sampler="batch_size property", loss="prod"
+    ),
+    "FLOPs are counted through svdvals": Program(
+        options=("count FLOPs",), loader="list", batch="tensor subclass", loss="svdvals"
+    ),
     "CUDA fails": Program("Trainer", device="simulated GPU", ending="error in forward", error="CUDA error"),
-    "a batch is a Mapping": Program("Trainer", batch="Mapping"),
-    "a batch has properties": Program(loader="list", batch="object with properties"),
-    "a batch is a tensor subclass": Program(loader="list", batch="tensor subclass"),
-    "a sampler's batch_size is a property": Program("Trainer", sampler="batch_size property"),
 }
-"""The smallest program for each way in which a monitor has changed a run."""
+"""A small program for each way in which the monitor has changed a run."""
 
 MIXTURES = {
     "a language model with every stage": Program(
@@ -66,6 +68,7 @@ MIXTURES = {
         "manual Trainer",
         loader="iterable",
         batch="tuple",
+        loss="cumprod",
         optimizer="LBFGS",
         stepping=("step hooks",),
         ending="error in backward",
@@ -103,14 +106,13 @@ MIXTURES = {
         ending="error in a callback",
         error="sys.exit",
     ),
-    "a compiled loop breaks": Program(
+    "a compiled loop loses its worker": Program(
         options=("sections",),
-        loader="DataLoader subclass",
+        workers="forked",
         compiler="eager, with a graph break",
         stepping=("compiled",),
-        ending="stops early",
+        ending="error in the loader",
     ),
-    "a worker fails": Program(workers="forked", ending="error in the loader"),
 }
 """The other parts, several to a program."""
 

@@ -4,6 +4,7 @@ import gc
 import logging
 import operator
 import os
+import re
 import signal
 import sys
 import threading
@@ -25,11 +26,14 @@ PACKAGES = {
 """Every attribute of their modules and classes is compared."""
 
 BOOKKEEPING = (
-    ".__slotnames__",  # copy's cache for a class.
-    ".__warningregistry__",
-    "torch.utils.hooks.RemovableHandle.next_id",  # It numbers all hooks that were ever registered.
+    r".*\.__slotnames__",  # copy's cache for a class.
+    r".*\.__warningregistry__",
+    r"torch\.utils\.hooks\.RemovableHandle\.next_id",  # It numbers all hooks that were ever registered.
+    # Dynamo numbers the frames that it looks at, also those with no graph. Graphs are counted apart.
+    r"torch\._dynamo\.(utils\.curr_frame|utils\.CleanupManager\.count|.*\.generation|.*\.FRAME_COUNTER)",
+    r".*\.__(builtins_dict|resume_at|compiled_fn|import)_.*",  # What Dynamo adds to a traced module.
 )
-REGISTRY_WORDS = ("hook", "callback", "handler")
+"""Attributes that may differ, since they only cache or count."""
 THREADS_END_S = 20
 MISSING = object()
 
@@ -52,6 +56,12 @@ def namespaces():
         yield f"{kind.__module__}.{kind.__qualname__}", kind
 
 
+def is_registry(name):
+    """Hooks are added to a container in place, so the attribute that holds it does not change."""
+    name = name.lower()
+    return "cache" not in name and any(word in name for word in ("hook", "callback", "handler"))
+
+
 class Attributes:
     """The packages' attributes as they stand now, to be held against a later time."""
 
@@ -61,7 +71,7 @@ class Attributes:
             (f"{name}.{key}", value, len(value))
             for name, _, saved in self._saved
             for key, value in saved.items()
-            if issubclass(type(value), dict | list | set) and any(w in key.lower() for w in REGISTRY_WORDS)
+            if issubclass(type(value), dict | list | set) and is_registry(key)
         ]
 
     def note_changes(self):
@@ -76,7 +86,9 @@ class Attributes:
 
     def _note_change(self, name, old, new):
         is_import = old is MISSING and isinstance(new, types.ModuleType)
-        if new is not old and not is_import and not name.endswith(BOOKKEEPING):
+        if new is old or is_import:
+            return
+        if not any(re.fullmatch(pattern, name) for pattern in BOOKKEEPING):
             journal.note("global attributes", f"{name} is {origin(new)}")
 
 

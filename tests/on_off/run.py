@@ -50,6 +50,7 @@ class Run:
     def passing(self, place):
         """End the run here, if this is where and when the program ends."""
         if self.program.ending == f"error in {place}" and self.batches == LAST_BATCH:
+            journal.note("progress", "the planted error")
             ERRORS[self.program.error](self.gpu)
 
     def after_batch(self, objects):

@@ -54,9 +54,12 @@ def run_without_monitor(server, program):
     """Checks that the program does what it says, since one that fails at once would prove nothing."""
     off = server.run(program, "off", OFF_LIMIT_S)
     assert off.exit == "exit code 0", f"{program} fails by itself:\n{off.stderr}"
-    for outcome in [text for topic, text in off.entries if topic == "outcome"]:
-        if not program.ending.startswith("error"):
-            assert outcome.startswith("finished"), f"{program} fails by itself: {outcome}"
+    outcomes = [text for topic, text in off.entries if topic == "outcome"]
+    if program.ending.startswith("error"):
+        is_as_planned = any("planted" in text for _, text in off.entries)
+    else:
+        is_as_planned = all(outcome.startswith("finished") for outcome in outcomes)
+    assert is_as_planned, f"{program} does not end as it says: {outcomes}"
     return off
 
 

@@ -134,13 +134,15 @@ def generate(run):
         journal.called("loader", "finally")
 
 
-LOADERS.add("list", lambda run: list(generate(run)))
+class BatchList(list):
+    """A Trainer would take a bare list for a list of loaders."""
+
+
+LOADERS.add("list", lambda run: BatchList(generate(run)))
 
 
 def make_loader(run):
-    loader = LOADERS[run.program.loader](run)
-    if type(loader) is not list:  # A list takes no weak reference. Its batches are tracked.
-        run.track(loader, "loader")
+    loader = run.track(LOADERS[run.program.loader](run), "loader")
     if "peeked" in run.program.loader_use:
         next(iter(loader))
     return loader

@@ -11,11 +11,17 @@ from tests.on_off.parts.options import has_gpu
 LAST_BATCH = 11
 """Where a run that does not finish ends. It lies in the second epoch, after the monitor's warm-up."""
 
+
+def loads_during_the_steps(program):
+    """A list is made before the first step, and a peek may have workers make most of an epoch."""
+    return program.loader != "list" and "peeked" not in program.loader_use
+
+
 ENDINGS = Parts()
 """An error is raised where a part calls `run.passing` with the place's name."""
 ENDINGS.add("finishes")
 ENDINGS.add("stops early")
-ENDINGS.add("error in the loader", only_if=lambda program: program.loader != "list")
+ENDINGS.add("error in the loader", only_if=loads_during_the_steps)
 ENDINGS.add("error in forward")
 ENDINGS.add("error in backward")
 ENDINGS.add("error in a callback")

@@ -5,8 +5,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from tests.on_off import journal
-from tests.on_off.parts import Parts, has_own_loop
-from tests.on_off.parts.data import EPOCHS, BadBatch, is_made_anew, make_loader
+from tests.on_off.parts import Parts, has_own_loop, is_plain_torch
+from tests.on_off.parts.data import EPOCHS, BadBatch, has_data_loader, is_made_anew, make_loader
 from tests.on_off.parts.loggers import make_loggers
 from tests.on_off.parts.models import Net
 from tests.on_off.parts.optimizers import Stepper, make_optimizer
@@ -43,9 +43,12 @@ def next_with_work_between(batches, train):
             break
 
 
-@LOOPS.adding(
-    "next, skipping a bad batch", only_if=lambda program: has_own_loop(program) and program.loader != "list"
-)
+def outlives_an_error(program):
+    """A generator does not, and Fabric's loader is one."""
+    return is_plain_torch(program) and has_data_loader(program)
+
+
+@LOOPS.adding("next, skipping a bad batch", only_if=outlives_an_error)
 def next_skipping_bad_batch(batches, train):
     iterator = iter(batches)
     while True:

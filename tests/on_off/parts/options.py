@@ -1,12 +1,21 @@
 """The monitor's options, and the device."""
 
+import torch
+
 from tests.on_off.parts import Parts
 from tests.sim.cuda import FakeCuda
 
 DEVICES = Parts()
 """Each sets the process up, and returns the simulated GPU if there is one."""
 DEVICES.add("CPU", lambda: None)
-DEVICES.add("simulated GPU", lambda: FakeCuda().install(setattr))
+
+
+@DEVICES.adding("simulated GPU")
+def simulate_gpu():
+    # Dynamo puts the GPU's random state back after compiling.
+    torch.cuda.get_rng_state = lambda *device: torch.zeros(16, dtype=torch.uint8)
+    torch.cuda.set_rng_state = lambda state, *device: None
+    return FakeCuda().install(setattr)
 
 
 def has_gpu(program):
