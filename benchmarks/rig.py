@@ -61,6 +61,7 @@ def use_gpu(folder: Path) -> sim.Driver | None:
     driver = sim.Driver(folder / "state")
     driver.reset()
     driver.delay(0, **LATENCIES)
+    driver.set_card(0, util=80)  # The empty model launches nothing, and an idle card is sampled more often.
     driver.set(smi_latency=SMI_LATENCY_S)
     FakeCuda(clock=CLOCK).install()
     return driver

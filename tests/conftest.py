@@ -30,7 +30,8 @@ from lightning_gpustats._probes.gpu import GpuProbe
 from lightning_gpustats._probes.stacks import StackProbe
 from tests import helpers
 from tests.sim import driver as sim
-from tests.sim.cuda import FakeCuda, forget_device_count
+from tests.sim.cuda import FakeCuda
+from tests.sim.frameworks import forget_device_count
 
 torch.cuda.is_available()  # CUDA reads its mask once.
 # From its first instance on, SGD's own `step` calls the hooks too, so a subclass calls them twice.
@@ -152,6 +153,8 @@ def clock(request, monkeypatch):
     def ask_and_await(poller, *arguments):
         if state and poller.running is None:
             state.set(virtual_now=virtual.time)
+            if helpers.Rig.gpu:
+                helpers.Rig.gpu.show_time_to_driver()
         query = ask(poller, *arguments)
         while not poller.wait(query, 0.001) and not (state and state.get("hang") and poller.running):
             pass

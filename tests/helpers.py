@@ -49,6 +49,14 @@ def wait_for_device():
         Rig.gpu.wait()
 
 
+def free_to_read(tensor):
+    """A copy that counts as on the host. Lightning reads what is logged, and would wait for the GPU."""
+    if not Rig.gpu:
+        return tensor
+    with torch._C.DisableTorchFunction():
+        return tensor.detach().clone()
+
+
 class Rows(Dataset):
     """`ms` is the time to load a batch, or a function of the batch's index that gives it."""
 
@@ -78,7 +86,10 @@ class SlowSGD(torch.optim.SGD):
 
 
 class Planted:
-    """Times are in ms. `at` maps a global step to something to do as it begins."""
+    """Times are in ms. `at` maps a global step to something to do as it begins.
+
+    Its steps wait for the GPU only at the batch's copy, and with `pinned` not even there.
+    """
 
     def __init__(self, forward=0, backward=0, optimizer=0, transfer=0, validation=0, pinned=False, at=None):
         super().__init__()
@@ -104,7 +115,7 @@ class Planted:
 
     def training_step(self, batch, batch_idx):
         loss = self.loss(batch)
-        self.log("loss", loss, prog_bar=True, batch_size=BATCH_SIZE)
+        self.log("loss", free_to_read(loss), prog_bar=True, batch_size=BATCH_SIZE)
         return loss
 
     def test_step(self, batch, batch_idx, dataloader_idx=0):
@@ -133,7 +144,7 @@ class TwoOptimizers(Model):
             optimizer.zero_grad()
             self.manual_backward(loss)
             optimizer.step()
-        self.log("loss", loss, batch_size=BATCH_SIZE)
+        self.log("loss", free_to_read(loss), batch_size=BATCH_SIZE)
 
     def configure_optimizers(self):
         return [super().configure_optimizers(), super().configure_optimizers()]

@@ -40,11 +40,9 @@ class Heavy(pl.LightningModule):
 
 
 def batches(count, load_s=0.0, pinned=False):
-    batch = torch.randn(ROWS, WIDTH, pin_memory=pinned and not SIMULATED)
+    batch = torch.randn(ROWS, WIDTH, pin_memory=pinned)
     for _ in range(count):
         time.sleep(load_s)
-        if SIMULATED and not pinned:
-            torch.cuda.synchronize()  # As a real copy from pageable memory does.
         yield batch
 
 

@@ -1,6 +1,7 @@
 """`python -m tests.real_throughput_script CASE` trains on the GPU, and prints its figures as JSON."""
 
 import json
+import os
 import sys
 import time
 
@@ -10,7 +11,7 @@ import torch
 from lightning_gpustats import GPUStatsMonitor
 from tests.helpers import QUIET
 
-IS_REAL = "tests.sim.cuda" not in getattr(torch.cuda.Event, "__module__", "")
+IS_REAL = os.environ.get("GPUSTATS_TEST_GPU") != "simulated"
 SIZE, STEPS, FIRST_TIMED = (8192 if IS_REAL else 32), 60, 10
 
 

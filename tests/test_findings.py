@@ -363,6 +363,6 @@ def test_gpu_unsupported(gpu, said, capability, architectures, planted):
 
 
 def test_findings_come_gravest_first(gpu, driver):
-    driver.set_card(0, heat_share=1, sm_clock=900)
+    driver.set_card(0, util=80, heat_share=1, sm_clock=900)
     run = fit(load_ms=300, model={"validation": 4000}, val=loader(10))
     assert run.codes == ["thermal_throttling", "validation_heavy", "input_bound"]

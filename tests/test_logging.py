@@ -187,7 +187,8 @@ def test_our_own_calls_of_a_slow_logger_are_reported_as_ours(clock):
 
 
 @pytest.mark.parametrize("stage", ["validate", "test", "predict"])
-def test_other_stages_are_monitored_under_their_own_prefix(gpu, stage):
+def test_other_stages_are_monitored_under_their_own_prefix(gpu, driver, stage):
+    driver.set_card(0, util=80)
     monitor = GPUStatsMonitor(**TIMED)
     trainer = trainer_with(monitor)
     getattr(trainer, stage)(Model(validation=30), [loader(7, ms=50), loader(8, ms=50)])
@@ -274,7 +275,8 @@ class StandaloneModel(Planted, pytorch_lightning.LightningModule):
 
 
 @pytest.mark.parametrize(("namespace", "model"), [(pl, Model), (pytorch_lightning, StandaloneModel)])
-def test_one_class_serves_both_namespaces(gpu, namespace, model):
+def test_one_class_serves_both_namespaces(gpu, driver, namespace, model):
+    driver.set_card(0, util=80)
     run = Fit(model(forward=10, backward=20), namespace=namespace)
     assert run.values("gpu0/util_pct") == {80}
     assert run.series["time/backward_ms"][19] == about(20)

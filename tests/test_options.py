@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning_gpustats import GPUStatsMonitor
 from tests.helpers import Fit, Model, about, loader
 from tests.sim import driver as sim
-from tests.sim.cuda import on_cpu
+from tests.sim.placement import on_cpu
 
 
 def test_the_signature_is_the_released_one():

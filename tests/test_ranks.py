@@ -230,12 +230,19 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
+def script_utilization(driver):
+    """The script launches no work, so its cards would all read 0."""
+    for card in range(4):
+        driver.set_card(card, util=80 + card)
+
+
 SCRIPT = ROOT / "tests" / "ranks_script.py"
 
 
 @pytest.mark.parametrize("launcher", ["ddp", "ddp_spawn", "torchrun"])
 @pytest.mark.slow
 def test_each_launcher_and_a_second_fit(driver, built, launcher):
+    script_utilization(driver)
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     arguments = (
         [*torchrun, f"--master-port={free_port()}", SCRIPT, "ddp"]
@@ -257,6 +264,7 @@ def test_each_launcher_and_a_second_fit(driver, built, launcher):
 @pytest.mark.parametrize("killed", [False, True], ids=["both finish", "one is killed"])
 @pytest.mark.slow
 def test_two_nodes_that_each_call_their_card_cuda_0(driver, built, killed):
+    script_utilization(driver)
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "KILL_RANK_1": "yes" * killed}
     nodes = [launch(built, [SCRIPT, "nodes"], NODE_RANK=str(node), **meeting) for node in (0, 1)]
     try:

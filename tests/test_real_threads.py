@@ -76,6 +76,7 @@ def test_a_late_answer_is_charted_by_a_call_that_is_reported_as_ours(gpu, driver
         driver.set(hang=0)
         wait_until(lambda: (9, "gpu0/util_pct") in arrived)
 
+    driver.set_card(0, util=80)
     model = Model(at={0: lambda: driver.set(hang=sim.HANG_IN_SENSORS), 10: answer})
     spy = PollerSpy(monkeypatch)
     model.at[9] = lambda: wait_until(lambda: spy.pollers[-1].running)

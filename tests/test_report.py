@@ -39,7 +39,8 @@ def assert_fits_a_log(report):
     assert all(len(line) <= 80 or line.startswith("Saved as") for line in lines)
 
 
-def test_the_same_report_goes_everywhere(gpu, capsys):
+def test_the_same_report_goes_everywhere(gpu, driver, capsys):
+    driver.set_card(0, util=80)
     run = Fit(Model(forward=100), loader(60, 300), logger=TensorBoardLogger("tb"))
     printed = capsys.readouterr().out
     assert_fits_a_log(printed)
@@ -164,7 +165,7 @@ def test_a_crowded_report_names_every_finding_in_its_few_lines(gpu, driver, caps
             with section("a/long/name/for/a/section"):
                 return super().loss(batch)
 
-    driver.set_card(0, heat_share=1, sm_clock=900, **GEFORCE)
+    driver.set_card(0, util=80, heat_share=1, sm_clock=900, **GEFORCE)
     driver.set_processes(0, {1: 900, 2: 900})
     logger = CSVLogger("a_long_folder_name" * 4)
     run = Fit(Crowded(forward=50, transfer=100), loader(100, 300), monitor={"stats": "all"}, logger=logger)

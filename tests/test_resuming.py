@@ -150,7 +150,7 @@ def test_the_environment_variable_adds_the_monitor(gpu, namespace):
     assert trainer_with(namespace=namespace).callbacks == []
     os.environ["LIGHTNING_GPUSTATS"] = "1"
     trainer = trainer_with(namespace=namespace)
-    trainer.fit(Plain(), loader())
+    trainer.fit(Plain(forward=100), loader())
     assert read_csv(trainer.logger.log_dir)["gpu0/util_pct"] == dict.fromkeys([4, 9, 14, 19], 80)
     trainer.save_checkpoint("first.ckpt")
     resumed = trainer_with(namespace=namespace, max_epochs=2)

@@ -109,8 +109,10 @@ def test_step_checkpoints_stay_out_of_the_step(gpu, pinned):
 @both_copies
 def test_a_slow_start_is_warm_up(gpu, pinned):
     model = Model(**COMPUTE, validation=300, pinned=pinned, at={0: lambda: host_work(2000)})
-    data = loader(20, lambda batch: 1000 * (batch == 0))
-    run = Fit(model, data, val=loader(1), num_sanity_val_steps=1, check_val_every_n_epoch=2)
+    # Generators, since Lightning waits for the GPU when it checks a loader's length.
+    data = (batch for batch in loader(20, lambda batch: 1000 * (batch == 0)))
+    validation = (batch for batch in loader(1))
+    run = Fit(model, data, val=validation, num_sanity_val_steps=1, check_val_every_n_epoch=2)
     assert_phases(run, since_x=0, **COMPUTE)
     assert run.summary.budget_s["warmup"] == pytest.approx(
         3 + 3 * 0.036
@@ -446,6 +448,7 @@ def test_nothing_is_recorded_or_queried_during_graph_capture(gpu, said):
 
 
 def test_the_pool_of_events_is_bounded_and_reused(gpu):
+    gpu.queue_slots = 10_000  # Or the full queue would hold the host back before the pool runs out.
     Fit(Model(**COMPUTE), loader(300))
     assert gpu.events_made < 100
     gpu.events_made = 0

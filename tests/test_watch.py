@@ -111,7 +111,8 @@ def heard(monkeypatch):
     return events
 
 
-def test_a_plain_loop_gets_its_phases_and_its_cards_readings(gpu):
+def test_a_plain_loop_gets_its_phases_and_its_cards_readings(gpu, driver):
+    driver.set_card(2, util=82)
     training, charts = Training(), Charts()
     torch.cuda.set_device(2)
     with watch(loggers=[charts], log_dir="run") as monitor:
@@ -137,7 +138,10 @@ def test_a_loader_that_the_gpu_hides_costs_nothing(gpu):
 
 
 @pytest.mark.parametrize("namespace", ["lightning.fabric", "lightning_fabric"])
-def test_fabric_gives_the_device_the_loggers_the_copy_and_the_save(gpu, heard, monkeypatch, namespace):
+def test_fabric_gives_the_device_the_loggers_the_copy_and_the_save(
+    gpu, driver, heard, monkeypatch, namespace
+):
+    driver.set_card(1, util=81)
     package = importlib.import_module(namespace)
     fabric = package.Fabric(accelerator="cuda", devices=[1], loggers=CSVLogger("logs"))
     training, rows = Training(fabric), loader(10, ms=5)

@@ -1,25 +1,46 @@
 """A stand-in for torch.cuda, on which a real Trainer(accelerator="cuda") runs with tensors on the CPU.
 
-The GPU is one number, the time until which it is busy. Work adds to it, and an event completes at the later
-of that time and the moment of its `record`.
+This file holds the machine's state and puts the parts in place. Each models one way in which CUDA is harsh:
+
+    timeline.py     work is queued, and a full queue blocks the host
+    events.py       an event belongs to one device and one process
+    tensors.py      reads and pageable copies wait for the stream
+    backward.py     backward runs on another thread
+    collectives.py  a collective returns at once, and waits on the device
+    activity.py     utilization follows the timeline
+
+tests/real_cuda_checks.py states these in a form that runs on a real card too.
 """
 
 import contextlib
-import importlib
+import functools
+import sys
+import threading
 import time
-import warnings
 from types import SimpleNamespace
 
 import torch
+import torch._dynamo  # It looks at the real torch.cuda.Event when it is imported.
 
+from tests.sim import allocator, backward, collectives, events, tensors
+from tests.sim.activity import activity_of
 from tests.sim.driver import uuid
+from tests.sim.frameworks import keep_off_real_cuda
+from tests.sim.timeline import QUEUE_SLOTS, Timeline
 
-MIB = 2**20
+NAME = "Simulated H100"
+FORBIDDEN = ("reset_peak_memory_stats", "reset_max_memory_allocated", "mem_get_info")
 
 
 class RealClock:
     now = staticmethod(time.perf_counter)
     sleep = staticmethod(time.sleep)
+
+
+class CurrentDevice(threading.local):
+    """As in CUDA, each thread has its own, and begins with the first."""
+
+    index = 0
 
 
 class FakeCuda:
@@ -28,159 +49,183 @@ class FakeCuda:
         """What cuda:0, cuda:1 and so on are."""
         self.capability = (9, 0)
         self.architectures = ["sm_80", "sm_90"]
-        self.allocated_mib, self.reserved_mib, self.peak_mib = 3000, 5000, 4000
-        self.busy_until = 0.0
+        self.allocated_mib = 3000
+        self.reserved_mib = 5000
+        self.peak_mib = 4000
+        self.queue_slots = QUEUE_SLOTS
+        """Set it before the device is first used."""
         self.capturing = False
         self.broken = False
         """As after a device-side assert."""
         self.has_pluggable_allocator = False
         self.events_made = 0
+        self.events_alive = 0
         self.forbidden_calls = []
         """Those that a monitor must never make."""
-        self._clock = clock
-        self._current = 0
+        self.is_installed = False
+        self.clock = clock
+        self.collectives = collectives.Collectives(self)
+        self._timelines = {}
+        self._current = CurrentDevice()
+        self._tensors = tensors.DeviceTensors(self)
+        self._engine = backward.Engine(self, self._tensors)
 
-    def launch(self, seconds):
-        """Queue work, without waiting for it."""
-        self.busy_until = max(self.busy_until, self._clock.now()) + seconds
+    def launch(self, seconds, device=None):
+        """Queues work. Like the other methods here, it takes the current device where none is given."""
+        self.timeline(device).launch(seconds)
 
-    def wait(self):
-        """As .item() does, and a copy from pageable memory."""
-        self._clock.sleep(max(0.0, self.busy_until - self._clock.now()))
+    def wait(self, device=None):
+        """Blocks until the device has done its work, as .item() does."""
+        self.timeline(device).wait()
 
-    def _event_class(self):
-        gpu, now = self, self._clock.now
+    @property
+    def busy_until(self):
+        return self.timeline().busy_until
 
-        class Event:
-            def __init__(self, enable_timing=False):
-                gpu.events_made += 1
-                self.at = 0.0
+    @property
+    def contexts(self):
+        """The indices of the devices that this process has used. On a real card each takes memory."""
+        return set(self._timelines)
 
-            def record(self, stream=None):
-                if gpu.capturing or gpu.broken:
-                    gpu._refuse("record")
-                self.at = max(now(), gpu.busy_until)
+    def timeline(self, device=None):
+        """Makes a context on the device, if there is none."""
+        index = self.index_of(device)
+        if index not in self._timelines:
+            activity = activity_of(self.uuids[index])
+            self._timelines[index] = Timeline(self.clock, activity, self.queue_slots)
+        return self._timelines[index]
 
-            def query(self):
-                if gpu.capturing or gpu.broken:
-                    gpu._refuse("query")
-                return self.at <= now() + 1e-9
+    def index_of(self, device):
+        if device is not None and not isinstance(device, int):
+            device = torch.device(device).index
+        return self._current.index if device is None else device
 
-            def elapsed_time(self, later):
-                gpu._unless_broken(None)
-                if later.at > now() + 1e-9:
-                    gpu.forbidden_calls.append("elapsed_time too early")
-                    raise RuntimeError("Both events must be completed before calculating elapsed time.")
-                return 1000 * (later.at - self.at)
+    def set_device(self, device):
+        self._current.index = self.index_of(device)
 
-            def synchronize(self):
-                gpu.forbidden_calls.append("Event.synchronize")
+    def show_time_to_driver(self):
+        """Call it before the driver is asked, where the clock is virtual."""
+        for timeline in self._timelines.values():
+            timeline.activity.show_time(self.clock.now())
 
-        return Event
+    def refuse(self, call):
+        """For a call that fails after a CUDA error, and spoils a graph capture."""
+        self._unless_broken(None)
+        self.forbidden_calls.append(f"{call} during capture")
+
+    def install(self, patch=setattr):
+        """`patch` may be pytest's monkeypatch.setattr, which then undoes all of it."""
+        for name, stand_in in self._stand_ins().items():
+            patch(torch.cuda, name, stand_in)
+        for name, stand_in in self.collectives.stand_ins().items():
+            patch(torch.distributed, name, stand_in)
+        patch(torch.cuda.memory, "memory_stats_as_nested_dict", self._statistics)
+        patch(torch.version, "cuda", "12.8")
+        patch(torch.Tensor, "to", tensors.on_any_thread(torch.Tensor.to))
+        patch(torch, "tensor", tensors.on_any_thread(torch.tensor))
+        patch(torch.autograd.Variable, "_execution_engine", self._engine)
+        keep_off_real_cuda(patch, self.collectives)
+        patch(MACHINE, "gpu", self)
+        return self
+
+    def switch_on(self):
+        self.is_installed = True
+        self._tensors.__enter__()
+
+    def switch_off(self):
+        self.is_installed = False
+        self._tensors.__exit__(None, None, None)
+        self._engine.close()
+
+    def _stand_ins(self):
+        """By their names in torch.cuda."""
+        stream_of = functools.cache(lambda index: events.Stream(self, index))
+        return {
+            "is_available": lambda: bool(self.uuids),
+            "init": lambda: None,
+            "device_count": lambda: len(self.uuids),
+            "set_device": self.set_device,
+            "current_device": lambda: self._current.index,
+            "_exchange_device": self._exchange_device,
+            "_maybe_exchange_device": self._exchange_device,
+            "get_device_properties": self._properties,
+            "get_device_capability": lambda device=None: self.capability,
+            "get_device_name": lambda device=None: NAME,
+            "get_arch_list": lambda: self.architectures,
+            "empty_cache": self._empty_cache,
+            "get_rng_state_all": list,
+            "set_rng_state_all": lambda states: None,
+            "manual_seed_all": lambda seed: None,
+            "current_stream": lambda device=None: self._unless_broken(stream_of(self.index_of(device))),
+            "stream": lambda stream: contextlib.nullcontext(),
+            "is_current_stream_capturing": lambda: self._unless_broken(self.capturing),
+            "Event": events.event_class(self, self.clock.now),
+            "memory_stats_as_nested_dict": self._statistics,
+            "synchronize": self._synchronize,
+            **{name: lambda *args, name=name: self.forbidden_calls.append(name) for name in FORBIDDEN},
+        }
 
     def _unless_broken(self, value):
         if self.broken:
             raise RuntimeError("CUDA error: device-side assert triggered")
         return value
 
-    def _refuse(self, call):
-        self._unless_broken(None)
-        self.forbidden_calls.append(f"{call} during capture")
+    def _exchange_device(self, index):
+        """What `with torch.cuda.device(index)` calls."""
+        before = self._current.index
+        if index >= 0:
+            self.set_device(index)
+        return before
 
-    def _index(self, device):
-        index = device if isinstance(device, int) or device is None else torch.device(device).index
-        return self._current if index is None else index
+    def _empty_cache(self):
+        for timeline in self._timelines.values():
+            timeline.wait()
+
+    def _synchronize(self, device=None):
+        self.forbidden_calls.append("synchronize")
+        self.wait(device)
 
     def _properties(self, device=None):
         major, minor = self.capability
-        bare_uuid = self.uuids[self._index(device)][4:]
-        return SimpleNamespace(uuid=bare_uuid, name="Simulated H100", major=major, minor=minor)
+        bare_uuid = self.uuids[self.index_of(device)][4:]
+        return SimpleNamespace(uuid=bare_uuid, name=NAME, major=major, minor=minor)
 
     def _statistics(self, device=None):
-        """As many as the real allocator has, for the benchmark's sake."""
         if self._unless_broken(self.has_pluggable_allocator):
             raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats.")
-
-        def pools(current_mib=0, peak_mib=0):
-            values = {"current": current_mib * MIB, "peak": peak_mib * MIB, "allocated": 0, "freed": 0}
-            return {pool: dict(values) for pool in ("all", "small_pool", "large_pool")}
-
-        kinds = ("allocation", "segment", "active", "inactive_split", "active_bytes", "inactive_split_bytes")
-        singles = ("alloc_retries", "ooms", "sync_all_streams", "device_alloc", "device_free")
-        return {
-            **{kind: pools() for kind in (*kinds, "requested_bytes")},
-            **{f"num_{name}": 0 for name in singles},
-            **{f"oversize_{name}": pools()["all"] for name in ("allocations", "segments")},
-            "max_split_size": -1,
-            "allocated_bytes": pools(self.allocated_mib, self.peak_mib),
-            "reserved_bytes": pools(self.reserved_mib, self.reserved_mib),
-        }
-
-    def install(self, patch=setattr):
-        """`patch` may be pytest's monkeypatch.setattr."""
-        import lightning.pytorch.strategies
-        import pytorch_lightning.strategies
-        import torch._dynamo  # It looks at the real torch.cuda.Event when it is imported.
-
-        stream = SimpleNamespace(device=None)
-        stand_ins = {
-            "is_available": lambda: bool(self.uuids),
-            "init": lambda: None,
-            "device_count": lambda: len(self.uuids),
-            "set_device": lambda device: setattr(self, "_current", self._index(device)),
-            "current_device": lambda: self._current,
-            "get_device_properties": self._properties,
-            "get_device_capability": lambda device=None: self.capability,
-            "get_device_name": lambda device=None: "Simulated H100",
-            "get_arch_list": lambda: self.architectures,
-            "empty_cache": self.wait,
-            "get_rng_state_all": list,
-            "set_rng_state_all": lambda states: None,
-            "manual_seed_all": lambda seed: None,
-            "current_stream": lambda device=None: self._unless_broken(stream),
-            "stream": lambda stream: contextlib.nullcontext(),
-            "is_current_stream_capturing": lambda: self._unless_broken(self.capturing),
-            "Event": self._event_class(),
-            "memory_stats_as_nested_dict": self._statistics,
-        }
-        for name in ("synchronize", "reset_peak_memory_stats", "reset_max_memory_allocated", "mem_get_info"):
-            stand_ins[name] = lambda *args, name=name: self.forbidden_calls.append(name)
-        for name, stand_in in stand_ins.items():
-            patch(torch.cuda, name, stand_in)
-        patch(torch.cuda.memory, "memory_stats_as_nested_dict", self._statistics)
-        patch(torch.version, "cuda", "12.8")
-        patch(torch.Tensor, "to", on_cpu(torch.Tensor.to))
-        patch(torch, "tensor", on_cpu(torch.tensor))
-        # A CUDA build of torch would ask the real driver here.
-        if hasattr(torch._C, "_cuda_clearCublasWorkspaces"):
-            patch(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)
-        for name in ("_cuda_graph_capture_health_check", "_accelerator_graph_capture_health_check"):
-            if hasattr(torch.optim.Optimizer, name):
-                patch(torch.optim.Optimizer, name, lambda optimizer: None)
-        join = torch.distributed.init_process_group
-        patch(torch.distributed, "init_process_group", lambda *args, device_id=None, **kw: join(*args, **kw))
-        for namespace in (lightning.pytorch, pytorch_lightning):
-            patch(namespace.strategies.DDPStrategy, "determine_ddp_device_ids", lambda strategy: None)
-            patch(namespace.strategies.DDPStrategy, "_get_process_group_backend", lambda strategy: "gloo")
-        warnings.filterwarnings("ignore", ".*pin_memory")
-        forget_device_count()
-        return self
+        return allocator.statistics(self.allocated_mib, self.reserved_mib, self.peak_mib)
 
 
-def forget_device_count():
-    """Lightning 2.2 asks once in a process."""
-    for package in ("lightning.fabric", "lightning_fabric"):
-        count = importlib.import_module(f"{package}.accelerators.cuda").num_cuda_devices
-        getattr(count, "cache_clear", lambda: None)()
+class Machine:
+    """Has one stand-in at a time. That is a property, so that undoing a patch also switches it off."""
+
+    _gpu = None
+
+    @property
+    def gpu(self):
+        return self._gpu
+
+    @gpu.setter
+    def gpu(self, gpu):
+        if self._gpu:
+            self._gpu.switch_off()
+        self._gpu = gpu
+        if gpu:
+            gpu.switch_on()
 
 
-def on_cpu(function):
-    def is_gpu(value):
-        return isinstance(value, str | torch.device) and str(value).startswith(("cuda", "mps"))
+MACHINE = Machine()
 
-    def redirected(*args, **kwargs):
-        if is_gpu(kwargs.get("device")):
-            kwargs["device"] = "cpu"
-        return function(*("cpu" if is_gpu(arg) else arg for arg in args), **kwargs)
 
-    return redirected
+def _pose_as_torch(*parts):
+    """The monitor blames the innermost line that is not torch's, and goes by each frame's module name.
+
+    On a card these waits are inside torch, so the line to blame is the one that called the stand-in.
+    """
+    for part in parts:
+        module = sys.modules[f"tests.sim.{part}"]
+        module.__name__ = f"torch._simulated_{part}"
+        sys.modules[module.__name__] = module
+
+
+_pose_as_torch("activity", "backward", "collectives", "cuda", "events", "placement", "tensors", "timeline")

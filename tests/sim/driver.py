@@ -9,6 +9,8 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 MAX_CARDS, MAX_PROCESSES = 16, 4
+MAX_SPANS = 1024
+"""How many of its latest busy stretches a card remembers."""
 NOT_SUPPORTED, NO_PERMISSION, GPU_IS_LOST, VERSION_MISMATCH, UNKNOWN = 3, 4, 15, 18, 999
 HANG_IN_SENSORS, HANG_EVERYWHERE = 1, 2
 NAME_NOT_UTF8 = 3
@@ -33,21 +35,27 @@ MIG = {"slices": 3}
 
 
 def h100(index):
-    """Every reading differs from card to card, so that a mix-up shows."""
+    """Every reading differs from card to card, so that a mix-up shows.
+
+    Once the stand-in for CUDA has a context on a card, its utilization is `busy_util` times the share of
+    the time for which it was busy. A real card's `busy_util` is 100.
+    """
     return {
         "name": 0, "error": 0, "slices": 0, "util": 80 + index, "mem_busy": 30 + index, "mem_total": 81559,
         "mem_used": 10000 + 1000 * index, "fan": nan, "temp": 50 + index, "mem_temp": 60 + index,
         "power": 300 + 10 * index, "mean_power": 400 + 10 * index, "power_share": 0, "heat_share": 0,
         "counters_since": 0, "reasons": 0, "sm_clock": 1980 - 15 * index, "mem_clock": 2619 - index,
         "max_sm_clock": 1980, "limit": 700, "default_limit": 700, "ecc_corrected": 7, "ecc_uncorrected": 1,
-        "gpm": 10 + index, "handle_error": 0,
+        "gpm": 10 + index, "handle_error": 0, "has_context": 0, "is_util_scripted": 0, "own_now": 0,
+        "spans_begun": 0, "busy_util": 80 + index,
     }
 # fmt: on
 
 
 VALUES = list(h100(0))
 COUNTS, ERRORS, LATENCIES, PROCESSES = (len(VALUES) + n * len(CALLS) for n in range(4))
-CARD_SLOTS = PROCESSES + 2 * MAX_PROCESSES
+SPANS = PROCESSES + 2 * MAX_PROCESSES
+CARD_SLOTS = SPANS + 2 * MAX_SPANS
 STATE_BYTES = 8 * (len(GLOBALS) + MAX_CARDS * CARD_SLOTS)
 
 
@@ -59,6 +67,7 @@ def build(folder, *, windows=False):
     """Puts the library in lib/, an older one in old/ and nvidia-smi in bin/."""
     (header,) = (file for file in importlib.metadata.files("nvidia-nvml-dev") if file.name == "nvml.h")
     sizes = ["MAX_PROCESSES", "COUNTS", "ERRORS", "LATENCIES", "PROCESSES", "CARD_SLOTS", "STATE_BYTES"]
+    sizes += ["MAX_SPANS", "SPANS"]
     slots = {"GLOBALS": len(GLOBALS), **{name: globals()[name] for name in sizes}}
     for prefix, names in (("G", GLOBALS), ("V", VALUES), ("C", CALLS)):
         slots.update({f"{prefix}_{name}": slot for slot, name in enumerate(names)})
@@ -93,7 +102,7 @@ class Driver:
         self._slots[:] = array("d", bytes(STATE_BYTES))
         self.set(cards=cards, driver=590, cuda=13010)
         for index in range(MAX_CARDS):
-            self.set_card(index, **h100(index))
+            self._fill(index, 0, VALUES, h100(index))
 
     def set(self, **values):
         for name, value in values.items():
@@ -103,7 +112,25 @@ class Driver:
         return self._slots[GLOBALS.index(name)]
 
     def set_card(self, card, **values):
+        """A `util` that is given here is read as it is, whatever the card does."""
+        if "util" in values:
+            values["is_util_scripted"] = 1
         self._fill(card, 0, VALUES, values)
+
+    def begin_span(self, card, start):
+        """Notes that the card is busy from this time on. Gives what `end_span` takes."""
+        counter = self._slot(card, VALUES.index("spans_begun"))
+        span = self._slot(card, SPANS + 2 * (int(self._slots[counter]) % MAX_SPANS))
+        self._slots[counter] += 1
+        self._slots[span] = start
+        return span
+
+    def end_span(self, span, end):
+        self._slots[span + 1] = end
+
+    def forget_spans(self, card):
+        first = self._slot(card, SPANS)
+        self._slots[first : first + 2 * MAX_SPANS] = array("d", bytes(16 * MAX_SPANS))
 
     def fail(self, card, **error_by_call):
         self._fill(card, ERRORS, CALLS, error_by_call)

@@ -21,6 +21,7 @@
 #include "nvml.h"
 
 #define MIB 1048576.0
+#define SAMPLE_PERIOD_S (1.0 / 6)  /* nvml.h says: between 1/6 s and 1 s, by product. */
 #define GLOBAL(name) state()[G_##name]
 #define SLOT(card, slot) state()[GLOBALS + (card) * CARD_SLOTS + (slot)]
 #define VALUE(handle, name) SLOT(card_of(handle), V_##name)
@@ -168,9 +169,22 @@ nvmlReturn_t nvmlDeviceGetDeviceHandleFromMigDeviceHandle(nvmlDevice_t h, nvmlDe
     return slice_of(h) ? 0 : NVML_ERROR_INVALID_ARGUMENT;
 }
 
+/* The share of the last sample period in which the stand-in for CUDA kept the card busy. */
+static double busy_share(nvmlDevice_t h) {
+    double until = VALUE(h, own_now) ? VALUE(h, own_now) : now();
+    double busy_s = 0;
+    for (int span = 0; span < MAX_SPANS && span < VALUE(h, spans_begun); span++) {
+        double start = fmax(SLOT(card_of(h), SPANS + 2 * span), until - SAMPLE_PERIOD_S);
+        double end = fmin(SLOT(card_of(h), SPANS + 2 * span + 1), until);
+        busy_s += fmax(0, end - start);
+    }
+    return fmin(1, busy_s / SAMPLE_PERIOD_S);
+}
+
 nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t h, nvmlUtilization_t *rates) {
     CHECK(sensor(h, C_utilization, VALUE(h, slices) ? NAN : VALUE(h, util)));
-    rates->gpu = VALUE(h, util);
+    int follows_timeline = VALUE(h, has_context) && !VALUE(h, is_util_scripted);
+    rates->gpu = follows_timeline ? round(VALUE(h, busy_util) * busy_share(h)) : VALUE(h, util);
     rates->memory = VALUE(h, mem_busy);
     return 0;
 }

@@ -10,7 +10,6 @@ import sys
 import time
 from pathlib import Path
 
-import lightning.pytorch as pl
 import torch
 
 from tests.sim.cuda import FakeCuda
@@ -45,9 +44,7 @@ def export_with_kernels(profiler, path):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     gpu = FakeCuda().install()
-    torch.cuda.synchronize = gpu.wait
     torch.profiler.profile.export_chrome_trace = export_with_kernels
     torch.nn.modules.module.register_module_forward_hook(after_forward)
-    pl.LightningModule.device = torch.device("cpu")
     del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
