@@ -20,10 +20,15 @@ pytestmark = [
 TOLERANCES = {"util_pct": 10, "mem_used_mib": 64, "mem_free_mib": 64, "temp_c": 4}
 
 
-def on_gpu(module, *arguments):
-    """What a module prints in a process that sees the GPU."""
+def process_on_gpu(module, *arguments, check=True, **environment):
+    """Runs a module in a process that sees the GPU."""
     stand_in = ["tests.sim.rehearse"] if CHOSEN == "simulated" else []
-    return python("-m", *stand_in, module, *arguments, env=REAL_ENVIRONMENT).stdout
+    return python("-m", *stand_in, module, *arguments, env=REAL_ENVIRONMENT | environment, check=check)
+
+
+def on_gpu(module, *arguments):
+    """What the module prints there."""
+    return process_on_gpu(module, *arguments).stdout
 
 
 def measured(*arguments):

@@ -1,0 +1,146 @@
+"""What the checks of CUDA's behaviour need of a machine, on a real card and on the stand-in alike."""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import signal
+import tempfile
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import pynvml
+import torch
+import torch.distributed as dist
+
+from tests.sim.cuda import MACHINE
+
+LIMIT_S = 120
+PASSED = "passed"
+SKIPPED = "skipped: "
+
+
+class Card:
+    def __init__(self, stand_in=None):
+        self.is_real = stand_in is None
+        self._stand_in = stand_in
+        self._cycles_per_s = None
+
+    def work(self, seconds):
+        """Queues one kernel on the current device. On a card, the first call also waits for the device."""
+        if self._stand_in:
+            self._stand_in.launch(seconds)
+            return
+        self._cycles_per_s = self._cycles_per_s or _cycles_per_s()
+        torch.cuda._sleep(max(1, int(seconds * self._cycles_per_s)))
+
+    def mark_after(self, seconds):
+        """Queues work, and gives an event that tells whether it is done."""
+        self.work(seconds)
+        mark = torch.cuda.Event(enable_timing=True)
+        mark.record()
+        return mark
+
+    def has_context(self, index):
+        if self._stand_in:
+            return index in self._stand_in.contexts
+        return torch._C._cuda_hasPrimaryContext(index)
+
+    def utilization(self):
+        """Of the current device, in percent."""
+        uuid = torch.cuda.get_device_properties(torch.cuda.current_device()).uuid
+        pynvml.nvmlInit()
+        try:
+            return pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")).gpu
+        finally:
+            pynvml.nvmlShutdown()
+
+    def trip_an_assert(self):
+        """Raises as the host does when it next waits for a kernel that has failed."""
+        if self._stand_in:
+            self._stand_in.broken = True
+            raise RuntimeError("CUDA error: device-side assert triggered")
+        beyond_the_end = torch.tensor([5], device="cuda")
+        torch.zeros(1, device="cuda")[beyond_the_end].item()
+
+    def on_two_ranks(self, function):
+        """Calls `function(rank)` in two processes with a card each. This one must not have used CUDA."""
+        backend = "gloo" if self._stand_in else "nccl"
+
+        def as_rank(rank, meeting_place):
+            torch.cuda.set_device(rank)
+            timeout = timedelta(seconds=LIMIT_S)
+            dist.init_process_group(backend, meeting_place, timeout, world_size=2, rank=rank)
+            function(rank)
+
+        with tempfile.TemporaryDirectory() as folder:
+            ranks = [Child(as_rank, rank, Path(folder, "store").as_uri()) for rank in (0, 1)]
+            outcomes = [rank.outcome() for rank in ranks]
+        assert outcomes == [PASSED, PASSED], "\n".join(outcomes)
+
+
+def _cycles_per_s():
+    cycles = 10**8
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(cycles)  # Loads the kernel, and raises the clocks.
+    start.record()
+    torch.cuda._sleep(cycles)
+    end.record()
+    end.synchronize()
+    return 1000 * cycles / start.elapsed_time(end)
+
+
+def this_machines_card():
+    """For a script that `on_gpu` has started, with or without the stand-in."""
+    return Card(MACHINE.gpu)
+
+
+class Child:
+    """A function in a forked process, which ends without waiting for the work that it has queued."""
+
+    def __init__(self, function, *arguments):
+        self._reader, writer = multiprocessing.Pipe(duplex=False)
+        self._pid = os.fork()
+        if self._pid == 0:
+            try:
+                writer.send(_outcome_of(function, arguments))
+            finally:
+                os._exit(0)
+        writer.close()
+
+    def outcome(self):
+        """PASSED, a traceback, or how the process ended."""
+        outcome = None
+        if self._reader.poll(LIMIT_S):
+            with contextlib.suppress(EOFError):
+                outcome = self._reader.recv()
+        else:
+            outcome = "ran out of time"
+            os.kill(self._pid, signal.SIGKILL)
+        self._reader.close()
+        code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        return outcome or f"exit code {code}"
+
+
+def _outcome_of(function, arguments):
+    gc.freeze()  # A collection here would walk through all of torch, and copy the parent's memory.
+    try:
+        function(*arguments)
+    except Exception:  # noqa: BLE001  (The parent reports it.)
+        return traceback.format_exc()
+    return PASSED
+
+
+@contextlib.contextmanager
+def stderr_in(path):
+    """C++ writes to the descriptor, and not to sys.stderr."""
+    saved = os.dup(2)
+    with open(path, "wb") as file:
+        os.dup2(file.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
