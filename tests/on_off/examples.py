@@ -110,7 +110,6 @@ MIXTURES = {
         options=("sections",),
         workers="forked",
         compiler="eager, with a graph break",
-        stepping=("compiled",),
         ending="error in the loader",
     ),
 }
@@ -121,4 +120,5 @@ SLOW = {
         "Trainer", options=("sections",), workers="spawned", in_workers=("worker_init_fn",)
     ),
     "workers from a fork server": Program(sampler="shuffled", workers="forkserver"),
+    "a compiled optimizer": Program(optimizer="Adam", stepping=("step hooks", "compiled")),
 }

@@ -147,13 +147,15 @@ def wait_for_child(pid, limit_s):
     """Returns how it ended. No process of its group outlives this call."""
     deadline = time.monotonic() + limit_s
     is_hung = False
-    # The child is not reaped before its group is ended, so that the id cannot pass to another process.
-    while not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-        if time.monotonic() > deadline and not is_hung:
-            is_hung = True
-            os.kill(pid, signal.SIGABRT)  # faulthandler prints where each thread stands.
-        time.sleep(0.002)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(pid, signal.SIGKILL)
+    try:
+        # The child is not reaped before its group is ended, so that the id cannot pass to another process.
+        while not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if time.monotonic() > deadline and not is_hung:
+                is_hung = True
+                os.kill(pid, signal.SIGABRT)  # faulthandler prints where each thread stands.
+            time.sleep(0.005)
+    finally:  # A Ctrl-C reaches the server, and not the child's group.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     return "hung" if is_hung else f"exit code {code}"

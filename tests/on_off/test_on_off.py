@@ -1,5 +1,6 @@
 """A program does the same with the monitor as without it. `.ci/on-off` runs the long form."""
 
+import math
 import os
 from pathlib import Path
 
@@ -8,7 +9,6 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 
 from tests.on_off.comparison import as_text, differences
 from tests.on_off.examples import FAULTS, MIXTURES, SLOW
-from tests.on_off.parts.front_ends import FRONT_ENDS
 from tests.on_off.parts.loggers import REFUSAL
 from tests.on_off.program import FIELDS
 from tests.on_off.search import programs
@@ -16,8 +16,9 @@ from tests.on_off.server import ROOT, Server
 from tests.sim.driver import Driver
 
 IS_LONG = "ON_OFF_EXAMPLES" in os.environ
-EXAMPLES = int(os.environ.get("ON_OFF_EXAMPLES", "1"))
-"""For each front end."""
+EXAMPLES = int(os.environ.get("ON_OFF_EXAMPLES", "2"))
+SEARCHES = 4 if IS_LONG else 2
+"""They share the examples, and may run side by side."""
 SEED = int(os.environ.get("ON_OFF_SEED", "0"))
 SOURCE = Path(os.environ.get("ON_OFF_SOURCE", ROOT))
 
@@ -101,21 +102,21 @@ def test_slow_example(server, name):
     check(server, SLOW[name])
 
 
-@pytest.mark.parametrize("front_end", list(FRONT_ENDS))
-def test_search(server, front_end):
+@pytest.mark.parametrize("number", range(SEARCHES))
+def test_search(server, number):
     # Shrinking takes minutes, so it is left to the long form.
     phases = [Phase.generate, Phase.shrink] if IS_LONG else [Phase.generate]
 
-    @seed(f"{SEED} {front_end}")
+    @seed(f"{SEED} {number}")
     @settings(
-        max_examples=EXAMPLES,
+        max_examples=math.ceil(EXAMPLES / SEARCHES),
         phases=phases,
         deadline=None,
         database=None,
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
-    @given(programs(front_end, with_slow=IS_LONG))
+    @given(programs(with_slow=IS_LONG))
     def search(program):
         check(server, program)
 

@@ -22,7 +22,7 @@ MID_RUN = Parts()
 
 SIGNALS_AFTER_BATCH = 15
 SIGNAL_GAP_S = 0.00005
-SHORT_FUNCTIONS_S = 0.05
+SHORT_FUNCTIONS_S = 0.03
 
 
 def is_seldom(run, moment):

@@ -90,7 +90,9 @@ def takes_no_argument(program):
 STEPPING = Parts()
 STEPPING.add("step hooks")
 STEPPING.add("GradScaler", only_if=lambda program: is_plain_torch(program) and takes_no_argument(program))
-STEPPING.add("compiled", only_if=lambda program: has_own_loop(program) and takes_no_argument(program))
+STEPPING.add(
+    "compiled", only_if=lambda program: has_own_loop(program) and takes_no_argument(program), is_slow=True
+)
 
 
 def note_step(when, optimizer, args, kwargs):
