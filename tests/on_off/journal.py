@@ -103,8 +103,8 @@ def describe(value):
 
 
 def digest(*tensors):
-    """A short text that changes with any bit of the tensors."""
-    with torch._C.DisableTorchFunctionSubclass():
+    """A short text that changes with any bit of the tensors. No subclass or simulated GPU sees the read."""
+    with torch._C.DisableTorchFunction():
         return _hash(b"".join(tensor.detach().numpy().tobytes() for tensor in tensors))
 
 
@@ -142,5 +142,5 @@ def receive_from_worker(features):
 
 
 def _worker_file(features):
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch._C.DisableTorchFunction():
         return Path(f"batch-{digest(features.float())}.json")  # The Trainer may have cast the batch.

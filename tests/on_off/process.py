@@ -103,12 +103,20 @@ def origin(value):
     return f"a {type(value).__name__}"
 
 
+def other_threads():
+    """Without autograd's, which the simulated GPU keeps for good, as a real one does."""
+    return [
+        thread
+        for thread in threading.enumerate()
+        if thread is not threading.current_thread() and not thread.name.startswith("pt_autograd")
+    ]
+
+
 def wait_for_threads():
     """A thread that has been told to end may take a moment to do so."""
     deadline = time.monotonic() + THREADS_END_S
-    for thread in threading.enumerate():
-        if thread is not threading.current_thread():
-            thread.join(max(0, deadline - time.monotonic()))
+    for thread in other_threads():
+        thread.join(max(0, deadline - time.monotonic()))
 
 
 def note_state():
@@ -122,7 +130,7 @@ def note_state():
         "trace and profile functions": [origin(sys.gettrace()), origin(sys.getprofile())],
         "signal handlers": {int(n): origin(signal.getsignal(n)) for n in sorted(signal.valid_signals())},
         "blocked signals": sorted(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
-        "threads": sorted(thread.name for thread in threading.enumerate()),
+        "threads": sorted(thread.name for thread in other_threads()),
         "children": len(psutil.Process().children()),
         "working folder": os.getcwd(),
         "warning filters": len(warnings.filters),

@@ -65,7 +65,8 @@ class Run:
     def at(self, moment, objects):
         """Note the state of training, and do what the program does in mid-run."""
         weights = objects["model"].state_dict().values()
-        assert all(weight.isfinite().all() for weight in weights), "NaN would hide every difference"
+        with torch._C.DisableTorchFunction():  # The simulated GPU would make the host wait.
+            assert all(weight.isfinite().all() for weight in weights), "NaN would hide every difference"
         journal.note("weights", f"{journal.digest(*weights)} at {moment}, after {self.batches} batches")
         journal.note_random_states()
         journal.note("random states", f"the loader's: {journal.digest(self.generator.get_state())}")

@@ -22,6 +22,8 @@ import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tests.sim.driver import Driver
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -102,6 +104,7 @@ def warm_up():
 def run_in_child(program, side, limit_s, attributes):
     folder = Path("run").absolute()  # Both sides have the same, since messages hold paths.
     folder.mkdir()
+    Driver(os.environ["SIM_NVML_STATE"]).reset()
     began = time.monotonic()
     pid = os.fork()
     if not pid:

@@ -13,7 +13,6 @@ from tests.on_off.parts.loggers import REFUSAL
 from tests.on_off.program import FIELDS
 from tests.on_off.search import programs
 from tests.on_off.server import ROOT, Server
-from tests.sim.driver import Driver
 
 IS_LONG = "ON_OFF_EXAMPLES" in os.environ
 EXAMPLES = int(os.environ.get("ON_OFF_EXAMPLES", "2"))
@@ -31,7 +30,6 @@ OFF_LIMIT_S = 300
 def server(built, tmp_path_factory):
     """Its processes find the simulated driver, and no job or GPU of the machine's."""
     folder = tmp_path_factory.mktemp("on_off")
-    Driver(folder / "driver").reset()
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "LIGHTNING_"))
     }
