@@ -73,19 +73,16 @@ def _stays_with_caller():
 
 
 def _thread_state():
-    """Context managers that give another thread what the real engine carries over from its caller."""
-    managers = [_grad_mode(torch.is_grad_enabled())]
+    """Context managers that give another thread what the real engine carries over from its caller.
+
+    Grad mode is not among them: the engine sets it by `create_graph`, on whichever thread it runs.
+    """
+    managers = []
     for kind in ("cpu", "cuda"):
         if torch.is_autocast_enabled(kind):
             managers.append(_autocast(kind, torch.get_autocast_dtype(kind)))
     managers += map(_dispatch_mode, _python_dispatch._get_current_dispatch_mode_stack())
     return managers
-
-
-@contextlib.contextmanager
-def _grad_mode(is_enabled):
-    with torch.set_grad_enabled(is_enabled):
-        yield
 
 
 @contextlib.contextmanager
@@ -116,7 +113,8 @@ class Call:
         self.context = contextvars.copy_context()
         self.results = []
         self.errors = []
-        self.done = threading.Event()
+        self.running = threading.Lock()  # An Event would do, at several times the cost.
+        self.running.acquire()
 
     def run(self):
         try:
@@ -126,7 +124,7 @@ class Call:
         # This thread must not keep the graph alive once the caller goes on.
         self.job = None
         self.context = None
-        self.done.set()
+        self.running.release()
 
 
 class DeviceThread(threading.Thread):
@@ -143,9 +141,10 @@ class DeviceThread(threading.Thread):
         call = Call(job)
         self._calls.put(call)
         try:
-            call.done.wait()
+            call.running.acquire()
         except BaseException:  # Ctrl-C does not stop a real backward either.
-            call.done.wait()
+            if call.job:
+                call.running.acquire()
             raise
         if call.errors:
             raise call.errors.pop()

@@ -96,8 +96,10 @@ class FakeCuda:
         return self._timelines[index]
 
     def index_of(self, device):
-        if device is not None and not isinstance(device, int):
-            device = torch.device(device).index
+        if isinstance(device, str):
+            device = torch.device(device)
+        if isinstance(device, torch.device):
+            device = device.index
         return self._current.index if device is None else device
 
     def set_device(self, device):

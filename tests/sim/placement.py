@@ -7,6 +7,8 @@ to its CPU code, while `x.to(y.device)` and `device=y.device` still lead to the 
 import torch
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_SEQUENCES = (list, tuple)
+_CPU = torch.device("cpu")
 
 
 def storage_of(value):
@@ -31,36 +33,52 @@ def note(value, name, fact):
 
 def leaves(values):
     for value in values:
-        if isinstance(value, list | tuple):
+        if isinstance(value, _SEQUENCES):
             yield from value
         else:
             yield value
 
 
+def device_of(value):
+    """The index of the device that a tensor is on. None for the host, and for what is no tensor."""
+    return getattr(storage_of(value), "simulated_device", None)
+
+
 def first_device(values):
-    """The index of the first device that one of these tensors, or lists of them, is on. Otherwise None."""
-    for value in leaves(values):
-        if type(value) in _PLAIN and (index := noted(value, "simulated_device")) is not None:
+    """Of the first of these tensors, or lists of them, that is on a device."""
+    for value in values:
+        if type(value) in _PLAIN:
+            index = device_of(value)
+        elif isinstance(value, _SEQUENCES):
+            index = first_device(value)
+        else:
+            continue
+        if index is not None:
             return index
     return None
 
 
 def put_on(index, result):
-    for value in leaves([result]):
-        note(value, "simulated_device", index)
+    if isinstance(result, _SEQUENCES):
+        for part in result:
+            put_on(index, part)
+    elif (storage := storage_of(result)) is not None:
+        storage.simulated_device = index
 
 
 def is_gpu(device):
     """Whether this value of a `device` argument names a GPU."""
-    return isinstance(device, str | torch.device) and str(device).startswith(("cuda", "mps", "cpu:"))
+    if isinstance(device, torch.device):
+        return device.index is not None or device.type in ("cuda", "mps")
+    return isinstance(device, str) and device.startswith(("cuda", "mps", "cpu:"))
+
+
+def call_on_cpu(function, args, kwargs):
+    """Replaces every GPU among the arguments by the CPU."""
+    if is_gpu(kwargs.get("device")):
+        kwargs = {**kwargs, "device": _CPU}
+    return function(*[_CPU if is_gpu(arg) else arg for arg in args], **kwargs)
 
 
 def on_cpu(function):
-    """The function with every GPU among its arguments replaced by the CPU."""
-
-    def redirected(*args, **kwargs):
-        if is_gpu(kwargs.get("device")):
-            kwargs["device"] = "cpu"
-        return function(*("cpu" if is_gpu(arg) else arg for arg in args), **kwargs)
-
-    return redirected
+    return lambda *args, **kwargs: call_on_cpu(function, args, kwargs)

@@ -12,85 +12,91 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from tests.sim.events import ROUNDING_S, OwnedByProcess
-from tests.sim.placement import first_device, is_gpu, leaves, note, noted, on_cpu, put_on
+from tests.sim.placement import call_on_cpu, device_of, first_device, is_gpu, leaves, note, noted, put_on
 
 # fmt: off
 READS = {
     "item", "tolist", "is_nonzero", "equal", "allclose", "__bool__", "__int__", "__float__", "__index__",
     "__complex__", "__contains__", "__repr__", "__format__",
 }
+BESIDE_THE_POINT = {
+    "_set_grad_enabled", "_record_function_enter_new", "_record_function_exit._RecordFunction", "_parse_to",
+    "__set__", "detach", "squeeze", "view", "numel", "size", "dim", "is_floating_point", "register_hook",
+}
+"""Frequent calls that read no values, and give no tensor or a view. Skipping them only saves time."""
 # fmt: on
 SIZED_BY_VALUES = {"nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount"}
+MAY_WAIT = {*READS, *SIZED_BY_VALUES, "where", "__getitem__", "__setitem__", "numpy", "__array__"}
 FROM_HOST_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
-MOVES = {"to", "cpu", "cuda"}
-PLACE_PROPERTIES = {
-    "device": lambda index: torch.device("cpu", index),
-    "is_cuda": lambda index: True,
-    "is_cpu": lambda index: False,
-}
 
 
 class DeviceTensors(TorchFunctionMode):
-    """Sees every call of torch on the thread that has entered it."""
+    """Sees every call of torch on the thread that has entered it. That is some 70 in a toy model's step."""
 
     def __init__(self, gpu):
         super().__init__()
         self._gpu = gpu
+        self._in_flight = gpu.collectives.in_flight
+        self._handlers = {}
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
         if is_dynamo_compiling():
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         compiler = set_eval_frame(None)  # After a graph break, Dynamo would compile the stand-in.
         try:
-            return self._call(func, args, kwargs or {})
+            if func not in self._handlers:
+                self._handlers[func] = self._handler_of(func)
+            handler = self._handlers[func]
+            if handler is None:
+                return func(*args, **kwargs)
+            if self._in_flight and func.__name__ != "__get__":
+                self._gpu.collectives.await_values(leaves(args))
+            return handler(func, args, kwargs)
         finally:
             set_eval_frame(compiler)
 
     skip_code(__torch_function__.__code__)
 
-    def _call(self, func, args, kwargs):
-        name = getattr(func, "__name__", "")
-        source = first_device(args)
+    def _handler_of(self, func):
+        name = getattr(func, "__name__", None)
+        if name is None or name in BESIDE_THE_POINT:
+            return None
         if name == "__get__":
-            return self._property(func, args[0], source)
-        if self._gpu.collectives.in_flight:
-            self._gpu.collectives.await_values(leaves(args))
-        if name in MOVES:
-            return self._move(func, args, kwargs, source)
-        if name == "copy_":
-            self._copy_into(*args, **kwargs)
-            return func(*args, **kwargs)
-        if name == "pin_memory":
-            return _pinned(args[0].clone())
-        if name == "is_pinned":
-            return _is_pinned(args[0])
+            properties = {"device": _device, "is_cuda": _is_cuda, "is_cpu": _is_cpu, "grad": _gradient}
+            return properties.get(getattr(func.__self__, "__name__", None))
+        special = {
+            "to": self._move,
+            "cpu": self._move,
+            "cuda": self._move,
+            "copy_": self._copy_into,
+            "pin_memory": lambda func, args, kwargs: _pinned(args[0].clone()),
+            "is_pinned": lambda func, args, kwargs: _is_pinned(args[0]),
+        }
+        return special.get(name, self._read if name in MAY_WAIT else self._compute)
+
+    def _compute(self, func, args, kwargs):
+        source = first_device(args)
         if kwargs.get("pin_memory"):
             return _pinned(func(*args, **{**kwargs, "pin_memory": False}))
-        if kwargs.get("device") is not None and name != "_parse_to":
+        if kwargs.get("device") is not None:
             return self._make(func, args, kwargs, source)
-        if source is None:
-            if name in READS or name == "numpy":
-                self._check_arrived(args[0])
-            return func(*args, **kwargs)
-        if name in ("numpy", "__array__") and not kwargs.get("force"):
-            raise TypeError(f"can't convert cuda:{source} device type tensor to numpy.")
-        if _waits(name, args, kwargs):
-            self._gpu.wait(source)
         result = func(*args, **kwargs)
-        if result is not args[0]:
+        if source is not None and result is not args[0]:
             put_on(source, result)
         return result
 
-    def _property(self, getter, tensor, source):
+    def _read(self, func, args, kwargs):
+        source = first_device(args)
         if source is None:
-            return getter(tensor)
-        answer = PLACE_PROPERTIES.get(getattr(getter.__self__, "__name__", ""))
-        if answer:
-            return answer(source)
-        value = getter(tensor)
-        if isinstance(value, torch.Tensor):  # Such as a gradient, which autograd made out of our sight.
-            put_on(source, value)
-        return value
+            if args:
+                self._check_arrived(args[0])
+            return func(*args, **kwargs)
+        if func.__name__ in ("numpy", "__array__") and not kwargs.get("force"):
+            raise TypeError(f"can't convert cuda:{source} device type tensor to numpy.")
+        if _waits(func.__name__, args, kwargs):
+            self._gpu.wait(source)
+        return self._compute(func, args, kwargs)
 
     def _make(self, func, args, kwargs, source):
         """A call that names the device of its result."""
@@ -106,12 +112,13 @@ class DeviceTensors(TorchFunctionMode):
         put_on(target, result)
         return result
 
-    def _move(self, func, args, kwargs, source):
+    def _move(self, func, args, kwargs):
         tensor, *options = args
+        source = device_of(tensor)
         target = self._target(func.__name__, options, kwargs, source)
         result = tensor
         if func.__name__ == "to":  # It may change the dtype too.
-            result = on_cpu(func)(*args, **kwargs)
+            result = call_on_cpu(torch._C.TensorBase.to, args, kwargs)
         if target != source:
             if result is tensor:
                 result = tensor.clone()
@@ -120,7 +127,7 @@ class DeviceTensors(TorchFunctionMode):
                 self._send_to_host(source, result)
             else:
                 self._wait_for_copy(source, target, non_blocking and _is_pinned(tensor))
-        if target is not None:
+        if target is not None and result is not tensor:
             put_on(target, result)
         return result
 
@@ -132,16 +139,18 @@ class DeviceTensors(TorchFunctionMode):
         if name == "cuda" or is_gpu(device):
             return self._gpu.index_of(device)
         if isinstance(device, torch.Tensor):
-            return first_device([device])
+            return device_of(device)
         return None if isinstance(device, str | torch.device) else source
 
-    def _copy_into(self, tensor, other=None, non_blocking=False, src=None):
-        other = src if other is None else other
-        source = first_device([other])
-        target = first_device([tensor])
+    def _copy_into(self, func, args, kwargs):
+        tensor, other, *options = (*args, *kwargs.values())
+        non_blocking = any(options)
+        source = device_of(other)
+        target = device_of(tensor)
         if source != target:
             is_pinned = _is_pinned(tensor) or _is_pinned(other)
             self._wait_for_copy(source, target, non_blocking and is_pinned)
+        return func(*args, **kwargs)
 
     def _wait_for_copy(self, source, target, is_asynchronous):
         timeline = self._gpu.timeline(source if target is None else target)
@@ -161,6 +170,27 @@ class DeviceTensors(TorchFunctionMode):
             self._gpu.forbidden_calls.append("a copy was read before it had arrived")
 
 
+def _device(getter, args, kwargs):
+    index = device_of(args[0])
+    return getter(*args) if index is None else torch.device("cpu", index)
+
+
+def _is_cuda(getter, args, kwargs):
+    return device_of(args[0]) is not None or getter(*args)
+
+
+def _is_cpu(getter, args, kwargs):
+    return device_of(args[0]) is None and getter(*args)
+
+
+def _gradient(getter, args, kwargs):
+    """Autograd makes it out of the mode's sight."""
+    gradient = getter(*args)
+    if gradient is not None and (index := device_of(args[0])) is not None:
+        put_on(index, gradient)
+    return gradient
+
+
 def _pinned(tensor):
     note(tensor, "simulated_pinned", True)
     return tensor
@@ -178,7 +208,7 @@ def _waits(name, args, kwargs):
         return _has_mask(args[1])
     if name == "__setitem__":  # With one value for all places, torch fills them without counting them.
         return _has_mask(args[1]) and isinstance(args[2], torch.Tensor) and args[2].numel() > 1
-    return name in READS or name in SIZED_BY_VALUES
+    return True
 
 
 def _has_mask(index):
@@ -187,12 +217,11 @@ def _has_mask(index):
 
 def on_any_thread(function):
     """The mode belongs to one thread. Others may still name a GPU, but their tensors are not followed."""
-    redirected = on_cpu(function)
 
     def call(*args, **kwargs):
         if torch._C._is_torch_function_mode_enabled() and not is_dynamo_compiling():
             return function(*args, **kwargs)
-        return redirected(*args, **kwargs)
+        return call_on_cpu(function, args, kwargs)
 
     call.__name__ = function.__name__  # torch hands the mode this wrapper, and the mode goes by names.
     return call
