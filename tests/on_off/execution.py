@@ -68,7 +68,7 @@ def observe(program, side, attributes):
     journal.collect_garbage()
     journal.note_survivors()
     journal.note_random_states()
-    process.wait_for_threads()
+    process.wait_for_stragglers()
     process.note_state()
     process.note_environment(environment)
     process.note_compiled_graphs()

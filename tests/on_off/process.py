@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import multiprocessing
 import operator
 import os
 import re
@@ -34,7 +35,7 @@ BOOKKEEPING = (
     r".*\.__(builtins_dict|resume_at|compiled_fn|import)_.*",  # What Dynamo adds to a traced module.
 )
 """Attributes that may differ, since they only cache or count."""
-THREADS_END_S = 20
+STRAGGLERS_S = 20
 MISSING = object()
 
 
@@ -112,11 +113,11 @@ def other_threads():
     ]
 
 
-def wait_for_threads():
-    """A thread that has been told to end may take a moment to do so."""
-    deadline = time.monotonic() + THREADS_END_S
-    for thread in other_threads():
-        thread.join(max(0, deadline - time.monotonic()))
+def wait_for_stragglers():
+    """A thread or a worker that has been told to end may take a moment to do so."""
+    deadline = time.monotonic() + STRAGGLERS_S
+    for straggler in [*multiprocessing.active_children(), *other_threads()]:
+        straggler.join(max(0, deadline - time.monotonic()))
 
 
 def note_state():
