@@ -114,11 +114,11 @@ def test_a_slow_start_is_warm_up(gpu, pinned):
     validation = (batch for batch in loader(1))
     run = Fit(model, data, val=validation, num_sanity_val_steps=1, check_val_every_n_epoch=2)
     assert_phases(run, since_x=0, **COMPUTE)
-    assert run.summary.budget_s["warmup"] == pytest.approx(
-        3 + 3 * 0.036
-    )  # The sanity check hides behind the fetch.
+    # The sanity check hides behind the first fetch.
+    assert run.summary.budget_s["warmup"] == pytest.approx(3 + 3 * 0.036)
     assert run.summary.budget_s["validation"] == 0
-    assert run.summary.ranks[0].first_step_ms == about(3036 - 300)
+    # Lightning takes a generator's first batch before the loop begins, so that is no part of the step.
+    assert run.summary.ranks[0].first_step_ms == about(2036)
 
 
 @both_copies
