@@ -70,7 +70,7 @@ def test_a_loop_that_is_only_ever_seen_at_its_jump_back_has_a_line():
         assert numbers <= set(range(spin.__code__.co_firstlineno, spin.__code__.co_firstlineno + 4))
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)), ids=str)
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
 def test_patches_come_off_in_any_order(order):
     class Owner:
         def method(self):
