@@ -256,3 +256,8 @@ def test_a_monitor_pickled_by_the_first_release_still_runs(gpu):
     run = Fit(monitor=pickle.loads(pickle.dumps(monitor)))
     assert run.values("gpu0/temp_c") == {50}
     assert (run.summary.steps, run.summary.lineage.runs) == (20, 1)
+
+
+def test_monitors_pickled_by_0_2_0_open_whole():
+    monitor = pickle.loads((ROOT / "tests" / "stored" / "monitor-0.2.0.pickle").read_bytes())
+    assert monitor.summary.run_id == "20261229-175810-1a9954ab"
