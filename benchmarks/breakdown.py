@@ -11,17 +11,17 @@ from unittest import mock
 
 from benchmarks import background, rig
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._lightning.loggers import LoggerSink
-from lightning_gpustats._lightning.profiler import _Span
-from lightning_gpustats._run.points import LogPoints
-from lightning_gpustats._timing.timer import PhaseTimer
+from lightning_gpustats._adapters.lightning.profiler import _Span
+from lightning_gpustats._core.log_points import LogPoints
+from lightning_gpustats._core.tape import Tape
+from lightning_gpustats._outputs.loggers import LoggerOutput
 
 INTERVALS, STEPS, WARMUP_INTERVALS = 300, 50, 20
 _PARTS = {
     "placing marks": [(_Span, "__enter__"), (_Span, "__exit__")],
     "ending a batch": [(GPUStatsMonitor, "on_train_batch_end")],
-    "reading marks": [(PhaseTimer, "read_marks")],
-    "the log point": [(LogPoints, "open"), (LogPoints, "_take_times"), (LoggerSink, "write")],
+    "reading marks": [(Tape, "read")],
+    "the log point": [(LogPoints, "open"), (LogPoints, "_take_times"), (LoggerOutput, "write")],
 }
 
 

@@ -10,11 +10,12 @@ import torch
 from lightning.pytorch.callbacks import DeviceStatsMonitor
 
 from benchmarks import rig, traceml_peer
-from benchmarks.turns import Player, fastest_tenth, take, train
+from benchmarks.turns import Player, fastest_tenth, take, train, train_afresh
 from lightning_gpustats import GPUStatsMonitor
 from tests.sim.driver import Driver
 
 BLOCKS = 5
+SHORT_RUN_STEPS = 400
 BARE, TRACEML, TRACEML_OFF = "bare", "TraceML (CPU)", "bare, under TraceML's launcher"
 
 
@@ -108,6 +109,15 @@ def against_peers(turns: int, *, with_traceml: bool) -> None:
         is_dense = "log_every_n_steps" in options
         added = measure(title, players, turns // 2, steps=10 if is_dense else 50)
         _print_share(added, "DeviceStatsMonitor", 0.067 if is_dense else 0.167)
+
+
+def in_short_runs(turns: int) -> None:
+    players: dict[str, Player] = {BARE: partial(train_afresh, make_callbacks=list)}
+    for kind in (GPUStatsMonitor, DeviceStatsMonitor):
+        players[kind.__name__] = partial(train_afresh, make_callbacks=lambda kind=kind: [kind()])
+    title = f"A new fit of {SHORT_RUN_STEPS} steps each time, with its start and its report"
+    added = measure(title, players, max(BLOCKS, turns // 5), steps=SHORT_RUN_STEPS)
+    _print_share(added, "DeviceStatsMonitor", 0.167)
 
 
 def against_a_slow_driver(driver: Driver, turns: int) -> None:

@@ -14,16 +14,18 @@ import lightning.pytorch as pl
 from torch.distributed import PrefixStore, TCPStore
 
 from benchmarks import rig
-from lightning_gpustats import GPUStatsMonitor, _options
-from lightning_gpustats._base.clock import Deadline
-from lightning_gpustats._base.notices import Notices
-from lightning_gpustats._lightning import trainer as adapter
-from lightning_gpustats._ranks.channel import RankSummary
-from lightning_gpustats._ranks.labels import GpuLabels, RankInfo
-from lightning_gpustats._ranks.store import Sender
-from lightning_gpustats._records.job import JobInfo
-from lightning_gpustats._records.summary import Gpu
-from lightning_gpustats._views import files, text
+from lightning_gpustats import GPUStatsMonitor
+from lightning_gpustats._adapters.lightning.framework import TRAINER
+from lightning_gpustats._core.job import JobInfo
+from lightning_gpustats._core.ranks.channel import RankSummary
+from lightning_gpustats._core.ranks.labels import GpuLabels, RankInfo
+from lightning_gpustats._core.ranks.sender import Sender
+from lightning_gpustats._private_api import distributed
+from lightning_gpustats._records.gpu import Gpu
+from lightning_gpustats._records.options import Options
+from lightning_gpustats._records.report_json import to_json
+from lightning_gpustats._util.clock import Deadline
+from lightning_gpustats._util.notices import Notices
 from tests.helpers import read_tensorboard
 
 EVERY, POINTS, STEP_S = 50, 60, 0.01
@@ -34,8 +36,8 @@ def _play_other_ranks(world_size: int, commands: Any) -> None:
     """With the product's own senders, which take turns on one thread and share one connection."""
     server = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     commands.send(server.port)
-    job = JobInfo(None, world_size=world_size, nodes=world_size // 8, store=_Shared(server))
-    labels, worst = GpuLabels(_options.parse(), world_size, job.nodes), world_size - 8 + WORST_RANK
+    job = JobInfo(TRAINER, None, world_size=world_size, nodes=world_size // 8, store=_Shared(server))
+    labels, worst = GpuLabels(Options(), world_size, job.nodes), world_size - 8 + WORST_RANK
     senders = {}
     for rank in range(1, world_size):
         info = RankInfo(rank, rank // 8, rank % 8, {f"GPU-{rank:08x}": rank % 8})
@@ -98,7 +100,7 @@ def _measure(world_size: int) -> tuple[float, float, int, str]:
     model = rig.Empty(EVERY, lambda: ticks.append((time.thread_time(), time.perf_counter())))
     with (
         mock.patch.object(pl.Trainer, "world_size", world_size),
-        mock.patch.object(adapter, "default_store", lambda: store),
+        mock.patch.object(distributed, "default_store", lambda: store),
         contextlib.redirect_stdout(io.StringIO()),
     ):
         rig.fit(model, EVERY * POINTS, callbacks=[OthersKeepUp(), monitor])
@@ -106,11 +108,9 @@ def _measure(world_size: int) -> tuple[float, float, int, str]:
     others.join()
     assert monitor.summary is not None
     assert not monitor.summary.missing_ranks, f"{len(monitor.summary.missing_ranks)} ranks were not heard"
-    print(
-        f"  {world_size:>5} ranks: gpustats.json takes {len(files.to_json(monitor.summary)) / 2**20:.2f} MiB"
-    )
+    print(f"  {world_size:>5} ranks: gpustats.json takes {len(to_json(monitor.summary)) / 2**20:.2f} MiB")
     cpu_s, wall_s = (statistics.mean(b[n] - a[n] for a, b in pairwise(ticks[1:])) / EVERY for n in (0, 1))
-    return 1e6 * cpu_s, 1e6 * (wall_s - STEP_S), len(keys), " ".join(text.render(monitor.summary).split())
+    return 1e6 * cpu_s, 1e6 * (wall_s - STEP_S), len(keys), " ".join(str(monitor.summary).split())
 
 
 def run() -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import rig
-from lightning_gpustats._base import clock
+from lightning_gpustats._util import clock
 
 _START_TURNS = 2  # These hold the Trainer's start, and are dropped.
 
@@ -67,6 +67,16 @@ def train(seat: Seat, **options: Any) -> None:
     model.offset = seat.steps // 2
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
         rig.fit(model, baton.total_steps, **options)
+    baton.finish()
+
+
+def train_afresh(seat: Seat, make_callbacks: Callable[[], list[Any]]) -> None:
+    """Each turn is a whole new fit, with its start and its end."""
+    baton = Baton(seat)
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        for _ in range(baton.total_steps // seat.steps):
+            rig.fit(rig.Empty(seat.steps, lambda: None), seat.steps, callbacks=make_callbacks())
+            baton.end_turn()
     baton.finish()
 
 

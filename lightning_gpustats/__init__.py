@@ -3,27 +3,32 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from lightning_gpustats._records import migrations
+
 if TYPE_CHECKING:
-    from lightning_gpustats._callback import GPUStatsMonitor, GpuUsageLogger
-    from lightning_gpustats._timing.sections import section
-    from lightning_gpustats._watch.monitor import watch
+    from lightning_gpustats._adapters.lightning.callback import GPUStatsMonitor, GpuUsageLogger
+    from lightning_gpustats._adapters.loop.monitor import watch
+    from lightning_gpustats._core.sections import section
 
 __all__ = ["GPUStatsMonitor", "GpuUsageLogger", "section", "watch"]
 __version__ = "0.2.0"
 
-# Loaded on first use: the commands and Lightning's entry point must start without torch.
+# Each is loaded on first use, since the commands and Lightning's entry point must start without torch.
 _HOMES = {
-    "GPUStatsMonitor": "_callback",
-    "GpuUsageLogger": "_callback",
-    "section": "_timing.sections",
-    "watch": "_watch.monitor",
+    "GPUStatsMonitor": "_adapters.lightning.callback",
+    "GpuUsageLogger": "_adapters.lightning.callback",
+    "section": "_core.sections",
+    "watch": "_adapters.loop.monitor",
 }
+
+migrations.answer_for_old_modules()
 
 
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    globals()[name] = value
     return value
 
 

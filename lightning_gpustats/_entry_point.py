@@ -4,12 +4,13 @@ import os
 
 
 def callbacks() -> list[object]:
+    """The callbacks that Lightning is to add to a new Trainer."""
     if os.environ.get("LIGHTNING_GPUSTATS", "").strip().lower() not in ("1", "true", "yes", "on"):
         return []
-    from lightning_gpustats._base.notices import Notices
+    from lightning_gpustats._util.notices import Notices
 
     with Notices().guard("adding the monitor for LIGHTNING_GPUSTATS"):
-        from lightning_gpustats._callback import AutomaticGPUStatsMonitor
+        from lightning_gpustats._adapters.lightning.callback import automatic_monitor
 
-        return [AutomaticGPUStatsMonitor()]
+        return [automatic_monitor()]
     return []

@@ -21,13 +21,14 @@ import pynvml
 import pytest
 import torch
 
-from lightning_gpustats._base import clock as _time
-from lightning_gpustats._base.notices import FAILED
-from lightning_gpustats._gpu.nvidia import locate
-from lightning_gpustats._gpu.poller import GpuPoller
-from lightning_gpustats._probes import cores
-from lightning_gpustats._probes.gpu import GpuProbe
-from lightning_gpustats._probes.stacks import StackProbe
+from lightning_gpustats._private_api import access
+from lightning_gpustats._topics.gpu.driver.nvidia import locate
+from lightning_gpustats._topics.gpu.driver.poller import GpuPoller
+from lightning_gpustats._topics.gpu.readings import ReadingCollector
+from lightning_gpustats._topics.stacks.lines import LineCollector
+from lightning_gpustats._util import clock as _time
+from lightning_gpustats._util import host
+from lightning_gpustats._util.notices import FAILED
 from tests import helpers
 from tests.sim import driver as sim
 from tests.sim.cuda import FakeCuda
@@ -45,25 +46,6 @@ with contextlib.suppress(ImportError):  # The `gpu` tests run without it.
     settings.load_profile("seeded")
 
 
-JUDGING_REAL_TIME = {
-    "causes",
-    "hangs",
-    "history",
-    "lines",
-    "loading",
-    "real_threads",
-    "waiting",
-    "watch_ranks",
-}
-
-
-def pytest_collection_modifyitems(config, items):
-    """A shared machine has stalls of its own, which the monitor rightly reports. So these may try twice."""
-    for item in items if config.pluginmanager.hasplugin("rerunfailures") else ():
-        if item.path.stem.removeprefix("test_") in JUDGING_REAL_TIME and "clock" not in item.fixturenames:
-            item.add_marker(pytest.mark.flaky(reruns=1))
-
-
 @pytest.fixture(autouse=True)
 def bare_machine(monkeypatch, tmp_path):
     """No driver, no job and an empty current folder. A test must leave no thread of ours behind."""
@@ -77,6 +59,7 @@ def bare_machine(monkeypatch, tmp_path):
     use_library(monkeypatch, tmp_path / "absent.so")
     monkeypatch.chdir(tmp_path)
     forget_device_count()
+    access.lost.clear()
     getattr(sys.modules.get("torch._dynamo.utils"), "counters", {}).clear()
     yield
     os.environ.clear()
@@ -161,10 +144,10 @@ def clock(request, monkeypatch):
         return query
 
     # Asking ahead, sampling stacks and waiting for a core are matters of real time.
-    monkeypatch.setattr(cores, "starved_s", lambda *thread: 0.0)
-    monkeypatch.setattr(cores.Steal, "read", lambda self: 0.0)
-    monkeypatch.setattr(StackProbe, "open", lambda probe: None)
-    monkeypatch.setattr(GpuProbe, "prepare", lambda probe, step, in_s: None)
+    monkeypatch.setattr(host, "starved_s", lambda *thread: 0.0)
+    monkeypatch.setattr(host.StolenTime, "read", lambda self: 0.0)
+    monkeypatch.setattr(LineCollector, "start", lambda probe: None)
+    monkeypatch.setattr(ReadingCollector, "prepare", lambda probe, step, in_s: None)
     monkeypatch.setattr(_time, "now", virtual.now)
     monkeypatch.setattr(GpuPoller, "ask", ask_and_await)
     monkeypatch.setattr(helpers.Rig, "clock", virtual)
@@ -205,3 +188,4 @@ def said(request):
     logging.getLogger("lightning_gpustats").removeHandler(handler)
     if not request.node.get_closest_marker("contained_error"):
         assert not [line for line in lines if FAILED in line]
+        assert access.lost == []

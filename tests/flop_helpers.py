@@ -4,10 +4,10 @@ import lightning.pytorch as pl
 import pytest
 import torch
 
-from lightning_gpustats._probes.operator_tap import CAN_TAP
+from lightning_gpustats._private_api.operator_tap import can_tap
 from tests.helpers import Fit, host_work
 
-needs_counting = pytest.mark.skipif(not CAN_TAP, reason="this torch cannot count FLOPs")
+needs_counting = pytest.mark.skipif(not can_tap(), reason="this torch cannot count FLOPs")
 
 
 class Trained(pl.LightningModule):

@@ -27,40 +27,35 @@ def in_child(name, case, *arguments):
 
 
 def run_without_lightning():
-    from lightning_gpustats import _options
-    from lightning_gpustats._probes.probe import Probe
-    from lightning_gpustats._records.job import JobInfo, Point, Work
-    from lightning_gpustats._run import start
-    from lightning_gpustats._run.sink import Sink
+    from lightning_gpustats._adapters import start
+    from lightning_gpustats._adapters.loop.framework import PLAIN_LOOP
+    from lightning_gpustats._core.collector import Collector
+    from lightning_gpustats._core.job import JobInfo
+    from lightning_gpustats._records.host import SettingsOfRun
+    from lightning_gpustats._records.options import Options
 
-    points, finished = {}, []
+    class Counting(Collector):
+        def values(self, steady, warmup):
+            return {"mine/steps": steady.steps + warmup.steps}
 
-    class Doubling(Probe):
-        def request(self, step):
-            self.context.points.append(Point(step, {"mine/double": 2 * step}))
+        def evidence(self):
+            yield SettingsOfRun(settings={"mine": True})
 
-        def report(self):
-            return {"settings": {"mine": True}}
-
-    class Keeping(Sink):
-        def write(self, point):
-            points.setdefault(point.step, {}).update(point.values)
-
-        def finish(self, summary, deadline):
-            finished.append(summary.steps)
-
-    stock = start._probes
-    start._probes = lambda context, *others: [*stock(context, *others), Doubling(context)]
-    job = JobInfo(torch.device("cpu"), front_end="loop", log_every_n_steps=5, log_dir="bare")
-    run = start.start_run(job, _options.parse(**_options.DEFAULTS), lambda context: [Keeping()])
+    points, stock = {}, start.all_collectors
+    start.all_collectors = lambda context: [*stock(context), Counting(context)]
+    job = JobInfo(PLAIN_LOOP, torch.device("cpu"), log_every_n_steps=5, log_dir="bare")
+    run = start.start_run(
+        job, Options(), [lambda values, step: points.setdefault(step, {}).update(values)], {}
+    )
     run.begin_loop()
     for step in range(15):
         for phase in ("data", "forward"):
-            run.timer.enter(phase)
-            run.timer.leave(phase)
-        run.end_batch(Work(run.measure(torch.zeros(8, 2))), step)
+            run.tape.enter(phase)
+            run.tape.leave(phase)
+        run.end_batch(run.measure(torch.zeros(8, 2)), step)
+        run.points.publish()
     run.close(None)
-    return {"points": points, "finished": finished, "modules": sorted(sys.modules)}
+    return {"points": points, "modules": sorted(sys.modules)}
 
 
 def heard_by_level(first):

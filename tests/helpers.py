@@ -16,7 +16,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._gpu.poller import GpuPoller
+from lightning_gpustats._topics.gpu.driver.poller import GpuPoller
 from tests.sim.cuda import RealClock
 
 ROOT = Path(__file__).parent.parent

@@ -4,20 +4,15 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_gpustats._records.summary import (
-    Finding,
-    Hang,
-    Hint,
-    Job,
-    Lineage,
-    Place,
-    Rank,
-    StuckRanks,
-    Summary,
-    TimelinePoint,
-)
+from lightning_gpustats._outputs import files
+from lightning_gpustats._outputs.summary import Summary
+from lightning_gpustats._records.findings import Finding, Hint, Place
+from lightning_gpustats._records.hangs import Hang, StuckRanks
+from lightning_gpustats._records.host import Job
+from lightning_gpustats._records.lineage import Lineage
+from lightning_gpustats._records.report import Rank
+from lightning_gpustats._records.steps import TimelinePoint
 from lightning_gpustats._records.throughput import Throughput
-from lightning_gpustats._views import files
 
 STORED = files.read(str(Path(__file__).parent / "stored" / "gpustats-format-1.json"))
 PHASES_MS = {"data": 77.0, "transfer": 2.0, "forward": 10.0, "backward": 19.0, "optimizer": 3.0, "other": 1.0}

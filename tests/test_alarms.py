@@ -13,11 +13,12 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lightning_gpustats import GPUStatsMonitor, section, watch
-from lightning_gpustats._analysis import findings
-from lightning_gpustats._gpu.poller import GpuPoller
-from lightning_gpustats._run.saver import Saver
-from lightning_gpustats._timing.timer import PhaseTimer
-from lightning_gpustats._views import files
+from lightning_gpustats._core.ledger import Ledger
+from lightning_gpustats._core.tape import Tape
+from lightning_gpustats._outputs import files
+from lightning_gpustats._outputs.saver import Saver
+from lightning_gpustats._topics.gpu.driver.poller import GpuPoller
+from lightning_gpustats._topics.verdict import Judge
 from tests.helpers import ROOT, Fit, Model, device_work, loader, trainer_with, wait_until
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "SIGALRM"), reason="needs SIGALRM")
@@ -92,7 +93,7 @@ def test_an_alarm_in_any_file_of_ours(gpu, alarm):
         wait_until(lambda: not our_threads())
 
 
-@pytest.mark.parametrize("function", [GpuPoller.wait, PhaseTimer.close, findings.judge, Saver.finish])
+@pytest.mark.parametrize("function", [GpuPoller.wait, Ledger.close, Judge.__call__, Saver.finish])
 def test_an_alarm_while_the_run_ends_leaves_no_thread_and_a_final_report(gpu, alarm, capsys, function):
     state = []
 
@@ -136,7 +137,7 @@ def ring_with_text(text, number, frame):
 @pytest.mark.parametrize("handler", [Ringing(), ring_once, partial(ring_with_text, "the user's")], ids=type)
 def test_any_kind_of_handler_is_told_from_an_error_of_ours(gpu, alarm, handler):
     signal.signal(signal.SIGALRM, handler)
-    assert_comes_out(alarm, PhaseTimer.end_batch.__code__, 3)
+    assert_comes_out(alarm, Tape.end_batch.__code__, 3)
 
 
 @pytest.mark.contained_error

@@ -15,9 +15,9 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from torchmetrics import MeanMetric
 from torchmetrics.classification import BinaryAveragePrecision
 
-from lightning_gpustats._analysis import findings
-from lightning_gpustats._records.evidence import Hotspot
+from lightning_gpustats._records.stacks import Hotspot
 from tests.helpers import Fit, Model, SlowDisk, host_work, loader, wait_for_device
+from tests.judging import judge
 from tests.planted import assert_names
 
 HEALTHY = "no bottleneck found"
@@ -91,7 +91,7 @@ def test_an_alarm_during_a_collection_is_not_lost():
 
 @pytest.mark.contained_error
 def test_a_rule_that_raises_spares_the_others(clock, monkeypatch):
-    monkeypatch.setattr("lightning_gpustats._analysis.rules.pauses._exposed", None)
+    monkeypatch.setattr("lightning_gpustats._topics.accounting.not_hidden_by_gpu", None)
     run = Fit(Model(forward=10), loader(60, 100))
     assert (run.codes, run.summary.not_measured[-1]) == (["input_bound"], "some findings")
 
@@ -136,7 +136,7 @@ def test_the_line_that_sets_off_an_automatic_collection_is_not_blamed(clock):
     collection = Hotspot("forward", "automatic", seconds=0.5, samples=1)
     for collections, places in ((), 1), ((collection,), 0):
         rank = replace(run.rank_zero, stall_hotspots=(line,), collections=collections)
-        assert len(findings.judge(replace(run, ranks=(rank,))).findings[0].where) == places
+        assert len(judge(replace(run, ranks=(rank,))).findings[0].where) == places
 
 
 @pytest.mark.parametrize(("util", "planted"), [(98, False), (30, True)])

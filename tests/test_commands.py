@@ -12,9 +12,9 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringDataModule, DemoModel
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._cli import doctor, torch_probe
+from lightning_gpustats._cli import checkup, torch_probe
 from lightning_gpustats._cli.main import main
-from lightning_gpustats._views import files
+from lightning_gpustats._outputs import files
 from tests.conftest import use_library
 from tests.helpers import ROOT, python, read_tensorboard
 from tests.sim import driver as sim
@@ -128,7 +128,7 @@ def test_doctor_minds_ptx(gpu, capsys):
 def test_doctor_returns_though_the_driver_and_cuda_hang(gpu, driver, capsys, monkeypatch):
     driver.set(hang=sim.HANG_EVERYWHERE)
     monkeypatch.setattr(torch.cuda, "init", lambda: time.sleep(3600))
-    monkeypatch.setattr(doctor, "DRIVER_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(checkup, "DRIVER_TIMEOUT_S", 0.2)
     monkeypatch.setattr(torch_probe, "CUDA_TIMEOUT_S", 0.2)
     code, screen, _ = run_doctor(capsys)
     assert (code, screen.count("no answer in 0.2 s")) == (1, 2)
@@ -163,8 +163,8 @@ def test_the_demo_in_a_slurm_job_of_many_tasks_and_in_the_current_folder(capsys)
 
 
 def test_the_demo_with_a_slow_loader(clock, monkeypatch):
-    monkeypatch.setattr("lightning_gpustats._cli.demo.time", clock)
-    main(["demo", "--steps", "55", "--slow-loader"])
+    monkeypatch.setattr("lightning_gpustats._cli.demo_training.time", clock)
+    main(["demo", "--steps", "55", "--plant", "slow-loader"])
     assert files.read("gpustats_demo").verdict == "input_bound"
 
 

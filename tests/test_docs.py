@@ -8,11 +8,12 @@ import pytest
 import yaml
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._cli.main import _parser
-from lightning_gpustats._options import GROUPS
-from lightning_gpustats._records.keys import METRICS
-from lightning_gpustats._records.summary import PHASES
-from lightning_gpustats._views import files
+from lightning_gpustats._cli.main import parser
+from lightning_gpustats._outputs import files
+from lightning_gpustats._records.labels import PHASES
+from lightning_gpustats._records.metrics import METRICS
+from lightning_gpustats._records.options import GROUPS
+from lightning_gpustats._topics import rule, verdict  # noqa: F401  (It loads the rules.)
 from tests.helpers import ROOT, Model, loader
 from tests.test_commands import lightning_cli
 
@@ -59,14 +60,7 @@ def test_the_keys_and_their_groups():
 
 
 def test_the_findings():
-    pages = [
-        path
-        for path in (ROOT / "lightning_gpustats/_analysis/wording").glob("*.py")
-        if path.stem not in ("hints", "__init__")
-    ]
-    codes = re.findall(
-        r"def ([a-z]\w+)\(\s*run: Summary,\s*found: Diagnosis", "".join(p.read_text() for p in pages)
-    )
+    codes = {each.code for each in (*rule.grave.rules, *rule.costly.rules)}
     sections = dict(re.findall(r"^### (\w+)\n(.*?)(?=^#|\Z)", page("docs/findings.md"), re.M | re.S))
     assert set(sections) == set(codes)
     for code, words in sections.items():
@@ -100,7 +94,7 @@ def test_the_commands_parse(name):
     commands = re.findall(r"(?:^|&& |\$ )lightning-gpustats ([^#\n]+)", page(name), re.MULTILINE)
     assert commands
     for command in commands:
-        assert _parser().parse_args(shlex.split(command)).command
+        assert parser().parse_args(shlex.split(command)).command
 
 
 def test_ci_runs_the_readmes_test_command():

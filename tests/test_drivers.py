@@ -6,9 +6,9 @@ from types import ModuleType
 
 import pytest
 
-from lightning_gpustats._gpu.connection import Connection
-from lightning_gpustats._gpu.devices import chosen_cards
-from lightning_gpustats._records.keys import METRICS
+from lightning_gpustats._records.metrics import METRICS
+from lightning_gpustats._topics.gpu.driver.connection import Connection
+from lightning_gpustats._topics.gpu.driver.devices import chosen_cards
 from tests.helpers import ROOT, Fit, Model, loader, python
 from tests.real_gpu_script import device_us
 from tests.sim import driver as sim

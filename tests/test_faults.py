@@ -15,13 +15,13 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._gpu.history import CardHistory
-from lightning_gpustats._gpu.nvidia import smi as smi_source
-from lightning_gpustats._gpu.nvidia.nvml import NvmlSource
-from lightning_gpustats._probes import host
-from lightning_gpustats._run.run import Run
-from lightning_gpustats._timing.timer import PhaseTimer
-from lightning_gpustats._views import files
+from lightning_gpustats._core.run import Run
+from lightning_gpustats._core.tape import Tape
+from lightning_gpustats._outputs import files
+from lightning_gpustats._topics.gpu.driver.history import CardHistory
+from lightning_gpustats._topics.gpu.driver.nvidia import smi as smi_source
+from lightning_gpustats._topics.gpu.driver.nvidia.nvml import NvmlSource
+from lightning_gpustats._util import host
 from tests.helpers import Fit, Model, PollerSpy, loader, python, read_csv, trainer_with
 from tests.sim import driver as sim
 
@@ -257,9 +257,9 @@ def test_a_full_or_read_only_folder(gpu, said, monkeypatch, tmp_path, capsys, co
     [
         (NvmlSource, "read"),
         (CardHistory, "add"),
-        (host, "resident_mib"),
-        (PhaseTimer, "_mark"),
-        (PhaseTimer, "end_batch"),
+        (host, "resident"),
+        (Tape, "_mark"),
+        (Tape, "end_batch"),
     ],
     ids=lambda where: f"{where[0].__name__}.{where[1]}",
 )
@@ -276,14 +276,14 @@ def test_a_bug_of_our_own(gpu, said, where):
 
 
 @contained
-@pytest.mark.parametrize("where", ["start.Context", "run.status"])
+@pytest.mark.parametrize("where", ["_adapters.start.Context", "_core.run.status_after"])
 def test_the_users_exception_comes_out_unchanged_whatever_fails_in_us(gpu, monkeypatch, said, where):
     own = ValueError("the user's")
 
     def fail():
         raise own
 
-    monkeypatch.setattr(f"lightning_gpustats._run.{where}", None)
+    monkeypatch.setattr(f"lightning_gpustats.{where}", None)
     run = Fit(Model(at={7: fail}), raises=ValueError)
     assert run.error is own
     assert own.__context__ is None

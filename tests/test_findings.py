@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import Callback, ModelCheckpoint, OnExceptionCh
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 
-from lightning_gpustats._probes.host import usable_cores
+from lightning_gpustats._util.host import usable_cores
 from tests.helpers import Fit, Model, Rows, SlowDisk, host_work, loader, wait_for_device
 from tests.sim import driver as sim
 

@@ -14,11 +14,12 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lightning_gpustats import GPUStatsMonitor, watch
-from lightning_gpustats._options import parse
-from lightning_gpustats._probes import flops as probe
-from lightning_gpustats._probes.flop_formulas import flops_of, is_heavy
-from lightning_gpustats._records.job import JobInfo, Work
-from lightning_gpustats._run.start import start_run
+from lightning_gpustats._adapters.loop.framework import PLAIN_LOOP
+from lightning_gpustats._adapters.start import start_run
+from lightning_gpustats._core.job import JobInfo
+from lightning_gpustats._records.options import Options
+from lightning_gpustats._topics.throughput.flop_formulas import flops_of, is_heavy
+from lightning_gpustats._topics.throughput.flops import MOST_COUNTED_BATCHES
 from tests.flop_helpers import Trained, counted, flops, needs_counting
 from tests.helpers import Fit, trainer_with
 
@@ -188,7 +189,7 @@ def test_a_few_shapes_are_each_counted():
 def test_endless_shapes_are_withheld_after_a_bounded_number():
     run = counted(mlp(), [torch.ones(rows, 8) for rows in range(1, 41)])
     assert "new shapes" in withheld(run)
-    assert run.summary.rank_zero.warmup_steps == 3 + probe.MAX_COUNTED_BATCHES
+    assert run.summary.rank_zero.warmup_steps == 3 + MOST_COUNTED_BATCHES
     assert "throughput/tflops" not in run.series
 
 
@@ -219,7 +220,7 @@ def test_unknown_work_is_named_and_the_figure_withheld(work, name, said):
 
 
 def test_an_old_torch_is_not_counted(monkeypatch):
-    monkeypatch.setattr(probe, "CAN_TAP", False)
+    monkeypatch.delattr(torch.library, "get_kernel")
     assert "torch 2.9" in withheld(counted(mlp(), ROWS))
 
 
@@ -426,18 +427,18 @@ def test_under_tensor_parallelism_a_rank_counts_its_own_shard(style):
 
 @pytest.mark.parametrize("batches", [4, 8], ids=["a break in a counted step", "to its end"])
 def test_without_a_trainer(clock, batches):
-    run = start_run(JobInfo(torch.device("cpu"), front_end="loop"), parse(flops="count"), lambda _: [])
+    run = start_run(JobInfo(PLAIN_LOOP, torch.device("cpu")), Options(flops="count"), [], {})
     net = mlp()
     run.begin_loop()
     for step in range(batches):
-        run.begin_batch(ROWS[0])
-        run.timer.enter("forward")
+        run.show_batch(ROWS[0])
+        run.tape.enter("forward")
         net(ROWS[0]).sum().backward()
         clock.sleep(1)
         if step == 3 == batches - 1:
             assert is_counting()
             break
-        run.timer.leave("forward")
-        run.end_batch(Work(run.measure(ROWS[0])), step)
+        run.tape.leave("forward")
+        run.end_batch(run.measure(ROWS[0]), step)
     tflops = run.close(None).rank_zero.throughput.tflops
     assert tflops == (MLP / 1e12 if batches == 8 else None)

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from lightning_gpustats import __version__
-from lightning_gpustats._views import files
+from lightning_gpustats._outputs import files
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /dev/full")
@@ -30,8 +30,8 @@ def test_imports_log_levels_and_exit_codes(tmp_path):
 
     bare, report = found["bare"], files.read("bare")
     assert {"lightning", "pytorch_lightning", "lightning_fabric"}.isdisjoint(bare["modules"])
-    assert {x: values["mine/double"] for x, values in bare["points"].items()} == {"4": 8, "9": 18, "14": 28}
+    assert {x: values["mine/steps"] for x, values in bare["points"].items()} == {"4": 5, "9": 5, "14": 5}
     assert all(values["time/forward_ms"] > 0 for values in bare["points"].values())
-    assert bare["finished"] == [report.steps] == [15]
+    assert report.steps == 15
     assert (report.settings["mine"], report.version) == (True, __version__)
     assert report.verdict in done.stdout

@@ -14,11 +14,10 @@ from lightning.pytorch.callbacks import Callback
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._analysis import hangs
-from lightning_gpustats._probes import watchdog
-from lightning_gpustats._records.hang import Standstill
-from lightning_gpustats._records.summary import Place
-from lightning_gpustats._views import files, text
+from lightning_gpustats._outputs import files
+from lightning_gpustats._records.findings import Place
+from lightning_gpustats._topics.hangs import grouping, stillness, table
+from lightning_gpustats._topics.hangs.grouping import Standstill
 from tests.helpers import Fit, Model, loader, trainer_with, wait_until
 from tests.planted import Images, assert_names, line_of
 
@@ -78,7 +77,7 @@ def test_ctrl_c_during_a_hang_ends_with_the_hang(monkeypatch, before_the_limit):
     model = Stuck()
     model.then = interrupt
     if before_the_limit:
-        monkeypatch.setattr(watchdog, "_INTERRUPTED_AFTER_S", 1.0)
+        monkeypatch.setattr(stillness, "INTERRUPTED_AFTER_S", 1.0)
         model.stand = lambda: time.sleep(2.5)
     handler = signal.getsignal(signal.SIGINT)
     monitor = Fit(None, loader(1), monitor={} if before_the_limit else WATCH).monitor
@@ -98,7 +97,7 @@ def test_ctrl_c_in_a_slow_hook_at_the_end_of_an_epoch_is_no_hang(monkeypatch):
             time.sleep(2.5)
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(watchdog, "_INTERRUPTED_AFTER_S", 1.0)
+    monkeypatch.setattr(stillness, "INTERRUPTED_AFTER_S", 1.0)
     handler, monitor = signal.getsignal(signal.SIGINT), GPUStatsMonitor()
     try:
         with contextlib.suppress(SystemExit):
@@ -126,7 +125,7 @@ def test_the_limit_is_learnt_and_first_times_get_longer(monkeypatch, said):
         def on_train_epoch_end(self, trainer, module):
             time.sleep([1.6, 3][trainer.current_epoch])  # The second is within ten times the first.
 
-    monkeypatch.setattr(watchdog, "LEAST_S", 2.0)
+    monkeypatch.setattr(stillness, "LEAST_S", 2.0)
     Fit(Model(), loader(10), Pausing(), val=loader(1), max_epochs=2)
     assert hang_lines(said) == []
     model = Stuck()
@@ -135,7 +134,7 @@ def test_the_limit_is_learnt_and_first_times_get_longer(monkeypatch, said):
 
 
 def test_zero_turns_the_watch_off(monkeypatch, said):
-    monkeypatch.setattr(watchdog, "LEAST_S", 0.3)
+    monkeypatch.setattr(stillness, "LEAST_S", 0.3)
     Fit(Model(at={8: lambda: time.sleep(1.5)}), loader(10), monitor={"hang_after_s": 0})
     assert hang_lines(said) == []
 
@@ -279,7 +278,7 @@ def test_where_rank_zero_and_its_store_are_gone_each_rank_speaks_for_itself(monk
             Path("said").write_text(line)
             os.kill(int(Path("frozen").read_text()), signal.SIGCONT)
 
-    monkeypatch.setattr("lightning_gpustats._base.console.warn", note)
+    monkeypatch.setattr("lightning_gpustats._util.console.warn", note)
     Fit(Frozen(), loader(30), monitor=WATCH, **FORK)
     assert "lightning-gpustats (rank 1): no progress" in Path("said").read_text()
 
@@ -291,11 +290,11 @@ def test_a_thousand_ranks_under_nccl_take_two_lines():
     )
     ranks = dict.fromkeys(range(1024), waiting)
     ranks[5] = Standstill(61, 60, "forward", place=Place("train.py", 88, "training_step"), collectives=67)
-    assert hangs.is_hung(ranks, someone_moves=False, in_lockstep=True)
-    hang = hangs.group(ranks)
-    first, second = text.hang_rows(hang)
+    assert grouping.is_hung(ranks, someone_moves=False, in_lockstep=True)
+    hang = grouping.as_hang(ranks)
+    first, second = table.as_lines(hang)
     assert (hang.odd_rank, first.split()[:3]) == (5, ["rank", "5", "forward"])
     assert "ranks 0-4, 6-1023" in second
     assert "waiting for other ranks" in second
     ranks[5] = Standstill(61, 600, "forward", activity="compile")
-    assert not hangs.is_hung(ranks, someone_moves=False, in_lockstep=True)
+    assert not grouping.is_hung(ranks, someone_moves=False, in_lockstep=True)

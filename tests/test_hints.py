@@ -1,13 +1,11 @@
 """Each hint where it is planted, and quiet in the nearest healthy run."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
-from lightning_gpustats import _options
-from lightning_gpustats._analysis import spending
+from lightning_gpustats._adapters.loop.framework import PLAIN_LOOP
 from tests.helpers import Fit, device_work
+from tests.judging import judge
 from tests.test_throughput import H100, IDS, OwnAutocast, Text, name_the_card, texts
 
 
@@ -43,7 +41,7 @@ def test_fp32(gpu, monkeypatch):
 
 def test_a_plain_loop_is_told_of_autocast_and_of_no_trainer_flag():
     run = Fit(Text(forward=6000), texts({"input_ids": IDS}, 15), precision="32-true").summary
-    (hint,) = spending.add(replace(run, front_end="loop"), _options.parse()).hints
+    (hint,) = judge(run, PLAIN_LOOP).hints
     assert 'torch.autocast("cuda", torch.bfloat16)' in hint.advice and "precision=" not in hint.advice
 
 

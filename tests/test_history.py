@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch.utils.data import DataLoader
 
-from lightning_gpustats._probes import cores
+from lightning_gpustats._util import host
 from tests.helpers import Fit, Model, SlowDisk, device_work, host_work, loader, trainer_with, wait_until
 from tests.planted import assert_names
 
@@ -104,7 +104,7 @@ def test_a_gradual_slowdown_warns_once_while_the_run_goes_on(clock, said):
 @pytest.mark.parametrize(("steps", "planted"), [(200, False), (1200, True)])
 def test_want_of_a_core_is_a_slowdown_only_once_it_has_cost_much(clock, monkeypatch, steps, planted):
     starved = []
-    monkeypatch.setattr(cores, "starved_s", lambda: sum(starved) / 1000)
+    monkeypatch.setattr(host, "starved_s", lambda: sum(starved) / 1000)
     run = Fit(Paced(lambda step: starved.append(ms := 60 * (step >= steps / 2)) or ms), loader(steps))
     assert run.codes == ["slowdown"] * planted
     assert not planted or "ms longer for a free core" in run.finding("slowdown").evidence

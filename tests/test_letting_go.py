@@ -12,13 +12,13 @@ import pytest
 import torch
 
 from lightning_gpustats import watch
-from lightning_gpustats._base import snapshot
-from lightning_gpustats._base.patch import FunctionWrapper
+from lightning_gpustats._private_api import stack_copy
+from lightning_gpustats._util.patch import FunctionWrapper
 from tests.helpers import Fit, Model, loader, python
 
 SAMPLED_WHILE_FREEING = """if True:
     import sys, threading, time, weakref
-    from lightning_gpustats._base import snapshot
+    from lightning_gpustats._private_api import stack_copy
     if sys.argv[1] == "audited":
         sys.addaudithook(lambda event, arguments: time.sleep(0))  # It lets other threads run.
     sys.setswitchinterval(1e-5)
@@ -31,7 +31,7 @@ SAMPLED_WHILE_FREEING = """if True:
         return references[0]() is not None, references[1]
     def look(watched=threading.get_ident()):
         for _ in range(3000):
-            functions.update(frame.function for frame in snapshot.of_thread(watched))
+            functions.update(frame.function for frame in stack_copy.of_thread(watched))
     functions, late = set(), 0
     (thread := threading.Thread(target=look)).start()
     while thread.is_alive():
@@ -49,7 +49,7 @@ def test_a_sampled_functions_variables_are_freed_at_del_and_on_return(hooks):
 def test_an_error_in_the_middle_of_a_copy_leaves_the_collector_as_it_was():
     before, held = (gc.isenabled(), gc.get_threshold()), ["a frame"]
     with pytest.raises(ZeroDivisionError):
-        snapshot._run_without_bytecode([lambda: 1 / 0], [held.clear])
+        stack_copy._run_without_bytecode([lambda: 1 / 0], [held.clear])
     assert (gc.isenabled(), gc.get_threshold(), held) == (*before, [])
 
 
@@ -64,9 +64,11 @@ def test_a_loop_that_is_only_ever_seen_at_its_jump_back_has_a_line():
     thread.start()
     numbers = set()
     while thread.is_alive():
-        numbers.update(frame.number for frame in snapshot.of_thread(thread.ident) if frame.function == "spin")
+        numbers.update(
+            frame.number for frame in stack_copy.of_thread(thread.ident) if frame.function == "spin"
+        )
     assert numbers
-    if not snapshot._may_have_audit_hooks():
+    if not stack_copy._may_have_audit_hooks():
         assert numbers <= set(range(spin.__code__.co_firstlineno, spin.__code__.co_firstlineno + 4))
 
 

@@ -18,10 +18,10 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._analysis.rules import pace
-from lightning_gpustats._base import frames
-from lightning_gpustats._probes.holders import GilHolders
-from lightning_gpustats._probes.hotspots import Hotspots
+from lightning_gpustats._core.sampling.line_times import LineTimes, Spot
+from lightning_gpustats._topics.stacks.long_calls import LongCalls
+from lightning_gpustats._topics.steps import rules
+from lightning_gpustats._util import frames
 from tests import helpers
 from tests.helpers import Fit, Model, Rows, loader, trainer_with, wait_for_device
 from tests.planted import Images, assert_names, line_of
@@ -68,7 +68,7 @@ def test_a_long_call_that_holds_the_gil_is_not_lost_to_the_line_after_it():
 
 
 def test_a_late_look_at_a_line_that_gives_up_the_gil_goes_to_the_one_that_holds_it():
-    holders = GilHolders()
+    holders = LongCalls()
     parsing, sorting, looping = (("", ("data.py", number, "load")) for number in range(3))
     for _ in range(10):
         assert holders.credit(looping, 1) == looping
@@ -169,7 +169,7 @@ class Threaded(Images):
 
 @pytest.mark.parametrize("threads", [64, 1])
 def test_workers_that_each_run_a_pool_of_threads(threads, monkeypatch):
-    monkeypatch.setattr("lightning_gpustats._probes.host.usable_cores", lambda: 2.0)
+    monkeypatch.setattr("lightning_gpustats._util.host.usable_cores", lambda: 2.0)
     data = DataLoader(
         Threaded(60, 40), num_workers=2, worker_init_fn=lambda _: torch.set_num_threads(threads)
     )
@@ -249,7 +249,7 @@ def test_a_slow_start_names_the_line_and_what_it_was_for(monkeypatch):
         def log_hyperparams(self, params):
             time.sleep(2)  # writing
 
-    monkeypatch.setattr(pace, "SLOW_START_S", 1.0)
+    monkeypatch.setattr(rules, "SLOW_START_S", 1.0)
     model = Model()
     model._log_hyperparams = True
     model.hparams["vocabulary"] = ["a"]
@@ -285,12 +285,12 @@ def test_a_tracer_is_no_obstacle():
 
 
 def test_memory_is_bounded_however_many_lines_there_are():
-    table = Hotspots()
+    table = LineTimes()
     for number in range(5000):
-        table.add(("data", "", ("many.py", number, "f")), 0.01, 1)
+        table.add(Spot("data", "", ("many.py", number, "f")), 0.01, 1)
     for _ in range(50):
-        table.add(("data", "", ("late.py", 1, "f")), 0.01, 1)
-    assert len(table.sums) <= 1000
+        table.add(Spot("data", "", ("late.py", 1, "f")), 0.01, 1)
+    assert len(table.amounts) <= 1000
     records = table.records(5)
     assert (records[0].file, records[1].file) == ("", "late.py")
     assert sum(spot.seconds for spot in records) == pytest.approx(50.5, abs=0.1)
@@ -300,13 +300,13 @@ def test_reading_another_threads_stack_is_safe_while_the_collector_lets_it_run()
     """Python 3.11 frees the frame that is being read. That may crash, so this has a process of its own."""
     script = """if True:
         import gc, sys, threading, time
-        from lightning_gpustats._base import snapshot
+        from lightning_gpustats._private_api import stack_copy
         gc.callbacks.append(lambda phase, info: time.sleep(0))
         gc.set_threshold(5)
         sys.setswitchinterval(5e-5)
         def look(watched=threading.get_ident()):
             for _ in range(300):
-                assert snapshot.of_thread(watched)
+                assert stack_copy.of_thread(watched)
             print("done")
         def narrow(depth):
             return wide(depth - 1) if depth else 0.5

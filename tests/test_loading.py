@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from lightning_gpustats._probes import cores
+from lightning_gpustats._util import host
 from tests.helpers import Fit, Model, Rows, host_work, loader
 from tests.planted import assert_names
 
@@ -22,7 +22,7 @@ def steal(monkeypatch):
         each_core = psutil.cpu_count() * share
         monkeypatch.setattr(psutil, "cpu_times", lambda: times(5000 + each_core * (time.monotonic() - began)))
 
-    monkeypatch.setattr(cores, "starved_s", lambda: 0.0)
+    monkeypatch.setattr(host, "starved_s", lambda: 0.0)
     set_share(0)
     return set_share
 

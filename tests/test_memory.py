@@ -13,15 +13,21 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import CatMetric
 
-from lightning_gpustats._analysis import findings
-from lightning_gpustats._analysis.rules.memory import memory_growth
-from lightning_gpustats._probes.memory import Spaced
-from lightning_gpustats._probes.worker_memory import WorkerMemory
-from lightning_gpustats._records.memory import MemoryEvidence, Pool
-from lightning_gpustats._records.summary import Rank, Summary, Trend
+from lightning_gpustats._adapters.loop.framework import PLAIN_LOOP
+from lightning_gpustats._outputs.summary import Summary
+from lightning_gpustats._records.memory import MemoryEvidence, Pool, Trend
+from lightning_gpustats._records.report import Rank
+from lightning_gpustats._topics.memory.growth_rules import growth_of
+from lightning_gpustats._topics.memory.workers import WorkerMemory
+from lightning_gpustats._util.series import BoundedSeries
 from tests.helpers import Fit, Model, loader, wait_until
+from tests.judging import judge
 
 MIB = 2**20
+
+
+def memory_growth(run):
+    return growth_of(run, run.rank_zero)
 
 
 @pytest.fixture(autouse=True)
@@ -104,20 +110,22 @@ def cleared_each_epoch(seed):
     chance = random.Random(seed)
     epochs, length = chance.choice([2, 3, 3, 5, 12, 40]), chance.randint(20, 2000)
     rate, noise = chance.uniform(300, 8000) / length, chance.choice([0, 5, 20])
-    points, ends, first = Spaced(48, 3), Spaced(24, 1), ()
-    while (step := min(points.due_at, ends.due_at * length - 1)) < epochs * length:
-        reading = {"gpu": 3000 + rate * (step % length) + chance.uniform(0, noise)}
-        if step == points.due_at:
-            points.add(reading)
-        if step == ends.due_at * length - 1:
-            ends.add(reading)
-            first = first or (*points.mib("gpu"), reading["gpu"])
+    points, ends, first = BoundedSeries(48), BoundedSeries(24), ()
+    point_due, end_due = 3, length - 1
+    while (step := min(point_due, end_due)) < epochs * length:
+        mib = round(3000 + rate * (step % length) + chance.uniform(0, noise), 1)
+        if step == point_due:
+            points.add(mib)
+            point_due += points.stride
+        if step == end_due:
+            ends.add(mib)
+            end_due += ends.stride * length
+            first = first or (*points.items(), mib)
         if step >= length:
-            pool = Pool(ends.mib("gpu"), min(first), max(first))
-            memory = MemoryEvidence(
-                gpu=pool, host=Pool((0.0,) * len(ends.readings)), steps_between_ends=ends.every * length
-            )
-            rank = Rank(0, gpu_memory=Trend(points.every, points.mib("gpu")), memory=memory)
+            pool = Pool(tuple(ends.items()), min(first), max(first))
+            on_host = Pool((0.0,) * len(ends))
+            memory = MemoryEvidence(gpu=pool, host=on_host, steps_between_ends=ends.stride * length)
+            rank = Rank(0, gpu_memory=Trend(points.stride, tuple(points.items())), memory=memory)
             yield Summary(1, "fit", "running", step + 1, 1.0, {}, ranks=(rank,))
 
 
@@ -304,7 +312,7 @@ def test_out_of_memory_gives_the_phase_the_batch_and_the_line(gpu, phase, steps,
     )
     assert advice in finding.advice
     assert ("accumulate" in finding.advice) == (phase in ("forward", "backward"))
-    assert "precision=" not in findings.judge(replace(run.summary, front_end="loop")).findings[0].advice
+    assert "precision=" not in judge(replace(run.summary, settings={}), PLAIN_LOOP).findings[0].advice
 
 
 @pytest.mark.parametrize(

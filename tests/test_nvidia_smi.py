@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_gpustats._gpu.nvidia import locate, smi_output
-from lightning_gpustats._gpu.nvidia.child import ChildRunner
-from lightning_gpustats._gpu.nvidia.smi import SmiSource
-from lightning_gpustats._gpu.source import LOST
+from lightning_gpustats._topics.gpu.driver.nvidia import locate, smi_output
+from lightning_gpustats._topics.gpu.driver.nvidia.child import ChildRunner
+from lightning_gpustats._topics.gpu.driver.nvidia.smi import SmiSource
+from lightning_gpustats._topics.gpu.driver.source import LOST
 from tests.conftest import use_library
 from tests.helpers import Fit, Model, wait_until
 from tests.sim import driver as sim

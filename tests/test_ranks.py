@@ -17,7 +17,7 @@ from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.strategies import DDPStrategy
 from torch.autograd import Variable
 
-from lightning_gpustats._views import files
+from lightning_gpustats._outputs import files
 from tests.helpers import ROOT, Fit, Model, Rig, about, host_work, loader, python, read_csv
 from tests.sim import driver as sim
 
@@ -212,7 +212,7 @@ def test_a_forked_worker_reports_its_own_failure(gpu):
 
 
 def test_rank_zero_charts_its_own_gpu_after_the_store_fails(gpu, monkeypatch):
-    monkeypatch.setattr("lightning_gpustats._ranks.store.Collector._read", None)
+    monkeypatch.setattr("lightning_gpustats._core.ranks.receiver.Receiver._read", None)
     run = Fit(None, loader(40), **FORK)
     assert (list(run.series["gpu0/util_pct"]), run.summary.missing_ranks) == (POINTS, (1,))
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from lightning_gpustats._gpu.passes import FIRST_FULL_PASSES, PassSchedule
-from lightning_gpustats._probes import host
+from lightning_gpustats._topics.gpu.driver.passes import FIRST_FULL_PASSES, PassSchedule
+from lightning_gpustats._util import host
 from tests.helpers import Fit, Model, loader
 from tests.sim import driver as sim
 from tests.sim.driver import uuid
@@ -146,7 +146,7 @@ def test_no_rate_spans_a_loss_between_two_readings_of_the_counters(gpu, driver):
 
 @pytest.mark.parametrize("platform", ["linux", "darwin"])
 def test_resident_memory_is_what_psutil_says(clock, monkeypatch, platform):
-    monkeypatch.setattr(host, "sys", SimpleNamespace(platform=platform, modules={}))
+    monkeypatch.setattr(host, "sys", SimpleNamespace(platform=platform))
     kept, seen = [], {}
 
     def grow(step):

@@ -7,9 +7,9 @@ import pytest
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._gpu.poller import GpuPoller
-from lightning_gpustats._ranks.channel import RankChannel
-from lightning_gpustats._views import files
+from lightning_gpustats._core.ranks.channel import RankChannel
+from lightning_gpustats._outputs import files
+from lightning_gpustats._topics.gpu.driver.poller import GpuPoller
 from tests.helpers import Fit, Model, PollerSpy, host_work, loader, trainer_with, wait_until
 from tests.sim import driver as sim
 

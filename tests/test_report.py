@@ -16,11 +16,18 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.plugin_util import markdown_to_safe_html
 
 from lightning_gpustats import section
-from lightning_gpustats._analysis import compare, findings
 from lightning_gpustats._cli.main import main
-from lightning_gpustats._records import summary as records
-from lightning_gpustats._views import comparison, files, text
+from lightning_gpustats._outputs import comparison, comparison_text, files, text
+from lightning_gpustats._outputs.summary import Summary
+from lightning_gpustats._records.gpu import Gpu, Throttling
+from lightning_gpustats._records.host import Job
+from lightning_gpustats._records.labels import BUDGET, PHASES
+from lightning_gpustats._records.lineage import Unsaved
+from lightning_gpustats._records.memory import Trend
+from lightning_gpustats._records.report import Rank
+from lightning_gpustats._records.report_json import from_json, to_json
 from tests.helpers import ROOT, Fit, Model, event_values, host_work, loader, python
+from tests.judging import judge
 from tests.sim.driver import GEFORCE
 
 FORMAT_1 = ROOT / "tests" / "stored" / "gpustats-format-1.json"
@@ -101,7 +108,7 @@ def test_two_runs_that_picked_one_name_both_keep_their_report(clock, tmp_path):
     summary = Fit().summary
     first, second = (dataclasses.replace(summary, run_id=name) for name in ("run-a", "run-b"))
     file = files.ReportFile("both")
-    Path(file.write(first)).write_text(files.to_json(second))
+    Path(file.write(first)).write_text(to_json(second))
     file.write(first)
     assert {files.read(str(path)).run_id for path in tmp_path.glob("both/*")} == {"run-a", "run-b"}
 
@@ -191,7 +198,7 @@ def test_a_stored_file_of_format_1_opens_whole(path):
         else:
             assert old == new
 
-    assert_kept(stored, json.loads(files.to_json(files.read(str(path)))))
+    assert_kept(stored, json.loads(to_json(files.read(str(path)))))
 
 
 def test_a_file_with_only_the_fixed_fields_and_unknown_ones(capsys):
@@ -213,12 +220,12 @@ BAD_FILES = {
     "empty": lambda good: "",
     "cut off": lambda good: good[:500],
     "not a lightning-gpustats report": lambda good: '{"name": "left-pad"}',
-    "stage is missing": lambda good: '{"format": 1}',
+    "missing required field `stage`": lambda good: '{"format": 1}',
     "format 2; upgrade": lambda good: good.replace('"format": 1', '"format": 2'),
     "larger than 16 MiB": lambda good: good + " " * 2**24,
     "nested too deeply": lambda good: "[" * 200_000,
-    "steps has a value of the wrong kind": lambda good: re.sub(r'"steps": \d+', '"steps": "many"', good),
-    "wall_s has a value of the wrong kind": lambda good: re.sub(r'"wall_s": [\d.]+', '"wall_s": NaN', good),
+    "got `str` - at `$.steps`": lambda good: re.sub(r'"steps": \d+', '"steps": "many"', good),
+    "wall_s is out of range": lambda good: re.sub(r'"wall_s": [\d.]+', '"wall_s": NaN', good),
 }
 
 
@@ -269,10 +276,10 @@ def test_compare_names_the_phase_and_the_likeliest_setting(capsys, fast_and_slow
 def test_compare_doubts_a_run_that_has_a_finding(status, steady_steps, words):
     good = files.read(str(FORMAT_1))
     rank = dataclasses.replace(good.rank_zero, steady_steps=steady_steps)
-    result = compare.compare(good, dataclasses.replace(good, status=status, ranks=(rank,)))
+    result = comparison.compare(good, dataclasses.replace(good, status=status, ranks=(rank,)))
     assert good.findings
     assert len(result.caveats) == 1
-    assert words in comparison.render(result)
+    assert words in comparison_text.render(result)
 
 
 def test_compare_as_a_gate(capsys, fast_and_slow):
@@ -289,21 +296,19 @@ amounts = st.sampled_from([0.0, 1e-9, 0.5, 30.0, 2000.0, 1e12])
 counts = st.sampled_from([0, 1, 3, 100, 10**9])
 maybe = st.none() | amounts
 names = st.sampled_from(["", "a", "1", "\x1b\n" * 60])
-trends = st.builds(records.Trend, counts, st.lists(amounts, max_size=12).map(tuple))
+trends = st.builds(Trend, counts, st.lists(amounts, max_size=12).map(tuple))
 gpus = st.builds(
-    records.Gpu,
+    Gpu,
     names,
     util_readings=counts,
     clock_readings=counts,
     lost=st.booleans(),
-    throttling=st.dictionaries(
-        st.sampled_from(["thermal", "power"]), st.builds(records.Throttling, counts, amounts)
-    ),
+    throttling=st.dictionaries(st.sampled_from(["thermal", "power"]), st.builds(Throttling, counts, amounts)),
     process_mib=st.dictionaries(names, amounts),
-    **{f.name: maybe for f in dataclasses.fields(records.Gpu) if f.default is None},
+    **{f.name: maybe for f in dataclasses.fields(Gpu) if f.default is None},
 )
 ranks = st.builds(
-    records.Rank,
+    Rank,
     counts,
     host=names,
     pids=st.lists(counts, max_size=2).map(tuple),
@@ -313,7 +318,7 @@ ranks = st.builds(
     checkpoints=counts,
     restart_s=amounts,
     first_step_ms=maybe,
-    phases_ms=st.dictionaries(st.sampled_from(records.PHASES), amounts),
+    phases_ms=st.dictionaries(st.sampled_from(PHASES), amounts),
     other_s=st.dictionaries(names, amounts),
     sections_ms=st.dictionaries(names, amounts),
     allocator_mib=st.fixed_dictionaries(
@@ -325,16 +330,16 @@ ranks = st.builds(
 )
 setting_names = "accelerator num_workers cpu_cores batch_size torch_cuda driver_cuda cuda_visible_devices"
 summaries = st.builds(
-    records.Summary,
+    Summary,
     format=st.just(1),
     stage=st.sampled_from(["fit", "test"]),
     status=st.sampled_from(["finished", "failed"]),
     steps=counts,
     wall_s=amounts,
-    budget_s=st.dictionaries(st.sampled_from(records.BUDGET), amounts),
+    budget_s=st.dictionaries(st.sampled_from(BUDGET), amounts),
     clock=st.sampled_from(["host", "device"]),
-    unsaved=st.none() | st.builds(records.Unsaved, counts, amounts, st.booleans()),
-    jobs=st.lists(st.builds(records.Job, names, names, maybe), max_size=1).map(tuple),
+    unsaved=st.none() | st.builds(Unsaved, counts, amounts, st.booleans()),
+    jobs=st.lists(st.builds(Job, names, names, maybe), max_size=1).map(tuple),
     settings=st.dictionaries(st.sampled_from(setting_names.split()), st.just("cpu") | names | counts | maybe),
     not_measured=st.lists(names, max_size=4).map(tuple),
     machine_gpus=st.lists(names, max_size=2).map(tuple),
@@ -346,12 +351,12 @@ summaries = st.builds(
 @settings(max_examples=300)
 @given(summaries)
 def test_no_summary_makes_a_rule_or_a_view_raise(summary):
-    judged = findings.judge(summary)
+    judged = judge(summary)
     assert judged.verdict
     assert_fits_a_log(text.render(judged, saved_as="x" * 300, max_lines=20))
     saved = dataclasses.replace(judged, findings=())
-    assert files.from_json(files.to_json(saved).encode()) == saved
+    assert from_json(Summary, to_json(saved).encode()) == saved
     try:
-        assert comparison.render(compare.compare(judged, judged)).isascii()
-    except compare.NotComparable:
+        assert comparison_text.render(comparison.compare(judged, judged)).isascii()
+    except comparison.NotComparable:
         assert not judged.steps or judged.rank_zero.step_ms < 1e-6

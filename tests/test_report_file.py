@@ -20,10 +20,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_gpustats import __version__
-from lightning_gpustats._base.units import plain
 from lightning_gpustats._cli.main import main
-from lightning_gpustats._records.summary import Finding, Rank, Summary
-from lightning_gpustats._views import files, html, text
+from lightning_gpustats._outputs import files, page, text
+from lightning_gpustats._outputs.summary import Summary
+from lightning_gpustats._records.findings import Finding
+from lightning_gpustats._records.report import Rank
+from lightning_gpustats._records.report_json import from_json, to_json
+from lightning_gpustats._util.units import plain
 
 STORED = Path(__file__).parent / "stored" / "gpustats-format-1.json"
 RUN = files.read(str(STORED))
@@ -58,17 +61,17 @@ def strict(written):
 @settings(max_examples=150)
 @given(anything(Summary))
 def test_whatever_is_written_is_strict_json_and_can_be_read(summary):
-    written = files.to_json(dataclasses.replace(summary, format=1))
-    read = files.from_json(written.encode())
-    assert strict(files.to_json(read)) == strict(written)
+    written = to_json(dataclasses.replace(summary, format=1))
+    read = from_json(Summary, written.encode())
+    assert strict(to_json(read)) == strict(written)
     assert all(line.isprintable() for line in text.render(read).splitlines())
-    assert b"</style><b>" not in html.render(read).encode()
+    assert b"</style><b>" not in page.render(read).encode()
 
 
 def test_settings_keep_their_meaning_and_a_bad_measurement_is_absent():
     rank = Rank(0, samples_per_s=math.inf, phases_ms={"data": math.nan, "forward": np.float32(2)})
     chosen = {"a": sys.maxsize, "b": math.inf, "c": 10**5000, "d": None}
-    read = files.from_json(files.to_json(dataclasses.replace(RUN, settings=chosen, ranks=(rank,))).encode())
+    read = from_json(Summary, to_json(dataclasses.replace(RUN, settings=chosen, ranks=(rank,))).encode())
     assert read.settings == {"a": sys.maxsize, "b": "inf", "c": "inf", "d": None}
     assert read.rank_zero == Rank(0, phases_ms={"forward": 2.0})
 
@@ -76,14 +79,14 @@ def test_settings_keep_their_meaning_and_a_bad_measurement_is_absent():
 def test_such_settings_open_as_the_first_release_wrote_them():
     stored = json.loads(STORED.read_text())
     stored["settings"].update(check_val_every_n_epoch=sys.maxsize, log_every_n_steps=math.inf)
-    read = files.from_json(json.dumps(stored).encode()).settings
+    read = from_json(Summary, json.dumps(stored).encode()).settings
     assert (read["check_val_every_n_epoch"], read["log_every_n_steps"]) == (sys.maxsize, "inf")
 
 
 def test_a_report_too_large_to_read_loses_the_details_of_other_ranks():
     rank = dataclasses.replace(RUN.rank_zero, sections_ms={f"{n:0>300}": 1 / 3 for n in range(64)})
     ranks = tuple(dataclasses.replace(rank, rank=n) for n in range(1024))
-    read = files.from_json(files.to_json(dataclasses.replace(RUN, ranks=ranks)).encode())
+    read = from_json(Summary, to_json(dataclasses.replace(RUN, ranks=ranks)).encode())
     assert read.rank_zero == rank
     assert (read.ranks[1023].phases_ms, read.ranks[1023].sections_ms) == (rank.phases_ms, {})
 

@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._views import files
+from lightning_gpustats._outputs import files
 from tests.helpers import ROOT, Fit, Model, Planted, loader, read_csv, trainer_with
 
 
@@ -185,6 +185,6 @@ def test_it_never_doubles_the_users_monitor(gpu, said, through):
 @pytest.mark.contained_error
 def test_it_never_makes_the_trainer_fail(monkeypatch, said):
     os.environ["LIGHTNING_GPUSTATS"] = "1"
-    monkeypatch.delattr("lightning_gpustats._callback.AutomaticGPUStatsMonitor")
+    monkeypatch.delattr("lightning_gpustats._adapters.lightning.callback.automatic_monitor")
     assert trainer_with().callbacks == []
     assert len(said) == 1

@@ -3,6 +3,7 @@
 import multiprocessing
 import random
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -11,12 +12,13 @@ from lightning.pytorch.plugins import Precision
 from lightning.pytorch.profilers import PassThroughProfiler, SimpleProfiler
 from torch.utils.data import DataLoader
 
-from lightning_gpustats._base.clock import Deadline
-from lightning_gpustats._probes import host
-from lightning_gpustats._records import phases
-from lightning_gpustats._timing.marks import CudaMarks, MarkSource
-from lightning_gpustats._timing.timer import PhaseTimer
-from lightning_gpustats._timing.totals import by_line
+from lightning_gpustats._core.clocks import CudaClock, HostClock
+from lightning_gpustats._core.ledger import Ledger
+from lightning_gpustats._core.tape import Tape
+from lightning_gpustats._core.totals import by_line
+from lightning_gpustats._records import labels
+from lightning_gpustats._util import host
+from lightning_gpustats._util.clock import Deadline
 from tests.helpers import Fit, Model, about, host_work, loader
 
 zeros = torch.zeros
@@ -80,7 +82,7 @@ def test_a_closure_under_manual_optimization(gpu):
             self.optimizers().step(closure=lambda: self.manual_backward(self.loss(batch)))
 
     measured = Fit(WithClosure(forward=30, backward=50, optimizer=10)).summary.rank_zero.phases_ms
-    assert [measured[name] for name in phases.COMPUTE] == [about(30), about(50), about(10)]
+    assert [measured[name] for name in labels.COMPUTE] == [about(30), about(50), about(10)]
 
 
 def test_casting_the_batch_on_the_host_is_data_time(clock):
@@ -105,36 +107,39 @@ def test_a_profiler_replaced_in_mid_run_is_followed(clock, profiler, hook):
     assert not {"start", "stop", "profile"} & vars(run.trainer.profiler).keys()
 
 
-LABELS = [*phases.BUDGET, phases.RESTART, phases.BACKWARD_WAIT, phases.OWN_CALLS, "other/Timer", None]
+LABELS = [*labels.BUDGET, labels.RESTART, labels.BACKWARD_WAIT, labels.OWN_CALLS, "other/Timer", None]
 
 
 @pytest.mark.parametrize("on_device", [False, True])
 def test_the_budget_adds_up_for_any_script(clock, cuda, on_device):
     for seed in range(150):
         choose, began = random.Random(seed), clock.now()
-        timer = PhaseTimer(CudaMarks(torch.device("cuda")) if on_device else MarkSource())
+        tape = Tape(CudaClock(torch.device("cuda")) if on_device else HostClock())
+        ledger = Ledger(tape)
+        tape.on_read = ledger.fold
         clock.sleep(choose.random())
-        timer.start()
+        ledger.begin_loop()
+        tape.start()
         for _ in range(choose.randrange(200)):
             moves = [
-                (timer.enter, choose.choice(LABELS), choose.choice("abc")),
-                (timer.leave, choose.choice("abc")),
-                (timer.leave, choose.choice("abc")),
-                (timer.end_batch, choose.choice([None, timer.steps])),
+                (tape.enter, choose.choice(LABELS), choose.choice("abc")),
+                (tape.leave, choose.choice("abc")),
+                (tape.leave, choose.choice("abc")),
+                (tape.end_batch, choose.choice([None, tape.steps])),
                 (clock.sleep, choose.random()),
                 (cuda.launch, choose.random()),
                 (setattr, cuda, "capturing", choose.random() < 0.1),
-                (timer.start_batch,),
-                (timer.read_marks,),
-                (choose.choice([timer.skip_step, cuda.wait]),),
+                (partial(tape.bracket, "a section", opens=choose.random() < 0.5),),
+                (tape.read,),
+                (choose.choice([tape.skip_step, cuda.wait]),),
             ]
             move, *arguments = choose.choice(moves)
             move(*arguments)
-            assert sum(timer.seconds().values()) <= clock.now() - began + 1e-6, seed
+            assert sum(ledger.seconds().values()) <= clock.now() - began + 1e-6, seed
         cuda.capturing = False
         if choose.random() < 0.5:
             cuda.wait()
-        timer.close(Deadline(0))
-        budget = by_line(timer.seconds(), phases.BUDGET)
+        ledger.close(Deadline(0))
+        budget = by_line(ledger.seconds(), labels.BUDGET)
         assert sum(budget.values()) == pytest.approx(clock.now() - began), seed
         assert min(budget.values()) >= 0, seed

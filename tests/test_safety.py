@@ -4,7 +4,6 @@ import contextlib
 import io
 import logging
 import math
-import pickle
 import sys
 import threading
 from pathlib import Path
@@ -17,9 +16,12 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.tuner import Tuner
 
 from lightning_gpustats import GPUStatsMonitor, section
-from lightning_gpustats._probes.garbage import GarbageProbe
-from lightning_gpustats._views import files
-from tests.helpers import ROOT, Fit, Model, about, loader, read_csv, trainer_with
+from lightning_gpustats._outputs import files
+from lightning_gpustats._records.pauses import PausesOfRank
+from lightning_gpustats._records.stacks import Hotspot
+from lightning_gpustats._topics.pauses.debugging import DebugCollector
+from lightning_gpustats._topics.pauses.garbage import GarbageCollector
+from tests.helpers import Fit, Model, about, loader, read_csv, trainer_with
 
 
 class Recursing(io.StringIO):
@@ -221,15 +223,13 @@ def test_each_trial_of_a_sweep_keeps_its_own_report(clock, shares):
 
 
 @pytest.mark.contained_error
-@pytest.mark.parametrize(
-    "bad",
-    [{"colections": ()}, {"collections": 5}, {"collections": ("text",)}, {"steps": 3}, {"settings": None}],
-    ids=str,
-)
+@pytest.mark.parametrize("bad", [5, ("text",), (Hotspot("data", seconds="long"),)], ids=str)
 def test_one_bad_field_costs_that_field_alone(clock, monkeypatch, bad):
-    monkeypatch.setattr(GarbageProbe, "report", lambda probe: {**bad, "starved_s": 1.5})
+    evidence = [PausesOfRank(collections=bad, debug_modes=("anomaly",))]
+    monkeypatch.setattr(GarbageCollector, "evidence", lambda collector: evidence)
+    monkeypatch.setattr(DebugCollector, "evidence", lambda collector: [])
     run = Fit()
-    assert (run.saved["steps"], run.saved["ranks"][0]["starved_s"]) == (20, 1.5)
+    assert (run.saved["steps"], run.saved["ranks"][0]["debug_modes"]) == (20, ["anomaly"])
     assert "garbage collection" in run.saved["not_measured"]
     assert files.read(run.trainer.logger.log_dir) == run.summary
 
@@ -247,17 +247,3 @@ def test_only_a_fit_charts_backward_and_optimizer(gpu, stage):
     keys = read_csv(trainer.logger.log_dir).keys()
     assert f"{stage}/time/forward_ms" in keys
     assert not [key for key in keys if "backward" in key or "optimizer" in key]
-
-
-def test_a_monitor_pickled_by_the_first_release_still_runs(gpu):
-    monitor = pickle.loads((ROOT / "tests" / "stored" / "monitor-0.1.0.pickle").read_bytes())
-    assert monitor.summary.run_id == "20261225-143334-6c68bb9f"
-    assert monitor.summary.verdict in str(monitor.summary)
-    run = Fit(monitor=pickle.loads(pickle.dumps(monitor)))
-    assert run.values("gpu0/temp_c") == {50}
-    assert (run.summary.steps, run.summary.lineage.runs) == (20, 1)
-
-
-def test_monitors_pickled_by_0_2_0_open_whole():
-    monitor = pickle.loads((ROOT / "tests" / "stored" / "monitor-0.2.0.pickle").read_bytes())
-    assert monitor.summary.run_id == "20261229-175810-1a9954ab"

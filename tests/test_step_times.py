@@ -24,7 +24,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gpustats import GPUStatsMonitor, section
-from lightning_gpustats._timing.marks import MAX_EVENTS
+from lightning_gpustats._core.clocks import MAX_EVENTS
 from tests.helpers import (
     BATCH_SIZE,
     Fit,

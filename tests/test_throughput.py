@@ -10,10 +10,9 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._analysis import compare
-from lightning_gpustats._probes import peaks
-from lightning_gpustats._probes.operator_tap import CAN_TAP
-from lightning_gpustats._views import comparison, files
+from lightning_gpustats._outputs import comparison, comparison_text, files
+from lightning_gpustats._private_api.operator_tap import can_tap
+from lightning_gpustats._topics.throughput import peaks
 from tests.helpers import Fit, Model, SlowDisk, TwoOptimizers, loader, trainer_with
 from tests.test_commands import lightning_cli
 
@@ -169,7 +168,9 @@ def test_the_whole_job(gpu, monkeypatch, replicas):
 def test_compare_shows_that_a_doubled_batch_is_no_slower(clock):
     a = Fit(Text(forward=1000), texts({"input_ids": IDS})).summary
     b = Fit(Text(forward=2000), texts({"input_ids": IDS.repeat(2, 1)})).summary
-    (row,) = (line for line in comparison.render(compare.compare(a, b)).splitlines() if "Tokens/s" in line)
+    (row,) = (
+        line for line in comparison_text.render(comparison.compare(a, b)).splitlines() if "Tokens/s" in line
+    )
     assert row.count("20.0") == 2
 
 
@@ -364,7 +365,7 @@ trainer:
     run = files.read("lightning_logs")
     assert run.cost == pytest.approx(2.5 * run.gpu_hours)
     own = run.rank_zero.throughput
-    if flops == "count" and not CAN_TAP:
+    if flops == "count" and not can_tap():
         assert own.tflops is None
     else:
         assert own.tflops > 0 and own.mfu_pct == pytest.approx(100 * own.tflops / 989)

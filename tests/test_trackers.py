@@ -5,7 +5,7 @@ import threading
 import pytest
 from lightning.pytorch.loggers import MLFlowLogger
 
-from lightning_gpustats._views import files
+from lightning_gpustats._outputs import files
 from tests.helpers import Fit, Model, loader
 
 
@@ -15,7 +15,7 @@ def flow(tmp_path):
 
 
 def test_mlflow_gets_the_verdict_and_the_report(clock, flow, tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning_gpustats._run.run.SINKS_END_S", 60)  # The machine may be busy.
+    monkeypatch.setattr("lightning_gpustats._core.run.OUTPUTS_END_S", 60)  # The machine may be busy.
     run = Fit(Model(forward=100), loader(60, 300), logger=flow)
     assert flow.experiment.get_run(flow.run_id).data.tags["gpustats/verdict"] == "input_bound"
     assert {item.path for item in flow.experiment.list_artifacts(flow.run_id)} == {

@@ -1,4 +1,4 @@
-"""What the text, the page and `compare` say of a summary. tests/browser looks at the page in Chromium."""
+"""What the text, the page and `compare` say of a summary. tests/browser looks at the html in Chromium."""
 
 import re
 from dataclasses import replace
@@ -7,11 +7,16 @@ from pathlib import Path
 
 import pytest
 
-from lightning_gpustats._analysis.compare import compare
 from lightning_gpustats._cli.main import main
-from lightning_gpustats._records.summary import Hang, Place, StuckRanks, TimelinePoint
+from lightning_gpustats._outputs import comparison_text, files, page, text
+from lightning_gpustats._outputs.comparison import compare
+from lightning_gpustats._outputs.summary import Summary
+from lightning_gpustats._records.findings import Place
+from lightning_gpustats._records.hangs import Hang, StuckRanks
+from lightning_gpustats._records.report_json import MAX_BYTES, from_json, to_json
+from lightning_gpustats._records.steps import TimelinePoint
 from lightning_gpustats._records.throughput import Throughput
-from lightning_gpustats._views import comparison, files, html, text
+from lightning_gpustats._topics.hangs import table
 from tests import sample_reports as samples
 from tests.helpers import python
 
@@ -63,7 +68,7 @@ def test_what_was_seen_follows_the_verdict(verdict):
     assert f"\n  Where    80% {place.file}:3 in forward\n" in text.render(
         run, max_lines=text.END_OF_RUN_LINES
     )
-    assert "One line took most." in html.render(run)
+    assert "One line took most." in page.render(run)
 
 
 def test_only_a_run_that_moves_has_time_left():
@@ -77,14 +82,14 @@ def test_the_groups_of_a_hang():
         "  rank 5            forward    train.py:88 in training_step",
         "  ranks 0-4, 6-63   backward   waiting for other ranks",
     ]
-    assert text.hang_rows(samples.hung().hang) == lines
+    assert table.as_lines(samples.hung().hang) == lines
     assert "\n".join(lines) in text.render(samples.hung())
 
 
 def test_a_hang_of_many_groups_takes_five_lines():
     alone = (StuckRanks(str(n), 1, "data", place=Place("a.py", n, "f")) for n in range(1, 1024, 2))
     waiting = StuckRanks(", ".join(map(str, range(0, 1024, 2))), 512, None, "waiting for other ranks")
-    lines = text.hang_rows(Hang(60.0, 1, (*alone, waiting)))
+    lines = table.as_lines(Hang(60.0, 1, (*alone, waiting)))
     assert len(lines) == 5
     assert max(map(len, lines)) <= 80
     assert lines[3].startswith("  512 ranks: 0, 2, 4, 6 ...")
@@ -108,25 +113,25 @@ def test_a_doubled_batch_is_not_twice_as_slow():
     doubled = {phase: 2 * ms for phase, ms in a.rank_zero.phases_ms.items()}
     result = compare(a, with_rank(a, phases_ms=doubled, throughput=Throughput(45320.0)))
     assert result.change_pct == 100
-    assert comparison.render(result).splitlines()[:3] == [
+    assert comparison_text.render(result).splitlines()[:3] == [
         "Step: 112 ms in A, 224 ms in B (+100%, for 2.0 times the work)",
         "Samples/s: 571 in A, 571 in B (+0%)",
         "Tokens/s: 41,200 in A, 45,320 in B (+10%)",
     ]
 
 
-@pytest.mark.parametrize(("world", "limit"), [(8, 2**20), (1024, files.MAX_BYTES)])
+@pytest.mark.parametrize(("world", "limit"), [(8, 2**20), (1024, MAX_BYTES)])
 def test_the_file_of_a_long_run_stays_small_and_whole(world, limit):
     run = samples.many_gpus(world + 1)
     sections = {f"a/long/name/for/section/{n}": n / 7 for n in range(64)}
     run = replace(run, ranks=tuple(replace(rank, sections_ms=sections) for rank in run.ranks))
-    written = files.to_json(run).encode()
+    written = to_json(run).encode()
     assert len(written) < limit
-    assert files.from_json(written) == run
+    assert from_json(Summary, written) == run
 
 
 def test_the_order_of_the_page():
-    assert re.findall("<h2>(.*?)</h2>", html.render(samples.many_gpus())) == [
+    assert re.findall("<h2>(.*?)</h2>", page.render(samples.many_gpus())) == [
         "Verdict",
         "Worth trying",
         "Where the time went",
@@ -139,32 +144,32 @@ def test_the_order_of_the_page():
 
 def test_an_absent_reading_is_a_gap():
     timeline = tuple(TimelinePoint(n + 1.0, n, 0, util_pct=pct) for n, pct in enumerate((50, None, 80, 80)))
-    page = html.render(replace(samples.three_steps(), wall_s=4.0, timeline=timeline))
-    assert re.findall('d="([^"]*)" class="gs-line"', page) == [
+    html = page.render(replace(samples.three_steps(), wall_s=4.0, timeline=timeline))
+    assert re.findall('d="([^"]*)" class="gs-line"', html) == [
         "M0.0,50.0 250.0,50.0",
         "M500.0,20.0 750.0,20.0 750.0,20.0 1000.0,20.0",
     ]
-    assert "GPU power" not in page
+    assert "GPU power" not in html
 
 
 def test_the_straggler_leads_the_table_of_a_thousand_ranks():
-    page = html.render(samples.many_gpus(1024))
-    assert re.search("Most work of their own.*?<td>(.*?)</td>", page)[1] == "5"
-    assert page.count("not heard from") == 1
+    html = page.render(samples.many_gpus(1024))
+    assert re.search("Most work of their own.*?<td>(.*?)</td>", html)[1] == "5"
+    assert html.count("not heard from") == 1
 
 
 def test_users_text_makes_no_tag_or_attribute():
-    def names(page):
+    def names(html):
         found, parser = set(), HTMLParser()
         parser.handle_starttag = lambda name, attributes: found.update([name, *dict(attributes)])
-        parser.feed(page)
+        parser.feed(html)
         return found
 
     run = samples.hostile()
-    for page in (html.render(run), html.render_comparison(compare(samples.STORED, run), samples.STORED, run)):
-        assert names(page).isdisjoint({"script", "img", "src", "onerror", "href"})
-        assert "&lt;script&gt;" in page
-        assert "\u202e" not in page
+    for html in (page.render(run), page.render_comparison(compare(samples.STORED, run), samples.STORED, run)):
+        assert names(html).isdisjoint({"script", "img", "src", "onerror", "href"})
+        assert "&lt;script&gt;" in html
+        assert "\u202e" not in html
 
 
 def test_the_commands_write_pages_without_torch():
@@ -177,7 +182,7 @@ def test_the_commands_write_pages_without_torch():
         assert "torch" not in sys.modules
     """
     python("-c", code)
-    assert Path("one.html").read_text("utf-8") == html.render(samples.STORED)
+    assert Path("one.html").read_text("utf-8") == page.render(samples.STORED)
     assert "252 ms in A" in Path("two.html").read_text("utf-8")
 
 

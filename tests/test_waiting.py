@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._probes import cores
+from lightning_gpustats._util import host
 from tests.helpers import ROOT, Fit, Model, loader, python, trainer_with
 from tests.planted import assert_names
 from tests.test_ranks import free_port
@@ -24,8 +24,8 @@ RANKS_CODES = {"straggler", "communication_bound", "uneven_ranks"}
 @pytest.fixture
 def free_cores(monkeypatch):
     """The other tests' load is no excuse for what is planted."""
-    monkeypatch.setattr(cores, "starved_s", lambda *thread: 0.0)
-    monkeypatch.setattr(cores.Steal, "read", lambda self: 0.0)
+    monkeypatch.setattr(host, "starved_s", lambda *thread: 0.0)
+    monkeypatch.setattr(host.StolenTime, "read", lambda self: 0.0)
 
 
 class Late(Model):

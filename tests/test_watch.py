@@ -18,10 +18,10 @@ from torch._dynamo.utils import counters
 from torch.optim import optimizer as optimizer_module
 
 from lightning_gpustats import GPUStatsMonitor, watch
-from lightning_gpustats._probes.loader_info import describe_loader
-from lightning_gpustats._probes.probe import Probe
-from lightning_gpustats._run import start
-from lightning_gpustats._views import files
+from lightning_gpustats._adapters import start
+from lightning_gpustats._core.collector import Collector
+from lightning_gpustats._core.loader_info import describe_loader
+from lightning_gpustats._outputs import files
 from tests.flop_helpers import needs_counting
 from tests.helpers import (
     SlowSGD,
@@ -96,18 +96,20 @@ def phases(monitor):
 
 @pytest.fixture
 def heard(monkeypatch):
-    """What a probe is told."""
-    events, probes = [], start._probes
+    """What a collector is told."""
+    events, stock = [], start.all_collectors
 
-    class Listener(Probe):
-        def begin_batch(self, batch):
+    class Listener(Collector):
+        def before_batch(self, batch):
             loop = self.context.job.loop
-            events.append((batch, self.context.timer.label, loop.loaders(), loop.batches(), loop.objects()))
+            events.append(
+                (batch, self.context.tape.label, loop.loaders(), loop.epoch_length(), loop.objects())
+            )
 
         def end_epoch(self):
             events.append("epoch")
 
-    monkeypatch.setattr(start, "_probes", lambda context, gpu: [*probes(context, gpu), Listener(context)])
+    monkeypatch.setattr(start, "all_collectors", lambda context: [*stock(context), Listener(context)])
     return events
 
 

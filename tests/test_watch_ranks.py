@@ -11,8 +11,8 @@ from lightning.fabric.loggers import CSVLogger
 from lightning.fabric.strategies import DDPStrategy
 
 from lightning_gpustats import watch
-from lightning_gpustats._timing.timer import PhaseTimer
-from lightning_gpustats._views import files
+from lightning_gpustats._core.tape import Tape
+from lightning_gpustats._outputs import files
 from tests.helpers import ROOT, loader, python, read_csv
 from tests.test_watch import Training
 
@@ -21,8 +21,8 @@ def test_two_ranks_of_fabric_share_one_chart_and_one_report(gpu, monkeypatch):
     monkeypatch.setattr(DDPStrategy, "_determine_ddp_device_ids", lambda strategy: None)
     monkeypatch.setattr(DDPStrategy, "_get_process_group_backend", lambda strategy: "gloo")
     monkeypatch.setattr(torch.cuda, "Stream", lambda: None)
-    labels, enter = set(), PhaseTimer.enter
-    monkeypatch.setattr(PhaseTimer, "enter", lambda timer, *a: labels.add(a[0]) or enter(timer, *a))
+    labels, enter = set(), Tape.enter
+    monkeypatch.setattr(Tape, "enter", lambda timer, *a: labels.add(a[0]) or enter(timer, *a))
 
     def train(fabric):
         training = Training(fabric)

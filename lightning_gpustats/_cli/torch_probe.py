@@ -6,9 +6,11 @@ import sys
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 
-from lightning_gpustats._gpu.devices import CudaDevice
+from lightning_gpustats._private_api import cpython
+from lightning_gpustats._records.gpu import CudaDevice
 
-IMPORT_TIMEOUT_S, CUDA_TIMEOUT_S = 120.0, 10.0
+IMPORT_TIMEOUT_S = 120.0
+CUDA_TIMEOUT_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,7 @@ class TorchProbe:
             self._answers.close()
             self._child.kill()
             self._child.join(1)
-            # One that is stuck in the kernel cannot be killed, and Python would wait for it at exit.
-            multiprocessing.process._children.discard(self._child)  # type: ignore[attr-defined]
+            cpython.abandon(self._child)  # One that is stuck in the kernel cannot be killed.
         return facts
 
 
@@ -60,14 +61,14 @@ def _ask(answers: Connection) -> None:
     try:
         import torch
 
-        from lightning_gpustats._probes.cuda import cuda_device
+        from lightning_gpustats._core import cuda
 
         facts = TorchFacts(str(torch.__version__), torch.version.cuda, torch.version.hip)
         answers.send(facts)
         if facts.cuda or facts.rocm:
             torch.cuda.init()
             count = torch.cuda.device_count()
-            devices = (cuda_device(torch.device("cuda", index)) for index in range(count))
+            devices = (cuda.describe(torch.device("cuda", index)) for index in range(count))
             facts = replace(
                 facts,
                 architectures=tuple(torch.cuda.get_arch_list()),

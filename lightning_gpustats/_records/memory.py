@@ -1,6 +1,14 @@
-"""What a rank learnt of who holds its memory."""
+"""How a rank's memory grew, who holds it, and where it ran out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Trend:
+    """Memory at evenly spaced steady steps."""
+
+    every_n_steps: int = 1
+    mib: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -26,9 +34,9 @@ class Pool:
     """The GPU's memory, or the host's."""
 
     epoch_ends_mib: tuple[float, ...] = ()
-    """At the ends of evenly spaced epochs, from the first whole one."""
+    """Its level at the ends of evenly spaced epochs, from the first whole one."""
     first_low_mib: float = 0.0
-    """The lowest reading until the first of these."""
+    """The lowest reading in the first whole epoch."""
     first_high_mib: float = 0.0
     validation_mib: float = 0.0
     """What a validation after the first leaves behind, on average."""
@@ -69,9 +77,9 @@ class MemoryEvidence:
     gpu: Pool = Pool()
     host: Pool = Pool()
     first_step: int | None = None
-    """That of the first point in `Rank.gpu_memory` and `Rank.host_memory`, on the loggers' axis."""
+    """The step of the first point in `Rank.gpu_memory` and `Rank.host_memory`, on the loggers' axis."""
     steps_between_ends: float = 0.0
-    """Of `Pool.epoch_ends_mib`."""
+    """The steps from one of `Pool.epoch_ends_mib` to the next."""
     steps_left_in_epoch: int | None = None
     validations: int = 0
     owners: tuple[Owner, ...] = ()
@@ -79,3 +87,14 @@ class MemoryEvidence:
     graph_owner: str | None = None
     """The attribute that holds a tensor whose autograd graph keeps growing from step to step."""
     failure: Failure | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryOfRank:
+    gpu_memory: Trend = Trend()
+    host_memory: Trend = Trend()
+    allocator_mib: dict[str, float] = field(default_factory=dict)
+    """When the run ended."""
+    out_of_memory: str | None = None
+    """Either "gpu" or "host"."""
+    memory: MemoryEvidence = MemoryEvidence()

@@ -1,4 +1,4 @@
-"""What a rank got done in its steady steps."""
+"""What a rank got done in its steady steps, and how much is left."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,19 @@ class Throughput:
     dtype: str | None = None
     """What matrix products run in: "fp64", "fp32", "tf32", "fp16", "bf16" or "fp8"."""
     unfused_optimizer: str | None = None
-    """The class of one of torch's own that could be fused, and is not."""
+    """The class of one of torch's own optimizers that could be fused, and is not."""
     ranks_per_batch: int = 1
     """How many ranks work on the same batch, as under tensor parallelism."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThroughputOfRank:
+    throughput: Throughput = Throughput()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThroughputOfRun:
+    remaining_s: float | None = None
+    job_tokens_per_s: float | None = None
+    gpu_hours: float | None = None
+    cost: float | None = None

@@ -6,29 +6,29 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from lightning_gpustats._analysis.compare import compare
-from lightning_gpustats._views import html
+from lightning_gpustats._outputs import page
+from lightning_gpustats._outputs.comparison import compare
 from tests import sample_reports as samples
 
 OFFLINE = ["--disable-quic", "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
 
 
 def compared(a, b):
-    return html.render_comparison(compare(a, b), a, b)
+    return page.render_comparison(compare(a, b), a, b)
 
 
 PAGES = {
-    "one_gpu": lambda: html.render(samples.one_gpu()),
-    "64_gpus": lambda: html.render(samples.many_gpus()),
-    "1024_gpus": lambda: html.render(samples.many_gpus(1024)),
-    "hang": lambda: html.render(samples.hung()),
-    "three_steps": lambda: html.render(samples.three_steps()),
-    "first_release": lambda: html.render(samples.STORED),
+    "one_gpu": lambda: page.render(samples.one_gpu()),
+    "64_gpus": lambda: page.render(samples.many_gpus()),
+    "1024_gpus": lambda: page.render(samples.many_gpus(1024)),
+    "hang": lambda: page.render(samples.hung()),
+    "three_steps": lambda: page.render(samples.three_steps()),
+    "first_release": lambda: page.render(samples.STORED),
     "comparison": lambda: compared(samples.STORED, samples.one_gpu()),
-    "hostile": lambda: html.render(samples.hostile()),
+    "hostile": lambda: page.render(samples.hostile()),
     "hostile_comparison": lambda: compared(samples.one_gpu(), samples.hostile()),
     # A notebook has no content policy to fall back on.
-    "hostile_notebook": lambda: f'<meta charset="utf-8">{html.for_notebook(samples.hostile())}',
+    "hostile_notebook": lambda: f'<meta charset="utf-8">{page.for_notebook(samples.hostile())}',
 }
 
 
@@ -41,39 +41,39 @@ def browser():
 
 
 @pytest.fixture
-def page(browser):
+def tab(browser):
     with browser.new_page() as opened:
         yield opened
 
 
 @pytest.mark.parametrize("name", PAGES)
-def test_a_page_fits_fetches_nothing_and_runs_nothing(page, tmp_path, name):
+def test_a_page_fits_fetches_nothing_and_runs_nothing(tab, tmp_path, name):
     file, requests, inks = tmp_path / "page.html", [], set()
     file.write_text(PAGES[name](), encoding="utf-8")
-    page.on("request", lambda request: requests.append(request.url))
-    page.goto(file.as_uri())
+    tab.on("request", lambda request: requests.append(request.url))
+    tab.goto(file.as_uri())
     for width in (360, 1100):
-        page.set_viewport_size({"width": width, "height": 700})
+        tab.set_viewport_size({"width": width, "height": 700})
         for scheme in ("light", "dark"):
-            page.emulate_media(color_scheme=scheme)
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
-            inks.add(page.evaluate("getComputedStyle(document.querySelector('h1')).color"))
+            tab.emulate_media(color_scheme=scheme)
+            assert tab.evaluate("document.documentElement.scrollWidth") <= width
+            inks.add(tab.evaluate("getComputedStyle(document.querySelector('h1')).color"))
             if folder := os.environ.get("SCREENSHOTS"):
-                page.screenshot(path=f"{folder}/{name}-{width}-{scheme}.png", full_page=True)
+                tab.screenshot(path=f"{folder}/{name}-{width}-{scheme}.png", full_page=True)
     assert len(inks) == 2
     assert requests == [file.as_uri()]
-    assert page.evaluate("window.ran") is None
-    assert page.locator("script, img").count() == 0
-    assert ("<script>window.ran=1</script>" in page.inner_text("body")) == name.startswith("hostile")
+    assert tab.evaluate("window.ran") is None
+    assert tab.locator("script, img").count() == 0
+    assert ("<script>window.ran=1</script>" in tab.inner_text("body")) == name.startswith("hostile")
 
 
-def test_a_notebook_keeps_its_own_styles(page):
+def test_a_notebook_keeps_its_own_styles(tab):
     cell = "<section id=own><h1>a</h1><p><code>b</code></p><table><tr><td>c</td></tr></table></section>"
     styles = """[document.body, ...document.querySelectorAll('#own, #own *')].map(element => {
         const style = getComputedStyle(element);
         return [style.color, style.background, style.font, style.margin, style.padding, style.boxSizing];
     })"""
-    page.set_content(cell)
-    before = page.evaluate(styles)
-    page.set_content(cell + html.for_notebook(samples.one_gpu()))
-    assert page.evaluate(styles) == before
+    tab.set_content(cell)
+    before = tab.evaluate(styles)
+    tab.set_content(cell + page.for_notebook(samples.one_gpu()))
+    assert tab.evaluate(styles) == before

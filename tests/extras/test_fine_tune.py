@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from lightning_gpustats._views import files
+from lightning_gpustats._outputs import files
 from tests.helpers import ROOT, python, read_tensorboard
 
 EXAMPLE = ROOT / "examples" / "fine_tune"

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._views import files
+from lightning_gpustats._outputs import files
 from tests.extras import pretrained
 from tests.helpers import read_tensorboard
 

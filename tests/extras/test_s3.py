@@ -8,7 +8,7 @@ import pytest
 import s3fs
 from moto.server import ThreadedMotoServer
 
-from lightning_gpustats._views import files
+from lightning_gpustats._outputs import files
 from tests.helpers import ROOT, Fit, python
 
 RUN = files.read(str(ROOT / "tests" / "stored" / "gpustats-format-1.json"))

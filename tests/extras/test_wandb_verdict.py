@@ -8,7 +8,7 @@ import wandb
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import WandbLogger
 
-from lightning_gpustats._views import files
+from lightning_gpustats._outputs import files
 from tests.helpers import Fit, Model, loader
 
 

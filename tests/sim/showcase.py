@@ -17,7 +17,7 @@ from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch.utils.data import DataLoader
 
-from lightning_gpustats._cli.demo import HelpText, NextCharacter
+from lightning_gpustats._cli.demo_training import HelpText, NextCharacter
 from tests.helpers import Fit
 from tests.sim import driver as sim
 from tests.sim.cuda import FakeCuda

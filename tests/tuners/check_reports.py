@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from lightning_gpustats._views import files
+from lightning_gpustats._outputs import files
 
 LOGS = Path(os.environ["TUNER_LOGS"])
 STEPS_BETWEEN_PAUSES, ALL_STEPS = 80, 240

@@ -14,7 +14,7 @@ import pytest
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch.utils.data import DataLoader
 
-from lightning_gpustats._views import files
+from lightning_gpustats._outputs import files
 from tests.helpers import Fit, Model, loader, read_tensorboard
 from tests.planted import Images, assert_names
 from tests.sim import driver as sim

@@ -1,0 +1,1 @@
+"""Lightning's Trainer, of lightning.pytorch or of pytorch_lightning."""

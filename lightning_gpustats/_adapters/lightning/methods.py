@@ -1,0 +1,96 @@
+"""Marks the parts of Lightning's loop that its profiler does not hear of, by standing in front of methods."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from lightning_gpustats._core.run import Run
+from lightning_gpustats._private_api import lightning
+from lightning_gpustats._private_api.access import Site
+from lightning_gpustats._private_api.lightning import Trainer
+from lightning_gpustats._records.labels import CHECKPOINT, OTHER, RESTART, VALIDATION, WARMUP
+from lightning_gpustats._util.patch import Action, MethodWrapper, Patch, Wrapper, around
+
+CHECKPOINTER = "checkpointer"
+"""The tape's key for a hook of a Checkpoint callback."""
+
+
+def home_of(owner: object, method: str) -> str:
+    """The module that defines it."""
+    return getattr(getattr(owner, method, None), "__module__", None) or ""
+
+
+class MarkedMethods:
+    def __init__(self, trainer: Trainer, run: Run) -> None:
+        self.has_restarted = False
+        """Whether a loader has been started, and its first batch is still to come."""
+        self._trainer = trainer
+        self._run = run
+        self._tape = run.tape
+        self._guard = run.notices.guard("the monitor")
+        self._patches: list[Patch] = []
+        self._converter: Patch | None = None
+        self._casts_batches = not home_of(trainer.precision_plugin, "convert_input").endswith(
+            "precision.precision"
+        )
+        self._as_data = self._labelling("data", "cast")
+
+    def install(self) -> None:
+        trainer = self._trainer
+        self._mark(lightning.validation_site(trainer), VALIDATION)
+        begin_saving = partial(self._tape.enter, CHECKPOINT, "save")
+        self._wrap(
+            Site(trainer, "save_checkpoint"), around(self._run.notices, begin_saving, self._end_saving)
+        )
+        if not self._run.context.options.times_phases:
+            return
+        self._mark(lightning.reloading_site(trainer), RESTART)
+        for site in lightning.restarting_sites(trainer):
+            self._mark(site, RESTART, then=self._note_restart)
+        self._mark(lightning.rank_wait_site(trainer), "rank_wait")
+        self._converter = self._wrap(Site(trainer.precision_plugin, "convert_input"), self._convert_input)
+        for logger in trainer.loggers:
+            for method in ("log_metrics", "save"):
+                self._mark(Site(logger, method), f"{OTHER}/{type(logger).__name__}")
+
+    def remove(self) -> None:
+        while self._patches:
+            self._patches.pop().remove()
+
+    def _wrap(self, site: Site, wrapper: Wrapper) -> Patch | None:
+        if not hasattr(site.owner, site.name):
+            return None
+        patch = MethodWrapper(site.owner, site.name, wrapper)
+        self._patches.append(patch)
+        return patch
+
+    def _mark(self, site: Site | None, label: str, then: Action | None = None) -> None:
+        if site:
+            self._wrap(site, self._labelling(label, site.name, then))
+
+    def _labelling(self, label: str, key: str, then: Action | None = None) -> Wrapper:
+        def after(error: BaseException | None) -> None:
+            self._tape.leave(key)
+            if then:
+                then()
+
+        return around(self._run.notices, partial(self._tape.enter, label, key), after)
+
+    def _note_restart(self) -> None:
+        self.has_restarted = True
+
+    def _convert_input(self, convert: Callable[[Any], Any], data: Any) -> Any:
+        """The last moment at which a batch is on the host. Some precisions cast it here."""
+        with self._guard:
+            is_needed = self._run.show_batch(data) or self._casts_batches
+            # Whoever has wrapped us may put us back later, and then the run's end must still remove us.
+            if not is_needed and self._converter and self._converter.is_outermost:
+                self._converter.remove()
+        return self._as_data(convert, data) if self._casts_batches else convert(data)
+
+    def _end_saving(self, error: BaseException | None) -> None:
+        if error is None and self._tape.label != WARMUP:  # The Tuner deletes the checkpoints that it writes.
+            self._run.saved()
+        # What ModelCheckpoint does next, such as deleting an older file, is the checkpoint's too.
+        if not self._tape.is_inside(CHECKPOINTER):
+            self._tape.leave("save")

@@ -1,0 +1,60 @@
+"""Makes one class a Callback in both of Lightning's namespaces, and imports only the one in use.
+
+The two share one log object, which belongs to whichever was imported last. So to import the other one would
+send Lightning's messages past the log level that the user has set.
+"""
+
+import sys
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+_NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
+
+
+def _imported_callbacks() -> tuple[type, ...]:
+    """The Callback class of each namespace that has got as far as defining it."""
+    modules = [sys.modules.get(f"{namespace}.callbacks.callback") for namespace in _NAMESPACES]
+    return tuple(module.Callback for module in modules if module and hasattr(module, "Callback"))
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as Callback
+else:
+    if not _imported_callbacks():
+        import_module(_NAMESPACES[0])
+
+    class Callback(*_imported_callbacks()):
+        """One that each imported namespace's Trainer and LightningCLI take for their own."""
+
+
+class _LateImports:
+    """Gives `Callback` its second base, should the user import the other namespace after us.
+
+    Python asks it about every import, and it finds nothing. A namespace imports many more modules after its
+    Callback class, so the base is there before the user's import returns.
+    """
+
+    def find_spec(self, *arguments: object, **keywords: object) -> None:
+        if len(Callback.__bases__) < len(_NAMESPACES):
+            bases = _imported_callbacks()
+            if len(bases) > len(Callback.__bases__):
+                Callback.__bases__ = bases
+
+
+if len(Callback.__bases__) < len(_NAMESPACES):
+    sys.meta_path.insert(0, _LateImports())
+
+
+def namespace_of(trainer: object) -> Any:
+    """The package lightning.pytorch or pytorch_lightning."""
+    homes = [kind.__module__ for kind in type(trainer).__mro__]
+    is_standalone = any(home.startswith("pytorch_lightning.") for home in homes)
+    return sys.modules[_NAMESPACES[is_standalone]]
+
+
+def is_callback(callback: object, *class_names: str) -> bool:
+    """Whether it is one of Lightning's own of that name, or a subclass, in either namespace."""
+    return any(
+        kind.__name__ in class_names and kind.__module__.startswith(_NAMESPACES)
+        for kind in type(callback).__mro__
+    )

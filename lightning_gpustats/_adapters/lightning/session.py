@@ -1,0 +1,229 @@
+"""One fit, validate, test or predict of a Trainer, with the run that watches it."""
+
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from functools import partial
+from traceback import walk_stack
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_gpustats._adapters.lightning.actions import Actions
+from lightning_gpustats._adapters.lightning.closures import Closures
+from lightning_gpustats._adapters.lightning.job import TrainerLoop, job_info
+from lightning_gpustats._adapters.lightning.methods import MarkedMethods
+from lightning_gpustats._adapters.lightning.profiler import Listener
+from lightning_gpustats._adapters.start import start_run
+from lightning_gpustats._core.backward import mark_the_wait
+from lightning_gpustats._outputs.loggers import LoggerOutput
+from lightning_gpustats._outputs.saver import ShortReports
+from lightning_gpustats._private_api import lightning
+from lightning_gpustats._private_api.lightning import Trainer
+from lightning_gpustats._records.labels import VALIDATION
+from lightning_gpustats._records.options import Options
+from lightning_gpustats._records.report import Summary
+from lightning_gpustats._util.patch import After, MethodWrapper, around
+
+_INNER_RUN = "inner run"
+
+
+class Session:
+    def __init__(
+        self,
+        trainer: Trainer,
+        stage: str,
+        options: Options,
+        every: int,
+        short_reports: ShortReports,
+        close: After,
+    ) -> None:
+        """Raises Refusal. `close` asks the owner to close the session."""
+        self.trainer = trainer
+        self.stage = stage
+        self.error: BaseException | None = None
+        self.wants_backward = False
+        """Whether `begin_backward` has anything to do."""
+        self._options = options
+        self._ask_to_close = close
+        self._thread = threading.get_ident()
+        self._loop = TrainerLoop(trainer, stage)
+        self._inner_runs = 0
+        self._has_stepped = False
+        self._is_ddp = False
+        self._batches_taken: int | None = None
+        """By steps that take `dataloader_iter`. None for the usual kind."""
+        self._methods: MarkedMethods | None = None
+        """None until the loop starts."""
+        self._closures: Closures | None = None
+        self._listener: Listener | None = None
+
+        self.run = start_run(job_info(self._loop, every), options, trainer.loggers, short_reports)
+        self.guard = self.run.notices.guard("the monitor")
+        self._logger_outputs = [output for output in self.run.outputs if isinstance(output, LoggerOutput)]
+        # The strategy hears of an error last, when a callback after ours may have saved a checkpoint.
+        self._patches = [MethodWrapper(trainer.strategy, "on_exception", self._on_exception)]
+        # Only in a spawned worker, since it adds a frame to the user's traceback.
+        if lightning.returns_to_parent(trainer) and (site := lightning.stage_site(trainer)):
+            self._patches.append(
+                MethodWrapper(*site, around(self.run.notices, lambda: None, self._end_if_failed))
+            )
+
+    # A Trainer that is started inside our run is not watched.
+
+    def is_running_this_setup(self) -> bool:
+        """From another `setup`: whether our own loop has led to it, as a callback with a Trainer does."""
+        entry = self.run.context.job.entry
+        if entry is None or threading.get_ident() != self._thread:
+            return False
+        # By name, since the inner Trainer may be of the other namespace.
+        codes = [frame.f_code for frame, _ in walk_stack(sys._getframe())]
+        return (
+            sum(code.co_name == entry.co_name and code.co_filename.endswith("trainer.py") for code in codes)
+            > 1
+        )
+
+    def enter_inner(self, trainer: Trainer) -> None:
+        """Another Trainer's time is that of the hook that started it."""
+        if trainer is self.trainer:  # Our profiler hears its steps, which are none of the fit's.
+            self._inner_runs += 1
+            self.run.tape.enter(VALIDATION if self._methods else None, _INNER_RUN)
+
+    def is_about(self, trainer: Trainer) -> bool:
+        self.run.tape.moves += 1
+        return trainer is self.trainer and not self._inner_runs
+
+    # The loop.
+
+    def begin_loop(self) -> None:
+        """Only now are phases marked, so that the Tuner's trial runs are never seen."""
+        if self._methods:
+            return
+        trainer = self.trainer
+        self._methods = MarkedMethods(trainer, self.run)
+        self.run.begin_loop(self._loop.next_step())
+        self._batches_taken = lightning.batches_taken_by_steps(trainer, self.stage)
+        self._methods.install()
+        if self._options.times_phases:
+            self.run.tape.marks_all_users_code = True
+            self._is_ddp = isinstance(trainer.strategy.model, DistributedDataParallel)
+            if not trainer.lightning_module.automatic_optimization:
+                self._closures = Closures(trainer, self.run)
+            self.wants_backward = self._is_ddp or self._closures is not None
+        if self._options.times_phases or self._options.times_batches:
+            self._listen_to_profiler()
+        for output in self._logger_outputs:
+            self._patches.append(MethodWrapper(output.logger, "log_metrics", partial(self._join, output)))
+
+    def _listen_to_profiler(self) -> None:
+        assert self._methods
+        actions = Actions(self.trainer, self.run, self._methods, after_last_hook=self._chart_if_stopping)
+        self._listener = Listener(self.trainer, actions.for_name, self.run.notices)
+
+    def begin_backward(self, loss: object) -> None:
+        if self._closures:
+            self._closures.begin_backward()
+        if self._is_ddp:
+            mark_the_wait(loss, self.run.tape, self.guard)
+
+    def end_batch(self, trainer: Trainer, batch: object, loader: int | None) -> None:
+        """A training batch has no `loader`. The guard is written out, since this runs in every step."""
+        try:
+            if self.is_about(trainer) and self._methods:  # The sanity check comes before the loop starts.
+                self._end_batch(batch, loader)
+        except Exception as error:  # noqa: BLE001
+            self.run.notices.failed("the monitor", error)
+
+    def _end_batch(self, batch: object, loader: int | None) -> None:
+        run = self.run
+        loop = self._loop
+        if self._listener and self._listener.profiler is not self.trainer.profiler:
+            self._listener.remove()
+            self._listen_to_profiler()
+            run.tape.skip_step()  # The step in which the Trainer got another profiler has lost its phases.
+        if loader is not None and self.stage == "fit":
+            run.end_other_batch()
+            return
+        step = None
+        self._has_stepped = not loop.is_accumulating()
+        if self._has_stepped:
+            step = loop.last_step = loop.next_step()
+        size = run.measure(batch, loader)
+        if self._batches_taken is not None and not self._took_one_batch():
+            size = size.as_part()
+        run.end_batch(size, step, stopping=loader is None and self.trainer.should_stop)
+
+    def _took_one_batch(self) -> bool:
+        """A step that takes `dataloader_iter` shows only the last of its batches."""
+        before = self._batches_taken or 0
+        self._batches_taken = lightning.batches_taken_by_steps(self.trainer, self.stage) or 0
+        return self._batches_taken in (1, before + 1)
+
+    def end_epoch(self) -> None:
+        self.run.end_epoch()
+
+    def _chart_if_stopping(self) -> None:
+        """Lightning logs the loss of the step that stops a run, and a callback after ours may be the one."""
+        if self.trainer.should_stop and self._has_stepped and self._loop.last_step is not None:
+            self.run.points.open(self._loop.last_step)
+
+    def _join(
+        self, output: LoggerOutput, log_metrics: Callable[..., object], *args: Any, **kwargs: Any
+    ) -> object:
+        """Lightning's own call of a logger carries our values too. It passes just these two keywords."""
+        metrics = kwargs.get("metrics")
+        step = kwargs.get("step")
+        if args or len(kwargs) != 2 or not isinstance(metrics, Mapping) or step is None:
+            return log_metrics(*args, **kwargs)
+        if step == self.run.points.open_step:
+            self._publish_for_joining(step)
+        return output.join(log_metrics, metrics, step)
+
+    def _publish_for_joining(self, step: int) -> None:
+        for output in self._logger_outputs:
+            output.joining_step = step
+        with self.guard:
+            self.run.points.publish()
+        for output in self._logger_outputs:
+            output.joining_step = None
+
+    # The end.
+
+    def fail(self, error: BaseException) -> None:
+        self.error = error
+        self.run.pause()
+
+    def _on_exception(self, tell_strategy: Callable[[BaseException], object], error: BaseException) -> None:
+        self.end(error)
+        tell_strategy(error)
+
+    def _end_if_failed(self, error: BaseException | None) -> None:
+        if error:
+            self.end(error)
+
+    def end(self, error: BaseException | None) -> None:
+        if not self._inner_runs:
+            self._ask_to_close(error)
+            return
+        self._inner_runs -= 1
+        with self.guard:
+            self.run.tape.leave(_INNER_RUN)
+
+    def close(self, error: BaseException | None, *, is_searching: bool) -> Summary | None:
+        """None where the loop never started and there is nothing to tell, as under the Tuner."""
+        self.error = None  # Its traceback holds the user's tensors.
+        discard = self._methods is None and (error is None or is_searching)
+        try:
+            return self._undo(error, discard)
+        except BaseException as signalled:  # Ctrl-C or an alarm, which must not leave our threads running.
+            self._undo(error or signalled, discard)
+            raise
+        finally:
+            self.run.release()
+
+    def _undo(self, error: BaseException | None, discard: bool) -> Summary | None:
+        with self.guard:
+            for part in (*reversed(self._patches), self._listener, self._closures, self._methods):
+                if part:
+                    part.remove()
+        return self.run.close(error, discard=discard)

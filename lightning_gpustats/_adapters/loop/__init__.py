@@ -1,0 +1,1 @@
+"""Lightning Fabric, and plain PyTorch loops. Lightning is never imported here."""

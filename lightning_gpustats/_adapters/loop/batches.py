@@ -1,0 +1,97 @@
+"""What `monitor.batches` returns. The user's iterable gets the calls that it would get without it."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+from lightning_gpustats._adapters.loop.source import Source, source_of
+from lightning_gpustats._adapters.loop.tracker import Epoch, Tracker
+
+T = TypeVar("T")
+Tell = Callable[..., None]
+"""Calls a method of the tracker, if the block is still open."""
+
+
+def _unwrapped(copied: T) -> T:
+    """A copy or a pickle holds the user's own object, and nothing of the run."""
+    return copied
+
+
+class Batches(Generic[T]):
+    """An iterable whose fetches are timed."""
+
+    def __init__(self, iterable: Iterable[T], tell: Tell) -> None:
+        self._iterable = iterable
+        self._tell = tell
+        self._length: int | None = None
+
+    def __iter__(self) -> Iterator[T]:
+        source = source_of(self._iterable, self._length)
+        self._tell(Tracker.begin_start)
+        try:
+            iterator = iter(self._iterable)
+        finally:
+            self._tell(Tracker.end_start)
+        return BatchIterator(iterator, source, self._tell)
+
+    def __len__(self) -> int:
+        """We never ask for it ourselves, since a sampler may count by reading, or draw random numbers."""
+        self._length = len(self._iterable)  # type: ignore[arg-type]
+        return self._length
+
+    def __bool__(self) -> bool:
+        return bool(self._iterable)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._iterable, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unwrapped, (self._iterable,)
+
+
+class BatchIterator(Generic[T]):
+    """One pass. Not a generator, which would keep the batch, and could not go on after an error."""
+
+    def __init__(self, iterator: Iterator[T], source: Source, tell: Tell) -> None:
+        self._iterator = iterator
+        self._epoch = Epoch(source)
+        self._tell = tell
+
+    def __iter__(self) -> "BatchIterator[T]":
+        self._iterator = iter(self._iterator)  # Some iterators start again here.
+        return self
+
+    def __next__(self) -> T:
+        if not self._epoch.is_open:
+            self._epoch = Epoch(self._epoch.source)
+        self._tell(Tracker.begin_fetch, self._epoch)
+        try:
+            batch = next(self._iterator)
+        except StopIteration:
+            self._tell(Tracker.exhaust_epoch, self._epoch)
+            raise
+        except BaseException:
+            self._tell(Tracker.fail_fetch, self._epoch)
+            raise
+        self._tell(Tracker.end_fetch, self._epoch, batch)
+        return batch
+
+    def __del__(self) -> None:
+        """Only this tells of a `break`."""
+        if self._epoch.is_open and self._epoch.fetches:
+            self._tell(Tracker.end_epoch, self._epoch)
+
+    def __len__(self) -> int:
+        return len(self._iterator)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self._iterator)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._iterator, name)
+
+    def __copy__(self) -> Iterator[T]:
+        return copy.copy(self._iterator)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unwrapped, (self._iterator,)

@@ -1,0 +1,73 @@
+"""Finds a loop's optimizers and model among Python's objects, since neither torch nor Fabric lists them."""
+
+import gc
+from typing import Any, NamedTuple
+
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from lightning_gpustats._private_api import distributed, tensors
+from lightning_gpustats._private_api import fabric as fabric_api
+
+_MOST_CHANGES_UNTRAINED = 8
+"""Initialising and loading change a weight a few times. Training does so at every step."""
+_SAMPLED_WEIGHTS = 8
+
+
+class Found(NamedTuple):
+    optimizers: list[Optimizer]
+    module: object
+    """None unless there is just one that Fabric or DDP has wrapped."""
+    is_ddp: bool
+
+
+def look_around(fabric: Any) -> Found:
+    """Blocks for one pass over Python's objects."""
+    kinds = _optimizer_classes_in_use(Optimizer)
+    wrapper: type | None = None
+    if fabric:
+        wrapper = fabric_api.model_wrapper(fabric)
+    elif distributed.is_up():
+        wrapper = DistributedDataParallel
+    if wrapper:
+        kinds.add(wrapper)
+    instances: list[Any] = [each for each in gc.get_referrers(*kinds) if type(each) in kinds] if kinds else []
+    models: list[Any] = [each for each in instances if type(each) is wrapper]
+    if fabric:
+        models = [model for model in models if fabric_api.was_set_up_by(fabric, model)]
+
+    layers = [layer for model in models for layer in model.modules()]
+    is_sharded = any(
+        "FSDP" in type(layer).__name__ or "FullySharded" in type(layer).__name__ for layer in layers
+    )
+    return Found(
+        optimizers=[each for each in instances if type(each) is not wrapper],
+        module=models[0].module if len(models) == 1 else None,
+        is_ddp=not is_sharded and any(isinstance(layer, DistributedDataParallel) for layer in layers),
+    )
+
+
+def _optimizer_classes_in_use(kind: type) -> set[type]:
+    """This one and its subclasses. torch hooks the `step` of a class when it makes its first instance."""
+    found = {kind} if getattr(getattr(kind, "step", None), "hooked", False) else set()
+    return found.union(*map(_optimizer_classes_in_use, type.__subclasses__(kind)))
+
+
+def is_untrained(optimizer: Optimizer) -> bool:
+    weights = [weight for group in _groups(optimizer) for weight in group if weight.requires_grad]
+    return all(
+        weight.grad is None and tensors.changes_of(weight) <= _MOST_CHANGES_UNTRAINED for weight in weights
+    )
+
+
+def changes_of_weights(optimizer: Optimizer) -> int:
+    """A count that grows with each of its steps. It takes several weights, since some may be unused."""
+    changes = 0
+    for weights in _groups(optimizer):
+        stride = 1 + len(weights) // _SAMPLED_WEIGHTS
+        changes += sum(map(tensors.changes_of, weights[::-stride]))
+    return changes
+
+
+def _groups(optimizer: Optimizer) -> list[list[Any]]:
+    return [group["params"] for group in getattr(optimizer, "param_groups", ())]

@@ -1,0 +1,30 @@
+"""What is known of an iterable without asking it."""
+
+import weakref
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
+
+from lightning_gpustats._core.loader_info import LoaderInfo, describe_loader
+from lightning_gpustats._private_api.fabric import INNER_LOADER
+from lightning_gpustats._util import passive
+
+
+class Source(NamedTuple):
+    """It does not keep the iterable alive."""
+
+    loader: LoaderInfo | None = None
+    identity: "weakref.ref[Any] | None" = None
+    """The loader's. Its address will not do, since that may be of a loader that has since been freed."""
+    length: int | None = None
+
+
+def source_of(iterable: Any, length: int | None) -> Source:
+    """`length` is what the user was told, if they asked."""
+    for inner in ("iterable", INNER_LOADER):  # Through tqdm's wrapper, and then Fabric's.
+        iterable = passive.attributes(iterable).get(inner, iterable)
+    if type(iterable) in (list, tuple):
+        return Source(length=len(iterable))
+    if DataLoader in type(iterable).__mro__:
+        return Source(describe_loader(iterable), weakref.ref(iterable), length)
+    return Source(length=length)

@@ -1,0 +1,41 @@
+"""What the objects that users hold have in common: their options, their last summary, and their pickles."""
+
+from dataclasses import asdict
+from typing import Any, ClassVar
+
+from lightning_gpustats._outputs.summary import Summary
+from lightning_gpustats._records import migrations, report, report_json
+from lightning_gpustats._records.options import Options
+
+
+class Monitor:
+    """A copy or a pickle gets nothing of a run under way, and names no private module."""
+
+    _LIVE: ClassVar[tuple[str, ...]] = ()
+    """A subclass's attributes that `_restore` sets. Whatever else has been set on an instance is kept."""
+
+    _options: Options
+    _last: report.Summary | None = None
+
+    def _stored(self) -> dict[str, Any]:
+        """What a subclass keeps beside the options and the summary."""
+        raise NotImplementedError
+
+    def _restore(self, stored: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def __getstate__(self) -> migrations.State:
+        ours = ("_options", "_last", *self._LIVE)
+        return {
+            "options": asdict(self._options),
+            "summary": report_json.to_json(self._last) if self._last else None,
+            "own": self._stored(),
+            "added": {name: value for name, value in vars(self).items() if name not in ours},
+        }
+
+    def __setstate__(self, state: migrations.State) -> None:
+        state = migrations.upgrade_monitor(state)
+        vars(self).update(state["added"])
+        self._options = Options(**state["options"])
+        self._last = report_json.from_json(Summary, state["summary"].encode()) if state["summary"] else None
+        self._restore(state["own"])

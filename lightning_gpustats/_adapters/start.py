@@ -1,0 +1,94 @@
+"""Puts a run together from the topics' collectors and the outputs."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from lightning_gpustats._core.clocks import CudaClock, HostClock
+from lightning_gpustats._core.collector import Collector
+from lightning_gpustats._core.context import Context
+from lightning_gpustats._core.job import JobInfo
+from lightning_gpustats._core.ledger import Ledger
+from lightning_gpustats._core.output import Judged, Output
+from lightning_gpustats._core.ranks.channel import RankChannel
+from lightning_gpustats._core.ranks.labels import GpuLabels, RankInfo
+from lightning_gpustats._core.reporter import Judge
+from lightning_gpustats._core.run import Run
+from lightning_gpustats._core.tape import Tape
+from lightning_gpustats._outputs import loggers as logger_outputs
+from lightning_gpustats._outputs.saver import Saver, ShortReports
+from lightning_gpustats._outputs.summary import Summary
+from lightning_gpustats._records import report
+from lightning_gpustats._records.options import Options
+from lightning_gpustats._topics import TOPICS, verdict
+from lightning_gpustats._util.clock import Deadline
+from lightning_gpustats._util.notices import Notices
+
+_COLLECTING = [import_module(f"lightning_gpustats._topics.{topic}.collect") for topic in TOPICS]
+
+
+def start_run(job: JobInfo, options: Options, loggers: Sequence[Any], short_reports: ShortReports) -> Run:
+    """Blocks until the driver's first answer, or the limit. Whatever it raises, it leaves nothing behind."""
+    notices = Notices(job.rank, hold=job.stage != "fit")
+    tape = Tape(CudaClock(job.device) if job.device.type == "cuda" else HostClock())
+    context = Context(job, options, notices, tape, Ledger(tape), _channel(job, options, notices))
+    collectors: list[Collector] = []
+    try:
+        collectors = all_collectors(context)
+        for collector in collectors:
+            collector.admit()
+        run = Run(context, collectors, _outputs(context, loggers, short_reports), _judge(context))
+    except BaseException as error:
+        for collector in collectors:
+            with notices.guard(collector.name):
+                collector.stop(Deadline(0.0), error)
+        tape.device_clock.close()
+        raise
+    try:
+        run.start()
+    except BaseException:
+        run.close(None, discard=True)
+        run.release()
+        raise
+    return run
+
+
+def all_collectors(context: Context) -> list[Collector]:
+    return [collector for topic in _COLLECTING for collector in topic.collectors(context)]
+
+
+def _outputs(context: Context, loggers: Sequence[Any], short_reports: ShortReports) -> list[Output]:
+    if context.job.rank:
+        return []
+    outputs = logger_outputs.outputs_for(loggers, context)
+    if context.options.report:
+        outputs.insert(0, Saver(context, short_reports))
+    return outputs
+
+
+def _judge(context: Context) -> Judge:
+    judge = verdict.Judge(context.job.framework, context.notices, context.options.price_per_gpu_hour)
+
+    def judge_for_users(record: report.Summary) -> Judged:
+        return judge(Summary.of(record))
+
+    return judge_for_users
+
+
+def _channel(job: JobInfo, options: Options, notices: Notices) -> RankChannel:
+    labels = GpuLabels(options, job.world_size, job.nodes)
+    info = RankInfo(job.rank, job.node, job.local_rank)
+    if job.world_size == 1:
+        return RankChannel(labels, info)
+    if job.store is None:
+        text = "this strategy has no torch.distributed store, so only rank zero is shown."
+        notices.warn_once("no store", text, gap="the other ranks", every_rank=False)
+        return RankChannel(labels, info)
+    # Only now, since some builds of torch have no stores.
+    from lightning_gpustats._core.ranks.receiver import Receiver
+    from lightning_gpustats._core.ranks.sender import Sender
+
+    # Outside a fit, ranks may end far apart, and must hear in time that rank zero is leaving.
+    beat_s = min(5.0 if job.stage == "fit" else 0.4, (options.hang_after_s or 60.0) / 4)
+    kind = Sender if job.rank else Receiver
+    return kind(labels, info, job, notices, beat_s)

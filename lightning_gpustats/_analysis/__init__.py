@@ -1,1 +1,0 @@
-"""From a summary to findings. Pure, and no torch here."""

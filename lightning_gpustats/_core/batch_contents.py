@@ -1,0 +1,70 @@
+"""Walks a batch of any type for its arrays. It calls none of the batch's own code, and keeps none of it.
+
+Call these under `hiding_from_torch_function`, or a tensor subclass would hear of each read.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lightning_gpustats._util import passive
+
+_MAX_DEPTH = 4
+_MAX_PARTS = 16
+
+
+class Extent(NamedTuple):
+    """The shape of an array, or the length of a list that may hold an entry for each sample."""
+
+    shape: tuple[int, ...]
+    is_list: bool = False
+
+
+def parts_of(item: Any) -> list[Any]:
+    """The first few things that a list, a tuple, a dict or a dataclass holds."""
+    if type(item) is list:
+        return item[:_MAX_PARTS]
+    if passive.is_a(item, list):
+        return list(islice(list.__iter__(item), _MAX_PARTS))
+    if passive.is_a(item, tuple):
+        return list(islice(tuple.__iter__(item), _MAX_PARTS))
+    if (entries := passive.entries(item)) is not None:
+        return list(islice(dict.values(entries), _MAX_PARTS))
+    names = passive.stored(item, "__dataclass_fields__") or ()
+    return [passive.stored(item, name) for name in islice(names, _MAX_PARTS)]
+
+
+def length_of(item: Any) -> int:
+    """Of a list or a tuple. 0 for anything else."""
+    if passive.is_a(item, list):
+        return list.__len__(item)
+    return tuple.__len__(item) if passive.is_a(item, tuple) else 0
+
+
+def is_strings(item: Any) -> bool:
+    """Whether it is a list or a tuple that begins with a string."""
+    return bool(length_of(item)) and passive.is_a(parts_of(item)[0], str)
+
+
+def shape_of(item: Any) -> tuple[int, ...] | None:
+    """Of a tensor or another library's array. Of a nested tensor, only the first dimension is known."""
+    if passive.is_a(item, Tensor):
+        return (Tensor.size(item, 0),) if passive.stored(item, "is_nested") else Tensor.size(item)
+    shape = passive.stored(item, "shape")
+    return shape if passive.is_a(shape, tuple) else None
+
+
+def extents_in(item: Any, depth: int = 0) -> Iterator[Extent]:
+    """Outermost first. A list of strings counts as an array, and the batch's own list is left out."""
+    if (shape := shape_of(item)) is not None:
+        if shape:
+            yield Extent(shape)
+    elif is_strings(item):
+        yield Extent((length_of(item),))
+    elif depth < _MAX_DEPTH:
+        if depth and (length := length_of(item)):
+            yield Extent((length,), is_list=True)
+        for part in parts_of(item):
+            yield from extents_in(part, depth + 1)

@@ -1,0 +1,89 @@
+"""What a measurement must offer."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from lightning_gpustats._core.batch_size import BatchSize
+from lightning_gpustats._core.context import Context
+from lightning_gpustats._core.step import Block
+from lightning_gpustats._core.totals import Totals
+from lightning_gpustats._util.clock import Deadline
+
+DONE = True
+"""What a method for each batch returns once it need never be called again."""
+
+
+class Refusal(RuntimeError):
+    """The options cannot be met here, and the run is not to start. The message is for the user."""
+
+
+class Collector:
+    """Gathers one kind of evidence. Override what it needs: only that is called.
+
+    Methods run on the training thread and never block, unless they say otherwise. One that raises costs a
+    warning and puts `name` in `not_measured`, and the other collectors go on.
+    """
+
+    name = "a measurement"
+    lead_s = 0.0
+    """How long before a log point `prepare` must come, at least."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def at_step(self, steps_done: int, call: Callable[[int], object]) -> None:
+        """Has `call` made once, as the step after this many ends. It is given that step's number."""
+        self.context.schedule.add(steps_done, self.context.notices.guard(self.name, self.name), call)
+
+    # The start.
+
+    def admit(self) -> None:
+        """Checks that the run can start. It may block briefly, and may raise Refusal."""
+
+    def start(self) -> None:
+        """The run begins."""
+
+    def begin_loop(self) -> None:
+        """The model is on its device, and the first batch is about to be fetched."""
+
+    # The steps. The first two cost time in every step, so prefer `on_steps` and `at_step`.
+
+    def before_batch(self, batch: object) -> bool | None:
+        """A step's batch has been loaded, and has not yet been sent to the device."""
+
+    def after_batch(self, size: BatchSize, step: int | None) -> bool | None:
+        """The loop has trained on a batch. `step` is None while gradients accumulate."""
+
+    def refresh(self, step: int | None) -> None:
+        """Follows `after_batch` in warm-up and after any pause, when the loop's setup may have changed."""
+
+    def on_steps(self, block: Block) -> bool | None:
+        """The device has finished some steps, and their times are in the ledger. Comes once for many."""
+
+    def end_epoch(self) -> None:
+        """Comes before the user's own hooks for it, as far as the adapter can tell."""
+
+    # The log points.
+
+    def prepare(self, step: int, in_s: float) -> None:
+        """The log point at `step` should need its values in about `in_s`. This warning may not come."""
+
+    def request(self, step: int) -> None:
+        """This step is a log point. Its values go to `Context.channel`, now or when they are ready."""
+
+    def values(self, steady: Totals, warmup: Totals) -> Mapping[str, float]:
+        """Keys to chart for the steps that the device has finished since the last point."""
+        return {}
+
+    # Other threads.
+
+    def tick(self) -> None:
+        """Comes at least twice a second, on another thread, whatever the loop does. May block briefly."""
+
+    def evidence(self) -> Iterable[object]:
+        """Records that `Rank` or `Summary` inherits, with the fields that it knows. On any thread."""
+        return ()
+
+    # The end.
+
+    def stop(self, deadline: Deadline, error: BaseException | None) -> None:
+        """Undoes everything. May block until `deadline`. It comes even where `start` did not, or raised."""

@@ -1,0 +1,74 @@
+"""What the parts of one run share."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Set
+from dataclasses import dataclass, field
+
+from lightning_gpustats._core.job import JobInfo
+from lightning_gpustats._core.ledger import Ledger
+from lightning_gpustats._core.ranks.channel import RankChannel
+from lightning_gpustats._core.tape import Tape
+from lightning_gpustats._records.options import Options
+from lightning_gpustats._util import frames
+from lightning_gpustats._util.notices import Guard, Notices
+
+
+class Workers:
+    """What other topics may ask about the DataLoaders. These are the answers where nobody follows them."""
+
+    def index_of(self, owner: frames.Receiver) -> str | None:
+        """The place in `Rank.loaders` of a loader or its iterator. Safe on any thread."""
+        return None
+
+    def sample_for(self, lines: Set[str]) -> None:
+        """Has the workers sample their stacks while their loader's line of the budget is among these."""
+
+    def stuck_worker(self, index: int) -> tuple[frames.Line | None, bool]:
+        """The line at which a worker of this loader stands, and whether one has died."""
+        return None, False
+
+
+@dataclass
+class Bulletin:
+    """The few live facts that one topic posts for the others, since no topic imports another."""
+
+    gpu_reading: dict[str, float] = field(default_factory=dict)
+    """The last values of this process's card, with its count of "processes". Each reading is a new dict."""
+    recompiles: int = 0
+    workers: Workers = field(default_factory=Workers)
+    save_report_now: Callable[[], object] = lambda: None
+
+
+class Schedule:
+    """Calls that wait for a particular step. While none is due, a step pays for one comparison."""
+
+    def __init__(self) -> None:
+        self.next_due: float = math.inf
+        self._waiting: list[tuple[int, int, Guard, Callable[[int], object]]] = []
+        self._order = itertools.count()
+
+    def add(self, steps_done: int, guard: Guard, call: Callable[[int], object]) -> None:
+        heapq.heappush(self._waiting, (steps_done, next(self._order), guard, call))
+        self.next_due = self._waiting[0][0]
+
+    def run_due(self, steps_done: int, step: int) -> None:
+        while self.next_due <= steps_done:
+            _, _, guard, call = heapq.heappop(self._waiting)
+            self.next_due = self._waiting[0][0] if self._waiting else math.inf
+            with guard:
+                call(step)
+
+
+@dataclass
+class Context:
+    job: JobInfo
+    options: Options
+    notices: Notices
+    tape: Tape
+    ledger: Ledger
+    channel: RankChannel
+    """Takes the values to chart that do not come from `Collector.values`, from any thread."""
+    bulletin: Bulletin = field(default_factory=Bulletin)
+    schedule: Schedule = field(default_factory=Schedule)

@@ -1,0 +1,86 @@
+"""What an adapter tells the core about the user's loop."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, NamedTuple
+
+from lightning_gpustats._core.loader_info import LoaderInfo
+from lightning_gpustats._records.framework import Framework
+
+
+class Plan(NamedTuple):
+    """Where a run ends: at whichever limit comes first. None: there is no such limit, or it is not known."""
+
+    steps: int | None = None
+    """In all, on the loggers' axis."""
+    seconds: float | None = None
+    """From now."""
+    validates: bool = False
+    """Whether a validation comes by then."""
+
+
+class Loop:
+    """Questions to the user's loop, whose answers change as it runs. An adapter overrides those it can."""
+
+    def settings(self) -> Mapping[str, object]:
+        """Those that explain its speed."""
+        return {}
+
+    def loaders(self) -> list[LoaderInfo]:
+        """Those that it takes batches from now."""
+        return []
+
+    def objects(self) -> Mapping[str, object]:
+        """The user's own, by name: "module", the callbacks, the optimizers."""
+        return {}
+
+    def steps_ahead(self) -> int:
+        """Steps that are done, and that the run has not yet been told of."""
+        return 0
+
+    def progress(self) -> object:
+        """Something that changes while the loop moves where the run does not see it. Safe on any thread."""
+        return None
+
+    def epoch_length(self) -> int | None:
+        """How many batches this rank has in an epoch. Safe on any thread."""
+        return None
+
+    def plan(self, steps_done: int) -> Plan:
+        """Is asked as a step ends."""
+        return Plan()
+
+    def ranks_per_batch(self) -> int:
+        """How many ranks work on the same batch."""
+        return 1
+
+
+@dataclass(frozen=True)
+class JobInfo:
+    """What stays the same through a run."""
+
+    framework: Framework
+    device: Any
+    """A torch.device."""
+    stage: str = "fit"
+    log_every_n_steps: int = 50
+    has_loggers: bool = True
+    log_dir: str | None = None
+    """Where gpustats.json goes. None: a folder of the run's own under `root_dir`."""
+    root_dir: str = "."
+    rank: int = 0
+    local_rank: int = 0
+    node: int = 0
+    world_size: int = 1
+    nodes: int = 1
+    store: Any = None
+    """torch.distributed's."""
+    entry: CodeType | None = None
+    """The function that holds the loop, where that is a library's. Its callers are never blamed."""
+    loop: Loop = field(default_factory=Loop)
+
+    @property
+    def refresh_s(self) -> tuple[float, float]:
+        """The first and the longest time between two running reports. Each rank adds to rank zero's work."""
+        return max(1.0, self.world_size / 32), max(30.0, self.world_size / 8)

@@ -1,0 +1,39 @@
+"""Notes what a loader says of itself, so that nobody need keep the loader or call its code."""
+
+from typing import NamedTuple
+
+from torch.utils.data import default_collate
+
+from lightning_gpustats._records.host import Settings, as_settings
+from lightning_gpustats._util.frames import address_of
+from lightning_gpustats._util.passive import stored
+
+_SETTINGS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
+
+
+class LoaderInfo(NamedTuple):
+    address: int
+    """Tells it from other live loaders."""
+    declared_size: int | None
+    collates: bool
+    stacks_samples: bool
+    """Whether it collates with torch's own function, which puts the samples first."""
+    settings: Settings
+
+
+def describe_loader(loader: object) -> LoaderInfo:
+    """It may be a DataLoader, any other iterable, or None."""
+    batch_sampler = stored(loader, "batch_sampler")
+    size = stored(loader, "batch_size") or stored(batch_sampler, "batch_size")
+    declared_size = size if type(size) is int else None
+    settings = {name: stored(loader, name) for name in _SETTINGS}
+    return LoaderInfo(
+        address=address_of(loader),
+        declared_size=declared_size,
+        collates=batch_sampler is not None,
+        stacks_samples=batch_sampler is not None and stored(loader, "collate_fn") is default_collate,
+        settings=as_settings({"batch_size": declared_size, **settings}),
+    )
+
+
+NO_LOADER = describe_loader(None)

@@ -1,0 +1,244 @@
+"""One run from its start to its end."""
+
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lightning_gpustats._core.batch_size import BatchMeter, BatchSize
+from lightning_gpustats._core.collector import Collector
+from lightning_gpustats._core.context import Context
+from lightning_gpustats._core.each import Each
+from lightning_gpustats._core.job import Loop
+from lightning_gpustats._core.log_points import LogPoints
+from lightning_gpustats._core.output import SHORT_RUN_S, Judged, Output, is_short
+from lightning_gpustats._core.ranks.channel import RankSummary
+from lightning_gpustats._core.reporter import Judge, Reporter, status_after
+from lightning_gpustats._core.sections import SectionRecorder
+from lightning_gpustats._core.tape import Reel
+from lightning_gpustats._core.totals import INTRA_STEP
+from lightning_gpustats._records.lineage import to_state
+from lightning_gpustats._records.report import Rank, Summary
+from lightning_gpustats._util import clock
+from lightning_gpustats._util.background import BackgroundLoop
+
+# By how long into the end each wait must be over. The rest of the promised 2 s is for the process to exit.
+DEVICE_END_S = 0.3
+COLLECTORS_END_S = 0.5
+RANKS_END_S = 1.4
+OUTPUTS_END_S = 1.8
+
+_FIRST_TICKS_S = 0.25
+_TICK_S = 0.5
+_SAMPLES = "samples per second"
+
+
+class Run:
+    """For the training thread, but for `summary`. Only `start` and `close` block.
+
+    An adapter marks phases on `tape`, and guards its calls with `notices.guard`.
+    """
+
+    def __init__(
+        self, context: Context, collectors: Sequence[Collector], outputs: Sequence[Output], judge: Judge
+    ) -> None:
+        self.context = context
+        self.tape = context.tape
+        self.notices = context.notices
+        self.points = LogPoints(context, collectors, outputs)
+        self._collectors = collectors
+        self.outputs = outputs
+        self._reporter = Reporter(context, [*collectors, *outputs], judge)
+        self._pid = os.getpid()
+        self._thread = threading.get_ident()
+        self._meter = BatchMeter()
+        self._sections = SectionRecorder(self.notices, self.tape)
+        self._before_batch = self._each("before_batch")
+        self._after_batch = self._each("after_batch")
+        self._refresh = self._each("refresh")
+        self._on_steps = self._each("on_steps")
+        self._tick = self._each("tick")
+        self._ticker = BackgroundLoop("ticks", self._take_tick, first_rest_s=_FIRST_TICKS_S)
+        self.tape.on_read = self._fold
+
+    def _each(self, method: str) -> Each:
+        return Each(self._collectors, method, self.notices)
+
+    def start(self) -> None:
+        self._each("start").tell()
+        self.context.channel.start(self._rank_summary)
+        Each(self.outputs, "start", self.notices).tell(self._judge_so_far)
+        self._ticker.start()
+
+    def _take_tick(self) -> float:
+        self._tick.tell()
+        if self._wall_s < SHORT_RUN_S:
+            return _FIRST_TICKS_S
+        self.notices.release()
+        return _TICK_S
+
+    # What an adapter tells of the loop.
+
+    def begin_loop(self, first_step: int = 0) -> None:
+        self._each("begin_loop").tell()
+        self._sections.start()
+        self.context.ledger.begin_loop()
+        self.tape.start()
+        self.points.look_ahead(first_step - 1)
+        if self.context.job.stage == "fit":
+            self.context.bulletin.save_report_now()
+
+    def show_batch(self, batch: object) -> bool:
+        """A batch has been loaded, and is still on the host. Tells whether anyone wants to see the next."""
+        if self._before_batch.calls and self.tape.is_in_step:
+            self._before_batch.tell(batch)
+        return bool(self._before_batch.calls)
+
+    def begin_batch(self) -> None:
+        """Starts the time for `intra_step_time`. Only that option needs it."""
+        if self.tape.is_in_step:
+            self.tape.bracket(INTRA_STEP, opens=True)
+
+    def measure(self, batch: object, loader: int | None = 0) -> BatchSize:
+        """`loader` is an index into `Loop.loaders`. None: the batch holds a part from each."""
+        try:  # The guard is written out, since this runs in every step.
+            if self.tape.steady_since is None:
+                self._meter.follow(self.context.job.loop)
+            return self._meter.measure(batch, loader)
+        except Exception as error:  # noqa: BLE001
+            self.notices.failed(_SAMPLES, error, gap=_SAMPLES)
+            return BatchSize()
+
+    def end_batch(self, size: BatchSize, step: int | None, *, stopping: bool = False) -> None:
+        """`step` is None while gradients accumulate. A log point stays open until `points.publish`."""
+        tape = self.tape
+        points = self.points
+        schedule = self.context.schedule
+        points.publish()
+        tape.batches += 1
+        if self._sections.host_s:
+            self._sections.move_to_tape()
+        self._after_batch.tell(size, step)
+        if step is not None and tape.steps >= schedule.next_due:
+            schedule.run_due(tape.steps, step)
+        if tape.steady_since is None:
+            self._refresh.tell(step)
+        tape.end_batch(step, size)
+        if step is not None and (stopping or step >= points.due_step):
+            points.after_step(step, stopping=stopping)
+
+    def end_other_batch(self) -> None:
+        """One that no step trains on, such as a validation's in the middle of a fit."""
+        self.points.publish()
+        self.tape.end_batch()
+
+    def end_epoch(self) -> None:
+        self._each("end_epoch").tell()
+        self.tape.batches_before_epoch = self.tape.batches
+
+    def _fold(self, reel: Reel) -> None:
+        self._on_steps.tell(self.context.ledger.fold(reel))
+
+    # Checkpoints.
+
+    def resume(self, state: object) -> None:
+        """Takes what `state` gave to an earlier run's checkpoint."""
+        self._reporter.progress.resume(state)
+
+    def state(self) -> dict[str, object]:
+        """The totals that go into a checkpoint."""
+        by_board = self.context.channel.energy_j.copy()
+        energy_j = sum(by_board.values()) if by_board else None
+        lineage = self._reporter.progress.lineage(self._steps, self._wall_s, energy_j)
+        return to_state(lineage, self._reporter.run_id)
+
+    def saved(self) -> None:
+        """A checkpoint has been written."""
+        self._reporter.progress.saved(self._steps, self._wall_s)
+
+    @property
+    def _wall_s(self) -> float:
+        return clock.now() - self.tape.started_at
+
+    @property
+    def _steps(self) -> int:
+        return self.tape.steps + self.context.job.loop.steps_ahead()
+
+    # The report.
+
+    def summary(self) -> Summary:
+        """The report so far. Safe on any thread."""
+        return self._judge_so_far().summary
+
+    def _judge_so_far(self) -> Judged:
+        return self._reporter.whole_job(self._own_summary("running"))
+
+    def _rank_summary(self) -> RankSummary:
+        own = self._own_summary("running")
+        return RankSummary(own.rank_zero, own.gpus)
+
+    def _own_summary(self, status: str, error: BaseException | None = None) -> Summary:
+        if (os.getpid(), threading.get_ident()) != (self._pid, self._thread):
+            return self._reporter.own_summary(self.tape.steps, status, error)
+        self.tape.read()
+        return self._reporter.own_summary(self._steps, status, error)
+
+    # The end.
+
+    def pause(self) -> None:
+        """The loop has ended, and `close` may never come."""
+        self._ticker.ask_to_stop()
+
+    def close(self, error: BaseException | None, *, discard: bool = False) -> Summary | None:
+        """With `discard`, there is no report. Nor is there in a forked child, whose copy has no threads."""
+        if os.getpid() != self._pid:
+            return None
+        for_collectors = clock.Deadline(COLLECTORS_END_S)
+        for_ranks = clock.Deadline(RANKS_END_S)
+        for_outputs = clock.Deadline(OUTPUTS_END_S)
+        guard = self.notices.guard("ending the monitor")
+        self._ticker.ask_to_stop()
+        try:
+            with guard:
+                self.context.ledger.close(clock.Deadline(DEVICE_END_S))
+        finally:  # A Ctrl-C during that wait must not leave our threads running.
+            self._sections.stop()
+            self._ticker.join(for_collectors.left_s)
+            Each(self._collectors[::-1], "stop", self.notices).tell(for_collectors, error)
+            summary = self._final_summary(error, for_ranks, discard=discard)
+            if summary and not is_short(summary):
+                self.notices.release()
+            Each(self.outputs, "finish", self.notices).tell(summary, for_outputs)
+        return summary
+
+    def _final_summary(
+        self, error: BaseException | None, deadline: clock.Deadline, *, discard: bool
+    ) -> Summary | None:
+        """Each part has a guard of its own, so that the other ranks hear from us whatever fails."""
+        guard = self.notices.guard("ending the monitor")
+        own = None
+        last_word = RankSummary(Rank(self.context.job.rank), final=True)
+        with guard:
+            own = self._own_summary(status_after(error), error)
+            last_word = RankSummary(own.rank_zero, own.gpus, final=True)
+        with guard:
+            self.context.channel.close(last_word, deadline)
+        with guard:
+            self.points.close()
+        with guard:
+            if own and not discard:
+                return self._reporter.whole_job(own).summary
+        return None
+
+    def release(self) -> None:
+        """Call it last. Lets go of CUDA's events, and of the user's loop, loggers and store.
+
+        The run's parts refer to each other, so they last until a collection, or while a stuck thread lives.
+        """
+        self.context.job = replace(self.context.job, loop=Loop(), store=None)
+        self.context.bulletin.save_report_now = lambda: None
+        self.outputs = ()
+        self._reporter.parts = self._collectors
+        self.points.forget_outputs()
+        if os.getpid() == self._pid:
+            self.tape.device_clock.close()

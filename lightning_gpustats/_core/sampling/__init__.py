@@ -1,0 +1,1 @@
+"""Tools for looking at another thread's stack. The sampler, the workers and the hang watch share them."""

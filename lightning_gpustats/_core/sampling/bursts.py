@@ -1,0 +1,98 @@
+"""When to look at another thread's stack, so that every line is as likely to be seen as it is long.
+
+A thread gets the GIL at the next call that releases it, or after the switch interval of 5 ms. So a plain
+sampler misses short Python lines, and blames the torch call after them. This one looks in brief bursts at
+times drawn beforehand, with the interval shortened for the burst alone.
+
+That does harm where a long C call holds the GIL. Other threads, such as a progress bar's, then wait for it
+too, and with a short interval the watched thread often has it back, and is on its next line, before we look.
+"""
+
+import os
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+
+from lightning_gpustats._util.background import BackgroundLoop
+
+FASTEST_S = 0.008
+"""The shortest time for each sample."""
+_SAMPLES_IN_BURST = 6
+_GAP_IN_BURST_S = (0.002, 0.012)
+_SHORT_INTERVAL_S = 5e-5
+_SETTLE_S = 0.006
+"""Our first wake may come a whole ordinary switch interval late."""
+
+Look = Callable[[float, int], object]
+"""Takes one look. It is told the seconds and the samples that it stands for."""
+
+
+class _ShortInterval:
+    """Shortens the switch interval while any sampler is inside it. Two runs in one process may be."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._usual_s = 0.0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._usual_s = sys.getswitchinterval()
+                sys.setswitchinterval(_SHORT_INTERVAL_S)
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._put_back()
+
+    def _put_back(self) -> None:
+        if abs(sys.getswitchinterval() - _SHORT_INTERVAL_S) < 2e-6:  # Otherwise the user has set their own.
+            sys.setswitchinterval(self._usual_s + 1e-7)  # It is cut off at whole microseconds.
+
+    def after_fork(self) -> None:
+        if self._users:
+            self._put_back()
+        self._lock = threading.Lock()
+        self._users = 0
+
+
+_short_interval = _ShortInterval()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_short_interval.after_fork)
+
+
+class Bursts:
+    """Samples on the thread of a background loop."""
+
+    def __init__(self, look: Look, loop: BackgroundLoop) -> None:
+        self._look = look
+        self._loop = loop
+        self._random = random.Random()  # Not the global generator, which is the user's.
+
+    def take_one(self, period_s: float, *, has_long_calls: bool = False) -> None:
+        """Blocks for a pause and one burst, which together hold a sample for each `period_s`."""
+        period_s = max(period_s, FASTEST_S)
+        pause_s = _SAMPLES_IN_BURST * (period_s - FASTEST_S) * self._random.uniform(0.5, 1.5)
+        due_at = time.monotonic() + pause_s
+        if not self._loop.rest(pause_s):
+            return
+        due_at += _SETTLE_S
+        times = []
+        for _ in range(_SAMPLES_IN_BURST):
+            due_at += self._random.uniform(*_GAP_IN_BURST_S)
+            times.append(due_at)
+        with nullcontext() if has_long_calls else _short_interval:
+            while times and self._loop.rest(times[0] - time.monotonic()):
+                # Where a C call held the GIL, this look stands for all the samples that fell due meanwhile.
+                now = time.monotonic()
+                still_to_come = [at for at in times[1:] if at > now]
+                past_the_burst = int(max(0.0, now - due_at) / period_s)
+                samples = len(times) - len(still_to_come) + past_the_burst
+                times = still_to_come
+                self._look(samples * period_s, samples)

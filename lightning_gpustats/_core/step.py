@@ -1,0 +1,45 @@
+"""Steps as they are read from the tape, and handed to the collectors."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lightning_gpustats._core.totals import Sums
+from lightning_gpustats._records.steps import Stall
+
+
+class Step:
+    """One step, with all its batches. One is made for every step, so most fields rest on their defaults."""
+
+    number = 0
+    """On the loggers' axis."""
+    is_steady = False
+    """Whether it came after warm-up, and all its marks could be read."""
+    has_all_marks = True
+    ended_at = 0.0
+    """On the host's clock."""
+    seconds: Sums
+    """By label, on the device's clock."""
+    total_s = 0.0
+    outside: Sums | None = None
+    """By label, the validation, saving and warm-up that came since the step before."""
+    counts: Sums | None = None
+    batches = 0
+    samples = 0.0
+    elements: Sequence[float] = ()
+    """As in `BatchSize`, summed over its batches."""
+    data_so_far_s: tuple[float, ...] = ()
+    """Under accumulation: its wait for data up to the end of each batch but the last."""
+    stall: Stall | None = None
+
+
+class Block(NamedTuple):
+    """What one reading of the tape brought. The last three fields have an entry for each mark."""
+
+    steps: list[Step]
+    """Those that ended in it."""
+    labels: Sequence[str]
+    """The label that the mark ended."""
+    times: Sequence[float]
+    """When the host placed it."""
+    spans: Sequence[float]
+    """That label's seconds on the device."""

@@ -1,0 +1,285 @@
+"""The tape: all that the training thread writes down during a step.
+
+Every moment has one label, and a mark is placed wherever the label changes. Placing one only appends to a
+list. The marks are read later and in bulk, once the device has passed them, so a label is charged only for
+the time after the device's earlier work was done.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+from lightning_gpustats._core.batch_size import BatchSize
+from lightning_gpustats._core.clocks import MAX_EVENTS, HostClock, Stamp
+from lightning_gpustats._core.totals import Sums, new_sums
+from lightning_gpustats._records.labels import (
+    OTHER,
+    OUTSIDE_STEPS,
+    PHASES,
+    RESTART,
+    VALIDATION,
+    WARMUP,
+    nested,
+)
+from lightning_gpustats._util import clock
+
+WARMUP_STEPS = 3
+"""The first step picks kernels and fills the allocator. The next two rebuild DDP's buckets and graphs."""
+
+# Besides at each log point, the marks are read once this many wait, or have waited this long.
+_READ_EVERY_MARKS = MAX_EVENTS // 6
+_READ_EVERY_S = 0.25
+_MOST_UNREAD_BATCHES = 1024
+_RECENT_S = 0.0005
+"""A mark this recent also serves as a step's end. The little that lies between counts in the next step."""
+_PAUSES = frozenset((RESTART, *OUTSIDE_STEPS))
+_PLAIN_LABELS = frozenset(PHASES)
+"""A label that is entered during one of these stays as it is."""
+
+Mark = tuple[str, float, Stamp]
+"""The label that it ends, the host's time, and its stamp on the device's clock."""
+
+
+class Bracket(NamedTuple):
+    """One end of a named stretch, such as a `section`, that may hold several labels."""
+
+    marks: int
+    """How many marks its batch had, with this one."""
+    name: str
+    opens: bool
+
+
+class Batch:
+    """The part of the tape from one batch's end to the next's."""
+
+    step: int | None = None
+    """The step that it ends, if any."""
+    is_steady = False
+    size: BatchSize | None = None
+    """None for a batch that no step has trained on."""
+    has_all_marks = True
+    counts: Sums | None = None
+    brackets: tuple[Bracket, ...] = ()
+    marks: list[Mark]
+
+
+class Reel(NamedTuple):
+    """Whole batches that the device has finished. The first three fields have an entry for each mark."""
+
+    labels: Sequence[str]
+    times: Sequence[float]
+    """When the host placed the mark."""
+    spans: list[float]
+    """The device's seconds since the mark before. Negative where they could not be read."""
+    batches: list[Batch]
+
+
+class Tape:
+    """For the training thread, and nothing here blocks. Any thread may read the attributes."""
+
+    def __init__(self, device_clock: HostClock) -> None:
+        self.device_clock = device_clock
+        self.label = WARMUP
+        self.started_at = clock.now()
+        self.since = self.started_at
+        """When the last mark was placed."""
+        self.moves = 0
+        """Grows with the signs of progress that place no mark."""
+        self.is_running = False
+        self.steps = 0
+        self.step: int | None = None
+        """The last that ended, on the loggers' axis."""
+        self.is_steady = False
+        """Whether that step came after warm-up."""
+        self.steady_since: float | None = None
+        """Since when there have been only steady steps, with no validation, checkpoint or new epoch."""
+        self.batches = 0
+        """A validation's batches in the middle of a fit are not counted."""
+        self.batches_before_epoch = 0
+        self.marks_all_users_code = False
+        """Set it where nothing of the user's can run between a step's last mark and its end."""
+        self.on_read: Callable[[Reel], object] = lambda reel: None
+        self.on_validation: Callable[[], object] = lambda: None
+        """Is called when the label becomes "validation"."""
+        self.on_mark: Callable[[str], object] | None = None
+        """Is given the label that has just ended. A step has ten marks, so set it only for a while."""
+        self._entered: list[tuple[str | None, str]] = []
+        """For each `enter` that has not been left: its key, and the label to go back to."""
+        self._batch = Batch()
+        self._marks: list[Mark] = []
+        self._unread: deque[Batch] = deque()
+        self._unread_marks = 0
+        self._last_read: list[Stamp] = []
+        """The stamp of the last mark that was read. Empty before the first."""
+        self._read_at = self.started_at
+        self._is_step_skipped = False
+        self._is_reading = False
+
+    @property
+    def is_in_step(self) -> bool:
+        return not self.label.startswith(OUTSIDE_STEPS)
+
+    @property
+    def batches_in_epoch(self) -> int:
+        return self.batches - self.batches_before_epoch
+
+    def start(self) -> None:
+        """The loop begins. All before it is warm-up."""
+        self.is_running = True
+        self.device_clock.follow_stream()
+        self._mark(OTHER)
+
+    def enter(self, label: str | None, key: str | None = None) -> None:
+        """Gives the time until ``leave(key or label)`` this label. None keeps the present one."""
+        present = self.label
+        self._entered.append((key or label, present))
+        if label and present not in _PLAIN_LABELS:
+            label = nested(present, label)
+        if not label or label == present:
+            self.moves += 1
+            return
+        self._mark(label)
+        if label in _PAUSES:
+            self.steady_since = None
+            if label == VALIDATION:
+                self.on_validation()
+
+    def leave(self, key: str) -> None:
+        """Also ends what was entered since and never left. Does nothing without its `enter`."""
+        entered = self._entered
+        if not entered or entered[-1][0] != key:
+            if not self.is_inside(key):
+                return
+            while entered[-1][0] != key:
+                entered.pop()
+        label = entered.pop()[1]
+        if label == self.label:
+            self.moves += 1
+        else:
+            self._mark(label)
+
+    def switch(self, label: str, *, was: str | None = None) -> None:
+        """Changes the label, with nothing to leave. `was` corrects that of the time since the last mark."""
+        self.label = was or self.label
+        self.enter(label)
+        self._entered.pop()
+
+    def is_inside(self, key: str) -> bool:
+        return any(entered == key for entered, _ in self._entered)
+
+    def _mark(self, label: str) -> bool:
+        """Ends the present label, and begins this one. Tells whether the mark could be placed."""
+        ended = self.label
+        self.label = label
+        self.since = now = clock.now()
+        if self.on_mark:
+            self.on_mark(ended)
+        stamp = self.device_clock.stamp() if len(self._marks) < MAX_EVENTS else None
+        if stamp is None:
+            self._batch.has_all_marks = False
+            return False
+        self._marks.append((ended, now, stamp))
+        return True
+
+    def bracket(self, name: str, *, opens: bool) -> None:
+        """Begins or ends a stretch whose seconds on the device go into the step's counts, under this name."""
+        self._mark(self.label)
+        self._batch.brackets += (Bracket(len(self._marks), name, opens),)
+
+    def count(self, name: str, amount: float) -> None:
+        """Adds to the counts of the step under way."""
+        batch = self._batch
+        if batch.counts is None:
+            batch.counts = new_sums()
+        batch.counts[name] += amount
+
+    def skip_step(self) -> None:
+        """Counts the step under way as warm-up."""
+        self._is_step_skipped = True
+
+    def disown_batch(self) -> None:
+        """The batch under way turns out to be no step's, so its phases become "other"."""
+        for place, (label, at, stamp) in enumerate(self._marks):
+            if not label.startswith((*OUTSIDE_STEPS, OTHER)):
+                self._marks[place] = (OTHER, at, stamp)
+
+    def end_batch(self, step: int | None = None, size: BatchSize | None = None) -> None:
+        """`step` is None while gradients accumulate. A batch that was not trained on has no `size` either."""
+        batch = self._batch
+        is_steady = step is not None and self.steps >= WARMUP_STEPS and not self._is_step_skipped
+        has_end = (is_steady and self._can_end_at_last_mark()) or self._mark(self.label)
+        batch.marks = self._marks
+        batch.size = size
+        self._marks = []
+        self._batch = Batch()
+        if not has_end:
+            self._batch.has_all_marks = False
+        if step is not None:
+            self.steps += 1
+            self.step = batch.step = step
+            self.is_steady = batch.is_steady = is_steady
+            self._is_step_skipped = False
+            if not is_steady or self.steady_since is None:
+                self.steady_since = self.since if is_steady else None
+                self.device_clock.follow_stream()
+        if batch.marks or len(self._unread) < _MOST_UNREAD_BATCHES:
+            self._unread.append(batch)
+            self._unread_marks += len(batch.marks)
+        if self._unread_marks >= _READ_EVERY_MARKS or self.since - self._read_at > _READ_EVERY_S:
+            self.read()
+
+    def _can_end_at_last_mark(self) -> bool:
+        """That saves a mark in each step."""
+        return bool(
+            self.marks_all_users_code
+            and self.label == OTHER
+            and self._marks
+            and self._batch.has_all_marks
+            and not (self._batch.brackets or self.on_mark)
+            and clock.now() - self.since < _RECENT_S
+        )
+
+    def read(self) -> bool:
+        """Hands `on_read` the batches that the device has finished. Tells whether that was all."""
+        if self._is_reading:  # A signal handler has asked for the summary in the middle of a read.
+            return False
+        try:
+            self._is_reading = True
+            self._read_at = self.since
+            if batches := self._take_finished():
+                self.on_read(self._reel_of(batches))
+            return not self._unread
+        finally:
+            self._is_reading = False
+
+    def _take_finished(self) -> list[Batch]:
+        unread = self._unread
+        if unread and unread[-1].marks and self._is_finished(unread[-1]):
+            finished = list(unread)
+            unread.clear()
+            return finished
+        finished = []
+        while unread and self._is_finished(unread[0]):
+            finished.append(unread.popleft())
+        return finished
+
+    def _is_finished(self, batch: Batch) -> bool:
+        return not batch.marks or self.device_clock.has_passed(batch.marks[-1][2])
+
+    def _reel_of(self, batches: list[Batch]) -> Reel:
+        marks = list(chain.from_iterable([batch.marks for batch in batches]))
+        self._unread_marks -= len(marks)
+        if not marks:
+            return Reel((), (), [], batches)
+        labels, times, stamps = zip(*marks, strict=True)
+        spans = self.device_clock.spans([*self._last_read, *stamps])
+        if not self._last_read:
+            spans.insert(0, 0.0)  # The first mark of all ends nothing that the device has timed.
+        self._last_read = [stamps[-1]]
+        return Reel(labels, times, spans, batches)
+
+    @property
+    def has_last_mark(self) -> bool:
+        """False where the latest batch's end could not be marked."""
+        return self._batch.has_all_marks

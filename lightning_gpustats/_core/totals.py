@@ -1,0 +1,74 @@
+"""Sums over steps. Their size does not grow with the run, and all times are in seconds."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import zip_longest
+
+from lightning_gpustats._records.labels import PHASES, line_of
+
+Sums = defaultdict[str, float]
+new_sums: Callable[..., Sums] = partial(defaultdict, float)
+
+# The names in `Totals.counts` that the core fills in.
+SAMPLES = "samples"
+BATCHES = "batches"
+INTRA_STEP = "intra_step_s"
+"""The seconds from a batch's start to its end."""
+
+
+def add_to(sums: Sums, more: Mapping[str, float]) -> None:
+    for name, value in more.items():
+        sums[name] += value
+
+
+def add_up(first: Sequence[float], second: Sequence[float]) -> tuple[float, ...]:
+    """Place by place. The shorter one counts as filled up with zeros."""
+    return tuple(map(sum, zip_longest(first, second, fillvalue=0)))
+
+
+def by_line(seconds: Mapping[str, float], lines: tuple[str, ...]) -> dict[str, float]:
+    """From seconds by label to seconds by line of the budget."""
+    sums = dict.fromkeys(lines, 0.0)
+    for label, span in seconds.items():
+        sums[line_of(label)] += span
+    return sums
+
+
+@dataclass
+class Totals:
+    """Sums over some steps. Another thread may take a `copy` while they grow."""
+
+    steps: int = 0
+    seconds: Sums = field(default_factory=new_sums)
+    """By label."""
+    counts: Sums = field(default_factory=new_sums)
+    """By name: samples, batches, the sections' seconds, and whatever was given to `Tape.count`."""
+
+    def copy(self) -> "Totals":
+        return Totals(self.steps, self.seconds.copy(), self.counts.copy())
+
+    def since(self, earlier: "Totals") -> "Totals":
+        """What was added after `earlier` was copied from these."""
+        change = self.copy()
+        change.steps -= earlier.steps
+        for label, span in earlier.seconds.items():
+            change.seconds[label] -= span
+        for name, amount in earlier.counts.items():
+            change.counts[name] -= amount
+        return change
+
+    @property
+    def total_s(self) -> float:
+        return sum(self.seconds.values())
+
+    def phases_ms(self) -> dict[str, float]:
+        """The mean step. Needs at least one."""
+        return {phase: 1000 * span / self.steps for phase, span in by_line(self.seconds, PHASES).items()}
+
+    def rate(self, name: str) -> float | None:
+        """A count for each second. None where it is 0 or unknown."""
+        amount = self.counts.get(name, 0.0)
+        total_s = self.total_s
+        return amount / total_s if amount > 0 and total_s > 0 else None

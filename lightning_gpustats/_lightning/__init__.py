@@ -1,1 +1,0 @@
-"""All that knows Lightning, in either namespace."""

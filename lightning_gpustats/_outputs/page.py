@@ -1,0 +1,83 @@
+"""A summary or a comparison as one page, from templates/. It has no script, and nothing to fetch."""
+
+import functools
+import re
+from importlib import resources
+from typing import Any
+
+from lightning_gpustats._outputs import comparison_text, plots, rank_table, rows
+from lightning_gpustats._outputs.comparison import Comparison
+from lightning_gpustats._records.labels import BUDGET
+from lightning_gpustats._records.report import Summary
+from lightning_gpustats._topics import phrases
+from lightning_gpustats._topics.hangs import table as hang_table
+from lightning_gpustats._util import units
+
+
+def render(run: Summary) -> str:
+    return _whole_page(run.verdict or run.stage, for_notebook(run))
+
+
+def for_notebook(run: Summary) -> str:
+    """One element, whose styles reach nothing outside it."""
+    settings = {name: value for name, value in run.settings.items() if value is not None}
+    settings |= {f"{job.kind} job": job.id for job in run.jobs}
+    settings |= {f"{tracker} run": name for tracker, name in run.tracker_runs.items()}
+    return _fill("run.html", run=run, settings=settings)
+
+
+def render_comparison(result: Comparison, a: Summary, b: Summary) -> str:
+    step, *rates = comparison_text.headlines(result)
+    times_ms = [ms for change in (*result.phases, *result.between_steps) for ms in (change.a_ms, change.b_ms)]
+    body = _fill(
+        "comparison.html", result=result, step=step, rates=rates, a=a, b=b, longest_ms=max(1e-6, *times_ms)
+    )
+    return _whole_page(step, body)
+
+
+def _whole_page(title: str, body: str) -> str:
+    return f"<!doctype html>\n{_fill('page.html', title=title, body=body)}\n"
+
+
+def _fill(template: str, **values: object) -> str:
+    return str(_environment().get_template(template).render(values))
+
+
+def _read(name: str) -> str:
+    return resources.files(__package__).joinpath("templates").joinpath(name).read_text("utf-8")
+
+
+def _load_template(name: str) -> str:
+    """Without its line breaks and indents, which would show as gaps between tags."""
+    return re.sub(r"\n\s*", "", _read(name))
+
+
+def _colour(name: str) -> str:
+    """The style sheet has one for each line of the budget, and for stalls."""
+    return f"var(--gs-{name if name in (*BUDGET, 'stalls') else 'backward'})"
+
+
+@functools.cache
+def _environment() -> Any:
+    import jinja2  # Only now, since most runs and commands make no page.
+    from markupsafe import Markup
+
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_load_template),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        # Escaping leaves control and bidi characters alone, and a name could mislead with those.
+        finalize=lambda value: value if isinstance(value, Markup) else units.plain(value),
+    )
+    environment.globals.update(
+        style_sheet=Markup(_read("report.css")),
+        colour=_colour,
+        comparison_text=comparison_text,
+        hang_table=hang_table,
+        phrases=phrases,
+        plots=plots,
+        rank_table=rank_table,
+        rows=rows,
+        units=units,
+    )
+    return environment

@@ -1,0 +1,131 @@
+"""The page's plots: the run over time, its memory, and its ranks side by side."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from lightning_gpustats._outputs import drawing, rank_table
+from lightning_gpustats._outputs.drawing import Path, Plot, Span
+from lightning_gpustats._records.memory import Trend
+from lightning_gpustats._records.report import Summary
+from lightning_gpustats._util.units import duration, memory, millis
+
+_MOST_COLUMNS = 64
+"""A narrower column would not show on a phone."""
+_MOST_SEAMS = 16
+
+Unit = Callable[[float], str]
+
+
+class _Axis(NamedTuple):
+    spans: list[Span]
+    labels: list[str]
+
+
+def over_time(run: Summary) -> list[Plot]:
+    axis = _time_axis(run)
+    plots = [
+        _steps_over_time(run, axis),
+        _series("GPU utilization", axis, [point.util_pct for point in run.timeline], "{:.0f}%".format, 100),
+        _series("GPU power", axis, [point.power_w for point in run.timeline], "{:,.0f} W".format),
+    ]
+    return list(filter(None, plots))
+
+
+def _steps_over_time(run: Summary, axis: _Axis) -> Plot | None:
+    points = run.timeline
+    columns = [
+        {**point.phases_ms, "stalls": point.stall_ms} if point.steps and point.phases_ms else {}
+        for point in points
+    ]
+    if not any(columns):
+        return None
+    tallest_ms = max(sum(column.values()) for column in columns)
+    without_stalls_ms = max(sum(point.phases_ms.values()) for point in points)
+    top = drawing.round_up(min(tallest_ms, 1.25 * without_stalls_ms))
+    plot = Plot(f"Step time by phase, up to step {points[-1].step:,}", _scale(top, millis), axis.labels)
+    plot.areas = drawing.stacked(axis.spans, columns, top)
+
+    placed = list(zip(axis.spans, points, strict=True))
+    for event in dict.fromkeys(event for point in points for event, times in point.events.items() if times):
+        plot.lanes[event] = drawing.ticks(sum(span) / 2 for span, point in placed if point.events.get(event))
+    for finding in run.findings:
+        if finding.step is not None:
+            began = next(
+                (left for (left, _), point in placed if point.step >= finding.step), axis.spans[-1][1]
+            )
+            plot.paths.append(Path(drawing.ticks([began]), "gs-began"))
+            plot.notes.append(f"Dashed line: {finding.code} from step {finding.step:,}. ")
+    if tallest_ms > top:
+        plot.notes.append(f"Stalls are cut off at the top: they reach {millis(tallest_ms)} a step.")
+    return plot
+
+
+def memory_use(run: Summary) -> list[Plot]:
+    """From the timeline, or failing that from the rank's own few readings."""
+    own = run.rank_zero
+    axis = _time_axis(run)
+    gpu = run.gpu_of(own)
+    usable_mib = gpu.mem_usable_mib if gpu else None
+    title = f"GPU memory (of {memory(usable_mib)})" if usable_mib else "GPU memory"
+    on_gpu = _series(title, axis, [point.mem_used_mib for point in run.timeline], memory, usable_mib)
+    on_host = _series("Host memory", axis, [point.host_mib for point in run.timeline], memory)
+    plots = [
+        on_gpu or _trend("GPU memory held by torch", own.gpu_memory),
+        on_host or _trend("Host memory", own.host_memory),
+    ]
+    return list(filter(None, plots))
+
+
+def _trend(title: str, trend: Trend) -> Plot | None:
+    if len(trend.mib) < 2:
+        return None
+    labels = ["first steady step", f"{(len(trend.mib) - 1) * trend.every_n_steps:,} steps later"]
+    return _series(title, _Axis(drawing.even_spans(len(trend.mib)), labels), trend.mib, memory)
+
+
+def side_by_side(run: Summary) -> list[Plot]:
+    ranks = rank_table.every_rank(run)
+    if not ranks:
+        return []
+    group = math.ceil(len(ranks) / _MOST_COLUMNS)
+    shown = [
+        max(ranks[start : start + group], key=rank_table.own_work_ms) for start in range(0, len(ranks), group)
+    ]
+    columns = list(map(rank_table.phases_ms, shown))
+    if not any(columns):
+        return []
+    top = drawing.round_up(max(rank.step_ms for rank in shown))
+    title = "Each rank's mean step" if group == 1 else f"Mean step of the busiest of every {group} ranks"
+    plot = Plot(title, _scale(top, millis), [f"rank {ranks[0].rank}", f"rank {ranks[-1].rank}"])
+    spans = drawing.even_spans(len(columns))
+    plot.areas = drawing.stacked(spans, columns, top)
+    if len(columns) <= _MOST_SEAMS:
+        plot.paths.append(Path(drawing.ticks(right for _, right in spans[:-1]), "gs-seam"))
+    return [plot]
+
+
+def _time_axis(run: Summary) -> _Axis:
+    times_s = [0.0, *(point.time_s for point in run.timeline)]
+    end_s = max(*times_s, run.wall_s, 1e-6)
+    spans = list(pairwise(time_s / end_s for time_s in times_s))
+    return _Axis(spans, ["start", duration(end_s / 2), duration(end_s)])
+
+
+def _scale(top: float, unit: Unit) -> list[str]:
+    return [unit(top), unit(top / 2), "0"]
+
+
+def _series(
+    title: str, axis: _Axis, values: Sequence[float | None], unit: Unit, least_top: float | None = None
+) -> Plot | None:
+    known = [value for value in values if value is not None]
+    if not known:
+        return None
+    if least_top:
+        top = max(least_top, *known, 1.0)
+    else:
+        size = 1024 if unit is memory and max(known) >= 1024 else 1  # Round in GiB, where it is shown so.
+        top = size * drawing.round_up(1.05 * max(known) / size)
+    return Plot(title, _scale(top, unit), axis.labels, paths=drawing.line(axis.spans, values, top))

@@ -1,0 +1,105 @@
+"""The report as an output: gpustats.json on a timer, grave findings at once, and the text at the end."""
+
+import os
+from collections.abc import Callable
+
+from lightning_gpustats._core.context import Context
+from lightning_gpustats._core.output import SHORT_RUN_S, Judged, Output, is_short
+from lightning_gpustats._outputs import text
+from lightning_gpustats._outputs.files import ReportFile
+from lightning_gpustats._records.report import Summary
+from lightning_gpustats._util import console
+from lightning_gpustats._util.background import BackgroundLoop
+from lightning_gpustats._util.clock import Backoff, Deadline
+from lightning_gpustats._util.signals import ignoring
+
+MOST_SHORT_FILES = 10
+
+ShortReports = dict[tuple[str, str], list[ReportFile]]
+"""The files of one monitor's short runs, by folder and stage."""
+
+
+class Saver(Output):
+    """All its writing is on a thread of its own, since a folder may be remote."""
+
+    name = "the report"
+
+    def __init__(self, context: Context, short_reports: ShortReports) -> None:
+        job = context.job
+        folder = job.log_dir or job.root_dir
+        self._context = context
+        self._short_reports = short_reports
+        # Absolute, since the script may change its working folder.
+        self._folder = folder if "://" in folder else os.path.abspath(folder)
+        self._file: ReportFile | None = None
+        self._has_news = False
+        self._final: Summary | None = None
+        self._final_path: str | None = None
+        first_s, longest_s = job.refresh_s
+        self._refresh = Backoff(first_s if job.stage == "fit" else max(first_s, SHORT_RUN_S), longest_s)
+        self._guard = context.notices.guard(f"writing gpustats.json to {self._folder}")
+        self._loop = BackgroundLoop("file", self._take_turn, at_end=self._write_final, guard=self._guard)
+
+    def start(self, judge_so_far: Callable[[], Judged]) -> None:
+        self._judge_so_far = judge_so_far
+        self._context.bulletin.save_report_now = self._save_now
+        self._loop.start()
+        if self._context.job.stage == "fit":
+            self._warn(judge_so_far())
+
+    def _save_now(self) -> None:
+        self._has_news = True
+        self._loop.wake()
+
+    def _take_turn(self) -> float:
+        is_due = self._refresh.is_due() and self._context.tape.is_running  # So the Tuner leaves no file.
+        if is_due or self._has_news:
+            self._has_news = False
+            with self._guard:
+                judged = self._judge_so_far()
+                self._warn(judged)
+                self._write(judged.summary)
+        return self._refresh.left_s
+
+    def _warn(self, judged: Judged) -> None:
+        for finding in judged.urgent:
+            self._context.notices.warn_once(
+                finding.code, f"{finding.code}: {finding.evidence} {finding.advice}"
+            )
+
+    def _write_final(self) -> None:
+        if self._final:
+            self._final_path = self._write(self._final)
+
+    def _write(self, summary: Summary) -> str:
+        if self._file is None:
+            self._file = self._choose_file(summary)
+        return self._file.write(summary)
+
+    def _choose_file(self, summary: Summary) -> ReportFile:
+        if self._context.job.log_dir is None:
+            new = ReportFile(os.path.join(self._folder, "gpustats", summary.run_id))
+        else:
+            new = ReportFile(self._folder)
+        if not (summary is self._final and is_short(summary)):
+            return new
+        # Libraries call predict in loops, which must not fill the folder.
+        earlier = self._short_reports.setdefault((self._folder, summary.stage), [])
+        if len(earlier) < MOST_SHORT_FILES:
+            earlier.append(new)
+        return earlier[-1]
+
+    def finish(self, summary: Summary | None, deadline: Deadline) -> None:
+        if self._loop.is_stopping:  # A signal has made the run close again.
+            return
+        self._final = summary
+        self._loop.ask_to_stop()
+        if not self._loop.join(max(0.1, deadline.left_s)):
+            self._context.notices.warn(f"gpustats.json is still being written to {self._folder}.")
+        if summary and not is_short(summary):
+            console.show(text.render(summary, saved_as=self._shown_path(), max_lines=text.END_OF_RUN_LINES))
+
+    def _shown_path(self) -> str | None:
+        with ignoring(OSError):  # The current folder may have been deleted.
+            return self._final_path and self._final_path.removeprefix(os.getcwd() + os.sep)
+        return self._final_path

@@ -1,0 +1,70 @@
+"""Makes a private name that is gone cost one measurement, and nothing else."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+from lightning_gpustats._util.notices import Notices
+from lightning_gpustats._util.signals import pass_on_if_signalled
+
+P = ParamSpec("P")
+T = TypeVar("T")
+D = TypeVar("D")
+
+_SIGNS_OF_CHANGE = (AttributeError, ImportError, KeyError, TypeError)
+
+
+@dataclass
+class Use:
+    """One function that reaches for private names."""
+
+    function: Callable[..., Any]
+    costs: str | None
+    """What goes unmeasured without them. None where there is a slower way, or nothing to measure."""
+
+
+USES: list[Use] = []
+
+lost: list[str] = []
+"""What this process has been unable to measure, for want of a private name. Every report lists these."""
+
+
+def private(*, costs: str | None, otherwise: D) -> Callable[[Callable[P, T]], Callable[P, T | D]]:
+    """Decorates a function that uses private names. Where one is gone, a call returns `otherwise`."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T | D]:
+        use = Use(function, costs)
+        USES.append(use)
+
+        @functools.wraps(function)
+        def guarded(*args: P.args, **kwargs: P.kwargs) -> T | D:
+            try:
+                return use.function(*args, **kwargs)  # type: ignore[no-any-return]
+            except _SIGNS_OF_CHANGE as error:
+                pass_on_if_signalled(error)
+                _note_loss(costs, error)
+                return otherwise
+
+        return guarded
+
+    return decorate
+
+
+def _note_loss(costs: str | None, error: Exception) -> None:
+    if costs and costs not in lost:
+        lost.append(costs)
+        Notices().warn(f"not measured: {costs}, since a library has changed a private name ({error}).")
+
+
+class Site(NamedTuple):
+    """A method or a function that an adapter may stand in front of."""
+
+    owner: object
+    name: str
+
+
+def site(owner: object, name: str) -> Site:
+    """Raises AttributeError where the owner has no such thing."""
+    getattr(owner, name)
+    return Site(owner, name)

@@ -1,0 +1,37 @@
+"""CPython's multiprocessing."""
+
+import multiprocessing
+import sys
+from typing import Any
+
+from lightning_gpustats._private_api.access import private
+
+
+@private(costs="the workers' CPU time and memory", otherwise=())
+def children() -> list[Any]:
+    """The processes that multiprocessing has started. Safe on any thread.
+
+    The public `active_children` reaps them, and could take an exit code from the user. psutil's `children`
+    reads all of /proc, and includes the other ranks.
+    """
+    started = multiprocessing.process._children.copy()  # type: ignore[attr-defined]
+    return [child for child in started if child._popen]
+
+
+@private(costs="the CPU time of a fork server's workers", otherwise=None)
+def fork_server_pid() -> int | None:
+    """Workers that have ended count their CPU time to the server that forked them, which nothing lists."""
+    module = sys.modules.get("multiprocessing.forkserver")
+    return None if module is None else module._forkserver._forkserver_pid
+
+
+@private(costs=None, otherwise=None)
+def abandon(child: Any) -> None:
+    """Python waits for every child as it exits, even for one that is stuck in the kernel."""
+    multiprocessing.process._children.discard(child)  # type: ignore[attr-defined]
+
+
+@private(costs="lines and sections in spawned workers", otherwise=False)
+def is_spawning() -> bool:
+    """Whether the pickle under way is for a new process. Only such a pickle can hold shared memory."""
+    return multiprocessing.context.get_spawning_popen() is not None

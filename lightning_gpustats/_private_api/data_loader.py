@@ -1,0 +1,41 @@
+"""The inside of torch's DataLoader, which tells nothing of its workers."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from types import CodeType
+from typing import Any
+
+from lightning_gpustats._private_api.access import Site, private, site
+
+_WORKERS = "the DataLoaders' workers"
+
+
+@private(costs=_WORKERS, otherwise=None)
+def worker_parts() -> tuple[list[Site], CodeType]:
+    """The methods through which a worker loads a batch, and the code of the worker's loop."""
+    fetch = import_module("torch.utils.data._utils.fetch")
+    loop = import_module("torch.utils.data._utils.worker")._worker_loop
+    fetchers = (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)
+    return [site(fetcher, "fetch") for fetcher in fetchers], loop.__code__
+
+
+@private(costs=_WORKERS, otherwise=True)
+def has_live_workers(attributes: Mapping[str, Any]) -> bool:
+    """By a loader's attributes: whether its persistent workers have started already."""
+    return attributes["_iterator"] is not None
+
+
+@private(costs=_WORKERS, otherwise=())
+def worker_pids(iterator: Any) -> list[int]:
+    return [process.pid for process in vars(iterator)["_workers"]]
+
+
+@private(costs=_WORKERS, otherwise=True)
+def has_shut_down(iterator: Any) -> bool:
+    return bool(iterator._shutdown)
+
+
+@private(costs="the death of a worker", otherwise=())
+def which_are_at_work(iterator: Any) -> list[bool]:
+    """For each worker. One whose share of an iterable data set has run out ends by itself."""
+    return list(iterator._workers_status)

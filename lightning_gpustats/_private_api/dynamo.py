@@ -1,0 +1,107 @@
+"""torch.compile, which has no public way to tell what it compiled, or to skip one frame."""
+
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from types import CodeType
+from typing import Any, NamedTuple
+
+from lightning_gpustats._private_api.access import private
+
+_RECOMPILES = "torch.compile's work"
+
+
+def _utils() -> Any:
+    """None for a user who has not imported Dynamo. We never import it just to read it."""
+    return sys.modules.get("torch._dynamo.utils")
+
+
+class Compilation(NamedTuple):
+    """One attempt to compile a frame."""
+
+    frame: str
+    """The same for all attempts on one function."""
+    is_repeat: bool
+    file: str
+    line: int
+    function: str
+    seconds: float
+    reason: str
+    """Why it was compiled again."""
+    failure: str
+
+
+@private(costs=_RECOMPILES, otherwise=None)
+def latest_compilation() -> object:
+    """An opaque value that changes with each attempt. It is asked for after every batch."""
+    utils = _utils()
+    log = utils and utils._compilation_metrics
+    return log[-1] if log else None
+
+
+@private(costs=_RECOMPILES, otherwise=())
+def compilations_since(latest: object) -> list[Compilation]:
+    """Those after the one for which `latest_compilation` gave this value."""
+    log = list(_utils()._compilation_metrics)
+    start = next((place + 1 for place, entry in enumerate(log) if entry is latest), 0)
+    found = []
+    for entry in log[start:]:
+        frame, _, attempt = str(entry.compile_id).rpartition("/")
+        compilation = Compilation(
+            frame=frame,
+            is_repeat=attempt.partition("_")[0] != "0",
+            file=entry.co_filename or "",
+            line=entry.co_firstlineno or 0,
+            function=entry.co_name or "",
+            seconds=entry.entire_frame_compile_time_s or 0.0,
+            reason=getattr(entry, "recompile_reason", None) or "",  # torch 2.5 does not tell.
+            failure=str(entry.fail_reason),
+        )
+        found.append(compilation)
+    return found
+
+
+@private(costs=_RECOMPILES, otherwise=None)
+def limit_that_was_met() -> int | None:
+    """The limit on recompiles, under an older torch that only counts that some function met it."""
+    utils = _utils()
+    was_met = "cache_size_limit reached" in utils.counters.get("unimplemented", ())
+    return int(utils.config.cache_size_limit) if was_met else None
+
+
+@private(costs="what happens inside compiled code", otherwise=None)
+def compiled_graphs() -> int:
+    """A count that grows whenever torch.compile builds a graph."""
+    utils = _utils()
+    stats = utils and utils.counters.get("stats")
+    return int(stats.get("unique_graphs", 0)) if stats else 0
+
+
+@private(costs="FLOPs in compiled code", otherwise=("compiled code",))
+def generated_products() -> list[str]:
+    """Names for the matrix products that Inductor launches itself, so that no operator shows them."""
+    utils = _utils()
+    if utils and utils.counters.get("inductor", {}).get("select_algorithm_autotune"):
+        return ["torch.compile's autotuned kernels"]
+    codecache = sys.modules.get("torch._inductor.codecache")
+    modules = codecache.PyCodeCache.modules if codecache else ()
+    return [name for module in modules for name in vars(module) if "triton_tem_" in name]
+
+
+@private(costs="phases inside compiled code", otherwise=None)
+def never_compile(code: CodeType) -> None:
+    """After a graph break Dynamo compiles each frame that it meets. This one it then skips, but no callee.
+
+    The public `torch.compiler.disable` would add a graph break, and leave the callees uncompiled.
+    """
+    import_module("torch._dynamo.eval_frame").skip_code(code)
+
+
+@private(costs=None, otherwise=None)
+def compiler_switch() -> Callable[[object], object]:
+    """A function that sets this thread's compiler, or None for none, and returns the one before.
+
+    It does what `torch.compiler.disable` does, at a fraction of the cost.
+    """
+    switch: Callable[[object], object] = import_module("torch._C._dynamo.eval_frame").set_eval_frame
+    return switch

@@ -1,0 +1,149 @@
+"""The inside of Lightning's Trainer, in either namespace. Its loops are private as a whole."""
+
+import sys
+from functools import partial
+from types import CodeType
+from typing import Any, NamedTuple
+
+from lightning_gpustats._private_api.access import Site, private, site
+
+Trainer = Any
+
+_RESTARTS = "the loaders' restarts"
+
+
+def _loop_of(trainer: Trainer, stage: str) -> Any:
+    return getattr(trainer, f"{stage}_loop")
+
+
+@private(costs="the loggers' own count of steps", otherwise=None)
+def logged_step(trainer: Trainer) -> int:
+    """Where `self.log` puts the step under way. The public `global_step` counts every optimizer's steps."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped  # type: ignore[no-any-return]
+
+
+@private(costs="which batches make one step", otherwise=False)
+def is_accumulating(trainer: Trainer) -> bool:
+    """Whether the batch under way leaves its gradients for a later one's step."""
+    return bool(trainer.fit_loop._should_accumulate())
+
+
+@private(costs="samples per second with dataloader_iter", otherwise=None)
+def batches_taken_by_steps(trainer: Trainer, stage: str) -> int | None:
+    """How many this epoch's steps have fetched themselves. None unless they take `dataloader_iter`."""
+    fetcher = _loop_of(trainer, stage)._data_fetcher
+    return int(fetcher.fetched) if type(fetcher).__name__ == "_DataLoaderIterDataFetcher" else None
+
+
+@private(costs="the last step in a checkpoint's totals", otherwise=False)
+def is_in_last_hooks_of_batch(trainer: Trainer) -> bool:
+    batches = trainer.fit_loop.epoch_loop.batch_progress.current
+    return bool(batches.started == batches.processed > batches.completed)
+
+
+@private(costs="progress inside a long validation", otherwise=None)
+def batches_begun(trainer: Trainer) -> tuple[int, int]:
+    """In training and in validation. Safe on any thread."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    return epoch_loop.batch_progress.total.ready, epoch_loop.val_loop.batch_progress.total.ready
+
+
+@private(costs="the time left", otherwise=None)
+def batch_index(trainer: Trainer) -> int:
+    """Of the training batch under way, in its epoch."""
+    return int(trainer.fit_loop.epoch_loop.batch_idx)
+
+
+@private(costs="the time left", otherwise=None)
+def epoch_length(trainer: Trainer, stage: str) -> int | None:
+    """In batches, where it is known. Safe on any thread."""
+    batches = _loop_of(trainer, stage).max_batches
+    total = sum(batches) if isinstance(batches, list) else batches
+    return total if isinstance(total, int) else None
+
+
+@private(costs="the loaders' settings", otherwise=())
+def loaders_in_use(trainer: Trainer, stage: str) -> list[object]:
+    """As a flat list. The public properties give the user's own collection, for a stage that may be idle."""
+    active = trainer._active_loop
+    combined = None if active is None else active._combined_loader
+    if combined is None:
+        combined = _loop_of(trainer, stage)._combined_loader
+    return [] if combined is None else list(combined.flattened)
+
+
+@private(costs="where the user's own stack begins", otherwise=None)
+def code_of_run(trainer: Trainer) -> CodeType:
+    """Of the method that holds a whole fit, validate, test or predict."""
+    definitions = [vars(kind)["_run"] for kind in type(trainer).__mro__ if "_run" in vars(kind)]
+    code: CodeType = (definitions or [trainer._run])[-1].__code__
+    return code
+
+
+def returns_to_parent(trainer: Trainer) -> bool:
+    """Whether this is a worker of ddp_spawn or ddp_fork. Only their launchers have a start method."""
+    return hasattr(trainer.strategy.launcher, "_start_method")
+
+
+class HiddenSettings(NamedTuple):
+    compiled: bool | None = None
+    detect_anomaly: bool | None = None
+    checkpoint_every_n_train_steps: int | None = None
+    checkpoint_every_n_epochs: int | None = None
+    ddp_comm_hook: str | None = None
+
+
+@private(costs="some of the Trainer's settings", otherwise=HiddenSettings())
+def hidden_settings(trainer: Trainer) -> HiddenSettings:
+    """Arguments of the user's that Lightning keeps under private names."""
+    saver = trainer.checkpoint_callback
+    comm_hook = getattr(trainer.strategy, "_ddp_comm_hook", None)
+    return HiddenSettings(
+        compiled=trainer.lightning_module._compiler_ctx is not None,
+        detect_anomaly=trainer._detect_anomaly,
+        checkpoint_every_n_train_steps=getattr(saver, "_every_n_train_steps", 0) or None,
+        checkpoint_every_n_epochs=getattr(saver, "_every_n_epochs", 0) or None,
+        ddp_comm_hook=getattr(comm_hook, "__name__", None),
+    )
+
+
+@private(costs="forward in the optimizer's closure", otherwise=False)
+def holds_users_closure(closure: object) -> bool:
+    """Whether this is Lightning's own wrapper around a closure that the user gave to `optimizer.step`."""
+    if type(closure) is not partial or getattr(closure.func, "__name__", None) != "_wrap_closure":
+        return False
+    package = closure.func.__module__.partition(".plugins.")[0]
+    return closure.args[-1] is not sys.modules[f"{package}.core.optimizer"].do_nothing_closure
+
+
+# Methods that hold time which no hook and no profiler action brackets.
+
+
+@private(costs="validation's time", otherwise=None)
+def validation_site(trainer: Trainer) -> Site:
+    return site(trainer.fit_loop.epoch_loop.val_loop, "run")
+
+
+@private(costs=_RESTARTS, otherwise=None)
+def reloading_site(trainer: Trainer) -> Site:
+    """Makes the training loaders anew, where the Trainer is told to."""
+    return site(trainer.fit_loop, "setup_data")
+
+
+@private(costs=_RESTARTS, otherwise=())
+def restarting_sites(trainer: Trainer) -> list[Site]:
+    """They start the loaders' workers, for training and for validation."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    return [site(epoch_loop, "on_run_start"), site(epoch_loop.val_loop, "reset")]
+
+
+@private(costs=None, otherwise=None)
+def rank_wait_site(trainer: Trainer) -> Site:
+    """The broadcast before each step. Older Lightnings have none."""
+    return site(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")
+
+
+@private(costs="a spawned worker's report after an error", otherwise=None)
+def stage_site(trainer: Trainer) -> Site:
+    """Spawned DDP workers never get `on_exception`, so their error is seen only as it leaves this method."""
+    return site(trainer, "_run_stage")

@@ -1,0 +1,32 @@
+"""The inside of Lightning's loggers, and of the writers and trackers behind them."""
+
+from typing import Any
+
+from lightning_gpustats._private_api.access import private
+
+_TRACKER = "the tracker's run"
+
+
+@private(costs=None, otherwise=None)
+def tensorboard_file_writer(logger: Any) -> Any:
+    """The writer that takes many values as one event. None where the logger would put a prefix on them."""
+    return None if logger._prefix else logger.experiment._get_file_writer()
+
+
+@private(costs=_TRACKER, otherwise=None)
+def wandb_run_id(logger: Any) -> str | None:
+    """None while there is no run. The public `experiment` would start one."""
+    return getattr(logger._experiment, "id", None)
+
+
+@private(costs=None, otherwise=False)
+def has_wandb_run_finished(run: Any) -> bool:
+    """A hook of the user's may have called `wandb.finish`."""
+    return bool(run._is_finished)
+
+
+@private(costs=_TRACKER, otherwise=None)
+def mlflow_run_id(logger: Any) -> str | None:
+    """None while there is no run. The public `run_id` would start one."""
+    run_id: str | None = logger._run_id
+    return run_id

@@ -1,0 +1,162 @@
+"""Copies another thread's stack without changing when anything in it is freed.
+
+A frame object keeps its function's variables alive after the function has returned. If the watched thread
+ran while we held one, a file of the user's would stay open, or an activation alive, until we let go, and its
+finalizer would run on our thread.
+
+Python switches threads only between bytecodes. So the frames are taken, read and dropped by a list of
+built-in calls that is itself run by a built-in, and no bytecode runs from the first call to the last.
+"""
+
+import ast
+import functools
+import gc
+import operator
+import os
+import re
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import accumulate, chain, compress, islice, repeat, starmap, takewhile
+from operator import attrgetter, methodcaller
+from types import CodeType, FrameType
+from typing import Any
+
+from lightning_gpustats._private_api.access import private
+from lightning_gpustats._private_api.stack_signs import DATA_LOADER
+from lightning_gpustats._util import frames
+from lightning_gpustats._util.frames import Frame, Receiver
+
+Step = Callable[[], object]
+
+# Reading `f_locals` leaves a copy of the variables on the frame, so a later `del` would free nothing. It is
+# done only in these methods of torch's DataLoader and of torchmetrics, which keep theirs until they return.
+_MODULES_WITH_RECEIVER = frozenset((DATA_LOADER, "torchmetrics.metric"))
+_METHODS_WITH_RECEIVER = tuple(f" {name}>" for name in ("__iter__", "__next__", "wrapped_func", "forward"))
+
+# A frame's repr gives its place. `f_code` would too, but it calls audit hooks, which are bytecode, and
+# filelock installs one as soon as a model is downloaded.
+_PLACE = re.compile(r"file (?P<file>.*), line (?P<number>-?\d+), code (?P<function>.*)>", re.DOTALL)
+
+# From Python 3.12 on, the collector too runs only between bytecodes.
+_COLLECTS_AS_IT_ALLOCATES = sys.version_info < (3, 12)
+
+_one_at_a_time = threading.Lock()
+
+
+@private(costs="lines of code", otherwise=())
+def of_thread(thread: int, entry: CodeType | None = None) -> list[Frame]:
+    """The calls that another thread has made from `entry` on, innermost first. Empty if it has ended."""
+    copy = _Copy()
+    with _one_at_a_time:
+        _run_without_bytecode(*copy.steps(thread))
+    return frames.inside(copy.frames(), entry)
+
+
+class _Copy:
+    """The columns of one stack. Each step fills one, from lazy iterators that are built beforehand."""
+
+    def __init__(self) -> None:
+        self._held: list[FrameType] = []
+        self._held_variables: list[Any] = []
+        self._held_selves: list[object] = []
+        self._texts: list[str] = []
+        self._modules: list[object] = []
+        self._has_receiver: list[bool] = []
+        self._receivers: list[tuple[Any, ...]] = []
+        self._innermost: list[tuple[CodeType, int]] = []
+
+    def steps(self, thread: int) -> tuple[list[Step], list[Step]]:
+        """Those that read the stack, and those that let go of it."""
+        held = self._held
+        selves = self._held_selves
+        variables = self._held_variables
+
+        innermost = map(methodcaller("get", thread), starmap(sys._current_frames, [()]))
+        links: Iterator[Any] = chain(innermost, repeat("f_back"))
+        stack = takewhile(bool, accumulate(links, getattr))
+        modules = map(methodcaller("get", "__name__"), map(attrgetter("f_globals"), held))
+        has_receiver = map(
+            operator.and_,
+            map(_MODULES_WITH_RECEIVER.__contains__, self._modules),
+            map(methodcaller("endswith", _METHODS_WITH_RECEIVER), self._texts),
+        )
+        receivers = zip(
+            map(frames.address_of, selves),
+            map(type, selves),
+            map(weakref.ref, selves),
+            map(tuple, variables),
+            strict=True,
+        )
+        reading = [
+            _fill(held, stack),
+            _fill(self._texts, map(repr, held)),
+            _fill(self._modules, modules),
+            _fill(self._has_receiver, has_receiver),
+            _fill(variables, map(attrgetter("f_locals"), compress(held, self._has_receiver))),
+            _fill(selves, map(methodcaller("get", "self", _Copy), variables)),
+            _fill(self._receivers, receivers),
+        ]
+        if not _may_have_audit_hooks():
+            reading.append(_fill(self._innermost, map(attrgetter("f_code", "f_lasti"), islice(held, 1))))
+        return reading, [selves.clear, variables.clear, held.clear]
+
+    def frames(self) -> Iterator[Frame]:
+        receivers = starmap(Receiver, self._receivers)
+        for depth, text in enumerate(self._texts):
+            file, number, function = _place(text.partition(", ")[2])
+            if depth == 0 and not number and self._innermost:
+                # Threads often switch at a loop's jump back, which has no line before Python 3.13.
+                number = frames.line_before(*self._innermost[0])
+            module = self._modules[depth]
+            receiver = next(receivers) if self._has_receiver[depth] else None
+            yield Frame(file, number, function, module if type(module) is str else "", receiver)
+
+
+def _fill(column: list[Any], values: Iterable[Any]) -> Step:
+    return partial(column.extend, values)
+
+
+def _run_without_bytecode(reading: list[Step], letting_go: list[Step]) -> None:
+    if _COLLECTS_AS_IT_ALLOCATES:
+        # A collection runs finalizers, which are bytecode. A threshold of 0 holds it off.
+        thresholds: list[tuple[int, int, int]] = []
+        save = _fill(thresholds, starmap(gc.get_threshold, [()]))
+        restore = _fill([], starmap(gc.set_threshold, thresholds))
+        reading = [save, partial(gc.set_threshold, 0), *reading]
+        letting_go = [*letting_go, restore]
+    call = methodcaller("__call__")
+    last_steps = map(call, letting_go)
+    try:
+        deque(chain(map(call, reading), last_steps), maxlen=0)
+    finally:
+        deque(last_steps, maxlen=0)  # Some are left only after an error.
+
+
+def _may_have_audit_hooks() -> bool:
+    """`sys.audit` checks its argument only where there is a hook to call. The newest Pythons always do."""
+    try:
+        sys.audit(None)  # type: ignore[arg-type]
+    except TypeError:
+        return True
+    return False
+
+
+@functools.lru_cache(maxsize=4096)
+def _place(text: str) -> frames.Line:
+    found = _PLACE.fullmatch(text)
+    if found is None:
+        raise TypeError(f"this Python describes a frame in an unknown way: {text}")
+    return ast.literal_eval(found["file"]), max(0, int(found["number"])), found["function"]
+
+
+def _after_fork() -> None:
+    global _one_at_a_time
+    _one_at_a_time = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

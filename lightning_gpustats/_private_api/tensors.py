@@ -1,0 +1,95 @@
+"""torch's tensors, autograd and optimizers."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_gpustats._private_api.access import Site, private, site
+
+Hiding = Callable[[], AbstractContextManager[object]]
+
+
+@private(costs="samples, tokens and FLOPs", otherwise=None)
+def hiding_from_torch_function() -> Hiding:
+    """A context to read tensors under. Even `shape` would otherwise call a subclass's or a mode's code."""
+    return torch._C.DisableTorchFunction
+
+
+def hidden() -> AbstractContextManager[object]:
+    """For a tensor of our own, which may be read even where that context is gone."""
+    return (hiding_from_torch_function() or contextlib.nullcontext)()
+
+
+@private(costs="steps of a compiled optimizer", otherwise=0)
+def changes_of(weight: Tensor) -> int:
+    """How often it was changed in place. A compiled optimizer calls no hook, and leaves only this trace."""
+    return int(weight._version)
+
+
+@private(costs="the growth of autograd graphs", otherwise=0)
+def birth_of(node: Any) -> int:
+    """Tells autograd nodes apart without keeping them alive. A later node has a higher number."""
+    return int(node._sequence_nr())
+
+
+@private(costs="the wait for other ranks in backward", otherwise=None)
+def call_when_gradients_are_done(callback: Callable[[], None]) -> None:
+    """From inside a backward. DDP queues its wait for the all-reduce in the same way, after ours."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@private(costs="time in backward", otherwise=None)
+def backward_site() -> Site:
+    """Where every backward ends up, and so does `autograd.grad`.
+
+    The public `torch.autograd.backward` cannot be wrapped in its place. Dynamo looks that name up once, to
+    learn which function it must not trace, and would keep our stand-in for good.
+    """
+    return site(torch.autograd, "_engine_run_backward")
+
+
+@private(costs="saves outside monitor.phase", otherwise=None)
+def save_site() -> Site:
+    """The writer behind `torch.save`. Were that wrapped itself, it could not be sent to a process pool."""
+    return site(torch.serialization, "_save")
+
+
+@private(costs="forward in the optimizer's closure", otherwise=None)
+def step_hooks_of(optimizer: Any) -> list[object]:
+    """All the hooks that see the arguments of its `step`, the global ones included."""
+    module = sys.modules["torch.optim.optimizer"]
+    return [
+        *optimizer._optimizer_step_pre_hooks.values(),
+        *optimizer._optimizer_step_post_hooks.values(),
+        *module._global_optimizer_pre_hooks.values(),
+        *module._global_optimizer_post_hooks.values(),
+    ]
+
+
+@private(costs=None, otherwise=False)
+def takes_step_hooks(optimizer: Any) -> bool:
+    """An optimizer that wraps another may inherit `register_step_pre_hook`, and have no place for a hook."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+@private(costs="who holds memory in the model's layers", otherwise=None)
+def layers_of(module: Any) -> dict[str, Any]:
+    """Its direct submodules. The public `named_children` is a method that the user may have overridden."""
+    layers: dict[str, Any] = vars(module)["_modules"]
+    return layers
+
+
+def bookkeeping_of_modules() -> frozenset[str]:
+    """The attributes that every nn.Module has, but for its buffers, which hold data of the user's."""
+    return frozenset(vars(torch.nn.Module())) - {"_buffers"}
+
+
+@private(costs="whether torch's profiler is on", otherwise=False)
+def is_profiler_on() -> bool:
+    """Safe on any thread."""
+    return bool(torch.autograd.profiler._is_profiler_enabled)

@@ -1,0 +1,43 @@
+"""Where the ranks stood when the run stopped moving."""
+
+from dataclasses import dataclass, field
+
+from lightning_gpustats._records.findings import Place
+
+
+@dataclass(frozen=True)
+class StuckRanks:
+    """Ranks that stand at one place."""
+
+    ranks: str
+    """As in "0-4, 6-63"."""
+    count: int
+    phase: str | None
+    doing: str = ""
+    """Such as "waiting for other ranks"."""
+    place: Place | None = None
+    stack: tuple[Place, ...] = ()
+    """Innermost first."""
+
+
+@dataclass(frozen=True)
+class Hang:
+    still_s: float
+    step: int | None
+    groups: tuple[StuckRanks, ...] = ()
+    """The likeliest culprits first."""
+    odd_rank: int | None = None
+    """The one rank that stands somewhere else than all the others."""
+    batches: dict[str, int] = field(default_factory=dict)
+    """The length of an epoch, by ranks, where the ranks differ in it."""
+
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return tuple(group.place for group in self.groups if group.place)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HangsOfRun:
+    hang: Hang | None = None
+    past_hangs: tuple[Hang, ...] = ()
+    """Those after which progress resumed."""

@@ -1,0 +1,39 @@
+"""The process, the settings that explain its speed, and the job that it belongs to."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Setting = bool | int | float | str | None
+Settings = dict[str, Setting]
+
+_JSON_TYPES = (bool, int, float, type(None))
+
+
+def as_settings(values: Mapping[str, Any]) -> Settings:
+    """Whatever JSON has no type for becomes text."""
+    return {name: value if type(value) in _JSON_TYPES else str(value) for name, value in values.items()}
+
+
+@dataclass(frozen=True)
+class Job:
+    kind: str
+    """One of "ray_tune", "nni" or "slurm"."""
+    id: str
+    gpus_requested: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostOfRank:
+    host: str = ""
+    pids: tuple[int, ...] = ()
+    """Its own, then its workers'."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SettingsOfRun:
+    settings: Settings = field(default_factory=dict)
+    jobs: tuple[Job, ...] = ()
+    """Innermost first: a tuner's trial may run inside a SLURM job."""
+    tracker_runs: dict[str, str] = field(default_factory=dict)
+    """The run's id in "wandb" or "mlflow"."""

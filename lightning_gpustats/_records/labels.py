@@ -1,0 +1,42 @@
+"""Every moment of a run has one label: a line of the budget, perhaps with a detail, as in "other/Timer"."""
+
+WARMUP = "warmup"
+VALIDATION = "validation"
+CHECKPOINT = "checkpoint"
+OTHER = "other"
+
+COMPUTE = ("forward", "backward", "optimizer")
+PHASES = ("data", "transfer", *COMPUTE, "rank_wait", OTHER)
+"""The parts of a step."""
+OUTSIDE_STEPS = (WARMUP, VALIDATION, CHECKPOINT)
+BUDGET = (WARMUP, "data", "transfer", *COMPUTE, "rank_wait", VALIDATION, CHECKPOINT, OTHER)
+"""The lines that a run's wall time is split into."""
+
+RESTART = "data/restart"
+"""Starting a loader, with its first batch."""
+BACKWARD_WAIT = "backward/wait"
+"""Waiting for the gradients of other ranks."""
+OWN_CALLS = "other/GPUStatsMonitor"
+"""Calls of a logger that nobody but the monitor would have made."""
+
+_UNDIVIDED = frozenset((WARMUP, CHECKPOINT, OWN_CALLS))
+
+
+def line_of(label: str) -> str:
+    """The label's line of the budget."""
+    return label.partition("/")[0]
+
+
+def hook_of(label: str) -> str:
+    """The callback, logger or hook that a label names, as in "other/Timer". Empty if it names none."""
+    return label.partition(f"{OTHER}/")[2]
+
+
+def nested(present: str, label: str) -> str:
+    """What `label` becomes when it is entered during `present`."""
+    if present.startswith(VALIDATION) and label != CHECKPOINT:
+        keeps_its_name = label.startswith(("data", f"{OTHER}/"))
+        return f"{VALIDATION}/{label}" if keeps_its_name else VALIDATION
+    if present in _UNDIVIDED:
+        return present
+    return label

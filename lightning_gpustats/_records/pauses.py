@@ -1,0 +1,30 @@
+"""What held the training thread up behind the loop's back: garbage, compiling and debugging."""
+
+from dataclasses import dataclass
+
+from lightning_gpustats._records.stacks import Hotspot
+
+
+@dataclass(frozen=True)
+class Compiles:
+    """torch.compile's work on one function."""
+
+    file: str
+    line: int
+    function: str
+    recompiles: int = 0
+    seconds: float = 0.0
+    """Of the recompiles."""
+    reason: str = ""
+    hit_limit: bool = False
+    step: int | None = None
+    """Of the first recompile."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PausesOfRank:
+    collections: tuple[Hotspot, ...] = ()
+    """Of garbage. The activity is "explicit" or "automatic", and `samples` counts the full collections."""
+    compiles: tuple[Compiles, ...] = ()
+    debug_modes: tuple[str, ...] = ()
+    """Of "anomaly", "launch_blocking", "profiler" and "cprofile"."""

@@ -1,0 +1,13 @@
+"""How long a rank waited for the others."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class WaitsOfRank:
+    backward_wait_ms: float | None = None
+    """The part of `phases_ms["backward"]` spent waiting for the gradients of other ranks."""
+    waits_ms: dict[str, float] = field(default_factory=dict)
+    """For other ranks, in evenly spaced steps, by step."""
+    starved_s: float = 0.0
+    """How long its threads waited for a free core."""

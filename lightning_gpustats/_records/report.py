@@ -1,0 +1,93 @@
+"""The typed report of a run. gpustats.json is these records, field for field.
+
+`Rank` and `Summary` inherit each topic's evidence, so a topic adds a field in its own file.
+"""
+
+from dataclasses import dataclass
+
+from lightning_gpustats._records.findings import Finding, Hint, Place
+from lightning_gpustats._records.gpu import Gpu, GpuOfRank, GpusOfRun
+from lightning_gpustats._records.hangs import HangsOfRun
+from lightning_gpustats._records.host import HostOfRank, SettingsOfRun
+from lightning_gpustats._records.lineage import Lineage, Unsaved
+from lightning_gpustats._records.loading import LoadersOfRank
+from lightning_gpustats._records.memory import MemoryOfRank
+from lightning_gpustats._records.pauses import PausesOfRank
+from lightning_gpustats._records.ranks import WaitsOfRank
+from lightning_gpustats._records.stacks import StacksOfRank
+from lightning_gpustats._records.steps import StepsOfRank, StepsOfRun
+from lightning_gpustats._records.throughput import ThroughputOfRank, ThroughputOfRun
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Rank(
+    MemoryOfRank,
+    ThroughputOfRank,
+    WaitsOfRank,
+    LoadersOfRank,
+    PausesOfRank,
+    StacksOfRank,
+    StepsOfRank,
+    GpuOfRank,
+    HostOfRank,
+):
+    """What one process measured."""
+
+    rank: int
+    checkpoints: int = 0
+    error: str | None = None
+    """The type of the exception that ended it."""
+    not_measured: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Summary(StepsOfRun, HangsOfRun, ThroughputOfRun, GpusOfRun, SettingsOfRun):
+    """What a whole job measured, and the verdict on it."""
+
+    format: int
+    stage: str
+    """One of "fit", "validate", "test" or "predict"."""
+    status: str
+    """One of "running", "finished", "interrupted" or "failed"."""
+    steps: int
+    wall_s: float
+    budget_s: dict[str, float]
+    """Rank zero's wall time, by line."""
+    lineage: Lineage = Lineage()
+    findings: tuple[Finding, ...] = ()
+    verdict: str = ""
+    seen: str = ""
+    """With no finding: what took the time."""
+    seen_where: tuple[Place, ...] = ()
+    hints: tuple[Hint, ...] = ()
+    not_measured: tuple[str, ...] = ()
+    unsaved: Unsaved | None = None
+    run_id: str = ""
+    started: str = ""
+    version: str = ""
+    """Of lightning-gpustats. Empty in the files of 0.1.0."""
+    front_end: str = "trainer"
+    """The name of its adapter's `Framework`."""
+    missing_ranks: tuple[int, ...] = ()
+    """Those whose last figures never reached rank zero."""
+    ranks: tuple[Rank, ...] = ()
+
+    @property
+    def rank_zero(self) -> Rank:
+        return self.ranks[0] if self.ranks else Rank(0)
+
+    @property
+    def rank_count(self) -> int:
+        return len({*(rank.rank for rank in self.ranks), *self.missing_ranks})
+
+    @property
+    def energy_j(self) -> float | None:
+        """MIG slices share their board's counter, so each board counts once."""
+        by_board = {gpu.board or gpu.uuid: gpu.energy_j for gpu in self.gpus if gpu.energy_j is not None}
+        return sum(by_board.values()) if by_board else None
+
+    def gpu_of(self, rank: Rank) -> Gpu | None:
+        """The card that a rank trains on, where it was read."""
+        return next((gpu for gpu in self.gpus if gpu.uuid == rank.gpu), None)

@@ -1,0 +1,42 @@
+"""The lines of code at which sampled stacks stood."""
+
+from dataclasses import dataclass, field
+
+# Activities: what a sampled stack was doing, whatever its line.
+METRIC = "metric:"
+"""Is followed by the call, as in "metric:auroc.compute()"."""
+LOADER = "loader:"
+"""Is followed by an index into `Rank.loaders`."""
+SAMPLER = "sampler"
+SYNC_DIST = "sync_dist"
+COLLECTIVE = "collective"
+COMPILE = "compile"
+HYPERPARAMETERS = "hyperparameters"
+RESTORE = "restore"
+SANITY_CHECK = "sanity check"
+GC_COLLECT = "gc.collect"
+
+
+@dataclass(frozen=True)
+class Hotspot:
+    """Time at one line of code. With no `file`, at lines that are torch's, or were too many to keep."""
+
+    label: str
+    activity: str = ""
+    file: str = ""
+    line: int = 0
+    function: str = ""
+    seconds: float = 0.0
+    samples: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class StacksOfRank:
+    hotspots: tuple[Hotspot, ...] = ()
+    waiting_hotspots: tuple[Hotspot, ...] = ()
+    """Where the host stood while the GPU worked."""
+    growth_hotspots: tuple[Hotspot, ...] = ()
+    """What recent steps took beyond early ones."""
+    stall_hotspots: tuple[Hotspot, ...] = ()
+    metric_options: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """By metric, the arguments that it has and that stand at their costly value."""

@@ -1,1 +1,0 @@
-"""One live run and the resources that it owns."""

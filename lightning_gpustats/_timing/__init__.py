@@ -1,1 +1,0 @@
-"""From marks to seconds."""

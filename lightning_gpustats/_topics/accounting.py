@@ -1,0 +1,162 @@
+"""Sums over a summary that several topics' rules share, and the bar for "large" and "enough"."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+from lightning_gpustats._records import stacks
+from lightning_gpustats._records.gpu import Gpu
+from lightning_gpustats._records.labels import BACKWARD_WAIT, COMPUTE, VALIDATION, WARMUP, line_of
+from lightning_gpustats._records.report import Rank, Summary
+from lightning_gpustats._records.stacks import Hotspot
+from lightning_gpustats._topics.rule import Seconds
+
+UNDECIDED = "not enough to tell"
+"""How a verdict begins where the evidence does not bear one."""
+
+WAITING = (BACKWARD_WAIT, "rank_wait")
+"""The labels under which a rank waits for the others."""
+FOR_A_STRAGGLER = "waiting for a straggler"
+"""Stands for a label in `Diagnosis.explains`, since that wait may lie in any phase."""
+
+LARGE_SHARE = 0.2
+"""A part is large at this share of the time after warm-up."""
+# Lightning's own work takes a few tenths of a millisecond, which is a large share of a toy's step.
+# So a large part must also be long: in each step, or in all.
+LARGE_MS_PER_STEP = 1.0
+LARGE_S = 30.0
+
+# Enough evidence is this many steady batches in this many steps.
+MIN_BATCHES = 50
+MIN_STEPS = 5
+# Fewer batches will do where there were this many steps, which took this long.
+MIN_LONG_STEPS = 10
+MIN_LONG_S = 60.0
+
+MIN_SAMPLES = 12
+"""Of stacks, before they count as evidence."""
+MIN_READINGS = 2
+"""Of a card. That is what 100 steps give at the default interval."""
+LONGEST_SAMPLED_STEP_MS = 500.0
+"""Each reading is taken at a step's end, so of a longer step it always sees the same part."""
+
+
+def over_all_steps_s(run: Summary, ms_per_step: float) -> float:
+    return ms_per_step * run.rank_zero.steady_steps / 1000
+
+
+def steady_s(run: Summary) -> float:
+    return over_all_steps_s(run, run.rank_zero.step_ms)
+
+
+def has_enough_steps(run: Summary) -> bool:
+    steps = run.rank_zero.steady_steps
+    has_batches = max(steps, run.rank_zero.steady_batches) >= MIN_BATCHES and steps >= MIN_STEPS
+    return has_batches or (steps >= MIN_LONG_STEPS and steady_s(run) >= MIN_LONG_S)
+
+
+def is_timed(run: Summary) -> bool:
+    return run.clock in ("device", "host")
+
+
+def can_judge_steps(run: Summary) -> bool:
+    """Whether the step times can bear a verdict."""
+    return is_timed(run) and has_enough_steps(run)
+
+
+def share(run: Summary, seconds: float) -> float:
+    """Of the time after warm-up."""
+    after_warmup_s = run.wall_s - run.budget_s.get(WARMUP, 0.0)
+    return seconds / after_warmup_s if after_warmup_s > 0 else 0.0
+
+
+def is_large(run: Summary, seconds: float, least_share: float = LARGE_SHARE) -> bool:
+    is_long = seconds >= min(LARGE_S, over_all_steps_s(run, LARGE_MS_PER_STEP))
+    return can_judge_steps(run) and share(run, seconds) >= least_share and is_long
+
+
+def compute_ms(rank: Rank) -> float:
+    """Forward, backward and the optimizer, in the mean step."""
+    return sum(rank.phases_ms.get(phase, 0.0) for phase in COMPUTE)
+
+
+def compute_share(run: Summary) -> float:
+    own = run.rank_zero
+    return compute_ms(own) / own.step_ms if own.step_ms > 0 else 0.0
+
+
+def cards_in_use(run: Summary) -> list[tuple[Gpu, Rank]]:
+    """The cards that the job trains on, each with its lowest rank. `devices=` may have added others."""
+    ranks = {rank.gpu: rank for rank in reversed(run.ranks)}
+    return [(gpu, ranks[gpu.uuid]) for gpu in run.gpus if gpu.uuid in ranks]
+
+
+def sure_util_pct(run: Summary) -> float | None:
+    """Of the busiest card, where the readings can stand for the whole of a steady step."""
+    if run.rank_zero.step_ms > LONGEST_SAMPLED_STEP_MS:
+        return None
+    read = [gpu.util_pct or 0.0 for gpu, _ in cards_in_use(run) if gpu.util_readings >= MIN_READINGS]
+    return max(read, default=None)
+
+
+def total_s(spots: Iterable[Hotspot]) -> float:
+    return sum(spot.seconds for spot in spots)
+
+
+def total_samples(spots: Iterable[Hotspot]) -> int:
+    return sum(spot.samples for spot in spots)
+
+
+def doing(rank: Rank, *activities: str) -> list[Hotspot]:
+    """The time in these activities after warm-up. Empty where too few samples show it."""
+    found = [spot for spot in rank.hotspots if spot.label != WARMUP and spot.activity.startswith(activities)]
+    return found if total_samples(found) >= MIN_SAMPLES else []
+
+
+def own_seconds(rank: Rank) -> dict[str, float]:
+    """By label, less what was seen to be waiting for other ranks."""
+    waiting_s = defaultdict[str, float](float)
+    for spot in doing(rank, stacks.COLLECTIVE):
+        waiting_s[spot.label] += spot.seconds
+    return {label: span - waiting_s[label] for label, span in rank.seconds.items() if label not in WAITING}
+
+
+def unexplained(run: Summary, explained: Seconds, *starts: str) -> dict[str, float]:
+    """Rank zero's own seconds that no earlier finding explains, under the labels that begin with these."""
+    return {
+        label: max(0.0, span - explained.get(label, 0.0))
+        for label, span in own_seconds(run.rank_zero).items()
+        if label.startswith(starts)
+    }
+
+
+def not_hidden_by_gpu(run: Summary, rank: Rank, spots: Iterable[Hotspot]) -> dict[str, float]:
+    """By label, what these pauses of the host cost. During a GPU's work, at most the GPU's idle time."""
+    idle_s = math.inf
+    if run.clock == "device":
+        util_pct = sure_util_pct(run)
+        idle_s = 0.0 if util_pct is None else steady_s(run) * (1 - util_pct / 100)
+    seconds = defaultdict[str, float](float)
+    for spot in spots:
+        span = spot.seconds
+        is_in_validation_step = spot.label == VALIDATION and not spot.activity.endswith(".compute()")
+        if spot.label in COMPUTE or is_in_validation_step:
+            span = min(span, idle_s)
+            idle_s -= span
+        seconds[spot.label] += span
+    return {label: min(span, rank.seconds.get(label, 0.0)) for label, span in seconds.items()}
+
+
+def seconds_in_line(rank: Rank, line: str | None) -> dict[str, float]:
+    """By label, within one line of the budget."""
+    return {label: span for label, span in rank.seconds.items() if line_of(label) == line}
+
+
+def spread(seconds: float, over: Seconds) -> dict[str, float]:
+    """Divides the seconds among labels, in proportion to their own."""
+    return {label: seconds * span / sum(over.values()) for label, span in over.items() if span > 0}
+
+
+def largest(seconds: Seconds) -> str:
+    """The name with the most seconds. There must be one."""
+    return max(seconds, key=seconds.__getitem__)

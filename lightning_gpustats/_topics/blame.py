@@ -1,0 +1,101 @@
+"""From sampled stacks to the lines that a finding shows."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from lightning_gpustats._records import stacks
+from lightning_gpustats._records.findings import Place
+from lightning_gpustats._records.labels import RESTART, WARMUP
+from lightning_gpustats._records.loading import Loader
+from lightning_gpustats._records.report import Rank, Summary
+from lightning_gpustats._records.stacks import Hotspot
+from lightning_gpustats._topics.accounting import MIN_SAMPLES, WAITING, total_s, total_samples
+from lightning_gpustats._topics.rule import Seconds, Words
+
+MOST_PLACES = 5
+LEAST_SHARE = 0.05
+
+
+class _Part(NamedTuple):
+    line: Hotspot
+    share: float
+    """Of the time of the spot that it stands for."""
+    workers: int
+
+
+def loader_of(rank: Rank, spot: Hotspot) -> Loader | None:
+    """The one that the training thread was inside, or was waiting for."""
+    index = spot.activity.removeprefix(stacks.LOADER)
+    return rank.loaders[int(index)] if index.isdecimal() and int(index) < len(rank.loaders) else None
+
+
+def lines_under(rank: Rank, *starts: str) -> tuple[Place, ...]:
+    """The largest lines of the rank's own work, under the labels that begin with these."""
+    spots = [
+        spot
+        for spot in rank.hotspots
+        if spot.label.startswith(starts) and spot.label not in WAITING and spot.activity != stacks.COLLECTIVE
+    ]
+    return places(rank, spots)
+
+
+def places(rank: Rank, hotspots: Iterable[Hotspot], least_samples: int = MIN_SAMPLES) -> tuple[Place, ...]:
+    """The largest lines. Time in waiting for a loader's workers goes to the lines that they ran."""
+    spots = list(hotspots)
+    all_s = total_s(spots)
+    if all_s <= 0 or total_samples(spots) < least_samples:
+        return ()
+    seconds = defaultdict[tuple[str, int, int], float](float)
+    functions = defaultdict[tuple[str, int], str](str)
+    for spot in spots:
+        for line, share, workers in _parts_of(rank, spot):
+            seconds[line.file, line.line, workers] += share * spot.seconds
+            # A comprehension has the same line as its function, and a name in brackets, which sorts lower.
+            functions[line.file, line.line] = max(line.function, functions[line.file, line.line])
+    largest_first = sorted(seconds.items(), key=lambda entry: -entry[1])
+    found = [
+        Place(file, number, functions[file, number], round(span / all_s, 3), rank.rank, workers)
+        for (file, number, workers), span in largest_first
+        if file and span >= LEAST_SHARE * all_s
+    ]
+    return tuple(found[:MOST_PLACES])
+
+
+def _parts_of(rank: Rank, spot: Hotspot) -> list[_Part]:
+    loader = None if spot.file else loader_of(rank, spot)
+    workers = loader.settings.get("num_workers") if loader else None
+    if loader is None or not isinstance(workers, int):
+        return [_Part(spot, 1.0, 0)]
+    is_restart = spot.label.endswith(RESTART) and not loader.settings.get("persistent_workers")
+    task = "start" if is_restart or spot.label == WARMUP else "fetch"
+    theirs = [line for line in loader.hotspots if line.label == task and line.seconds > 0]
+    if total_samples(theirs) < MIN_SAMPLES:
+        return []
+    return [_Part(line, line.seconds / total_s(theirs), workers) for line in theirs]
+
+
+def about_gpu_sync(run: Summary, lost: Seconds) -> Words:
+    """Sentences to add where a GPU sync, such as `.item()`, keeps this time from hiding behind compute.
+
+    Each begins with a space. They are empty where no such sync was seen.
+    """
+    own = run.rank_zero
+    slow_lines = {(place.file, place.line) for place in lines_under(own, *lost) if (place.share or 0) > 0.2}
+    syncs = [
+        spot
+        for spot in own.waiting_hotspots
+        if spot.samples > 4
+        and (spot.file, spot.line) not in slow_lines
+        and (spot.file or spot.label.endswith("ProgressBar"))
+    ]
+    worst = max(syncs, key=lambda spot: spot.seconds, default=None)
+    if worst is None or worst.seconds < sum(lost.values()) / 5:
+        return Words("", "")
+    if worst.file:
+        where = f"at {worst.file}:{worst.line}"
+        advice = " Also keep .item() and .cpu() out of most steps there."
+    else:
+        where = "in the progress bar"
+        advice = " Also log without prog_bar=True."
+    return Words(f" The host waits for the GPU {where}, so this cannot hide behind compute.", advice)

@@ -1,0 +1,1 @@
+"""What the driver and torch's allocator tell of the cards."""

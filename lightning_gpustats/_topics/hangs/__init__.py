@@ -1,0 +1,1 @@
+"""A run that has stopped moving: who is stuck, and where."""

@@ -1,0 +1,121 @@
+"""The hang watch. It tells that the job has stopped moving, and never kills or interrupts it."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from lightning_gpustats._core.collector import Collector
+from lightning_gpustats._core.context import Context
+from lightning_gpustats._core.ranks.channel import Heartbeat
+from lightning_gpustats._records import codec
+from lightning_gpustats._records.hangs import Hang, HangsOfRun
+from lightning_gpustats._topics.hangs import grouping, table
+from lightning_gpustats._topics.hangs.grouping import Standstill
+from lightning_gpustats._topics.hangs.stillness import Stillness
+from lightning_gpustats._util.clock import Deadline
+from lightning_gpustats._util.units import duration
+
+_GRACE_S = 2.0
+"""How long another rank leaves rank zero to speak first."""
+_JUDGE_AGAIN_S = 2.0
+"""Judging a thousand ranks takes a while, so a hang that goes on is looked at less often."""
+_MOST_PAST_HANGS = 8
+
+
+def collectors(context: Context) -> list[Collector]:
+    return [] if context.options.hang_after_s == 0 else [HangWatch(context)]
+
+
+class HangWatch(Collector):
+    name = "the hang watch"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._stillness = Stillness(context)
+        self._judged_at = time.monotonic()
+        self._hang: Hang | None = None
+        self._past_hangs: list[Hang] = []
+
+    def end_epoch(self) -> None:
+        self._stillness.last_epoch_length = self.context.tape.batches_in_epoch
+
+    def tick(self) -> None:
+        self._stillness.check()
+        own = self._stillness.now
+        self.context.channel.status = own and codec.to_plain(own)
+        was_just_judged = self._hang and own and time.monotonic() - self._judged_at < _JUDGE_AGAIN_S
+        if self._stillness.just_ended or was_just_judged:
+            return
+        self._judged_at = time.monotonic()
+        self._tell(self._hang_of_own_rank() if self.context.job.rank else self._hang_of_job())
+
+    def _recent_heartbeats(self) -> dict[int, Heartbeat]:
+        channel = self.context.channel
+        silent_before = time.monotonic() - (3 * channel.beat_s + 1)
+        return {rank: beat for rank, beat in channel.heard.items() if beat.heard_at > silent_before}
+
+    def _hang_of_own_rank(self) -> Hang | None:
+        """Rank zero speaks for all, unless it or the store is gone."""
+        own = self._stillness.now
+        if own is None or own.still_s < own.limit_s + _GRACE_S or self._recent_heartbeats():
+            return None
+        return grouping.as_hang({self.context.job.rank: own})
+
+    def _hang_of_job(self) -> Hang | None:
+        channel = self.context.channel
+        own = self._stillness.now
+        in_lockstep = self.context.job.stage == "fit"
+        beats = self._recent_heartbeats()
+        ranks = {0: own} if own else {}
+        may_be_hung = own.still_s >= own.limit_s if own else not in_lockstep
+        if may_be_hung:
+            # Of many ranks' stacks, only the few that are kept are worth decoding. That comes below.
+            ranks |= {rank: _standstill_in(beat, stack=False) for rank, beat in beats.items() if beat.status}
+
+        done = {rank for rank, summary in channel.summaries.items() if summary.final}
+        someone_moves = not own or any(not beat.status for rank, beat in beats.items() if rank not in done)
+        if not grouping.is_hung(ranks, someone_moves=someone_moves, in_lockstep=in_lockstep):
+            return None
+        for first, *_ in grouping.by_situation(ranks).values():
+            if first:
+                ranks[first] = _standstill_in(beats[first], stack=True)
+        return grouping.as_hang(ranks, silent=channel.heard.keys() - beats.keys() - done)
+
+    def _tell(self, hang: Hang | None) -> None:
+        before = self._hang
+        self._hang = hang
+        if hang and not before:
+            self.context.notices.warn(self._headline(hang), *table.as_lines(hang))
+        elif before and not hang:
+            self.context.notices.warn(f"progress has resumed after {duration(before.still_s)}.")
+            self._past_hangs = [*self._past_hangs, before][-_MOST_PAST_HANGS:]
+        else:
+            return
+        self.context.bulletin.save_report_now()
+
+    def _headline(self, hang: Hang) -> str:
+        steady = self.context.ledger.steady.copy()
+        text = f"no progress for {duration(hang.still_s)}"
+        if hang.step is not None:
+            text += f" at step {hang.step}"
+        if steady.steps:
+            text += f" (a step takes {duration(steady.total_s / steady.steps)})"
+        return f"{text}."
+
+    def evidence(self) -> Iterator[HangsOfRun]:
+        yield HangsOfRun(hang=self._hang, past_hangs=tuple(self._past_hangs))
+
+    def stop(self, deadline: Deadline, error: BaseException | None) -> None:
+        own = self._stillness.now or self._stillness.just_ended
+        has_moved_on = own is None and self.context.job.world_size == 1
+        was_interrupted = isinstance(error, KeyboardInterrupt | SystemExit)
+        if error is None or has_moved_on:
+            self._tell(None)
+        elif own and was_interrupted and not self._hang and self._stillness.was_worth_interrupting(own):
+            self._hang = grouping.as_hang({self.context.job.rank: own})
+
+
+def _standstill_in(beat: Heartbeat, *, stack: bool) -> Standstill:
+    """As it stands now, if it has gone on since the heartbeat."""
+    standstill = codec.from_plain(Standstill, beat.status if stack else {**beat.status, "stack": []})
+    return replace(standstill, still_s=standstill.still_s + time.monotonic() - beat.heard_at)

@@ -1,0 +1,44 @@
+"""A hang's groups of ranks as rows, for the live warning and for the report."""
+
+from typing import NamedTuple
+
+from lightning_gpustats._records.hangs import Hang, StuckRanks
+from lightning_gpustats._topics import phrases
+from lightning_gpustats._util.units import count, plain
+
+_MOST_ROWS = 5
+_WIDEST_RANKS = 26
+
+
+class Row(NamedTuple):
+    who: str
+    phase: str
+    doing: str
+
+
+def row(group: StuckRanks) -> Row:
+    """Nothing in it is escaped."""
+    who = f"rank {group.ranks}" if group.count == 1 else f"ranks {group.ranks}"
+    if len(who) > _WIDEST_RANKS:
+        who = f"{group.count:,} ranks: {group.ranks[:12].rpartition(',')[0]} ..."
+    line = phrases.place(group.place) if group.place else ""
+    return Row(who, group.phase or "", ", at ".join(filter(None, (group.doing, line))))
+
+
+def as_lines(hang: Hang) -> list[str]:
+    """An indented line for each group. Of many groups, the likeliest culprits and the last one."""
+    groups = hang.groups
+    left_out: tuple[StuckRanks, ...] = ()
+    if len(groups) > _MOST_ROWS:
+        left_out = groups[_MOST_ROWS - 2 : -1]
+        groups = (*groups[: _MOST_ROWS - 2], groups[-1])
+    rows = [Row(*map(plain, row(group))) for group in groups]
+    who_width = max((len(each.who) for each in rows), default=0)
+    phase_width = max((len(each.phase) for each in rows), default=0)
+    lines = [
+        f"  {who:<{who_width}}   {phase:<{phase_width}}   {doing}".rstrip() for who, phase, doing in rows
+    ]
+    if left_out:
+        others = count(sum(group.count for group in left_out), "more rank")
+        lines.append(f"  and {others} at {len(left_out):,} other places")
+    return lines

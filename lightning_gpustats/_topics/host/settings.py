@@ -1,0 +1,93 @@
+"""The settings that explain a run's speed, and the job that it belongs to. Never the whole environment."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+
+import torch
+
+from lightning_gpustats._core.collector import Collector
+from lightning_gpustats._core.context import Context
+from lightning_gpustats._core.loader_info import NO_LOADER
+from lightning_gpustats._records.host import Job, SettingsOfRun, as_settings
+from lightning_gpustats._util import host
+from lightning_gpustats._util.signals import ignoring
+from lightning_gpustats._util.units import ranges
+
+
+class SettingsCollector(Collector):
+    name = "the settings"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._record = SettingsOfRun()
+
+    def start(self) -> None:
+        self._note()
+
+    def begin_loop(self) -> None:
+        self._note()  # Only now are the loaders known.
+
+    def _note(self) -> None:
+        job = self.context.job
+        loaders = job.loop.loaders() or [NO_LOADER]
+        settings = {
+            "accelerator": job.device.type,
+            "nodes": job.nodes,
+            "world_size": job.world_size,
+            **job.loop.settings(),
+            **loaders[0].settings,
+            "loaders": len(loaders),
+            "torch_threads": torch.get_num_threads(),
+            "cpu_cores": host.usable_cores(),
+            "cpu_affinity": ranges(host.affinity()),
+            "matmul_precision": _matmul_precision(),
+            "cudnn_benchmark": torch.backends.cudnn.benchmark,
+            "deterministic": torch.are_deterministic_algorithms_enabled(),
+            "cuda_visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"),
+            "python": sys.version.split()[0],
+            "torch": torch.__version__,
+            "torch_cuda": torch.version.cuda or (torch.version.hip and f"ROCm {torch.version.hip}"),
+            "torch_architectures": " ".join(torch.cuda.get_arch_list())
+            if job.device.type == "cuda"
+            else None,
+        }
+        jobs = tuple(filter(None, (_ray_tune_trial(), _nni_trial(), _slurm_job())))
+        self._record = SettingsOfRun(settings=as_settings(settings), jobs=jobs)
+
+    def evidence(self) -> Iterator[SettingsOfRun]:
+        yield self._record
+
+
+def _matmul_precision() -> str | None:
+    with ignoring(RuntimeError):  # torch refuses to say once its old and new TF32 switches have been mixed.
+        return torch.get_float32_matmul_precision()
+    return None
+
+
+def _ray_tune_trial() -> Job | None:
+    tune = sys.modules.get("ray.tune")
+    if tune is None or "TUNE_ORIG_WORKING_DIR" not in os.environ:
+        return None
+    with ignoring(AttributeError, RuntimeError):  # Outside a trial, or a Ray that words this otherwise.
+        context = tune.get_context()
+        if trial := context.get_trial_id():
+            gpus = context.get_trial_resources().required_resources.get("GPU", 0)
+            return Job("ray_tune", str(trial), float(gpus))
+    return None
+
+
+def _nni_trial() -> Job | None:
+    trial = os.environ.get("NNI_TRIAL_JOB_ID")
+    return Job("nni", f"{os.environ.get('NNI_EXP_ID', '')}/{trial}") if trial else None
+
+
+def _slurm_job() -> Job | None:
+    job_id = os.environ.get("SLURM_JOB_ID")
+    if not job_id:
+        return None
+    names = ("SLURM_GPUS", "SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_TASK")
+    request = next(filter(None, map(os.environ.get, names)), "")
+    counts = re.findall(r"(?:^|[:,])(\d{1,9})(?=,|$)", request)  # As in "4", or "a100:2,v100:1".
+    return Job("slurm", job_id, float(sum(map(int, counts))) if counts else None)

@@ -1,0 +1,1 @@
+"""The DataLoaders, their workers, and the wait for their batches."""

@@ -1,0 +1,127 @@
+"""The words for each cause of a slow loader. Their evidence follows a finding's own first sentence."""
+
+from lightning_gpustats._records.labels import VALIDATION
+from lightning_gpustats._records.loading import Loader
+from lightning_gpustats._records.report import Summary
+from lightning_gpustats._topics.loading.causes import Cause, SlowLoader
+from lightning_gpustats._topics.rule import Words
+from lightning_gpustats._util.units import count, duration, millis
+
+_MOSTLY_WAITING_CORES = 0.3
+
+
+def explain(run: Summary, slow: SlowLoader | None) -> Words:
+    """The evidence begins with a space, or is empty."""
+    if slow is None and len(run.rank_zero.loaders) > 1:
+        return Words(
+            " No one loader stood out.", "Give each slow loader more workers, or make its samples cheaper."
+        )
+    if slow is None:
+        return Words("", "Load batches ahead in other processes, or make each cheaper.")
+    loader = slow.loader
+    cores = run.settings.get("cpu_cores")
+    workers = loader.settings.get("num_workers")
+    which = _which_has(run, loader)
+    keeping_up = f" Its workers keep up, at {millis(loader.fetch_ms or 0.0)} a batch each"
+    match slow.cause:
+        case Cause.SAMPLER:
+            return Words(
+                " Most of it was in the sampler, which the training process runs, with workers or without.",
+                "Make the sampler cheaper: compute what it needs once, or with NumPy.",
+            )
+        case Cause.RESTARTS:
+            return Words(
+                f" Starting the loader each time took {duration(slow.restart_s)}.",
+                _fewer_restarts(run, loader),
+            )
+        case Cause.THREADS:
+            return Words(
+                f" Each of {workers} workers keeps {loader.worker_threads} threads busy, on {cores:g} cores.",
+                "Give each worker one thread: torch.set_num_threads(1) or cv2.setNumThreads(0) in "
+                "worker_init_fn, and OMP_NUM_THREADS=1. If that gains little, make each sample cheaper.",
+            )
+        case Cause.TRAINING_PROCESS:
+            return Words(
+                " Most of it ran in the training process, where workers cannot take it over.",
+                "Make that line cheaper, or move its work into the data set or collate_fn, "
+                "which workers run.",
+            )
+        case Cause.BURSTS:
+            return Words(
+                f"{keeping_up}, but some batches take far longer.",
+                f"{which}prefetch_factor={loader.settings.get('prefetch_factor')}: raise it.",
+            )
+        case Cause.HANDING_OVER:
+            return Words(
+                f"{keeping_up}, so the time goes in handing batches over.", _quicker_handover(run, slow)
+            )
+        case Cause.UNEVEN:
+            return Words(
+                f" One of its {workers} workers loaded {loader.busiest_share:.0%} of the batches.",
+                f"{which}num_workers={workers}: give each an equal part, "
+                "as by splitting the data into more shards.",
+            )
+        case Cause.FEW_WORKERS if (loader.worker_cores or 1.0) < _MOSTLY_WAITING_CORES:
+            return Words(
+                " Its workers mostly wait, as for a disk or a network.",
+                f"{which}num_workers={workers}: raise num_workers, beyond the {cores:g} cores if need be."
+                f"{_about_streams(loader)}",
+            )
+        case Cause.FEW_WORKERS:
+            return Words("", _given_the_cores(run, slow, "raise num_workers"))
+        case Cause.COSTLY_SAMPLES:
+            return Words("", _given_the_cores(run, slow, "make each sample cheaper, or get more cores"))
+
+
+def _which_has(run: Summary, loader: Loader) -> str:
+    """The start of a sentence about its settings. Empty where the run has no other loader."""
+    if len(run.rank_zero.loaders) <= 1:
+        return ""
+    kind = "training" if run.stage == "fit" else run.stage
+    if loader.line == VALIDATION:
+        kind = "validation"
+    return f"The {kind} loader ({loader.name}) has "
+
+
+def _about_streams(loader: Loader) -> str:
+    """More workers on a stream that is not split repeat its data, and nothing shows whether it is."""
+    if loader.is_stream:
+        return " It is a stream: check that each worker reads only its own part (get_worker_info)."
+    return ""
+
+
+def _given_the_cores(run: Summary, slow: SlowLoader, cure: str) -> str:
+    loader = slow.loader
+    situation = f"{_which_has(run, loader)}num_workers={loader.settings.get('num_workers')}"
+    situation += f", and this process may use {run.settings.get('cpu_cores'):g} cores"
+    if slow.local_ranks > 1:
+        situation += f", beside {count(slow.local_ranks - 1, 'other rank')}"
+    return f"{situation}: {cure}.{_about_streams(loader)}"
+
+
+def _fewer_restarts(run: Summary, loader: Loader) -> str:
+    which = _which_has(run, loader)
+    workers = loader.settings.get("num_workers")
+    is_persistent = loader.settings.get("persistent_workers")
+    reloads = run.settings.get("reload_dataloaders_every_n_epochs")
+    if reloads and loader.line == "data":
+        also = ", and set persistent_workers=True" if workers and not is_persistent else ""
+        return f"reload_dataloaders_every_n_epochs={reloads}: reload less often{also}."
+    if is_persistent:
+        cure = "make its first batch cheaper, or its passes longer"
+        return f"{which or 'It has '}persistent workers already: {cure}."
+    return f"{which}num_workers={workers}, persistent_workers=False: set persistent_workers=True."
+
+
+def _quicker_handover(run: Summary, slow: SlowLoader) -> str:
+    loader = slow.loader
+    which = _which_has(run, loader)
+    loading_s = (loader.fetch_ms or 0.0) * run.rank_zero.steady_batches / 1000
+    if loading_s < slow.waited_s / 2:
+        return (
+            f"{which}num_workers={loader.settings.get('num_workers')}: try 0, since loading costs less. "
+            "DataLoader then takes no persistent_workers or prefetch_factor."
+        )
+    if run.clock == "device" and not loader.settings.get("pin_memory"):
+        return f"{which}pin_memory=False: set it to True, so that another thread receives the batches."
+    return "Put fewer and larger tensors in a batch, and fewer Python objects."

@@ -1,0 +1,46 @@
+"""The shared memory through which DataLoader workers tell their parent what they do."""
+
+import ctypes
+import json
+import multiprocessing
+from enum import IntEnum
+from typing import Any
+
+_PAGE_BYTES = 32768
+
+
+class Page(IntEnum):
+    SUMS = 0
+    """Its batches, their wall and CPU time, its sections, and its number of threads."""
+    LINES = 1
+    """Samples, by task and line."""
+    STUCK = 2
+    """The line at which it stands, while it makes no progress."""
+
+
+class Board:
+    """Three pages of JSON for each worker. It reaches them by fork, or by pickle as they are spawned."""
+
+    def __init__(self, workers: int) -> None:
+        self.workers = workers
+        self.period_s = multiprocessing.RawValue("d", 0.0)
+        """How often each worker is to sample. 0: not at all."""
+        self._memory = multiprocessing.RawArray("c", len(Page) * workers * _PAGE_BYTES)
+
+    def _address(self, worker: int, page: Page) -> int:
+        return ctypes.addressof(self._memory) + (len(Page) * worker + page) * _PAGE_BYTES
+
+    def write(self, worker: int, page: Page, value: object) -> None:
+        data = json.dumps(value).encode() + b"\0"
+        if len(data) < _PAGE_BYTES:
+            ctypes.memmove(self._address(worker, page), data, len(data))
+
+    def read(self, worker: int, page: Page) -> Any:
+        """None for a page that is empty or being written. It has no lock: a worker may be killed."""
+        data = ctypes.string_at(self._address(worker, page))
+        if not data or data != ctypes.string_at(self._address(worker, page)):
+            return None
+        try:
+            return json.loads(data)
+        except ValueError:
+            return None

@@ -1,0 +1,142 @@
+"""Why a loader keeps the loop waiting."""
+
+from collections import defaultdict
+from enum import Enum, auto
+from typing import NamedTuple
+
+from lightning_gpustats._records import stacks
+from lightning_gpustats._records.labels import RESTART
+from lightning_gpustats._records.loading import Loader
+from lightning_gpustats._records.report import Rank, Summary
+from lightning_gpustats._topics import accounting, blame
+from lightning_gpustats._topics.rule import Seconds
+
+BUSY_CORES_SHARE = 0.6
+"""A worker that is on a core for this share of its time needs a core to itself."""
+THREADS_PER_CORE = 2
+"""With more busy threads than this, workers fight over the cores."""
+MAIN_LOADER_SHARE = 0.65
+# Workers keep up while they need less than this share of a step's whole time, or of its time less the wait.
+SUPPLY_OF_WHOLE = 1 / 3
+SUPPLY_OF_WORK = 0.8
+UNEVEN_FACTOR = 1.6
+"""One worker loads this many times its part of the batches."""
+
+
+class Cause(Enum):
+    SAMPLER = auto()
+    RESTARTS = auto()
+    THREADS = auto()
+    TRAINING_PROCESS = auto()
+    BURSTS = auto()
+    HANDING_OVER = auto()
+    UNEVEN = auto()
+    FEW_WORKERS = auto()
+    COSTLY_SAMPLES = auto()
+
+
+class SlowLoader(NamedTuple):
+    loader: Loader
+    cause: Cause
+    waited_s: float = 0.0
+    restart_s: float = 0.0
+    local_ranks: int = 1
+    """How many ranks share this host's cores."""
+
+
+def slow_loader(run: Summary, line: str, seconds: Seconds) -> SlowLoader | None:
+    """The one behind this wait. None where there are several, and the samples do not tell which."""
+    own = run.rank_zero
+    waited_s = sum(seconds.values())
+    in_sampler = [spot for spot in accounting.doing(own, stacks.SAMPLER) if spot.label in seconds]
+    if accounting.total_s(in_sampler) > waited_s / 2:
+        return SlowLoader(Loader("", line), Cause.SAMPLER)
+    loader = _main_loader(run, line, seconds)
+    if loader is None:
+        return None
+    workers = loader.settings.get("num_workers")
+    cores = run.settings.get("cpu_cores")
+    if not isinstance(workers, int) or not isinstance(cores, int | float):
+        return None
+
+    local_ranks = max(1, sum(rank.host == own.host for rank in run.ranks))
+    restart_s = sum(span for label, span in seconds.items() if label.endswith(RESTART))
+    threads = loader.worker_threads or 0
+    cores_in_use = workers * local_ranks * min(1.0, (loader.worker_cores or 1.0) / BUSY_CORES_SHARE)
+    if restart_s >= waited_s / 2 and (workers or run.settings.get("reload_dataloaders_every_n_epochs")):
+        cause = Cause.RESTARTS
+    elif threads > 2 and threads * workers * local_ranks > THREADS_PER_CORE * cores:
+        cause = Cause.THREADS
+    elif _is_outside_workers(own, seconds):
+        cause = Cause.TRAINING_PROCESS
+    elif line == "data" and _keeps_up(own, loader):
+        cause = Cause.BURSTS if _burst_s(own, [loader]) > waited_s / 2 else Cause.HANDING_OVER
+    elif (loader.busiest_share or 0.0) * workers >= UNEVEN_FACTOR:
+        cause = Cause.UNEVEN
+    elif cores_in_use < cores:
+        cause = Cause.FEW_WORKERS
+    else:
+        cause = Cause.COSTLY_SAMPLES
+    return SlowLoader(loader, cause, waited_s, restart_s, local_ranks)
+
+
+def starved_s(run: Summary, slow: SlowLoader | None, waited_s: float) -> float:
+    """How much of the wait for training batches may be the machine's doing, and none of the loaders'.
+
+    To hand a ready batch over, two processes wake each other a dozen times, and each time needs a core.
+    """
+    own = run.rank_zero
+    loaders = [loader for loader in own.loaders if loader.line == "data"]
+    if slow:
+        do_workers_keep_up = slow.cause in (Cause.BURSTS, Cause.HANDING_OVER)
+    else:
+        do_workers_keep_up = bool(loaders) and all(_keeps_up(own, loader) for loader in loaders)
+    if not do_workers_keep_up:
+        return 0.0
+    without_core_s = sum(point.starved_ms * point.steps for point in run.timeline) / 1000
+    return max(0.0, min(without_core_s, waited_s - _burst_s(own, loaders)))
+
+
+def _burst_s(rank: Rank, loaders: list[Loader]) -> float:
+    """The wait for slow batches. Workers may hide theirs, and the loop's may be the machine's."""
+    return min(rank.stall_s, sum(loader.burst_s for loader in loaders))
+
+
+def _main_loader(run: Summary, line: str, seconds: Seconds) -> Loader | None:
+    own = run.rank_zero
+    loaders = [loader for loader in own.loaders if loader.line == line]
+    if len(loaders) == 1:
+        return loaders[0]
+    if not loaders:  # It was not followed, and the settings describe it.
+        is_the_only_one = line == "data" and run.settings.get("loaders", 1) == 1
+        return Loader("", line, run.settings) if is_the_only_one else None
+    waited_s = defaultdict[int, float](float)
+    for spot in accounting.doing(own, stacks.LOADER):
+        loader = blame.loader_of(own, spot)
+        if spot.label in seconds and loader in loaders:
+            waited_s[loaders.index(loader)] += spot.seconds
+    for index, span in waited_s.items():
+        if span > MAIN_LOADER_SHARE * sum(waited_s.values()):
+            return loaders[index]
+    return None
+
+
+def _keeps_up(rank: Rank, loader: Loader) -> bool:
+    if loader.fetch_ms is None or not loader.busiest_share:
+        return False
+    batches_per_step = rank.steady_batches / max(rank.steady_steps, 1)
+    supply_ms = loader.fetch_ms * loader.busiest_share * batches_per_step
+    work_ms = rank.step_ms - rank.phases_ms.get("data", 0.0)
+    return supply_ms < max(SUPPLY_OF_WHOLE * rank.step_ms, SUPPLY_OF_WORK * work_ms)
+
+
+def _is_outside_workers(rank: Rank, seconds: Seconds) -> bool:
+    """Whether most of the time is at lines that more workers would not take over."""
+    spots = [spot for spot in rank.hotspots if spot.label in seconds]
+    outside = []
+    for spot in spots:
+        loader = blame.loader_of(rank, spot)
+        if spot.file and (loader is None or loader.settings.get("num_workers")):
+            outside.append(spot)
+    is_most = accounting.total_s(outside) > accounting.total_s(spots) / 2
+    return bool(rank.loaders) and is_most and accounting.total_samples(outside) >= accounting.MIN_SAMPLES

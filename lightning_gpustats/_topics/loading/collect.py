@@ -1,0 +1,165 @@
+"""Follows every DataLoader that the run starts."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Set
+from functools import partial
+from traceback import walk_stack
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_gpustats._core import sections
+from lightning_gpustats._core.collector import Collector
+from lightning_gpustats._core.context import Context, Workers
+from lightning_gpustats._core.loader_info import describe_loader
+from lightning_gpustats._core.totals import BATCHES, Totals, new_sums
+from lightning_gpustats._private_api import data_loader, stack_signs
+from lightning_gpustats._records.labels import VALIDATION
+from lightning_gpustats._records.loading import LoadersOfRank
+from lightning_gpustats._records.steps import StepsOfRank
+from lightning_gpustats._topics.loading.board import Board
+from lightning_gpustats._topics.loading.crews import Crews
+from lightning_gpustats._topics.loading.tally import LoaderTally
+from lightning_gpustats._topics.loading.worker import WorkerInit
+from lightning_gpustats._util import frames, passive
+from lightning_gpustats._util.clock import Deadline
+from lightning_gpustats._util.patch import FunctionWrapper, Patch
+
+_MOST_LOADERS = 16
+
+
+def collectors(context: Context) -> list[Collector]:
+    options = context.options
+    return [LoaderCollector(context)] if options.times_phases and options.stacks else []
+
+
+class LoaderCollector(Collector, Workers):
+    name = "the DataLoaders' workers"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._guard = context.notices.guard(self.name, self.name)
+        self._tallies: list[LoaderTally] = []
+        self._indices: dict[int, str] = {}
+        """By the address of a live loader or iterator, its place in `_tallies`."""
+        self._death_watches: dict[int, object] = {}
+        self._crews = Crews()
+        self._patch: Patch | None = None
+
+    def start(self) -> None:
+        self.context.bulletin.workers = self
+        # Only as workers start can we step in, since Lightning seeds them only where worker_init_fn is None.
+        self._patch = FunctionWrapper(DataLoader, "__iter__", self._iterate)
+
+    def _iterate(self, iterate: Callable[[Any], Any], loader: Any) -> Any:
+        # Not setattr: inside train_dataloader(), Lightning records each one on the loader for good.
+        attributes = vars(loader)
+        tally = None
+        init = None
+        with self._guard:
+            tally = self._tally_for(loader)
+            if tally and _is_starting_workers(attributes):
+                init = WorkerInit(attributes["worker_init_fn"], Board(attributes["num_workers"]))
+                self._crews.set_period(tally, init.board)
+        try:
+            if init:
+                attributes["worker_init_fn"] = init
+            iterator = iterate(loader)
+        finally:
+            if init and attributes.get("worker_init_fn") is init:
+                attributes["worker_init_fn"] = init.users_function
+        if tally:
+            with self._guard:
+                self._remember(iterator, tally)
+                self._crews.follow(iterator, tally, init.board if init else None)
+        return iterator
+
+    def _tally_for(self, loader: Any) -> LoaderTally | None:
+        """Loaders that a run makes anew for each epoch share one."""
+        dataset_type = type(passive.stored(loader, "dataset"))
+        info = describe_loader(loader)
+        name = dataset_type.__name__
+        siblings = [sibling.address for sibling in self.context.job.loop.loaders()]
+        if len(siblings) > 1 and info.address in siblings:
+            name += f", {siblings.index(info.address) + 1} of {len(siblings)}"
+        is_validating = self.context.tape.label.startswith(VALIDATION) or _is_in_sanity_check()
+        line = VALIDATION if is_validating else "data"
+
+        for tally in self._tallies:
+            if (tally.name, tally.line, tally.settings) == (name, line, info.settings):
+                break
+        else:
+            if len(self._tallies) >= _MOST_LOADERS:
+                return None
+            tally = LoaderTally(name, line, info.settings, is_stream=IterableDataset in dataset_type.__mro__)
+            self._tallies.append(tally)
+        self._remember(loader, tally)
+        return tally
+
+    def _remember(self, owner: object, tally: LoaderTally) -> None:
+        address = frames.address_of(owner)
+        # The entry goes with its owner.
+        # The callback is a built-in, since one written in Python would lose a signal handler's error.
+        self._death_watches[address] = weakref.ref(owner, partial(self._indices.pop, address))
+        self._indices[address] = str(self._tallies.index(tally))
+        for dead in self._death_watches.keys() - self._indices.keys():
+            del self._death_watches[dead]
+
+    # What other topics ask.
+
+    def index_of(self, owner: frames.Receiver) -> str | None:
+        return self._indices.get(owner.address)
+
+    def sample_for(self, lines: Set[str]) -> None:
+        self._crews.sample_for(lines)
+
+    def stuck_worker(self, index: int) -> tuple[frames.Line | None, bool]:
+        return self._crews.stuck_worker(self._tallies[index])
+
+    # What the workers report.
+
+    def tick(self) -> None:
+        self._crews.tick()
+
+    def values(self, steady: Totals, warmup: Totals) -> Mapping[str, float]:
+        if not (self._crews.running() and self._crews.collect()):
+            return {}
+        sections_ms = self._sections_ms(steady, since_last_point=True)
+        return {f"{sections.PREFIX}{name}_ms": ms for name, ms in sections_ms.items()}
+
+    def evidence(self) -> Iterator[LoadersOfRank | StepsOfRank]:
+        self._crews.collect()
+        yield LoadersOfRank(loaders=tuple(tally.record() for tally in self._tallies.copy()))
+        yield StepsOfRank(
+            sections_ms=self._sections_ms(self.context.ledger.steady.copy(), since_last_point=False)
+        )
+
+    def _sections_ms(self, steady: Totals, *, since_last_point: bool) -> dict[str, float]:
+        """Workers run ahead of the steps, so their mean for a batch is taken times a step's batches."""
+        found = new_sums()
+        for tally in self._tallies.copy():
+            if tally.line == "data" and steady.steps:
+                for name, seconds in tally.sections_s(since_last_point=since_last_point).items():
+                    found[name] += 1000 * seconds * steady.counts[BATCHES] / steady.steps
+        return dict(found)
+
+    def stop(self, deadline: Deadline, error: BaseException | None) -> None:
+        if self._patch:
+            self._patch.remove()
+        self._crews.sample_for(frozenset())
+        self._crews.collect(wait_s=max(0.05, deadline.left_s))
+
+
+def _is_starting_workers(attributes: Mapping[str, Any]) -> bool:
+    """By a loader's attributes. Another run may share the loader, and may have stepped in already."""
+    if "worker_init_fn" not in attributes or type(attributes["worker_init_fn"]) is WorkerInit:
+        return False
+    if not attributes.get("num_workers") or data_loader.worker_parts() is None:
+        return False
+    return not data_loader.has_live_workers(attributes)
+
+
+def _is_in_sanity_check() -> bool:
+    """It comes before the phases are marked."""
+    return any(frame.f_code.co_name == stack_signs.SANITY_CHECK for frame, _ in walk_stack(sys._getframe(1)))

@@ -1,0 +1,166 @@
+"""The training process's view of the workers that are running. A crew is the workers of one iterator."""
+
+import json
+import threading
+import weakref
+from collections.abc import Set
+from dataclasses import dataclass, field
+from itertools import compress
+from typing import Any
+
+import psutil
+
+from lightning_gpustats._core.sampling.line_times import Spot
+from lightning_gpustats._private_api import data_loader
+from lightning_gpustats._topics.loading.board import Board, Page
+from lightning_gpustats._topics.loading.tally import LoaderTally
+from lightning_gpustats._util import frames
+from lightning_gpustats._util.clock import Backoff
+from lightning_gpustats._util.signals import ignoring
+
+_PERIOD_S = 0.016
+"""For each sample, of all a crew's workers together."""
+_ENOUGH_SAMPLES = 400
+_SLOWER_AFTER_ENOUGH = 10
+_OTHER_THREADS = 2
+"""A worker also has one that feeds its queue, and ours."""
+
+
+@dataclass
+class _Crew:
+    tally: LoaderTally
+    board: Board
+    iterator: Any
+    """A weak proxy. A reference held on our own thread could be the last, and shut the workers down there."""
+    pids: list[int]
+    last_read: dict[tuple[int, Page], dict[str, float]] = field(default_factory=dict)
+    """By worker and page."""
+
+    @property
+    def has_ended(self) -> bool:
+        with ignoring(ReferenceError):
+            return data_loader.has_shut_down(self.iterator)
+        return True
+
+    @property
+    def has_lost_a_worker(self) -> bool:
+        with ignoring(ReferenceError):
+            at_work = compress(self.pids, data_loader.which_are_at_work(self.iterator))
+            return not all(map(_is_alive, at_work))
+        return False
+
+    def take_news(self, worker: int, page: Page) -> dict[str, float]:
+        """What the sums on that page have gained since they were last read."""
+        before = self.last_read.setdefault((worker, page), {})
+        totals = self.board.read(worker, page) or {}
+        gains = {key: total - before.get(key, 0.0) for key, total in totals.items()}
+        before.update(totals)
+        return gains
+
+
+_crews_by_iterator: "weakref.WeakKeyDictionary[Any, _Crew]" = weakref.WeakKeyDictionary()
+"""Persistent workers outlive a run, and the next one takes them over."""
+
+
+class Crews:
+    """Safe on any thread."""
+
+    def __init__(self) -> None:
+        self._running: dict[Board, _Crew] = {}
+        self._sampled_lines: Set[str] = frozenset()
+        self._collecting = threading.Lock()
+        self._threads_due = Backoff(0.0)
+
+    def running(self) -> list[_Crew]:
+        return list(self._running.values())
+
+    def follow(self, iterator: Any, tally: LoaderTally, new_board: Board | None) -> None:
+        if new_board:
+            pids = list(data_loader.worker_pids(iterator))
+            _crews_by_iterator[iterator] = _Crew(tally, new_board, weakref.proxy(iterator), pids)
+        crew = _crews_by_iterator.get(iterator)
+        if crew and crew.board not in self._running:
+            crew.tally = tally
+            self._running[crew.board] = crew
+
+    def sample_for(self, lines: Set[str]) -> None:
+        if lines != self._sampled_lines:
+            self._sampled_lines = lines
+            for crew in self.running():
+                self.set_period(crew.tally, crew.board)
+
+    def set_period(self, tally: LoaderTally, board: Board) -> None:
+        period_s = _PERIOD_S * board.workers if tally.line in self._sampled_lines else 0.0
+        if tally.samples >= _ENOUGH_SAMPLES:
+            period_s *= _SLOWER_AFTER_ENOUGH
+        board.period_s.value = period_s
+
+    def tick(self) -> None:
+        if not any(crew.board.period_s.value or crew.has_ended for crew in self.running()):
+            return
+        self.collect()
+        counts_threads = self._threads_due.is_due()
+        for crew in self.running():
+            self.set_period(crew.tally, crew.board)
+            if counts_threads and crew.board.period_s.value and crew.pids:
+                with ignoring(psutil.Error):
+                    crew.tally.threads = max(_busy_threads(crew), crew.tally.threads or 0)
+
+    def collect(self, wait_s: float = 0.0) -> bool:
+        """Adds the workers' news to their tallies, unless someone is at it already. Tells whether it did.
+
+        That someone may be this very thread, under a signal handler.
+        """
+        if not self._collecting.acquire(timeout=wait_s):
+            return False
+        try:
+            for crew in self.running():
+                if crew.has_ended:  # This is asked first, so that their last words are read.
+                    del self._running[crew.board]
+                for worker in range(crew.board.workers):
+                    _add_news(crew, worker)
+        finally:
+            self._collecting.release()
+        return True
+
+    def stuck_worker(self, tally: LoaderTally) -> tuple[frames.Line | None, bool]:
+        """The line at which a worker of this loader stands, and whether one has died."""
+        for crew in self.running():
+            if crew.tally is not tally:
+                continue
+            if crew.has_lost_a_worker:
+                return None, True
+            for worker in range(crew.board.workers):
+                if line := crew.board.read(worker, Page.STUCK):
+                    return tuple(line), False
+        return None, False
+
+
+def _add_news(crew: _Crew, worker: int) -> None:
+    tally = crew.tally
+    for key, gain in crew.take_news(worker, Page.SUMS).items():
+        tally.sums[key] += gain
+        if key == "batches":
+            tally.batches_by_worker[str(worker)] += gain
+    for key, samples in crew.take_news(worker, Page.LINES).items():
+        if samples:
+            task, line = json.loads(key)
+            # Only the shares matter, so a sample stands in for a second.
+            tally.lines.add(Spot(task, "", line and tuple(line)), samples, round(samples))
+            tally.samples += round(samples)
+
+
+def _busy_threads(crew: _Crew) -> int:
+    """Of the crew's first worker."""
+    threads = psutil.Process(crew.pids[0]).threads()
+    used_s = [thread.user_time + thread.system_time for thread in threads]
+    busy = sum(seconds >= max(0.02, max(used_s) / 10) for seconds in used_s) - _OTHER_THREADS
+    # torch starts its pool only once an operator has had work for it.
+    pool_size = crew.last_read.get((0, Page.SUMS), {}).get("threads", 0)
+    return max(busy, min(int(pool_size), len(threads) - _OTHER_THREADS))
+
+
+def _is_alive(pid: int) -> bool:
+    with ignoring(psutil.Error):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False

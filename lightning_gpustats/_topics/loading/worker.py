@@ -1,0 +1,130 @@
+"""What runs inside a DataLoader worker. It may be ended at any moment, so it writes its sums as it goes."""
+
+import json
+import operator
+import threading
+import time
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+
+from lightning_gpustats._core.sampling.bursts import Bursts
+from lightning_gpustats._core.sections import SectionRecorder
+from lightning_gpustats._core.totals import add_to, new_sums
+from lightning_gpustats._private_api import cpython, data_loader, stack_copy
+from lightning_gpustats._private_api.access import Site
+from lightning_gpustats._topics.loading.board import Board, Page
+from lightning_gpustats._util import frames
+from lightning_gpustats._util.background import BackgroundLoop
+from lightning_gpustats._util.notices import Notices
+from lightning_gpustats._util.patch import Patch
+from lightning_gpustats._util.stalls import BURST_FACTOR, StallDetector
+
+_WHAT = "watching a DataLoader worker"
+_MOST_LINES = 60
+_REST_S = 0.25
+
+
+class WorkerInit:
+    """Stands in for a loader's worker_init_fn, and calls that in turn."""
+
+    def __init__(self, users_function: Callable[[int], object] | None, board: Board) -> None:
+        self.users_function = users_function
+        self.board = board
+
+    def __call__(self, worker: int) -> None:
+        agent = None
+        with Notices().guard(_WHAT):
+            if parts := data_loader.worker_parts():
+                agent = _Agent(self.board, worker, *parts)
+        if self.users_function is not None:
+            self.users_function(worker)
+        if agent:
+            agent.task = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only a spawned worker gets the board. A copy of the loader gets the user's function."""
+        if cpython.is_spawning():
+            return WorkerInit, (self.users_function, self.board)
+        return operator.getitem, ([self.users_function], 0)
+
+
+class _Agent:
+    """Times the worker's batches, and samples its stack from a thread of its own."""
+
+    def __init__(self, board: Board, worker: int, fetchers: list[Site], entry: CodeType) -> None:
+        self.task: str | None = "start"
+        """Is "start" up to the end of the first batch, and then "fetch". None while it waits for work."""
+        self._board = board
+        self._worker = worker
+        self._entry = entry
+        self._watched_thread = threading.get_ident()
+        self._guard = Notices().guard(_WHAT)
+        self._sections = SectionRecorder(Notices(), None)
+        self._fetch_times = StallDetector(BURST_FACTOR)
+        self._sums = new_sums()
+        self._samples = new_sums()
+        self._has_new_samples = False
+        self._batches_at_last_turn: float | None = None
+        loop = BackgroundLoop("worker", self._take_turn, guard=self._guard)
+        self._bursts = Bursts(self._look, loop)
+
+        self._sections.start()
+        for owner, name in fetchers:  # The patch ends with the process.
+            Patch(owner, name, self._timed(getattr(owner, name)))
+        loop.start()
+
+    def _timed(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def fetch(*arguments: Any) -> Any:
+            self.task = "fetch" if self._sums else "start"
+            began = time.perf_counter()
+            began_cpu = time.process_time()
+            try:
+                batch = original(*arguments)
+            finally:
+                self.task = None
+            with self._guard:
+                self._count_batch(time.perf_counter() - began, time.process_time() - began_cpu)
+            return batch
+
+        return fetch
+
+    def _count_batch(self, fetch_s: float, cpu_s: float) -> None:
+        burst_s = self._fetch_times.excess_s(fetch_s)
+        self._fetch_times.learn(fetch_s)
+        add_to(self._sums, {"batches": 1, "fetch_s": fetch_s, "cpu_s": cpu_s, "burst_s": burst_s})
+        add_to(self._sums, self._sections.take_host_seconds())
+        self._sums["threads"] = torch.get_num_threads()
+        self._board.write(self._worker, Page.SUMS, self._sums)
+
+    def _line(self) -> frames.Line | None:
+        return frames.blame(stack_copy.of_thread(self._watched_thread, self._entry))
+
+    def _look(self, seconds: float, samples: int) -> None:
+        task = self.task
+        if task is None and self._sums:
+            return
+        line = self._line()
+        # Between worker_init_fn and the first batch, torch opens a stream, which runs the user's code too.
+        if task is None and line is None:
+            return
+        key = json.dumps([task or "start", line])
+        if key not in self._samples and len(self._samples) >= _MOST_LINES:
+            key = json.dumps([task or "start", None])
+        self._samples[key] += samples
+        self._has_new_samples = True
+
+    def _take_turn(self) -> float:
+        period_s = self._board.period_s.value
+        if period_s:
+            self._bursts.take_one(period_s)
+        if self._has_new_samples:
+            self._has_new_samples = False
+            self._board.write(self._worker, Page.LINES, self._samples)
+        batches = self._sums.get("batches", 0)
+        is_stuck = self.task and batches == self._batches_at_last_turn
+        self._board.write(self._worker, Page.STUCK, self._line() if is_stuck else None)
+        self._batches_at_last_turn = batches
+        return 0.0 if period_s else _REST_S

@@ -1,0 +1,1 @@
+"""Memory that grows, who holds it, and where it ran out."""

@@ -1,0 +1,156 @@
+"""Tells a leak from memory that jumps once, varies with the batch, or is freed at each epoch's end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from lightning_gpustats._records.memory import MemoryEvidence, Owner, Pool
+from lightning_gpustats._records.report import Rank, Summary
+
+GROWTH_MIB = {"gpu": 64.0, "host": 256.0}
+MIN_TREND_STEPS = 48
+RISE_PER_QUARTER = 0.15
+"""In a steady climb, each quarter's low lies above the last one's by this share of the whole rise."""
+ENOUGH_EPOCHS = 8
+"""With this many, their ends decide alone. The points between them fall anywhere in an epoch's own rise."""
+OWNER_SHARE = 0.3
+
+
+class Climb(NamedTuple):
+    mib: tuple[float, ...]
+    every_n_steps: float
+    after_steps: float
+    """How long after the first reading of the run it began."""
+
+    @property
+    def rise_mib(self) -> float:
+        return self.mib[-1] - self.mib[0]
+
+    @property
+    def steps(self) -> int:
+        return max(1, round((len(self.mib) - 1) * self.every_n_steps))
+
+
+@dataclass(frozen=True)
+class Memory:
+    """One rank's memory in one place."""
+
+    run: Summary
+    rank: Rank
+    place: str
+    """Either "gpu" or "host"."""
+
+    @property
+    def evidence(self) -> MemoryEvidence:
+        return self.rank.memory
+
+    @property
+    def pool(self) -> Pool:
+        return self.evidence.gpu if self.place == "gpu" else self.evidence.host
+
+    @property
+    def is_first_epoch(self) -> bool:
+        """Whether no later epoch has shown what the first one's end frees."""
+        ends = self.evidence.host.epoch_ends_mib
+        ended_with_it = self.run.status != "running" and self.run.steps <= self.evidence.steps_between_ends
+        return not ends or (len(ends) == 1 and ended_with_it)
+
+    @property
+    def room_mib(self) -> float | None:
+        if self.place == "host":
+            return self.pool.room_mib
+        gpu = self.run.gpu_of(self.rank)
+        if gpu is None or gpu.mem_usable_mib is None or gpu.mem_last_mib is None:
+            return None
+        return max(0.0, gpu.mem_usable_mib - gpu.mem_last_mib) + (self.pool.room_mib or 0.0)
+
+    def climb(self) -> Climb | None:
+        least_mib = GROWTH_MIB[self.place]
+        ends = self.pool.epoch_ends_mib
+        apart = self.evidence.steps_between_ends
+        if len(ends) >= ENOUGH_EPOCHS:
+            start = _start_of_climb(ends, least_mib)
+            return None if start is None else Climb(ends[start:], apart, start * apart)
+        if is_gradual(ends, 0.75 * least_mib):  # Too few to rule out chance, unless the cause is known.
+            climb = Climb(ends, apart, 0.0)
+            if self.owner_of(climb) or self.is_in_validation(climb):
+                return climb
+        return self._climb_between_steps()
+
+    def _climb_between_steps(self) -> Climb | None:
+        trend = self.rank.gpu_memory if self.place == "gpu" else self.rank.host_memory
+        if len(trend.mib) * trend.every_n_steps < MIN_TREND_STEPS:
+            return None
+        start = _start_of_climb(trend.mib, GROWTH_MIB[self.place], None if self.is_first_epoch else self.pool)
+        if start is None:
+            return None
+        climb = Climb(trend.mib[start:], trend.every_n_steps, start * trend.every_n_steps)
+        is_cleared = self.owner_of(climb, emptied=True) and not self.owner_of(climb)
+        return None if is_cleared else climb
+
+    def owner_of(self, climb: Climb, *, emptied: bool = False) -> Owner | None:
+        """The one whose gain explains the climb. A graph cannot be weighed, so one that holds any may."""
+        owners = [owner for owner in self.evidence.owners if owner.was_emptied == emptied]
+        for owner in owners:
+            gained_mib = owner.gpu_mib if self.place == "gpu" else owner.host_mib
+            if gained_mib >= OWNER_SHARE * climb.rise_mib:
+                return owner
+        for owner in owners:
+            if owner.holds_graph:
+                return owner
+        if self.evidence.graph_owner and not emptied:
+            return Owner(self.evidence.graph_owner, "tensor")
+        return None
+
+    def is_in_validation(self, climb: Climb) -> bool:
+        """Whether what validations leave behind comes to about the whole climb."""
+        left_mib = self.pool.validation_mib * self.evidence.validations * climb.steps / max(1, self.run.steps)
+        return 0 < 0.6 * climb.rise_mib <= left_mib <= 2 * climb.rise_mib
+
+
+def is_gradual(mib: Sequence[float], least_mib: float) -> bool:
+    """For a few readings: whether they rise by this much, and not in one jump."""
+    if len(mib) < 3:
+        return False
+    rise = mib[-1] - mib[0]
+    has_no_jump = all(later - earlier <= 0.7 * rise for earlier, later in pairwise(mib))
+    return rise >= least_mib and has_no_jump and _never_falls(mib, rise)
+
+
+def _never_falls(mib: Sequence[float], rise: float) -> bool:
+    return all(earlier - later <= 0.1 * rise for earlier, later in pairwise(mib))
+
+
+def _start_of_climb(mib: Sequence[float], least_mib: float, first_epoch: Pool | None = None) -> int | None:
+    """Where a steady climb to a new height starts.
+
+    It tries the whole run. For a leak that began late, it then tries the last half and the last third.
+    """
+    for parts in (1, 2, 3):
+        quarter = len(mib) // parts // 4
+        if quarter < 2:
+            break
+        start = len(mib) - 4 * quarter
+        # Lows are compared, so that neither batches of varying size nor one jump look like a leak.
+        lows = [min(mib[at : at + quarter]) for at in range(start, len(mib), quarter)]
+        rise = lows[-1] - lows[0]
+        old_height = lows[0] if parts == 1 else max(mib[: start + 1])
+        if first_epoch:  # Every epoch may gather as much as the first did.
+            gathered = 0.0 if parts == 1 else first_epoch.first_high_mib - first_epoch.first_low_mib
+            old_height = max(old_height + gathered, first_epoch.first_high_mib)
+        is_steady = all(later - earlier >= RISE_PER_QUARTER * rise for earlier, later in pairwise(lows))
+        is_new_height = lows[-1] - old_height >= max(0.25 * least_mib, 0.2 * rise)
+        is_beyond_chance = quarter >= 4 or _never_falls(mib[start:], rise)
+        if rise >= 0.75 * least_mib and is_steady and is_new_height and is_beyond_chance:
+            return _foot_of(mib, start, quarter, rise)
+    return None
+
+
+def _foot_of(mib: Sequence[float], start: int, quarter: int, rise: float) -> int:
+    """Moves the start back while the readings still rise there, or on while they do not yet."""
+    while start and mib[start] - mib[start - 1] >= RISE_PER_QUARTER * rise / quarter:
+        start -= 1
+    while start < len(mib) - 2 * quarter and mib[start + 1] <= mib[start]:
+        start += 1
+    return start

@@ -1,0 +1,99 @@
+"""The finding that memory ran out."""
+
+from typing import NamedTuple
+
+from lightning_gpustats._records.findings import Place
+from lightning_gpustats._records.framework import Framework
+from lightning_gpustats._records.labels import CHECKPOINT, OTHER, VALIDATION
+from lightning_gpustats._records.memory import Failure
+from lightning_gpustats._records.report import Rank, Summary
+from lightning_gpustats._topics import rule
+from lightning_gpustats._topics.memory.growth_rules import DURING, growth_of
+from lightning_gpustats._topics.rule import Diagnosis, Known, Words
+from lightning_gpustats._util.units import count, memory
+
+FRAGMENTED_SHARE = 0.2
+"""Of what torch had reserved, this much was never in use."""
+OTHERS_SHARE = 0.2
+"""Of the card, this much was not torch's."""
+
+
+class _Card(NamedTuple):
+    evidence: str = ""
+    is_fragmented: bool = False
+    is_crowded: bool = False
+
+
+@rule.grave("out_of_memory", turn=10)
+def out_of_memory(run: Summary, known: Known) -> Diagnosis | None:
+    rank = next((rank for rank in run.ranks if rank.out_of_memory), None)
+    if rank is None:
+        return None
+    failure = rank.memory.failure or Failure()
+    is_on_gpu = rank.out_of_memory == "gpu"
+    card = _state_of_card(run, rank) if is_on_gpu else _Card()
+
+    evidence = f"The {'host' if rank.out_of_memory == 'host' else 'GPU'} ran out of memory"
+    if failure.phase in DURING:
+        evidence += f" {DURING[failure.phase]}"
+    if failure.batch is not None:
+        evidence += f", at batch {failure.batch:,},"
+    evidence += f" after {count(run.steps, 'step')}.{card.evidence}"
+
+    advice = _cure(run, known.framework, failure.phase, is_on_gpu=is_on_gpu)
+    if card.is_fragmented:
+        advice = f"Against fragmentation, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. {advice}"
+    growth = growth_of(run, rank)
+    if growth and growth.is_on_gpu == is_on_gpu:
+        advice = f"Memory had been growing: stop that first (see memory_growth). Failing that: {advice}"
+    elif card.is_crowded:
+        advice = f"See with nvidia-smi what else holds the card, and free it. Failing that: {advice}"
+
+    where = (Place(failure.file, failure.line, failure.function, rank=rank.rank),) if failure.file else ()
+    return Diagnosis(
+        Words(evidence, advice), rank=rank.rank, phase=failure.phase, step=failure.step, where=where
+    )
+
+
+def _state_of_card(run: Summary, rank: Rank) -> _Card:
+    allocated = rank.allocator_mib.get("torch_allocated_mib")
+    peak = rank.allocator_mib.get("torch_peak_mib")
+    reserved = rank.allocator_mib.get("torch_reserved_mib")
+    if allocated is None or peak is None or reserved is None:
+        return _Card()
+    evidence = (
+        f" torch had {memory(allocated)} allocated (peak {memory(peak)}) of {memory(reserved)} reserved."
+    )
+    # Tensors are freed while the exception unwinds, so only the peak shows that the reserve went unused.
+    is_fragmented = reserved - peak >= FRAGMENTED_SHARE * reserved > 0
+    gpu = run.gpu_of(rank)
+    if not (gpu and gpu.mem_last_mib is not None and gpu.mem_usable_mib):
+        return _Card(evidence, is_fragmented)
+    others = max(0.0, gpu.mem_last_mib - reserved)
+    evidence += f" CUDA's context and others held {memory(others)} of {memory(gpu.mem_usable_mib)}."
+    return _Card(evidence, is_fragmented, is_crowded=others >= OTHERS_SHARE * gpu.mem_usable_mib)
+
+
+def _cure(run: Summary, framework: Framework, phase: str | None, *, is_on_gpu: bool) -> str:
+    size = run.settings.get("batch_size")
+    smaller = f"batch_size={size}: lower it" if size else "Use smaller batches"
+    if phase == VALIDATION or run.stage != "fit":
+        smaller = "Use smaller validation batches" if run.stage == "fit" else smaller
+        outputs = "outputs on the GPU" if is_on_gpu else "outputs"
+        cure = f"{smaller}, and keep no {outputs} between them."
+        return " ".join(filter(None, (cure, framework.validate_without_gradients)))
+    if phase == CHECKPOINT:
+        return "Save the weights alone, or a sharded checkpoint, so that less is gathered at once."
+    if phase == OTHER:
+        return "Make that hook work on smaller pieces, under torch.no_grad()."
+    if phase == "optimizer":
+        return "The optimizer's state may not fit: try foreach=False, an 8-bit optimizer, or sharding (FSDP)."
+    if not is_on_gpu:
+        workers = run.settings.get("num_workers")
+        return f"{smaller}, or use fewer workers (num_workers={workers})." if workers else f"{smaller}."
+    if phase == "data":
+        return f"Let the data set return CPU tensors. {smaller}."
+    if phase == "transfer":
+        return f"{smaller}, or copy only what the step needs."
+    mixed = ", use bf16-mixed (precision=32-true)" if run.settings.get("precision") == "32-true" else ""
+    return f"{smaller} and accumulate gradients{mixed}, or checkpoint activations."

@@ -1,0 +1,134 @@
+"""The finding that memory keeps growing."""
+
+from typing import NamedTuple
+
+from lightning_gpustats._records.labels import CHECKPOINT, OTHER, VALIDATION
+from lightning_gpustats._records.memory import Owner
+from lightning_gpustats._records.report import Rank, Summary
+from lightning_gpustats._topics import rule
+from lightning_gpustats._topics.memory.climbs import Climb, Memory, is_gradual
+from lightning_gpustats._topics.rule import Diagnosis, Known, Words
+from lightning_gpustats._util.units import count, duration, memory, number
+
+# The workers must have gained this much in all, and this much each.
+WORKERS_MIB = 192.0
+EACH_WORKER_MIB = 64.0
+
+DURING = {
+    "data": "while loading data",
+    "transfer": "while copying a batch to the device",
+    "forward": "in the forward pass",
+    "backward": "in the backward pass",
+    "optimizer": "in the optimizer's step",
+    VALIDATION: "in validation",
+    CHECKPOINT: "while saving a checkpoint",
+    OTHER: "in a hook or callback",
+}
+
+
+class Growth(NamedTuple):
+    is_on_gpu: bool
+    diagnosis: Diagnosis
+
+
+@rule.grave("memory_growth", turn=80, is_urgent=True)
+def memory_growth(run: Summary, known: Known) -> Diagnosis | None:
+    for rank in run.ranks:
+        if growth := growth_of(run, rank):
+            return growth.diagnosis
+    return None
+
+
+def growth_of(run: Summary, rank: Rank) -> Growth | None:
+    if run.stage != "fit":  # predict keeps its outputs on purpose.
+        return None
+    for place in ("gpu", "host"):
+        if diagnosis := _in_process(Memory(run, rank, place)):
+            return Growth(place == "gpu", diagnosis)
+    diagnosis = _in_workers(rank)
+    return Growth(False, diagnosis) if diagnosis else None
+
+
+def _in_process(held: Memory) -> Diagnosis | None:
+    run = held.run
+    climb = held.climb()
+    if climb is None or climb.rise_mib <= 0:  # Its lows may rise, though it ends below its start.
+        return None
+    steps_left = None if held.room_mib is None else held.room_mib * climb.steps / climb.rise_mib
+    if held.is_first_epoch and _can_wait(held, steps_left):
+        return None
+    owner = held.owner_of(climb)
+    phase = owner.phase if owner else None
+    if phase is None and held.is_in_validation(climb):
+        phase = VALIDATION
+
+    evidence = (
+        f"{'Allocated GPU' if held.place == 'gpu' else 'Host'} memory {_climbed(climb.mib, climb.steps)}"
+    )
+    evidence += f" ({number(climb.rise_mib / climb.steps)} MiB a step)"
+    evidence += f", {DURING[phase]}." if phase in DURING else "."
+    if steps_left is not None and not held.rank.out_of_memory:
+        rounded = count(int(float(f"{steps_left:.2g}")), "step")
+        left_s = steps_left * run.wall_s / max(1, run.steps)
+        evidence += f" At this rate it runs out in about {rounded} ({duration(left_s)})."
+    who, advice = _about_owner(owner, phase)
+    evidence += who
+    if held.is_first_epoch:
+        evidence += " No second epoch has shown whether it is freed."
+        advice = f"If the epoch's end frees it in time, nothing. Otherwise: {advice}"
+    return Diagnosis(Words(evidence, advice), rank=held.rank.rank, phase=phase, step=_first_step(held, climb))
+
+
+def _first_step(held: Memory, climb: Climb) -> int | None:
+    first = held.evidence.first_step
+    return None if first is None else first + round(climb.after_steps)
+
+
+def _can_wait(held: Memory, steps_left: float | None) -> bool:
+    """Whether memory will last until a second epoch shows what is freed at the end of the first."""
+    to_epochs_end = held.evidence.steps_left_in_epoch
+    has_second_epoch = held.run.status == "running" and held.run.settings.get("max_epochs") != 1
+    if not has_second_epoch or to_epochs_end is None:
+        return False
+    return steps_left is None or steps_left > 1.5 * to_epochs_end
+
+
+def _in_workers(rank: Rank) -> Diagnosis | None:
+    """Workers that start afresh in each epoch still cost all this in each."""
+    climb = rank.memory.workers
+    if not (climb and is_gradual(climb.mib, max(WORKERS_MIB, EACH_WORKER_MIB * climb.workers))):
+        return None
+    words = Words(
+        f"The own memory of {count(climb.workers, 'DataLoader worker')} {_climbed(climb.mib, climb.steps)}.",
+        "If the data set holds a large Python list or dict, use a NumPy array or a tensor: a forked "
+        "worker copies every object that it reads. Otherwise look for a cache in __getitem__.",
+    )
+    return Diagnosis(words, rank=rank.rank, phase="data", step=climb.first_step)
+
+
+def _climbed(mib: tuple[float, ...], steps: int) -> str:
+    return f"climbed from {memory(mib[0])} to {memory(mib[-1])} over {count(steps, 'step')}"
+
+
+def _about_owner(owner: Owner | None, phase: str | None) -> Words:
+    """The evidence begins with a space, or is empty."""
+    if owner is None:
+        source = "validation" if phase == VALIDATION else "step"
+        return Words(
+            "", f"Look for a list, metric or cache that keeps something of every {source}. Store .item()."
+        )
+    name = owner.name
+    if owner.kind == "tensor":
+        return Words(
+            f" The autograd graph of {name} keeps growing.", f"Call .detach() on {name} after each step."
+        )
+    if owner.kind == "metric":
+        return Words(
+            f" The state of the metric {name} keeps growing.",
+            f"Call {name}.reset() after each epoch, or use a metric of fixed size (thresholds=).",
+        )
+    grown = f" The {owner.kind} {name} has grown to {count(owner.items, 'item')}"
+    if owner.holds_graph:
+        return Words(f"{grown}, which still hold their graph.", f"Put .item() or .detach() values in {name}.")
+    when = "validation" if phase == VALIDATION else "epoch"
+    return Words(f"{grown}.", f"Clear {name} after each {when}, or keep less in it.")

@@ -1,0 +1,78 @@
+"""Times the garbage collections that walk old objects. Whichever thread sets one off, all stand still."""
+
+import gc
+from collections import deque
+from collections.abc import Iterator
+from functools import partial
+from itertools import repeat
+from operator import attrgetter
+from typing import Any
+
+from lightning_gpustats._core.collector import Collector
+from lightning_gpustats._core.context import Context
+from lightning_gpustats._core.sampling.line_times import LineTimes, Spot
+from lightning_gpustats._core.step import Block
+from lightning_gpustats._records.pauses import PausesOfRank
+from lightning_gpustats._util import clock
+
+_MOST_UNREAD = 4096
+_OLDEST_GENERATION = 2
+
+
+class GarbageCollector(Collector):
+    name = "garbage collection"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._log: deque[Any] = deque(maxlen=_MOST_UNREAD)
+        self._callbacks: list[Any] = []
+        self._began: tuple[float, tuple[int, int, int]] | None = None
+        """When the collection under way began, and the collector's counts then."""
+        self._collections = LineTimes()
+
+    def begin_loop(self) -> None:
+        """Adds two callbacks, which together log each start and stop of a collection.
+
+        They are made of built-ins alone. A Ctrl-C or an alarm that came during a collection would have its
+        handler run inside a callback written in Python, and what a callback raises is discarded.
+        """
+        # The first callback keeps its two arguments: "start" or "stop", and a dict about the collection.
+        arguments: dict[str, object] = {}
+        keep_arguments = arguments.__setitem__
+        # Each entry is made only when it is asked for, from the values of that moment.
+        entries = zip(
+            iter(arguments.popitem, None),
+            iter(clock.now, None),
+            iter(gc.get_count, None),
+            map(attrgetter("label", "is_steady"), repeat(self.context.tape)),
+            strict=True,
+        )
+        # The second is getattr, which reads the property "start" or "stop". Reading it logs one entry.
+        log_one = property(partial(next, map(self._log.append, entries)))
+        recorder = type("Recorder", (), {"start": log_one, "stop": log_one})()
+        self._callbacks = [keep_arguments, partial(getattr, recorder)]
+        gc.callbacks += self._callbacks
+
+    def on_steps(self, block: Block) -> None:
+        while self._log:
+            (phase, about), at, counts, (label, is_steady) = self._log.popleft()
+            if phase == "start":
+                self._began = (at, counts)
+            elif about["generation"] and is_steady and self._began:
+                began_at, counts_before = self._began
+                is_full = about["generation"] == _OLDEST_GENERATION
+                kind = "explicit" if is_full and not _was_due(counts_before) else "automatic"
+                self._collections.add(Spot(label, kind, None), at - began_at, samples=int(is_full))
+
+    def evidence(self) -> Iterator[PausesOfRank]:
+        yield PausesOfRank(collections=self._collections.records(0))
+
+    def stop(self, deadline: clock.Deadline, error: BaseException | None) -> None:
+        while self._callbacks:
+            gc.callbacks.remove(self._callbacks.pop())
+
+
+def _was_due(counts: tuple[int, int, int]) -> bool:
+    """Whether Python would have begun a full collection by itself, at these counts."""
+    limits = gc.get_threshold()
+    return gc.isenabled() and 0 < limits[0] < counts[0] and limits[2] < counts[2]

@@ -1,0 +1,39 @@
+"""Phrases that several findings and outputs share."""
+
+from lightning_gpustats._records.findings import Place
+from lightning_gpustats._records.host import Settings
+from lightning_gpustats._records.report import Summary
+from lightning_gpustats._topics.accounting import share
+from lightning_gpustats._util.units import count, millis
+
+
+def cost(run: Summary, seconds: float) -> str:
+    return f"{share(run, seconds):.0%} of the time after warm-up"
+
+
+def of_each_step(run: Summary, seconds: float) -> str:
+    own = run.rank_zero
+    return f"{millis(1000 * seconds / max(own.steady_steps, 1))} of each {millis(own.step_ms)} step"
+
+
+def quote(run: Summary, *names: str) -> str:
+    """Those of the settings that are known, as in "batch_size=32, pin_memory=True"."""
+    return ", ".join(f"{name}={run.settings[name]}" for name in names if run.settings.get(name) is not None)
+
+
+def checkpoint_intervals(settings: Settings) -> str:
+    """As ModelCheckpoint's arguments, such as "every_n_epochs=1". Empty where none is known."""
+    names = ("every_n_train_steps", "every_n_epochs")
+    intervals = {name: settings.get(f"checkpoint_{name}") for name in names}
+    return ", ".join(f"{name}={value}" for name, value in intervals.items() if value is not None)
+
+
+def place(at: Place, *, with_rank: bool = False) -> str:
+    """As in "train.py:12 in load (rank 3, in 4 workers)"."""
+    notes = []
+    if with_rank and at.rank is not None:
+        notes.append(f"rank {at.rank}")
+    if at.workers:
+        notes.append(f"in {count(at.workers, 'worker')}")
+    text = f"{at.file}:{at.line} in {at.function}"
+    return f"{text} ({', '.join(notes)})" if notes else text

@@ -1,0 +1,75 @@
+"""How long this rank waits for the others, and for a free core."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from lightning_gpustats._core.collector import Collector
+from lightning_gpustats._core.context import Context
+from lightning_gpustats._core.step import Block, Step
+from lightning_gpustats._core.totals import Totals
+from lightning_gpustats._records.labels import BACKWARD_WAIT
+from lightning_gpustats._records.ranks import WaitsOfRank
+from lightning_gpustats._util import host
+from lightning_gpustats._util.series import BoundedSeries
+
+_MOST_STEPS = 64
+
+
+def collectors(context: Context) -> list[Collector]:
+    is_needed = context.options.times_phases and context.job.world_size > 1
+    return [WaitCollector(context)] if is_needed else []
+
+
+class WaitCollector(Collector):
+    """Every rank keeps the waits of the same steps, so that rank zero can tell who came last in each."""
+
+    name = "the waits between ranks"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._waits_ms = BoundedSeries[tuple[int, float | None]](_MOST_STEPS)
+        """By step. One that was not steady keeps its place with None, or the ranks would fall out of step."""
+        self._steps_to_skip = 0
+        self._starved_before_s: float | None = None
+        self._stolen = host.StolenTime()
+
+    def on_steps(self, block: Block) -> None:
+        for step in block.steps:
+            if step.is_steady and self._starved_before_s is None:
+                self._starved_before_s = self._starved_s()
+            if self._steps_to_skip:
+                self._steps_to_skip -= 1
+            else:
+                self._waits_ms.add((step.number, _wait_ms(step)))
+                self._steps_to_skip = self._waits_ms.stride - 1
+
+    def _starved_s(self) -> float:
+        """Of all this process's threads."""
+        return sum(map(host.starved_s, Path("/proc/self/task").glob("*"))) + self._stolen.read()
+
+    def values(self, steady: Totals, warmup: Totals) -> Mapping[str, float]:
+        wait_ms = _backward_wait_ms(steady)
+        if wait_ms is None or not self.context.options.step_breakdown:
+            return {}
+        return {"time/backward_wait_ms": wait_ms}
+
+    def evidence(self) -> Iterator[WaitsOfRank]:
+        before_s = self._starved_before_s
+        yield WaitsOfRank(
+            backward_wait_ms=_backward_wait_ms(self.context.ledger.steady.copy()),
+            waits_ms={str(step): round(ms, 2) for step, ms in self._waits_ms.items() if ms is not None},
+            starved_s=0.0 if before_s is None else max(0.0, self._starved_s() - before_s),
+        )
+
+
+def _wait_ms(step: Step) -> float | None:
+    if not step.is_steady:
+        return None
+    return 1000 * (step.seconds.get(BACKWARD_WAIT, 0.0) + step.seconds.get("rank_wait", 0.0))
+
+
+def _backward_wait_ms(steady: Totals) -> float | None:
+    """In the mean step. None under a strategy that hides the wait."""
+    if not steady.steps or BACKWARD_WAIT not in steady.seconds:
+        return None
+    return 1000 * steady.seconds[BACKWARD_WAIT] / steady.steps

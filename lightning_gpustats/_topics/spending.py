@@ -1,0 +1,45 @@
+"""What a job's GPU hours cost, and what they bought."""
+
+from dataclasses import replace
+
+from lightning_gpustats._records.report import Summary
+
+
+def add(run: Summary, price_per_gpu_hour: float | None) -> Summary:
+    """The summary with the whole job's figures, and with a price on each of its findings."""
+    gpus = _gpus_in_use(run)
+
+    def hours(seconds: float | None) -> float | None:
+        return None if seconds is None or not gpus else gpus * seconds / 3600
+
+    def cost(seconds: float | None) -> float | None:
+        gpu_hours = hours(seconds)
+        return None if gpu_hours is None or price_per_gpu_hour is None else gpu_hours * price_per_gpu_hour
+
+    findings = [
+        replace(finding, lost_gpu_hours=hours(finding.lost_s), lost_cost=cost(finding.lost_s))
+        for finding in run.findings
+    ]
+    return replace(
+        run,
+        gpu_hours=hours(run.wall_s),
+        cost=cost(run.wall_s),
+        findings=tuple(findings),
+        job_tokens_per_s=_job_tokens_per_s(run),
+        remaining_s=run.remaining_s if run.status == "running" else None,
+    )
+
+
+def _gpus_in_use(run: Summary) -> int:
+    """One for each rank, but a card that several are known to share counts once."""
+    if run.settings.get("accelerator") != "cuda":
+        return 0
+    cards = [rank.gpu for rank in run.ranks if rank.gpu]
+    return run.rank_count - (len(cards) - len(set(cards)))
+
+
+def _job_tokens_per_s(run: Summary) -> float | None:
+    """None unless every rank has told its own."""
+    throughputs = [rank.throughput for rank in run.ranks]
+    rates = [each.tokens_per_s / each.ranks_per_batch for each in throughputs if each.tokens_per_s]
+    return sum(rates) if rates and len(rates) == run.rank_count else None

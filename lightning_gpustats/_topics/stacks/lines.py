@@ -1,0 +1,158 @@
+"""Puts each sample of the stack to the label and the step that it fell in."""
+
+import linecache
+import re
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lightning_gpustats._core.collector import Collector
+from lightning_gpustats._core.context import Context
+from lightning_gpustats._core.sampling.line_times import LineTimes, Spot
+from lightning_gpustats._core.step import Block, Step
+from lightning_gpustats._core.totals import Totals, new_sums
+from lightning_gpustats._records.labels import COMPUTE, OUTSIDE_STEPS, WARMUP, line_of
+from lightning_gpustats._records.stacks import StacksOfRank
+from lightning_gpustats._topics.stacks.metrics import Metrics
+from lightning_gpustats._topics.stacks.sampler import Sample, Sampler
+from lightning_gpustats._util.clock import Deadline
+
+_EARLY_STEPS = 30
+_GPU_SYNC = re.compile(r"\.(item|cpu|tolist|numpy|synchronize)\(")
+_NEVER_SYNCING = ("data", "transfer", *OUTSIDE_STEPS)
+_SLACK_S = 1e-4
+_LARGE_JOB_RANKS = 64
+
+
+class _Placed(NamedTuple):
+    """A sample whose label is known, and whose step has not been read."""
+
+    sample: Sample
+    label: str
+    was_gpu_busy: bool
+    """Whether the GPU was still running earlier work, so that the host's time there cost nothing."""
+
+
+class _Snapshot(NamedTuple):
+    lines: LineTimes
+    steady: Totals
+
+
+class LineCollector(Collector):
+    name = "lines of code"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._metrics = Metrics()
+        self._sampler = Sampler(context, self._metrics, context.notices.guard(self.name, self.name))
+        self._placed: deque[_Placed] = deque()
+        self._all = LineTimes()
+        self._stalled = LineTimes()
+        self._beside_gpu = LineTimes()
+        self._stalled_s = new_sums()
+        # How things stood early in the run, and at the last two snapshots. These show what has grown.
+        self._early = self._older = self._newer = _Snapshot(LineTimes(), Totals())
+        self._snapshot_at_steps: float = _EARLY_STEPS
+
+    def start(self) -> None:
+        self._sampler.loop.start()
+
+    def begin_loop(self) -> None:
+        self._metrics.learn_names(self.context.job.loop.objects())
+
+    def tick(self) -> None:
+        self._sampler.look_if_overlong()
+
+    def on_steps(self, block: Block) -> None:
+        self._metrics.read_options()
+        taken = self._sampler.taken
+        while taken and block.times and taken[0].at <= block.times[-1]:
+            self._place(taken.popleft(), block)
+        placed = self._placed
+        for step in block.steps:
+            if step.stall:
+                self._stalled_s[step.stall.label] += step.stall.seconds
+            while placed and placed[0].sample.at <= step.ended_at:
+                self._add(placed.popleft(), step)
+        self._take_snapshot_if_due()
+
+    def _place(self, sample: Sample, block: Block) -> None:
+        mark = bisect_right(block.times, sample.at, hi=len(block.times) - 1)
+        label = block.labels[mark]
+        # The host runs ahead of the GPU. Only the last part of its time under a label, as long as the GPU's
+        # span there, held the run up.
+        was_gpu_busy = label != WARMUP and sample.at < block.times[mark] - block.spans[mark] - _SLACK_S
+        if not label.startswith(OUTSIDE_STEPS):
+            self._placed.append(_Placed(sample, label, was_gpu_busy))
+        elif not (was_gpu_busy or sample.is_for_stalls):
+            self._all.add(Spot(label, *sample.seen), sample.seconds, sample.samples)
+
+    def _add(self, placed: _Placed, step: Step) -> None:
+        sample, label, was_gpu_busy = placed
+        if was_gpu_busy and not sample.is_for_stalls:
+            if step.is_steady and line_of(label) not in _NEVER_SYNCING:
+                self._beside_gpu.add(Spot(label, "", sample.seen.line), sample.seconds, sample.samples)
+            return
+        spot = Spot(label if step.is_steady else WARMUP, *sample.seen)
+        if not sample.is_for_stalls:
+            self._all.add(spot, sample.seconds, sample.samples)
+        if step.stall and step.stall.label == label:
+            self._stalled.add(spot, sample.seconds, sample.samples)
+
+    def _take_snapshot_if_due(self) -> None:
+        steady = self.context.ledger.steady
+        if steady.steps < self._snapshot_at_steps:
+            return
+        self._snapshot_at_steps = 1.25 * steady.steps
+        self._older = self._newer
+        self._newer = _Snapshot(self._all.copy(), steady.copy())
+        if not self._early.steady.steps:
+            self._early = self._newer
+
+    def _growth(self) -> LineTimes:
+        """How much longer each line took in the recent steps than it would have at the early pace."""
+        early = self._early
+        older = self._older
+        recent = self.context.ledger.steady.since(older.steady)
+        if not (older.steady.steps and recent.steps):
+            return LineTimes()
+        scale = recent.steps / early.steady.steps
+        at_early_pace = early.lines.scaled(
+            {label: scale * span for label, span in early.steady.seconds.items()}
+        )
+        return self._all.less(older.lines).scaled(recent.seconds).less(at_early_pace.without_samples())
+
+    def _gpu_syncs(self, lines: LineTimes) -> LineTimes:
+        """The lines at which the host stood while the GPU worked."""
+        syncs = self._beside_gpu.copy()
+        if self.context.job.device.type != "cuda":
+            return syncs
+        # Inside a phase that launches work, the times alone cannot show a wait. The line's text can.
+        for (label, _, line), (seconds, samples) in lines.amounts.items():
+            if line and label in COMPUTE and samples > 4 and _GPU_SYNC.search(linecache.getline(*line[:2])):
+                syncs.add(Spot(label, "", line), seconds, samples)
+        return syncs
+
+    def evidence(self) -> Iterator[StacksOfRank]:
+        job = self.context.job
+        lines = self._all.scaled(self.context.ledger.seconds())
+        if job.rank:
+            yield StacksOfRank(hotspots=lines.records(30 if job.world_size <= _LARGE_JOB_RANKS else 8))
+            return
+        yield StacksOfRank(
+            hotspots=lines.records(30),
+            waiting_hotspots=self._gpu_syncs(lines).records(5),
+            growth_hotspots=self._growth().records(12),
+            stall_hotspots=self._stalled.scaled(self._stalled_s.copy()).records(8),
+            metric_options=self._metrics.costly_options.copy(),
+        )
+
+    def stop(self, deadline: Deadline, error: BaseException | None) -> None:
+        self._sampler.loop.ask_to_stop()
+        self._metrics.read_options()
+        self._sampler.loop.join(max(0.1, deadline.left_s))
+        while self._placed and error is None:  # What came after the last step.
+            sample, label, was_gpu_busy = self._placed.popleft()
+            if not (was_gpu_busy or sample.is_for_stalls):
+                self._all.add(Spot(label, *sample.seen), sample.seconds, sample.samples)

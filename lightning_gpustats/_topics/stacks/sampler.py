@@ -1,0 +1,117 @@
+"""Looks at the training thread's stack from another thread: often while a large part lacks samples."""
+
+import threading
+from collections import Counter, defaultdict, deque
+from typing import NamedTuple
+
+from lightning_gpustats._core.context import Context
+from lightning_gpustats._core.sampling import activities, bursts
+from lightning_gpustats._core.totals import Sums, new_sums
+from lightning_gpustats._private_api import stack_copy
+from lightning_gpustats._records.labels import COMPUTE, WARMUP, line_of
+from lightning_gpustats._topics.stacks.long_calls import LATE_SAMPLES, LongCalls
+from lightning_gpustats._topics.stacks.metrics import Metrics
+from lightning_gpustats._util import clock
+from lightning_gpustats._util.background import BackgroundLoop
+from lightning_gpustats._util.notices import Guard
+
+# The seconds for each sample. They begin at _OPENING_S, and in a calm run grow from _CALM_S to _CALMEST_S.
+_OPENING_S = 0.02
+_OPENING_SAMPLES = 60
+_CALM_S = 0.08
+_CALMEST_S = 0.4
+_CALMING_PER_S = 0.02
+
+# A line of the budget that takes this share is sampled as fast as can be, until it has enough samples.
+_LARGE_SHARE = 0.12
+_ENOUGH_SAMPLES = 400
+_LARGE_S_PER_STEP = 0.0009
+"""Less is Lightning's own work in a toy, and never a finding."""
+_IDLE_PCT = 40
+"""Above this utilization, the host's lines in compute are only where it waits."""
+_LONG_CALLS_SHARE = 0.25
+_OVERLONG_S = 0.2
+_MOST_UNPLACED = 8192
+
+
+class Sample(NamedTuple):
+    at: float
+    seen: activities.Sighting
+    seconds: float
+    """The time that it stands for."""
+    samples: int
+    is_for_stalls: bool
+    """Whether it was taken because a phase was overlong, and so says nothing of the usual step."""
+
+
+class Sampler:
+    def __init__(self, context: Context, metrics: Metrics, guard: Guard) -> None:
+        """Make it on the training thread."""
+        self.taken: deque[Sample] = deque(maxlen=_MOST_UNPLACED)
+        self.loop = BackgroundLoop("stacks", self._take_burst, guard=guard)
+        self._context = context
+        self._metrics = metrics
+        self._watched_thread = threading.get_ident()
+        self._bursts = bursts.Bursts(self._look, self.loop)
+        # These three are by line of the budget.
+        self._samples = Counter[str]()
+        self._long_calls_s = new_sums()
+        self._long_calls = defaultdict[str, LongCalls](LongCalls)
+
+    def look_if_overlong(self) -> None:
+        """A stall may fall between two bursts, so a phase that lasts too long gets looks of its own."""
+        tape = self._context.tape
+        steady = self._context.ledger.steady.copy()
+        if not (steady.steps and tape.is_in_step):
+            return
+        if clock.now() - tape.since > max(_OVERLONG_S, 2 * steady.total_s / steady.steps):
+            self.taken.append(Sample(clock.now(), self._see(), _CALMEST_S, 1, is_for_stalls=True))
+
+    def _look(self, seconds: float, samples: int) -> None:
+        at = clock.now()
+        seen = self._see()
+        line = line_of(self._context.tape.label)
+        self._samples[line] += samples
+        if samples >= LATE_SAMPLES:
+            self._long_calls_s[line] += seconds
+        seen = self._long_calls[line].credit(seen, samples)
+        self.taken.append(Sample(at, seen, seconds, samples, is_for_stalls=False))
+
+    def _see(self) -> activities.Sighting:
+        stack = stack_copy.of_thread(self._watched_thread, self._context.job.entry)
+        return activities.describe(stack, self._context.bulletin.workers.index_of, self._metrics.name)
+
+    def _take_burst(self) -> float:
+        tape = self._context.tape
+        calm_s = min(max(_CALM_S, _CALMING_PER_S * (clock.now() - tape.started_at)), _CALMEST_S)
+        if not (tape.is_running and tape.steps):
+            self._bursts.take_one(calm_s)
+            return 0.0
+
+        seconds = self._seconds_by_line()
+        large = self._large_lines(seconds)
+        self._context.bulletin.workers.sample_for(large)
+        if any(self._samples[line] < _ENOUGH_SAMPLES for line in large):
+            period_s = bursts.FASTEST_S
+        elif self._samples.total() - self._samples[WARMUP] < _OPENING_SAMPLES:
+            period_s = _OPENING_S
+        else:
+            period_s = calm_s
+        largest = max(large, key=seconds.__getitem__, default="")
+        has_long_calls = self._long_calls_s[largest] > _LONG_CALLS_SHARE * seconds[largest]
+        self._bursts.take_one(period_s, has_long_calls=has_long_calls)
+        return 0.0
+
+    def _seconds_by_line(self) -> Sums:
+        """After warm-up."""
+        seconds = new_sums()
+        for label, span in self._context.ledger.seconds().items():
+            if label != WARMUP:
+                seconds[line_of(label)] += span
+        return seconds
+
+    def _large_lines(self, seconds: Sums) -> set[str]:
+        least_s = max(_LARGE_SHARE * sum(seconds.values()), _LARGE_S_PER_STEP * self._context.tape.steps)
+        large = {line for line, span in seconds.items() if span > least_s}
+        is_gpu_idle = self._context.bulletin.gpu_reading.get("util_pct", 100) <= _IDLE_PCT
+        return large if is_gpu_idle else large - set(COMPUTE)

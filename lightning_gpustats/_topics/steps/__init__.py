@@ -1,0 +1,1 @@
+"""Where a step's time goes, and how steps change over the run."""

@@ -1,0 +1,161 @@
+"""The finding that a few steps took far longer than the rest."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import median
+from typing import NamedTuple
+
+from lightning_gpustats._records.labels import OTHER, hook_of, line_of
+from lightning_gpustats._records.report import Rank, Summary
+from lightning_gpustats._records.stacks import GC_COLLECT
+from lightning_gpustats._topics import accounting, blame, phrases, rule
+from lightning_gpustats._topics.rule import Diagnosis, Known, Seconds, Words
+from lightning_gpustats._util.units import count, duration, millis
+
+# Stalls are few: at most this many, or this share of the steps.
+FEW_STALLS = 4
+FEW_SHARE = 0.05
+MOST_IN_A_CALLBACK = 2
+"""A callback or logger that stalls more often has a finding of its own."""
+LEAST_LOST_S = 0.5
+"""Any run has one full garbage collection, which may be half of a very short run."""
+PERIOD_TOLERANCE = 0.1
+COLLECTING_SHARE = 0.8
+_MOST_LISTED_STEPS = 4
+
+
+class _Stalls(NamedTuple):
+    number: int
+    lost_s: float
+    phase: str | None
+    steps: list[int]
+    """The first ones."""
+    times_s: Sequence[float] = ()
+    hook: str = ""
+    are_collections: bool = False
+
+
+@rule.costly("stalls", turn=40)
+def stalls(run: Summary, known: Known) -> Diagnosis | None:
+    own = run.rank_zero
+    seconds = _unexplained_stalls(run, known)
+    lost_s = sum(seconds.values())
+    number = sum(own.stall_counts.get(label, 0) for label in seconds)
+    is_few = 0 < number <= max(FEW_STALLS, FEW_SHARE * own.steady_steps)
+    hung_s = _hung_s(run, known)
+    if not (is_few and lost_s >= hung_s / 2 and (hung_s or accounting.is_large(run, lost_s))):
+        return _past_hangs(run, hung_s) if hung_s else None
+
+    listed = [stall for stall in own.stalls if stall.label in seconds]
+    label = accounting.largest(seconds)
+    found = _Stalls(
+        number=number,
+        lost_s=lost_s,
+        phase=line_of(label),
+        steps=[stall.step for stall in listed],
+        times_s=[stall.time_s for stall in listed],
+        hook=hook_of(label),
+        are_collections=_are_collections(own, seconds, number),
+    )
+    spots = [spot for spot in own.stall_hotspots if spot.label in seconds]
+    if found.are_collections:  # The line that happens to set off an automatic one is not to blame.
+        spots = [spot for spot in spots if spot.activity == GC_COLLECT]
+    where = blame.places(own, spots, least_samples=3)
+    if not where and run.past_hangs:
+        where = run.past_hangs[0].places[:1]
+    return Diagnosis(
+        _words(run, found, has_line=bool(where)),
+        lost_s,
+        phase=found.phase,
+        step=min(found.steps, default=None),
+        where=where,
+        explains=seconds,
+        is_shown=bool(hung_s) or lost_s >= LEAST_LOST_S,
+    )
+
+
+def _unexplained_stalls(run: Summary, known: Known) -> dict[str, float]:
+    """By label, those that are rank zero's own, and that no other finding covers."""
+    own = run.rank_zero
+    seconds = {}
+    for label, span in own.stalled_s.items():
+        explained_s = known.explained.get(label, 0.0)
+        is_a_habit = label.startswith(f"{OTHER}/") and own.stall_counts.get(label, 0) > MOST_IN_A_CALLBACK
+        if label not in accounting.WAITING and span > 1.5 * explained_s and not is_a_habit:
+            seconds[label] = span - explained_s
+    if len(run.ranks) > 1 and own.backward_wait_ms is None:  # There it may be another rank's stall.
+        seconds.pop("backward", None)
+    if not known.framework.marks_everything:  # There it is a validation or a save that was not announced.
+        seconds.pop(OTHER, None)
+    return seconds
+
+
+def _hung_s(run: Summary, known: Known) -> float:
+    """The time in hangs that have ended, unless they may be unannounced validations or saves."""
+    hung_s = sum(past.still_s for past in run.past_hangs)
+    may_be_unannounced = run.rank_zero.stalled_s.get(OTHER, 0.0) >= hung_s
+    return 0.0 if may_be_unannounced and not known.framework.marks_everything else hung_s
+
+
+def _are_collections(rank: Rank, stalled: Seconds, number: int) -> bool:
+    """Whether full garbage collections match the stalls in number, in place and in length."""
+    spots = [spot for spot in rank.collections if spot.label in stalled]
+    is_as_long = accounting.total_s(spots) >= COLLECTING_SHARE * sum(stalled.values())
+    return is_as_long and accounting.total_samples(spots) == number
+
+
+def _past_hangs(run: Summary, lost_s: float) -> Diagnosis:
+    """Those that were outside a step, or on another rank."""
+    longest = max(run.past_hangs, key=lambda past: past.still_s)
+    phase = longest.groups[0].phase if longest.groups else None
+    steps = [past.step for past in run.past_hangs if past.step is not None]
+    labels = accounting.seconds_in_line(run.rank_zero, phase)
+    # The hang watch starts its clock up to a second after a stall begins.
+    explains = {accounting.largest(labels): lost_s + len(steps)} if labels else {}
+    where = longest.places[:1]
+    return Diagnosis(
+        _words(
+            run, _Stalls(len(run.past_hangs), lost_s, phase, steps), has_line=bool(where), has_period=False
+        ),
+        lost_s,
+        rank=longest.odd_rank,
+        phase=phase,
+        step=min(steps, default=None),
+        where=where,
+        explains=explains,
+    )
+
+
+def _period(marks: Sequence[float]) -> float | None:
+    """The gap between them, where there are several and all are alike."""
+    gaps = [later - earlier for earlier, later in pairwise(marks)]
+    if len(gaps) < 2:
+        return None
+    usual = median(gaps)
+    return usual if all(abs(gap - usual) <= PERIOD_TOLERANCE * usual for gap in gaps) else None
+
+
+def _words(run: Summary, found: _Stalls, *, has_line: bool, has_period: bool = True) -> Words:
+    evidence = f"{count(found.number, 'stall')} in {found.hook or found.phase}"
+    evidence += f" took {phrases.cost(run, found.lost_s)}"
+    if found.steps:
+        evidence += f", at step {', '.join(map(str, found.steps[:_MOST_LISTED_STEPS]))}"
+        evidence += " ..." if found.number > _MOST_LISTED_STEPS else ""
+    evidence += "."
+    if has_period and (every_steps := _period(found.steps)):
+        evidence += f" They come every {every_steps:.0f} steps."
+    elif every_s := _period(found.times_s):
+        evidence += f" They come every {duration(every_s)}."
+    if usual_ms := run.rank_zero.step_median_ms:
+        evidence += f" The usual step takes {millis(usual_ms)}."
+
+    if found.are_collections:
+        evidence += " The time went in Python's full garbage collection."
+        advice = "If it recurs in a longer run, call gc.freeze() after the first step."
+    elif found.phase == "data":
+        advice = "Find what those batches wait for, such as a new shard or a cold disk, and fetch it ahead."
+    elif has_line or found.hook:
+        advice = "Make that work cheaper or rarer, or move it off the training thread."
+    else:
+        advice = "Look at what happens in those steps, and at what else runs on the machine then."
+    return Words(evidence, advice)

@@ -1,0 +1,85 @@
+"""The run over time, in a few hundred points."""
+
+import time
+from collections.abc import Iterator
+
+from lightning_gpustats._core.collector import Collector
+from lightning_gpustats._core.context import Context
+from lightning_gpustats._core.step import Block
+from lightning_gpustats._records.steps import StepsOfRun
+from lightning_gpustats._topics.steps.stretch import Mean, Stretch
+from lightning_gpustats._util import host
+from lightning_gpustats._util.series import BoundedSeries
+
+MOST_POINTS = 255
+"""Odd, so that all the points pair up when there is one too many."""
+_SHARE_FOR_STOLEN_TIME = 0.001
+"""Of a core, for reading it."""
+
+
+class TimelineCollector(Collector):
+    name = "the timeline"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._stretches = BoundedSeries[Stretch](MOST_POINTS, Stretch.plus)
+        self._open = Stretch()
+        self._steps_in_open = 0
+        self._gpu_reading = context.bulletin.gpu_reading
+        self._recompiles = 0
+        self._starved_s: float | None = None
+        self._stolen = host.StolenTime()
+        self._stolen_due_at = 0.0
+
+    def tick(self) -> None:
+        if time.monotonic() < self._stolen_due_at:
+            return
+        began_s = time.thread_time()
+        self._stolen.read()
+        self._stolen_due_at = time.monotonic() + (time.thread_time() - began_s) / _SHARE_FOR_STOLEN_TIME
+
+    def on_steps(self, block: Block) -> None:
+        if not block.steps:
+            return
+        self._take_news()
+        host_memory = None
+        for step in block.steps:
+            stretch = self._open
+            stretch.add_step(step)
+            self._steps_in_open += 1
+            if self._steps_in_open < self._stretches.stride:
+                continue
+            if host_memory is None:  # The host is read once for a block, and only if a point ends in it.
+                host_memory = {"host_mib": Mean(host.resident().mib, 1)}
+                stretch.starved_s = self._newly_starved_s()
+            stretch.means = {**stretch.means, **host_memory} if stretch.means else host_memory
+            self._open = Stretch()
+            self._steps_in_open = 0
+            self._stretches.add(stretch)
+
+    def _take_news(self) -> None:
+        bulletin = self.context.bulletin
+        if bulletin.gpu_reading is not self._gpu_reading:
+            self._gpu_reading = bulletin.gpu_reading
+            self._open.add_readings(self._gpu_reading)
+        if bulletin.recompiles != self._recompiles:
+            self._open.add_events("recompile", bulletin.recompiles - self._recompiles)
+            self._recompiles = bulletin.recompiles
+
+    def _newly_starved_s(self) -> float:
+        # A step needs two cores in turn: the training thread's, and that of the worker that it waits for.
+        total_s = host.starved_s() + 2 * self._stolen.seconds
+        before_s = total_s if self._starved_s is None else self._starved_s
+        self._starved_s = max(before_s, total_s)
+        return self._starved_s - before_s
+
+    def evidence(self) -> Iterator[StepsOfRun]:
+        tape = self.context.tape
+        stretches = self._stretches.items()
+        rest = self._open.plus(Stretch())
+        rest.add_pauses(dict(self.context.ledger.open_step.outside or {}))
+        if tape.step is not None and not rest.is_empty:
+            rest.ended_at = tape.since
+            rest.last_step = tape.step
+            stretches.append(rest)
+        yield StepsOfRun(timeline=tuple(stretch.as_point(tape.started_at) for stretch in stretches))

@@ -1,0 +1,123 @@
+"""The dtype that a model's matrix products run in, where its operators are not counted."""
+
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from lightning_gpustats._core.batch_size import BatchSize
+from lightning_gpustats._core.collector import DONE, Collector
+from lightning_gpustats._core.context import Context
+from lightning_gpustats._core.tape import WARMUP_STEPS
+from lightning_gpustats._private_api import dynamo
+from lightning_gpustats._util.clock import Deadline
+
+_FASTEST_FIRST = ("fp8", "bf16", "fp16", "tf32", "fp32", "fp64")
+_BY_SETTING = {"bf16": "bf16", "16": "fp16", "64": "fp64", "transformer": "fp8"}
+"""By the first word of a precision such as "bf16-mixed"."""
+_BY_AUTOCAST = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+_CUDNN_LAYERS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+    nn.RNNBase,
+)
+_LEAST_SHARE_OF_WEIGHTS = 0.02
+"""Low, since a convolution does much work with few weights."""
+
+
+def dtype_name(dtype: torch.dtype, device: torch.device, *, by_cudnn: bool = False) -> str:
+    """As in "bf16". A card may run fp32 as "tf32", which cuDNN and matrix products each have a switch for."""
+    if dtype == torch.float32 and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8:
+        return "tf32" if _is_tf32_on(by_cudnn=by_cudnn) else "fp32"
+    without_variant = str(dtype).removeprefix("torch.").partition("_")[0]
+    return without_variant.replace("bfloat", "bf").replace("float", "fp")
+
+
+def _is_tf32_on(*, by_cudnn: bool) -> bool:
+    cudnn: Any = torch.backends.cudnn
+    matmul: Any = torch.backends.cuda.matmul
+    if by_cudnn and torch.version.hip:
+        return False
+    if hasattr(cudnn, "conv"):  # The old switch raises once the new one has been set.
+        return bool((cudnn.conv if by_cudnn else matmul).fp32_precision == "tf32")
+    return bool((cudnn if by_cudnn else matmul).allow_tf32)
+
+
+def fastest(amounts: Mapping[str, float], least_share: float) -> str | None:
+    """Of the dtypes that have a real share. Against a slower one's peak, MFU could pass 100%."""
+    least = least_share * sum(amounts.values())
+    return next((name for name in _FASTEST_FIRST if amounts.get(name, 0) > least), None)
+
+
+class PrecisionCollector(Collector):
+    """Goes by the precision setting. Where that is fp32 or unknown, it watches one batch for autocast."""
+
+    name = "the dtype in use"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.dtype: str | None = None
+        self._is_due = context.job.device.type == "cuda"
+        self._thread = threading.get_ident()
+        self._hook: RemovableHandle | None = None
+
+    def before_batch(self, batch: object) -> bool | None:
+        if self._is_due and self.context.tape.steps >= WARMUP_STEPS:
+            self._is_due = False
+            self._look()
+        return None if self._is_due else DONE
+
+    def _look(self) -> None:
+        setting = self.context.job.loop.settings().get("precision")
+        self.dtype = _BY_SETTING.get(str(setting).partition("-")[0])
+        if self.dtype:
+            return
+        if dynamo.compiled_graphs() == 0:
+            self._hook = register_module_forward_pre_hook(self._note_autocast)
+        elif setting and (of_weights := self._of_weights()) not in ("fp32", "tf32"):
+            self.dtype = of_weights  # A compiled graph may hide an autocast, and a hook would change it.
+
+    def _note_autocast(self, module: object, inputs: object) -> None:
+        if is_dynamo_compiling() or self.dtype or threading.get_ident() != self._thread:
+            return
+        if torch.is_autocast_enabled("cuda"):
+            self.dtype = _BY_AUTOCAST.get(torch.get_autocast_dtype("cuda"))
+
+    def after_batch(self, size: BatchSize, step: int | None) -> bool | None:
+        if self._hook:
+            self._remove_hook()
+            self.dtype = self.dtype or self._of_weights()
+        return None if self._is_due else DONE
+
+    def stop(self, deadline: Deadline, error: BaseException | None) -> None:
+        self._remove_hook()
+
+    def _remove_hook(self) -> None:
+        if self._hook:
+            self._hook.remove()
+            self._hook = None
+
+    def _of_weights(self) -> str | None:
+        job = self.context.job
+        module = job.loop.objects().get("module")
+        if not isinstance(module, nn.Module):
+            return None
+        sizes = Counter[tuple[torch.dtype, bool]]()
+        for layer in module.modules():
+            if isinstance(layer, nn.Embedding):  # It is looked up, and not multiplied.
+                continue
+            for weight in layer.parameters(recurse=False):
+                if type(weight) is not nn.Parameter:  # Sharded or quantized: it may be cast before use.
+                    return None
+                if weight.ndim > 1:
+                    sizes[weight.dtype, isinstance(layer, _CUDNN_LAYERS)] += weight.numel()
+        by_name = Counter[str]()
+        for (dtype, by_cudnn), size in sizes.items():
+            by_name[dtype_name(dtype, job.device, by_cudnn=by_cudnn)] += size
+        return fastest(by_name, _LEAST_SHARE_OF_WEIGHTS)

@@ -1,0 +1,93 @@
+"""Hints for a run whose limit is the GPU. They quote what was measured, and promise no gain."""
+
+from lightning_gpustats._records.report import Summary
+from lightning_gpustats._topics import accounting, rule
+from lightning_gpustats._topics.rule import Known, Words
+from lightning_gpustats._util.units import memory, millis
+
+# The GPU is the limit where compute fills this share of the time, and the card is this busy.
+COMPUTE_SHARE = 0.8
+BUSY_PCT = 70.0
+PADDING_PCT = 20.0
+OPTIMIZER_SHARE = 0.15
+MEMORY_SHARE = 0.25
+GOOD_MFU_PCT = 40.0
+_EARLY_TENSOR_CORES = {"V100", "T4", "RTX"}
+"""Before compute capability 8, only its name tells whether a card has tensor cores."""
+
+
+def _is_gpu_the_limit(run: Summary) -> bool:
+    own = run.rank_zero
+    gpu = run.gpu_of(own)
+    compute_s = accounting.over_all_steps_s(run, accounting.compute_ms(own) - (own.backward_wait_ms or 0.0))
+    return (
+        gpu is not None
+        and (gpu.util_pct or 0.0) >= BUSY_PCT
+        and accounting.can_judge_steps(run)
+        and accounting.share(run, compute_s) >= COMPUTE_SHARE
+        and all(finding.code != "gpu_shared" for finding in run.findings)  # The load may be another's.
+    )
+
+
+@rule.hint("fp32_on_tensor_cores", turn=10)
+def fp32_on_tensor_cores(run: Summary, known: Known) -> Words | None:
+    own = run.rank_zero
+    if own.throughput.dtype != "fp32" or not _is_gpu_the_limit(run):
+        return None
+    card = own.gpu_name or "the GPU"
+    if int((own.capability or "0").partition(".")[0]) >= 8:
+        cure = f'{known.framework.use_bf16}, or torch.set_float32_matmul_precision("high")'
+    elif _EARLY_TENSOR_CORES.intersection(card.replace("-", " ").split()):
+        cure = known.framework.use_fp16
+    else:
+        return None
+    return Words(
+        f"Matrix products run in fp32, which does not use the tensor cores of {card}.",
+        f"Try {cure}, and check the loss.",
+    )
+
+
+@rule.hint("much_padding", turn=20)
+def much_padding(run: Summary, known: Known) -> Words | None:
+    pct = run.rank_zero.throughput.padding_pct or 0.0
+    if pct < PADDING_PCT or not _is_gpu_the_limit(run):
+        return None
+    return Words(f"{pct:.0f}% of positions are padding.", "Group samples by length, or pack them.")
+
+
+@rule.hint("unfused_optimizer", turn=30)
+def unfused_optimizer(run: Summary, known: Known) -> Words | None:
+    if run.settings.get("gradient_clip_val") and "mixed" in str(run.settings.get("precision")):
+        return None  # Lightning would raise for a fused one.
+    own = run.rank_zero
+    name = own.throughput.unfused_optimizer
+    ms = own.phases_ms.get("optimizer", 0.0)
+    if name is None or ms < OPTIMIZER_SHARE * own.step_ms or not _is_gpu_the_limit(run):
+        return None
+    return Words(
+        f"The optimizer takes {millis(ms)} of each {millis(own.step_ms)} step, and is not fused.",
+        f"Try {name}(..., fused=True).",
+    )
+
+
+@rule.hint("memory_unused", turn=40)
+def memory_unused(run: Summary, known: Known) -> Words | None:
+    """Goes by the fullest card."""
+    if (run.rank_zero.throughput.mfu_pct or 0.0) >= GOOD_MFU_PCT or not _is_gpu_the_limit(run):
+        return None
+    gpus = {gpu.uuid: gpu for gpu in run.gpus}
+    cards = []
+    for rank in run.ranks:
+        gpu = gpus.get(rank.gpu or "")
+        if rank.out_of_memory or not (gpu and gpu.mem_peak_mib and gpu.mem_usable_mib):
+            return None
+        # The driver is read only now and then, so torch may know of a higher peak.
+        peak_mib = max(gpu.mem_peak_mib, rank.allocator_mib.get("torch_peak_mib", 0))
+        cards.append((peak_mib / gpu.mem_usable_mib, peak_mib, gpu.mem_usable_mib))
+    share, peak_mib, usable_mib = max(cards, default=(1.0, 0.0, 0.0))
+    if share > MEMORY_SHARE:
+        return None
+    return Words(
+        f"GPU memory peaked at {memory(peak_mib)} of {memory(usable_mib)}.",
+        "Try a larger batch, or less accumulation or activation checkpointing, and compare samples/s.",
+    )

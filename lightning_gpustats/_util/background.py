@@ -1,0 +1,70 @@
+"""The one way in which the monitor runs work beside the training thread."""
+
+import math
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+UNTIL_WOKEN = math.inf
+
+Turn = Callable[[], float | None]
+"""Does one piece of work. Returns the seconds to rest before the next, or None to end the loop."""
+
+
+class BackgroundLoop:
+    """A daemon thread that calls `turn` again and again. It never keeps the process from exiting."""
+
+    def __init__(
+        self,
+        name: str,
+        turn: Turn,
+        *,
+        first_rest_s: float = 0.0,
+        at_end: Callable[[], object] = lambda: None,
+        guard: AbstractContextManager[None] | None = None,
+    ) -> None:
+        """`at_end` runs on the same thread, after the last turn. An error under `guard` ends the turns."""
+        self.is_stopping = False
+        self._turn = turn
+        self._first_rest_s = first_rest_s
+        self._at_end = at_end
+        self._guard = guard or nullcontext()
+        self._woken = threading.Event()
+        self._thread = threading.Thread(target=self._serve, name=f"gpustats-{name}", daemon=True)
+
+    def start(self) -> None:
+        try:
+            self._thread.start()
+        except BaseException:  # A signal came while the thread began, and its owner may never get to stop it.
+            self.ask_to_stop()
+            raise
+
+    def wake(self) -> None:
+        """Cuts the present rest short, or else the next one."""
+        self._woken.set()
+
+    def ask_to_stop(self) -> None:
+        """No further turn begins. Does not block."""
+        self.is_stopping = True
+        self._woken.set()
+
+    def join(self, seconds: float) -> bool:
+        """Waits for the thread to end, and tells whether it has. One that is stuck is left behind."""
+        if self._thread.is_alive():
+            self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def rest(self, seconds: float) -> bool:
+        """Sleeps on the loop's own thread, and tells whether to go on. A turn may call it too."""
+        if seconds > 0 and not self.is_stopping:
+            self._woken.wait(None if seconds == UNTIL_WOKEN else seconds)
+            self._woken.clear()
+        return not self.is_stopping
+
+    def _serve(self) -> None:
+        rest_s: float | None = self._first_rest_s
+        with self._guard:
+            while rest_s is not None and self.rest(rest_s):
+                rest_s = self._turn()
+        with self._guard:
+            self._at_end()

@@ -1,0 +1,134 @@
+"""Stacks as plain data, and the one line of a stack that a user would want to be shown."""
+
+import functools
+import inspect
+import os
+import sys
+import sysconfig
+import weakref
+from collections.abc import Iterable
+from traceback import walk_tb
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+Line = tuple[str, int, str]
+"""File, line number and function."""
+
+USER = "user"
+LIBRARY = "library"
+PLUMBING = "plumbing"
+FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities")
+_STDLIB = os.path.dirname(sysconfig.__file__.removesuffix(f"{os.sep}__init__.py"))
+
+address_of = object.__hash__
+"""Tells live objects apart as `id` does. Unlike `id` it raises no audit event, so it never runs Python."""
+
+
+class Receiver(NamedTuple):
+    """The `self` of a running method. It does not keep that object alive."""
+
+    address: int
+    kind: type
+    reference: "weakref.ref[Any]"
+    """Call it only on the thread that owns the object, or the object may be freed on another."""
+    variables: tuple[str, ...]
+    """The names of the method's variables."""
+
+
+class Frame(NamedTuple):
+    """One call on a stack. Unlike Python's own frame, it keeps none of the call's variables alive."""
+
+    file: str
+    number: int
+    """The line's, or 0 where it is not known."""
+    function: str
+    module: str
+    receiver: Receiver | None = None
+
+    @property
+    def line(self) -> Line:
+        return self.file, self.number, self.function
+
+
+@functools.lru_cache(maxsize=4096)
+def author_of(file: str, module: str) -> str:
+    """Whose code this is: the USER's, a LIBRARY's, or PLUMBING, which is torch, Lightning, Python and us."""
+    package = module.partition(".")[0]
+    if package in FRAMEWORKS or (package == "lightning_gpustats" and "demo" not in module):
+        return PLUMBING
+    if "site-packages" in file or "dist-packages" in file:
+        return LIBRARY
+    is_generated = file.startswith("<") and module != "__main__"
+    if is_generated or file.startswith(_STDLIB + os.sep):
+        return PLUMBING
+    return USER
+
+
+def inside(stack: Iterable[Frame], entry: CodeType | None) -> list[Frame]:
+    """The frames that were called from the innermost `entry`. Stacks are listed innermost first."""
+    frames = []
+    for frame in stack:
+        if entry and frame.function == entry.co_name and frame.file == entry.co_filename:
+            break
+        frames.append(frame)
+    return frames
+
+
+def line_before(code: CodeType, offset: int) -> int:
+    """The line for an instruction that has none, such as the jump back to the top of a loop."""
+    earlier = [line for start, _, line in code.co_lines() if line and start <= offset]
+    return earlier[-1] if earlier else code.co_firstlineno
+
+
+def of_error(error: BaseException, entry: CodeType | None = None) -> list[Frame]:
+    """The stack at which an error was raised."""
+    stack = []
+    for frame, number in walk_tb(error.__traceback__):
+        code = frame.f_code
+        number = number or line_before(code, frame.f_lasti)
+        stack.append(Frame(code.co_filename, number, code.co_name, str(frame.f_globals.get("__name__", ""))))
+    return inside(reversed(stack), entry)
+
+
+def variables_of(finished: FrameType) -> dict[str, object]:
+    """The variables of a function that an error has ended."""
+    if not finished.f_code.co_flags & inspect.CO_OPTIMIZED:  # A module or a class body.
+        return {}
+    view = finished.f_locals
+    variables = dict(view)
+    if type(view) is dict:
+        # Before Python 3.13 it is a copy that stays on the frame, where traceback.clear_frames misses it.
+        view.clear()
+    return variables
+
+
+def blame(stack: Iterable[Frame]) -> Line | None:
+    """The innermost line of the user's own; failing that, of a library other than torch and Lightning."""
+    library = None
+    for frame in stack:
+        author = author_of(frame.file, frame.module)
+        if author == USER:
+            return frame.line if frame.number else None
+        if author == LIBRARY and library is None and frame.number:
+            library = frame.line
+    return library
+
+
+def shown(file: str) -> str:
+    """A notebook's cell by its number, and a path relative to the working folder where it lies under that."""
+    if cell := _notebook_cell(file):
+        return cell
+    if not os.path.isabs(file):
+        return file
+    try:
+        return os.path.abspath(file).removeprefix(os.getcwd() + os.sep)
+    except FileNotFoundError:  # The working folder has been deleted.
+        return file
+
+
+def _notebook_cell(file: str) -> str:
+    """As in "Cell In[3]". Empty for a real file."""
+    ipython: Any = sys.modules.get("IPython")
+    shell = ipython.get_ipython() if hasattr(ipython, "get_ipython") else None
+    name_cell = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    return " ".join(name_cell(file) or ()) if name_cell else ""

@@ -1,0 +1,86 @@
+"""This process's memory and cores, and whether it had to wait for a core."""
+
+import functools
+import math
+import mmap
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from lightning_gpustats._util.signals import ignoring
+from lightning_gpustats._util.units import MIB
+
+_CGROUP = Path("/sys/fs/cgroup")
+_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # Version 2, and version 1.
+
+
+class Resident(NamedTuple):
+    mib: float
+    mapped_mib: float
+    """The part of it that lies in mapped files. 0 where the system does not tell."""
+
+
+def resident() -> Resident:
+    """This process's resident memory."""
+    if sys.platform != "linux":
+        memory = psutil.Process().memory_info()
+        return Resident(memory.rss / MIB, getattr(memory, "shared", 0) / MIB)
+    # psutil reads the same file, and takes ten times as long. This runs in each of a run's first steps.
+    statm = os.open("/proc/self/statm", os.O_RDONLY)
+    try:
+        pages = os.read(statm, 256).split()
+    finally:
+        os.close(statm)
+    return Resident(int(pages[1]) * mmap.PAGESIZE / MIB, int(pages[2]) * mmap.PAGESIZE / MIB)
+
+
+def affinity() -> list[int]:
+    """The numbers of the cores that this process may run on."""
+    if sys.platform == "linux":
+        return sorted(os.sched_getaffinity(0))
+    if hasattr(psutil.Process, "cpu_affinity"):
+        return sorted(psutil.Process().cpu_affinity())
+    return list(range(os.cpu_count() or 1))
+
+
+def usable_cores() -> float:
+    """The cores in our affinity mask, or the container's CPU quota where that is less."""
+    return min(float(len(affinity())), _quota_cores())
+
+
+@functools.cache
+def _quota_cores() -> float:
+    for names in _QUOTA_FILES:
+        with ignoring(OSError, ValueError):  # No such cgroup version, or a quota of "max".
+            words = " ".join((_CGROUP / name).read_text() for name in names).split()
+            quota, period = map(int, words)
+            if quota > 0 and period > 0:
+                return quota / period
+    return math.inf
+
+
+def starved_s(thread: str | os.PathLike[str] = "/proc/thread-self") -> float:
+    """How long a thread has been ready to run with no core free. Only Linux tells, and elsewhere it is 0."""
+    with ignoring(OSError, IndexError, ValueError), open(f"{thread}/schedstat", "rb", buffering=0) as file:
+        return int(file.read().split()[1]) / 1e9
+    return 0.0
+
+
+class StolenTime:
+    """How long a virtual machine's host has withheld the mean core, from the first reading to the last."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._first_s: float | None = None
+
+    def read(self) -> float:
+        """Updates `seconds`, and returns it. Slow where there are many cores."""
+        with ignoring(OSError, IndexError, TypeError, ValueError):  # A container may have no /proc/stat.
+            total_s = getattr(psutil.cpu_times(), "steal", 0.0) / (os.cpu_count() or 1)
+            if self._first_s is None:
+                self._first_s = total_s
+            self.seconds = max(self.seconds, total_s - self._first_s)
+        return self.seconds

@@ -1,0 +1,88 @@
+"""What the monitor tells its user while a run goes on, and the guard that keeps its errors out of the run."""
+
+from collections.abc import Hashable
+
+from lightning_gpustats._util import console
+from lightning_gpustats._util.signals import ignoring, pass_on_if_signalled
+from lightning_gpustats._util.units import plain
+
+FAILED = "failed, and training goes on"
+
+
+class Notices:
+    """Says each thing once in a run. Safe on any thread."""
+
+    def __init__(self, rank: int = 0, *, hold: bool = False) -> None:
+        """With `hold`, all messages but errors are kept back until `release`."""
+        self.not_measured: list[str] = []
+        """The gaps that the report will list."""
+        self._rank = rank
+        self._said: set[Hashable] = set()
+        self._held: list[str] | None = [] if hold else None
+
+    def warn_once(
+        self, about: Hashable, text: str, *, gap: str | None = None, every_rank: bool = True
+    ) -> None:
+        """Warns unless it has warned `about` this before.
+
+        `gap` names what could not be measured. Without `every_rank`, rank zero speaks for all.
+        """
+        is_ours_to_say = every_rank or self._rank == 0
+        if not (self._is_new(about, gap) and is_ours_to_say):
+            return
+        held = self._held
+        if held is None:
+            self.warn(text)
+        else:
+            held.append(text)
+
+    def warn(self, text: str, *rows: str) -> None:
+        """Warns at once. `text` takes one line, and `rows` come below it."""
+        speaker = f"lightning-gpustats (rank {self._rank})" if self._rank else "lightning-gpustats"
+        one_line = plain(" ".join(text.split()))
+        console.warn("\n".join([f"{speaker}: {one_line}", *rows]))
+
+    def release(self) -> None:
+        """Says what was kept back, and keeps nothing back from now on."""
+        held = self._held or []
+        self._held = None
+        for text in held:
+            self.warn(text)
+
+    def failed(self, what: str, error: Exception, gap: str | None = None) -> None:
+        """Turns an error of ours into one warning. One from the user's signal handler is raised again."""
+        pass_on_if_signalled(error)
+        if self._is_new((what, type(error).__name__), gap):
+            with ignoring(Exception):  # Even an exception's text may raise.
+                console.log.debug("%s failed", what, exc_info=error)
+                self.warn(f"{what} {FAILED}: {type(error).__name__}: {error}")
+
+    def guard(self, what: str, gap: str | None = None) -> "Guard":
+        """A reusable context manager that hands any error inside it to `failed`."""
+        return Guard(self, what, gap)
+
+    def _is_new(self, about: Hashable, gap: str | None) -> bool:
+        if about in self._said:
+            return False
+        self._said.add(about)
+        if gap:
+            self.not_measured.append(gap)
+        return True
+
+
+class Guard:
+    """The edge between us and the user's run: an error inside becomes one warning."""
+
+    def __init__(self, notices: Notices, what: str, gap: str | None) -> None:
+        self._notices = notices
+        self._what = what
+        self._gap = gap
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        self._notices.failed(self._what, error, self._gap)
+        return True

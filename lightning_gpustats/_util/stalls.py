@@ -1,0 +1,29 @@
+"""Tells the durations that lie far above the usual one."""
+
+BURST_FACTOR = 1.5
+"""A batch that takes this many times the mean one is a burst."""
+
+
+class StallDetector:
+    """Learns the usual duration of something that repeats, such as a step or the wait for a batch."""
+
+    def __init__(self, factor: float, *, least_excess_s: float = 0.0, least_weight: float = 0.0) -> None:
+        """A stall takes `factor` times the usual duration, and `least_excess_s` longer.
+
+        The usual duration is the mean of all. With `least_weight`, it follows the recent ones instead.
+        """
+        self.usual_s = 0.0
+        self._factor = factor
+        self._least_excess_s = least_excess_s
+        self._least_weight = least_weight
+        self._count = 0
+
+    def learn(self, seconds: float) -> None:
+        self._count += 1
+        self.usual_s += max(1 / self._count, self._least_weight) * (seconds - self.usual_s)
+
+    def excess_s(self, seconds: float, work: float = 1.0) -> float:
+        """What a stall took beyond the usual, and 0 for no stall. It did `work` times the usual work."""
+        expected_s = work * self.usual_s
+        is_stall = seconds > self._factor * expected_s and seconds > expected_s + self._least_excess_s
+        return seconds - self.usual_s if is_stall and expected_s else 0.0

@@ -1,0 +1,70 @@
+"""Numbers and names as the report prints them."""
+
+from collections.abc import Iterable
+
+MIB = 2**20
+WIDTH = 80
+"""Of a line of text, in columns."""
+
+
+def duration(seconds: float) -> str:
+    if abs(seconds) < 1:
+        return f"{number(seconds / 1e-3)} ms"
+    if abs(seconds) < 600:
+        return f"{number(seconds)} s"
+    if abs(seconds) < 7200:
+        return f"{number(seconds / 60)} min"
+    return f"{number(seconds / 3600)} h"
+
+
+def millis(milliseconds: float) -> str:
+    return duration(milliseconds / 1000)
+
+
+def memory(mib: float) -> str:
+    if abs(mib) < 1024:
+        return f"{mib:.0f} MiB"
+    return f"{mib / 1024:.1f} GiB"
+
+
+def energy(joules: float) -> str:
+    if joules < 3.6e6:
+        return f"{number(joules / 3600)} Wh"
+    return f"{number(joules / 3.6e6)} kWh"
+
+
+def number(value: float) -> str:
+    """With two or three significant digits, as in 0.25, 12.5 and 1,250."""
+    if abs(value) >= 100:
+        return f"{value:,.0f}"
+    if abs(value) >= 1:
+        return f"{value:.1f}"
+    return f"{value:.2f}"
+
+
+def count(amount: int, noun: str) -> str:
+    """As in "1 step" and "1,200 steps"."""
+    plural = "" if amount == 1 else "s"
+    return f"{amount:,} {noun}{plural}"
+
+
+def ranges(numbers: Iterable[int], separator: str = ",") -> str:
+    """As in "0-4,6-63"."""
+    runs: list[list[int]] = []
+    for each in sorted(numbers):
+        if runs and each == runs[-1][-1] + 1:
+            runs[-1].append(each)
+        else:
+            runs.append([each])
+    return separator.join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def plain(text: object) -> str:
+    """One line that cannot steer a terminal. Control, bidi and undecodable characters are escaped."""
+    return "".join(map(_printable, str(text)))
+
+
+def _printable(character: str) -> str:
+    if character.isprintable() and character != "\N{REPLACEMENT CHARACTER}":
+        return character
+    return character.encode("unicode_escape").decode()

@@ -1,1 +1,0 @@
-"""From a summary to something to read. No torch here."""

@@ -1,1 +1,0 @@
-"""The front end for Lightning Fabric and plain PyTorch loops."""

@@ -1,0 +1,191 @@
+"""Other libraries' private names lie in one folder, and each that is gone costs one measurement."""
+
+import ast
+import importlib
+import re
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.fabric import Fabric
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger
+from torch.utils.data import DataLoader
+
+from lightning_gpustats import GPUStatsMonitor, watch
+from lightning_gpustats._private_api import access, stack_signs
+from lightning_gpustats._topics.hangs import stillness
+from lightning_gpustats._util.notices import FAILED
+from tests.helpers import Fit, Model, loader, trainer_with
+from tests.structure.source import TREES, imports_in
+
+PRIVATE = re.compile(r"_[A-Za-z]\w*")
+DOCUMENTED = {"_getframe", "_name", "_asdict", "_replace", "_fields"}
+"""By Python's own manual, in spite of their underscores."""
+
+
+def names_defined_in(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield node.attr
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+
+
+def private_names_used_in(tree):
+    for top, *rest in imports_in(tree):
+        if top != "lightning_gpustats":
+            yield from filter(PRIVATE.fullmatch, rest)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and PRIVATE.fullmatch(node.attr):
+            yield node.attr
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "Site"):
+            name = getattr(node.args[1], "value", None)
+            if isinstance(name, str) and PRIVATE.fullmatch(name):
+                yield name
+
+
+def test_they_lie_in_one_folder():
+    ours_by_folder = defaultdict(set)
+    for path, tree in TREES.items():
+        ours_by_folder[path.parts[0]].update(names_defined_in(tree))
+    for path, tree in TREES.items():
+        foreign = set(private_names_used_in(tree)) - ours_by_folder[path.parts[0]] - DOCUMENTED
+        assert not foreign or path.parts[0] == "_private_api", (path, foreign)
+
+
+def test_none_is_looked_up_as_a_module_is_imported():
+    for path, tree in TREES.items():
+        assert not [name for name in imports_in(tree) if name[0] == "torch" and "._" in ".".join(name)], path
+
+
+# Programs that, between them, reach every private name. Each returns its summary.
+
+
+def a_fit():
+    logger = TensorBoardLogger("logs")
+    monitor = {"flops": "count"}
+    data = loader(18, num_workers=1, persistent_workers=True)
+    run = Fit(Model(), data, ModelCheckpoint("saved"), val=loader(1), logger=logger, monitor=monitor)
+    return run.summary
+
+
+def a_manual_fit_that_keeps_a_graph():
+    class Manual(Model):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.kept = self.layer.bias.sum()
+            self.optimizers().step(closure=lambda: self.manual_backward(self.loss(batch)))
+
+    return Fit(Manual(), loader(8)).summary
+
+
+def a_fit_that_accumulates():
+    return Fit(Model(), loader(8), accumulate_grad_batches=2).summary
+
+
+def a_fit_that_recompiles():
+    class Recompiling(Model):
+        def loss(self, batch):
+            return scale(super().loss(batch), str(self.global_step // 4))
+
+    torch.compiler.reset()
+    scale = torch.compile(lambda loss, text: loss * int(text), backend="eager")
+    return Fit(Recompiling(), loader(8)).summary
+
+
+def a_fit_with_a_tracker():
+    return Fit(Model(), loader(8), logger=MLFlowLogger(tracking_uri=Path("ml").absolute().as_uri())).summary
+
+
+def a_fit_whose_worker_is_spawned():
+    return Fit(Model(), DataLoader(torch.ones(4, 2), num_workers=1, multiprocessing_context="spawn")).summary
+
+
+def a_fit_that_waits_for_its_worker():
+    monitor = GPUStatsMonitor(hang_after_s=0.4)
+    trainer_with(monitor).fit(Model(), loader(2, 600, num_workers=1))
+    return monitor.summary
+
+
+def a_fit_on_two_ranks():
+    pause = {4: lambda: time.sleep(1)}
+    options = {"strategy": "ddp_fork", "devices": 2, "monitor": {"hang_after_s": 0.4}}
+    return Fit(Model(at=pause), loader(16), **options).summary
+
+
+def a_fabric_loop():
+    fabric = Fabric(accelerator="cpu")
+    model = torch.nn.Linear(2, 1)
+    model, optimizer = fabric.setup(model, torch.optim.LBFGS(model.parameters(), max_iter=1))
+
+    def closure():
+        fabric.backward(loss := model(torch.ones(2)).sum())
+        return loss
+
+    with watch(fabric) as monitor:
+        for _ in monitor.batches(fabric.setup_dataloaders(loader(8))):
+            optimizer.step(closure)
+    return monitor.summary
+
+
+PROGRAMS = {
+    a_manual_fit_that_keeps_a_graph: ("holds_users_closure", "takes_step_hooks", "birth_of"),
+    a_fit_that_accumulates: ("is_accumulating",),
+    a_fit_that_recompiles: ("compilations_since", "limit_that_was_met"),
+    a_fit_with_a_tracker: ("mlflow_run_id",),
+    a_fit_whose_worker_is_spawned: ("is_spawning",),
+    a_fit_that_waits_for_its_worker: ("which_are_at_work", "batches_begun", "of_thread"),
+    a_fit_on_two_ranks: ("collectives_so_far", "call_when_gradients_are_done", "stage_site"),
+    a_fabric_loop: (
+        *("refuse_unless_launched", "copy_site", "model_wrapper", "never_compile", "compiler_switch"),
+        *("changes_of", "backward_site", "save_site", "step_hooks_of"),
+    ),
+}
+"""All the others are reached by `a_fit`."""
+TESTED_ELSEWHERE = {"wandb_run_id", "has_wandb_run_finished", "local_elements", "abandon"}
+"""They need W&B, tensor parallelism or `doctor`. The tests of those hold the names to the libraries."""
+
+
+def all_uses():
+    for path in TREES:
+        if path.parts[0] == "_private_api":
+            importlib.import_module(f"lightning_gpustats._private_api.{path.stem}".removesuffix(".__init__"))
+    return {use.function.__name__: use for use in access.USES}
+
+
+@pytest.mark.contained_error
+@pytest.mark.parametrize("name", sorted(all_uses().keys() - TESTED_ELSEWHERE))
+def test_one_that_is_gone_costs_one_measurement(monkeypatch, said, name):
+    def gone(*arguments):
+        Path("reached").touch()
+        raise AttributeError("it was renamed")
+
+    use = all_uses()[name]
+    if name in ("generated_products", "compiled_graphs") and torch.__version__ < "2.9":
+        pytest.skip("this torch cannot count FLOPs")
+    monkeypatch.setattr(use, "function", gone)
+    monkeypatch.setattr(stillness, "LEAST_S", 0.4)
+    program = next((program for program, names in PROGRAMS.items() if name in names), a_fit)
+    summary = program()
+    assert Path("reached").exists()
+    assert (summary.status, summary.steps > 0) == ("finished", True)
+    assert use.costs is None or use.costs in summary.not_measured
+    assert [line for line in said if FAILED in line] == []
+
+
+@pytest.mark.parametrize("sign", stack_signs.ACTIVITIES, ids=lambda sign: sign.module)
+def test_the_functions_that_tell_what_a_stack_does_are_still_there(sign):
+    homes = {
+        "logger_connector.result": "lightning.pytorch.trainer.connectors.",
+        "checkpoint_connector": "lightning.pytorch.trainer.connectors.",
+        **dict.fromkeys(("loggers.utilities", "core.saving", "trainer.trainer"), "lightning.pytorch."),
+    }
+    spec = importlib.util.find_spec(homes.get(sign.module, "") + sign.module)
+    source = Path(spec.origin).read_text(encoding="utf-8")
+    assert [name for name in sign.functions if f"def {name}(" not in source] == []
