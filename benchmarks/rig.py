@@ -80,14 +80,7 @@ def describe(driver: sim.Driver | None) -> str:
 
 def be_quiet() -> None:
     warnings.simplefilter("ignore")
-    for name in (
-        "lightning",
-        "lightning.pytorch",
-        "lightning.fabric",
-        "pytorch_lightning",
-        "lightning_gpustats",
-    ):
-        logging.getLogger(name).setLevel(logging.ERROR)
+    logging.disable(logging.WARNING)
 
 
 class Empty(pl.LightningModule):

@@ -54,7 +54,7 @@ class Ledger:
         end = 0
         for batch in batches:
             start = end
-            end += len(batch.marks)
+            end += batch.marks
             step = self.open_step
             seconds = step.seconds
             for mark in range(start, end):
@@ -83,7 +83,7 @@ class Ledger:
         if step.counts is None:
             step.counts = new_sums()
         marks_done = 0
-        for marks, name, opens in (*batch.brackets, (len(batch.marks), INTRA_STEP, False)):
+        for marks, name, opens in (*batch.brackets, (batch.marks, INTRA_STEP, False)):
             between = range(start + marks_done, start + marks)
             span = sum(
                 reel.spans[mark] for mark in between if not reel.labels[mark].startswith(OUTSIDE_STEPS)
@@ -170,7 +170,7 @@ def _drop_unreadable_batches(reel: Reel) -> None:
     end = 0
     for batch in reel.batches:
         start = end
-        end += len(batch.marks)
+        end += batch.marks
         if min(reel.spans[start:end], default=0.0) < 0:
-            reel.spans[start:end] = [0.0] * len(batch.marks)
+            reel.spans[start:end] = [0.0] * batch.marks
             batch.has_all_marks = False

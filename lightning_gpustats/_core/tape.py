@@ -7,7 +7,6 @@ the time after the device's earlier work was done.
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import chain
 from typing import NamedTuple
 
 from lightning_gpustats._core.batch_size import BatchSize
@@ -37,9 +36,6 @@ _PAUSES = frozenset((RESTART, *OUTSIDE_STEPS))
 _PLAIN_LABELS = frozenset(PHASES)
 """A label that is entered during one of these stays as it is."""
 
-Mark = tuple[str, float, Stamp]
-"""The label that it ends, the host's time, and its stamp on the device's clock."""
-
 
 class Bracket(NamedTuple):
     """One end of a named stretch, such as a `section`, that may hold several labels."""
@@ -61,7 +57,8 @@ class Batch:
     has_all_marks = True
     counts: Sums | None = None
     brackets: tuple[Bracket, ...] = ()
-    marks: list[Mark]
+    marks = 0
+    """How many it has."""
 
 
 class Reel(NamedTuple):
@@ -107,9 +104,11 @@ class Tape:
         self._entered: list[tuple[str | None, str]] = []
         """For each `enter` that has not been left: its key, and the label to go back to."""
         self._batch = Batch()
-        self._marks: list[Mark] = []
+        # The marks that have not been read. These three lists have an entry for each, oldest first.
+        self._labels: list[str] = []
+        self._times: list[float] = []
+        self._stamps: list[Stamp] = []
         self._unread: deque[Batch] = deque()
-        self._unread_marks = 0
         self._last_read: list[Stamp] = []
         """The stamp of the last mark that was read. Empty before the first."""
         self._read_at = self.started_at
@@ -175,17 +174,20 @@ class Tape:
         self.since = now = clock.now()
         if self.on_mark:
             self.on_mark(ended)
-        stamp = self.device_clock.stamp() if len(self._marks) < MAX_EVENTS else None
+        stamp = self.device_clock.stamp() if len(self._stamps) <= MAX_EVENTS else None
         if stamp is None:
             self._batch.has_all_marks = False
             return False
-        self._marks.append((ended, now, stamp))
+        self._labels.append(ended)
+        self._times.append(now)
+        self._stamps.append(stamp)
+        self._batch.marks += 1
         return True
 
     def bracket(self, name: str, *, opens: bool) -> None:
         """Begins or ends a stretch whose seconds on the device go into the step's counts, under this name."""
         self._mark(self.label)
-        self._batch.brackets += (Bracket(len(self._marks), name, opens),)
+        self._batch.brackets += (Bracket(self._batch.marks, name, opens),)
 
     def count(self, name: str, amount: float) -> None:
         """Adds to the counts of the step under way."""
@@ -200,18 +202,16 @@ class Tape:
 
     def disown_batch(self) -> None:
         """The batch under way turns out to be no step's, so its phases become "other"."""
-        for place, (label, at, stamp) in enumerate(self._marks):
-            if not label.startswith((*OUTSIDE_STEPS, OTHER)):
-                self._marks[place] = (OTHER, at, stamp)
+        for mark in range(-self._batch.marks, 0):
+            if not self._labels[mark].startswith((*OUTSIDE_STEPS, OTHER)):
+                self._labels[mark] = OTHER
 
     def end_batch(self, step: int | None = None, size: BatchSize | None = None) -> None:
         """`step` is None while gradients accumulate. A batch that was not trained on has no `size` either."""
         batch = self._batch
         is_steady = step is not None and self.steps >= WARMUP_STEPS and not self._is_step_skipped
         has_end = (is_steady and self._can_end_at_last_mark()) or self._mark(self.label)
-        batch.marks = self._marks
         batch.size = size
-        self._marks = []
         self._batch = Batch()
         if not has_end:
             self._batch.has_all_marks = False
@@ -225,8 +225,7 @@ class Tape:
                 self.device_clock.follow_stream()
         if batch.marks or len(self._unread) < _MOST_UNREAD_BATCHES:
             self._unread.append(batch)
-            self._unread_marks += len(batch.marks)
-        if self._unread_marks >= _READ_EVERY_MARKS or self.since - self._read_at > _READ_EVERY_S:
+        if len(self._stamps) >= _READ_EVERY_MARKS or self.since - self._read_at > _READ_EVERY_S:
             self.read()
 
     def _can_end_at_last_mark(self) -> bool:
@@ -234,7 +233,7 @@ class Tape:
         return bool(
             self.marks_all_users_code
             and self.label == OTHER
-            and self._marks
+            and self._batch.marks
             and self._batch.has_all_marks
             and not (self._batch.brackets or self.on_mark)
             and clock.now() - self.since < _RECENT_S
@@ -255,24 +254,27 @@ class Tape:
 
     def _take_finished(self) -> list[Batch]:
         unread = self._unread
-        if unread and unread[-1].marks and self._is_finished(unread[-1]):
+        has_passed = self.device_clock.has_passed
+        marks = sum([batch.marks for batch in unread])
+        if not marks or has_passed(self._stamps[marks - 1]):
             finished = list(unread)
             unread.clear()
             return finished
         finished = []
-        while unread and self._is_finished(unread[0]):
+        marks = 0
+        while unread and (not unread[0].marks or has_passed(self._stamps[marks + unread[0].marks - 1])):
+            marks += unread[0].marks
             finished.append(unread.popleft())
         return finished
 
-    def _is_finished(self, batch: Batch) -> bool:
-        return not batch.marks or self.device_clock.has_passed(batch.marks[-1][2])
-
     def _reel_of(self, batches: list[Batch]) -> Reel:
-        marks = list(chain.from_iterable([batch.marks for batch in batches]))
-        self._unread_marks -= len(marks)
+        marks = sum([batch.marks for batch in batches])
         if not marks:
             return Reel((), (), [], batches)
-        labels, times, stamps = zip(*marks, strict=True)
+        labels = self._labels[:marks]
+        times = self._times[:marks]
+        stamps = self._stamps[:marks]
+        del self._labels[:marks], self._times[:marks], self._stamps[:marks]
         spans = self.device_clock.spans([*self._last_read, *stamps])
         if not self._last_read:
             spans.insert(0, 0.0)  # The first mark of all ends nothing that the device has timed.
