@@ -1,11 +1,12 @@
 import contextlib
 import ctypes
 import logging
+import math
 import os
 import sys
 import threading
 
-from tests.real_environment import REAL_ENVIRONMENT  # noqa: F401  (It is taken before the lines below.)
+from tests.real_gpu.environment import REAL_ENVIRONMENT  # noqa: F401  (It is taken before the lines below.)
 
 # No test in this process may meet a real GPU or the network. The `gpu` tests run in child processes.
 os.environ.update(
@@ -27,7 +28,7 @@ from lightning_gpustats._topics.gpu.driver.poller import GpuPoller
 from lightning_gpustats._topics.gpu.readings import ReadingCollector
 from lightning_gpustats._topics.stacks.lines import LineCollector
 from lightning_gpustats._util import clock as _time
-from lightning_gpustats._util import host
+from lightning_gpustats._util import frames, host
 from lightning_gpustats._util.notices import FAILED
 from tests import helpers
 from tests.sim import driver as sim
@@ -114,6 +115,10 @@ def backend(request, smi):
     return request.param
 
 
+SAMPLE_EVERY_S = 0.001 * math.pi
+"""It shares no factor with a planted time, so that no sample falls on a mark."""
+
+
 class VirtualClock:
     """Moves only when a test says so. A query takes no time, unless the driver has been made to hang."""
 
@@ -152,6 +157,40 @@ def clock(request, monkeypatch):
     monkeypatch.setattr(GpuPoller, "ask", ask_and_await)
     monkeypatch.setattr(helpers.Rig, "clock", virtual)
     return virtual
+
+
+@pytest.fixture
+def sampled(clock, monkeypatch):
+    """The virtual clock, on which the real sampler looks at the stack for every few planted milliseconds."""
+    samplers = []
+    due_at = clock.time + SAMPLE_EVERY_S
+    author_of = frames.author_of
+
+    def sleep(seconds):
+        nonlocal due_at
+        until = clock.time + seconds
+        while due_at < until:
+            clock.time = max(clock.time, due_at)
+            due_at += SAMPLE_EVERY_S
+            for sampler in samplers[-1:]:
+                sampler._look(SAMPLE_EVERY_S, 1)
+        clock.time = until
+
+    def author_of_tests_too(file, module):
+        is_rig = module in (__name__, helpers.__name__) or module.startswith("tests.sim.")
+        return frames.PLUMBING if is_rig else author_of(file, module)
+
+    monkeypatch.setattr(clock, "sleep", sleep)
+    monkeypatch.setattr(frames, "author_of", author_of_tests_too)
+    monkeypatch.setattr(LineCollector, "start", lambda collector: samplers.append(collector._sampler))
+    return clock
+
+
+@pytest.fixture
+def free_cores(monkeypatch):
+    """On the real clock: the other tests' load is no excuse for what is planted."""
+    monkeypatch.setattr(host, "starved_s", lambda *thread: 0.0)
+    monkeypatch.setattr(host.StolenTime, "read", lambda self: 0.0)
 
 
 @pytest.fixture

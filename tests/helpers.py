@@ -33,7 +33,7 @@ class Rig:
 
 def host_work(ms):
     if ms:
-        Rig.clock.sleep(ms / 1000)
+        Rig.clock.sleep(ms / 1000)  # asleep
 
 
 def device_work(ms):

@@ -1,13 +1,13 @@
-"""Slow lines on the real clock, and a way to say which line a finding should name."""
+"""Slow lines, and a way to say which line a finding should name."""
 
 import inspect
-import time
 from pathlib import Path
 
 import torch
 from torch.utils.data import Dataset
 
 from lightning_gpustats import section
+from tests.helpers import Rig
 
 
 def line_of(owner, marker):
@@ -36,7 +36,7 @@ class Images(Dataset):
         return self.batches
 
     def __getitem__(self, index):
-        time.sleep(0.2 * self.ms / 1000)  # read
+        Rig.clock.sleep(0.2 * self.ms / 1000)  # read
         with section("decode"):
-            time.sleep(0.8 * self.ms / 1000)  # decode
+            Rig.clock.sleep(0.8 * self.ms / 1000)  # decode
         return torch.rand(2)

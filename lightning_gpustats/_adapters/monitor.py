@@ -25,17 +25,22 @@ class Monitor:
         raise NotImplementedError
 
     def __getstate__(self) -> migrations.State:
-        ours = ("_options", "_last", *self._LIVE)
-        return {
+        """A subclass may add to the state, and drop its own attributes from it, as with any object."""
+        own_names = ("_options", "_last", *self._LIVE)
+        state = {name: value for name, value in vars(self).items() if name not in own_names}
+        state[migrations.OURS] = {
             "options": asdict(self._options),
             "summary": report_json.to_json(self._last) if self._last else None,
-            "own": self._stored(),
-            "added": {name: value for name, value in vars(self).items() if name not in ours},
+            **self._stored(),
         }
+        return state
 
     def __setstate__(self, state: migrations.State) -> None:
-        state = migrations.upgrade_monitor(state)
-        vars(self).update(state["added"])
-        self._options = Options(**state["options"])
-        self._last = report_json.from_json(Summary, state["summary"].encode()) if state["summary"] else None
-        self._restore(state["own"])
+        state = dict(migrations.upgrade_monitor(state))
+        ours = state.pop(migrations.OURS, None)
+        if ours is not None:  # Otherwise a subclass has given all of `vars(self)` as its state.
+            summary = ours["summary"]
+            self._options = Options(**ours["options"])
+            self._last = report_json.from_json(Summary, summary.encode()) if type(summary) is str else summary
+            self._restore(ours)
+        vars(self).update(state)

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from lightning_gpustats._core.clocks import CudaClock, HostClock
-from lightning_gpustats._core.collector import Collector
+from lightning_gpustats._core.collector import Collector, Refusal
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.job import JobInfo
 from lightning_gpustats._core.ledger import Ledger
@@ -36,7 +36,7 @@ def start_run(job: JobInfo, options: Options, loggers: Sequence[Any], short_repo
     try:
         collectors = all_collectors(context)
         for collector in collectors:
-            collector.admit()
+            _admit(collector, notices)
         run = Run(context, collectors, _outputs(context, loggers, short_reports), _judge(context))
     except BaseException as error:
         for collector in collectors:
@@ -47,14 +47,26 @@ def start_run(job: JobInfo, options: Options, loggers: Sequence[Any], short_repo
     try:
         run.start()
     except BaseException:
-        run.close(None, discard=True)
-        run.release()
+        run.end(None, discard=True)
         raise
     return run
 
 
 def all_collectors(context: Context) -> list[Collector]:
-    return [collector for topic in _COLLECTING for collector in topic.collectors(context)]
+    collectors: list[Collector] = []
+    for name, topic in zip(TOPICS, _COLLECTING, strict=True):
+        with context.notices.guard(f"starting to measure {name}", name):
+            collectors += topic.collectors(context)
+    return collectors
+
+
+def _admit(collector: Collector, notices: Notices) -> None:
+    try:
+        collector.admit()
+    except Refusal:
+        raise
+    except Exception as error:  # noqa: BLE001
+        notices.failed(collector.name, error, collector.name)
 
 
 def _outputs(context: Context, loggers: Sequence[Any], short_reports: ShortReports) -> list[Output]:

@@ -23,7 +23,7 @@ class BatchSize(NamedTuple):
 
     samples: float = UNKNOWN
     elements: tuple[int, ...] = ()
-    """Of the first few tensors directly in it, with 0 for a part that is none. Any may set a step's cost."""
+    """The element counts of the batch's first few parts, with 0 for a part that is not a tensor."""
     is_all: bool = True
     """False where the step took other batches too, which were not seen."""
 
@@ -84,7 +84,7 @@ class _SampleCounter:
     def __init__(self, loader: LoaderInfo) -> None:
         self.loader = loader
         self._shown_at: int | None = None
-        """Which of a batch's sizes was last seen to be the declared one."""
+        """The index, among a batch's sizes, of the one that last equalled the loader's batch_size."""
 
     def count(self, batch: Any) -> float:
         graphs = passive.stored(batch, "num_graphs")
@@ -113,7 +113,7 @@ class _SampleCounter:
             return True
         if contents.length_of(batch) > _MOST_FIELDS or extents[0].shape[0] == 1:
             return False  # A list of samples, or samples packed into one row.
-        # Labels beside inputs bear the size out. Alike tensors may be samples, or have time first.
+        # A 1-D tensor of labels confirms the size. Without one, the first dimension may be time.
         dimensions = {len(extent.shape) for extent in extents}
         has_labels = 1 in dimensions and len(dimensions) > 1
         return has_labels or not (self.loader.collates or self.loader.declared_size)

@@ -31,7 +31,7 @@ class Collector:
         self.context = context
 
     def at_step(self, steps_done: int, call: Callable[[int], object]) -> None:
-        """Has `call` made once, as the step after this many ends. It is given that step's number."""
+        """Runs `call(step)` once, at the end of the first step after the run has done this many."""
         self.context.schedule.add(steps_done, self.context.notices.guard(self.name, self.name), call)
 
     # The start.

@@ -23,7 +23,7 @@ class Workers:
         return None
 
     def sample_for(self, lines: Set[str]) -> None:
-        """Has the workers sample their stacks while their loader's line of the budget is among these."""
+        """Samples workers' stacks only for loaders of these budget lines: "data" or "validation"."""
 
     def stuck_worker(self, index: int) -> tuple[frames.Line | None, bool]:
         """The line at which a worker of this loader stands, and whether one has died."""

@@ -16,6 +16,9 @@ from lightning_gpustats._core.totals import (
 from lightning_gpustats._records.labels import OTHER, OUTSIDE_STEPS, WARMUP
 from lightning_gpustats._util import clock
 
+_MOST_BATCHES_TOLD_APART = 1024
+"""In one step. A loop that never steps must not grow for ever."""
+
 
 def _new_step() -> Step:
     step = Step()
@@ -108,10 +111,11 @@ class Ledger:
         step.is_steady = is_after_warmup
         totals = self.steady if is_after_warmup else self.warmup
         add_to(totals.seconds, step.seconds)
-        totals.counts[SAMPLES] += step.samples
+        totals.add_count(SAMPLES, step.samples)
         totals.counts[BATCHES] += step.batches
         if step.counts:
-            add_to(totals.counts, step.counts)
+            for name, amount in step.counts.items():
+                totals.add_count(name, amount)
         totals.steps += 1
         if is_after_warmup and step.total_s > 0:
             self.stalls.check(step)
@@ -142,14 +146,14 @@ class Ledger:
         while not (is_all_read := tape.read()) and deadline.left_s:
             deadline.pause()
         self._is_closed = True
-        # With all marks read, all that is missing is the device's backlog before the first.
+        # If every mark was read, the time still missing is GPU work queued before the first mark.
         is_from_the_start = (is_all_read and tape.has_last_mark) or not tape.steps
         missing_s = clock.now() - tape.started_at - sum(self._seconds_read().values())
         self.outside[WARMUP if is_from_the_start else OTHER] += max(0.0, missing_s)
 
 
 def _add_batch(step: Step, batch: Batch) -> None:
-    """All but its time."""
+    """Adds the batch's counts and size to the step. `fold` adds its time."""
     if not batch.has_all_marks:
         step.has_all_marks = False
     if batch.counts:
@@ -161,7 +165,7 @@ def _add_batch(step: Step, batch: Batch) -> None:
     step.samples += batch.size.samples
     step.elements = add_up(step.elements, batch.size.elements) if step.batches else batch.size.elements
     step.batches += 1
-    if batch.step is None:
+    if batch.step is None and step.batches < _MOST_BATCHES_TOLD_APART:
         step.data_so_far_s += (step.seconds.get("data", 0.0),)
 
 

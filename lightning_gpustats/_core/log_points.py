@@ -45,7 +45,7 @@ class LogPoints:
             self.look_ahead(step)
 
     def look_ahead(self, step: int) -> None:
-        """Warns the collectors of the next point, if after another step it might be too late."""
+        """Calls `prepare` for the next log point, unless that can safely wait for a later step."""
         steps_left = self._every - (step + 1) % self._every
         point = step + steps_left
         self.due_step = point

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from lightning_gpustats._core.batch_size import BatchMeter, BatchSize
@@ -22,7 +22,7 @@ from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._util import clock
 from lightning_gpustats._util.background import BackgroundLoop
 
-# By how long into the end each wait must be over. The rest of the promised 2 s is for the process to exit.
+# Deadlines, in seconds from the start of `end`. The rest of the promised 2 s is for the process to exit.
 DEVICE_END_S = 0.3
 COLLECTORS_END_S = 0.5
 RANKS_END_S = 1.4
@@ -34,7 +34,7 @@ _SAMPLES = "samples per second"
 
 
 class Run:
-    """For the training thread, but for `summary`. Only `start` and `close` block.
+    """For the training thread, but for `summary`. Only `start` and `end` block.
 
     An adapter marks phases on `tape`, and guards its calls with `notices.guard`.
     """
@@ -186,11 +186,27 @@ class Run:
     # The end.
 
     def pause(self) -> None:
-        """The loop has ended, and `close` may never come."""
+        """The loop has ended, and `end` may never come."""
         self._ticker.ask_to_stop()
 
-    def close(self, error: BaseException | None, *, discard: bool = False) -> Summary | None:
-        """With `discard`, there is no report. Nor is there in a forked child, whose copy has no threads."""
+    def end(
+        self, error: BaseException | None, undo: Callable[[], object] = lambda: None, *, discard: bool = False
+    ) -> Summary | None:
+        """`undo` takes the adapter's own patches off, and may be called twice.
+
+        With `discard`, there is no report. Nor is there in a forked child, whose copy has no threads.
+        """
+        try:
+            undo()
+            return self._close(error, discard=discard)
+        except BaseException as signalled:  # Ctrl-C or an alarm, which must not leave our threads running.
+            undo()
+            self._close(error or signalled, discard=discard)
+            raise
+        finally:
+            self._release()
+
+    def _close(self, error: BaseException | None, *, discard: bool) -> Summary | None:
         if os.getpid() != self._pid:
             return None
         for_collectors = clock.Deadline(COLLECTORS_END_S)
@@ -230,8 +246,8 @@ class Run:
                 return self._reporter.whole_job(own).summary
         return None
 
-    def release(self) -> None:
-        """Call it last. Lets go of CUDA's events, and of the user's loop, loggers and store.
+    def _release(self) -> None:
+        """Lets go of CUDA's events, and of the user's loop, loggers and store.
 
         The run's parts refer to each other, so they last until a collection, or while a stuck thread lives.
         """

@@ -34,7 +34,7 @@ _RECENT_S = 0.0005
 """A mark this recent also serves as a step's end. The little that lies between counts in the next step."""
 _PAUSES = frozenset((RESTART, *OUTSIDE_STEPS))
 _PLAIN_LABELS = frozenset(PHASES)
-"""A label that is entered during one of these stays as it is."""
+"""Under these labels `nested` changes nothing, so `enter` skips that call."""
 
 
 class Bracket(NamedTuple):
@@ -82,7 +82,7 @@ class Tape:
         self.since = self.started_at
         """When the last mark was placed."""
         self.moves = 0
-        """Grows with the signs of progress that place no mark."""
+        """Counts the calls that place no mark, so that the hang watch still sees progress."""
         self.is_running = False
         self.steps = 0
         self.step: int | None = None
@@ -229,7 +229,7 @@ class Tape:
             self.read()
 
     def _can_end_at_last_mark(self) -> bool:
-        """That saves a mark in each step."""
+        """Whether the last mark is recent enough to end the step too, which saves one CUDA event."""
         return bool(
             self.marks_all_users_code
             and self.label == OTHER

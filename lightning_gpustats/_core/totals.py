@@ -1,5 +1,6 @@
 """Sums over steps. Their size does not grow with the run, and all times are in seconds."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ SAMPLES = "samples"
 BATCHES = "batches"
 INTRA_STEP = "intra_step_s"
 """The seconds from a batch's start to its end."""
+_UNKNOWN_OF = "unknown "
 
 
 def add_to(sums: Sums, more: Mapping[str, float]) -> None:
@@ -46,6 +48,17 @@ class Totals:
     counts: Sums = field(default_factory=new_sums)
     """By name: samples, batches, the sections' seconds, and whatever was given to `Tape.count`."""
 
+    def add_count(self, name: str, amount: float) -> None:
+        """A NaN is tallied apart. In the sum it would spoil every later difference too."""
+        if math.isnan(amount):
+            self.counts[_UNKNOWN_OF + name] += 1
+        else:
+            self.counts[name] += amount
+
+    def known_count(self, name: str) -> float:
+        """0 where it could not be taken in one of the steps."""
+        return 0.0 if self.counts.get(_UNKNOWN_OF + name) else self.counts.get(name, 0.0)
+
     def copy(self) -> "Totals":
         return Totals(self.steps, self.seconds.copy(), self.counts.copy())
 
@@ -69,6 +82,6 @@ class Totals:
 
     def rate(self, name: str) -> float | None:
         """A count for each second. None where it is 0 or unknown."""
-        amount = self.counts.get(name, 0.0)
+        amount = self.known_count(name)
         total_s = self.total_s
         return amount / total_s if amount > 0 and total_s > 0 else None

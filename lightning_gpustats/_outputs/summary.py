@@ -1,9 +1,10 @@
 """The summary as users get it: the record, with ways to show itself."""
 
+import json
 from typing import Any
 
 from lightning_gpustats._outputs import page, text
-from lightning_gpustats._records import report
+from lightning_gpustats._records import report, report_json
 
 
 class Summary(report.Summary):
@@ -12,6 +13,14 @@ class Summary(report.Summary):
     @classmethod
     def of(cls, record: report.Summary) -> "Summary":
         return cls(**vars(record))
+
+    def __getstate__(self) -> str:
+        """Users' pickles name this class. They hold the stored form, so that the records may move."""
+        return report_json.to_json(self)
+
+    def __setstate__(self, state: str | dict[str, object]) -> None:
+        stored = state if isinstance(state, str) else json.dumps(state, default=vars)  # Earlier releases'.
+        vars(self).update(vars(report_json.from_json(Summary, stored.encode())))
 
     def __str__(self) -> str:
         return text.render(self)

@@ -1,11 +1,10 @@
 """The inside of Lightning's Trainer, in either namespace. Its loops are private as a whole."""
 
-import sys
-from functools import partial
 from types import CodeType
 from typing import Any, NamedTuple
 
 from lightning_gpustats._private_api.access import Site, private, site
+from lightning_gpustats._util import passive
 
 Trainer = Any
 
@@ -22,13 +21,13 @@ def logged_step(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped  # type: ignore[no-any-return]
 
 
-@private(costs="which batches make one step", otherwise=False)
+@private(costs=None, otherwise=None)
 def is_accumulating(trainer: Trainer) -> bool:
     """Whether the batch under way leaves its gradients for a later one's step."""
     return bool(trainer.fit_loop._should_accumulate())
 
 
-@private(costs="samples per second with dataloader_iter", otherwise=None)
+@private(costs="samples, tokens and FLOPs", otherwise=-1)
 def batches_taken_by_steps(trainer: Trainer, stage: str) -> int | None:
     """How many this epoch's steps have fetched themselves. None unless they take `dataloader_iter`."""
     fetcher = _loop_of(trainer, stage)._data_fetcher
@@ -107,19 +106,15 @@ def hidden_settings(trainer: Trainer) -> HiddenSettings:
     )
 
 
-@private(costs="forward in the optimizer's closure", otherwise=False)
-def holds_users_closure(closure: object) -> bool:
-    """Whether this is Lightning's own wrapper around a closure that the user gave to `optimizer.step`."""
-    if type(closure) is not partial or getattr(closure.func, "__name__", None) != "_wrap_closure":
-        return False
-    package = closure.func.__module__.partition(".plugins.")[0]
-    return closure.args[-1] is not sys.modules[f"{package}.core.optimizer"].do_nothing_closure
+def is_no_closure(closure: object) -> bool:
+    """Whether this is what Lightning passes where the user gave `optimizer.step` none."""
+    return bool(passive.stored(closure, "__name__") == "do_nothing_closure")
 
 
 # Methods that hold time which no hook and no profiler action brackets.
 
 
-@private(costs="validation's time", otherwise=None)
+@private(costs="the start of validation's loaders", otherwise=None)
 def validation_site(trainer: Trainer) -> Site:
     return site(trainer.fit_loop.epoch_loop.val_loop, "run")
 

@@ -48,7 +48,7 @@ _NEEDED = (
 
 _in_use = threading.Lock()
 _last_kernels: list[object] = []
-"""A tensor subclass brings the key along on any thread. These keep a removed kernel in memory for it."""
+"""Keeps removed kernels alive: with a tensor subclass, another thread may still be inside one."""
 
 
 @private(costs="FLOPs", otherwise=False)

@@ -44,6 +44,9 @@ ACTIVITIES = (
 CALLERS_OF_SAMPLER = ("_next_index", "_reset", "__init__")
 """In the DataLoader's module."""
 
+COLLECTING_HELPER = "utilities.memory"
+"""The end of the name of Lightning's module that calls gc.collect for the user."""
+
 LOGGED_VALUE = "_ResultMetric"
 """The class of the metric in which Lightning keeps each logged number."""
 

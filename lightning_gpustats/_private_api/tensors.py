@@ -71,10 +71,9 @@ def step_hooks_of(optimizer: Any) -> list[object]:
     ]
 
 
-@private(costs=None, otherwise=False)
-def takes_step_hooks(optimizer: Any) -> bool:
-    """An optimizer that wraps another may inherit `register_step_pre_hook`, and have no place for a hook."""
-    return "_optimizer_step_pre_hooks" in vars(optimizer)
+def has_had_an_instance(optimizer_class: type) -> bool:
+    """torch marks the `step` of a class as it makes the first. Without that mark, none is found early."""
+    return bool(getattr(getattr(optimizer_class, "step", None), "hooked", False))
 
 
 @private(costs="who holds memory in the model's layers", otherwise=None)

@@ -4,16 +4,17 @@ Today's pickles name only a public class, and hold plain values. Those of 0.1.0 
 modules that are gone, and hold their objects. tests/stored/ has a sample of each.
 """
 
-import json
+import pkgutil
 import sys
 from collections.abc import Callable
-from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 _PACKAGE = "lightning_gpustats"
 
 State = dict[str, Any]
+OURS = "lightning_gpustats"
+"""The key of the monitor's own part of its state. The other keys are what a user has set on the instance."""
 
 
 class OldObject:
@@ -26,46 +27,49 @@ class OldObject:
 _OLD_MODULES: dict[str, dict[str, str]] = {
     # Both releases.
     "_callback": {
-        "GPUStatsMonitor": "GPUStatsMonitor",
-        "GpuUsageLogger": "GpuUsageLogger",
-        "AutomaticGPUStatsMonitor": "GPUStatsMonitor",
+        "GPUStatsMonitor": ":GPUStatsMonitor",
+        "GpuUsageLogger": ":GpuUsageLogger",
+        "AutomaticGPUStatsMonitor": ":GPUStatsMonitor",
     },
     "_options": {},
     "_run": {},
     "_run.mailbox": {},
     # 0.1.0.
     "_report": {},
-    "_report.summary": {},
+    "_report.summary": {"Summary": "._outputs.summary:Summary"},
     # 0.2.0. Its pickles also name _records.memory and _records.throughput, whose classes still stand there.
+    "_base": {},
+    "_base.patch": {"_call_class_method": "._util.pickled:call_class_method"},
+    "_lightning": {},
+    "_lightning.profiler": {"Listener": "._util.pickled:PassingListener"},
     "_records.evidence": {},
-    "_records.summary": {},
+    "_records.summary": {"Summary": "._outputs.summary:Summary"},
     "_timing": {},
-    "_timing.sections": {"section": "section"},
+    "_timing.sections": {"section": ":section"},
     "_watch": {},
-    "_watch.monitor": {"watch": "watch"},
+    "_watch.monitor": {"watch": ":watch"},
 }
-"""For each module that is gone, the public names of its classes. Any other class becomes an OldObject."""
+"""For each module that is gone, where its names are now in this package. Any other class is an OldObject."""
 
 _OLD_SWITCHES = (
     *("memory_utilization", "gpu_utilization", "intra_step_time", "inter_step_time"),
     *("fan_speed", "temperature", "step_breakdown"),
 )
 _OLD_ARGUMENTS_OF_WATCH = ("fabric", "device", "loggers", "log_dir", "first_step")
-_OLD_LIVE_PARTS = ("_run", "_session", "_live", "_mailbox", "_is_entered", "_has_pointed_to_watch")
 
 
 def answer_for_old_modules() -> None:
     """Lets pickle import the old names. It imports our package first, and then finds these in place."""
-    for name, public_names in _OLD_MODULES.items():
+    for name, new_homes in _OLD_MODULES.items():
         module = ModuleType(f"{_PACKAGE}.{name}")
-        vars(module)["__getattr__"] = _class_finder(public_names)
+        vars(module)["__getattr__"] = _finder(new_homes)
         sys.modules.setdefault(module.__name__, module)
 
 
-def _class_finder(public_names: dict[str, str]) -> Callable[[str], object]:
+def _finder(new_homes: dict[str, str]) -> Callable[[str], object]:
     def find(name: str) -> object:
-        if name in public_names:
-            return getattr(import_module(_PACKAGE), public_names[name])
+        if name in new_homes:
+            return pkgutil.resolve_name(_PACKAGE + new_homes[name])
         if name[:1].isupper():
             return OldObject
         raise AttributeError(name)
@@ -75,21 +79,18 @@ def _class_finder(public_names: dict[str, str]) -> Callable[[str], object]:
 
 def upgrade_monitor(state: State) -> State:
     """A pickled monitor's state of any release, in today's form."""
-    if "_options" not in state:
+    if not isinstance(state.get("_options"), OldObject):
         return state
-    old = {name: value for name, value in state.items() if name not in _OLD_LIVE_PARTS}
-    summary = old.pop("_last", None)
-    if isinstance(summary, OldObject):  # Only the callback of 0.2.0 kept it as text.
-        summary = json.dumps(summary, default=vars)
-    own = {name: old.pop(f"_{name}") for name in _OLD_ARGUMENTS_OF_WATCH if f"_{name}" in old}
-    own["last_fit_state"] = old.pop("_last_fit_state", None)
-    own["is_automatic"] = "state_key" in old
-    return {
-        "options": _upgrade_options(vars(old.pop("_options"))),
-        "summary": summary,
-        "own": own,
-        "added": old,
-    }
+    users = dict(state)
+    ours = {"options": _upgrade_options(vars(users.pop("_options"))), "summary": users.pop("_last", None)}
+    if "_is_entered" in users:  # It is a watch.
+        ours |= {name: users.pop(f"_{name}") for name in _OLD_ARGUMENTS_OF_WATCH}
+        live_parts = ["_run", "_live", "_is_entered"]
+    else:
+        ours["last_fit_state"] = users.pop("_last_fit_state", None)
+        ours["is_automatic"] = str(users.get("state_key")).startswith("GPUStatsMonitor[")
+        live_parts = ["_session" if "_session" in users else "_run", "_mailbox"]  # 0.1.0 had `_run`.
+    return {name: value for name, value in users.items() if name not in live_parts} | {OURS: ours}
 
 
 def _upgrade_options(old: dict[str, Any]) -> dict[str, Any]:

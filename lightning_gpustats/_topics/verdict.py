@@ -95,6 +95,8 @@ class Judge:
         return sorted(shown, key=lambda entry: -(entry[1].lost_s or 0.0))
 
     def _without_findings(self, run: Summary) -> Summary:
+        if _GAP_AFTER_ERROR in self._notices.not_measured:
+            return replace(run, verdict=f"{UNDECIDED}: some of the checks failed")
         with self._guard:  # One guard for all, since a doubt that could not be checked still stands.
             for each in rule.doubt.rules:
                 if doubt := each.check(run, self._known):

@@ -29,7 +29,7 @@ def warn(text: str) -> None:
 
 def _write_safely(write: Callable[[], object], *streams: object) -> None:
     files = [stream for stream in streams if isinstance(stream, io.TextIOWrapper)]
-    # Where the user's own output is stuck already, the exit code is theirs.
+    # Leave alone a stream that already fails to flush: its buffer holds the user's own text.
     working = [file for file in files if _flushes(file)]
     with ignoring(Exception):  # There is nowhere left to tell of it.
         write()

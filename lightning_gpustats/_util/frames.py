@@ -18,6 +18,8 @@ USER = "user"
 LIBRARY = "library"
 PLUMBING = "plumbing"
 FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities")
+LIGHTNING_PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
+"""How the names of its modules begin."""
 _STDLIB = os.path.dirname(sysconfig.__file__.removesuffix(f"{os.sep}__init__.py"))
 
 address_of = object.__hash__

@@ -13,6 +13,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from lightning_gpustats._util.notices import Notices
+from lightning_gpustats._util.pickled import call_class_method
 
 Action = Callable[[], object]
 After = Callable[[BaseException | None], object]
@@ -31,7 +32,7 @@ class Patch:
         self._name = name
         self._stand_in = stand_in
         self.thread: int | None = threading.get_ident()
-        """The one that it serves. None once it is removed, and in a forked child."""
+        """The only thread whose calls are wrapped. None after removal, and in a forked child."""
         with _changing:
             self.original = getattr(owner, name)
             self._replaced = vars(owner).get(name)
@@ -123,11 +124,7 @@ class MethodWrapper(_Wrapping):
         if self._replaced is not None or getattr(self.original, "__name__", None) == self._name:
             return functools.partial, (self.original,)
         # Methods are pickled by name, and one of Lightning's decorators loses it.
-        return functools.partial, (_call_class_method, self._owner, self._name)
-
-
-def _call_class_method(owner: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(type(owner), name)(owner, *args, **kwargs)
+        return functools.partial, (call_class_method, self._owner, self._name)
 
 
 def around(notices: Notices, before: Action, after: After) -> Wrapper:

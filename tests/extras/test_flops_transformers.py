@@ -4,10 +4,10 @@ import pytest
 import torch
 import transformers
 
-from tests.flop_helpers import Trained, counted, flops
 from tests.helpers import Fit
-from tests.test_flop_counting import MLP, ROWS, graphs, mlp, withheld  # noqa: F401
-from tests.test_throughput import PADDED, Text, speed, texts
+from tests.topics.throughput.flop_helpers import Trained, counted, flops
+from tests.topics.throughput.test_flop_counting import MLP, ROWS, graphs, mlp, withheld  # noqa: F401
+from tests.topics.throughput.test_throughput import PADDED, Text, speed, texts
 
 pytestmark = pytest.mark.usefixtures("clock")
 LAYERS, WIDTH, LENGTH, VOCABULARY, SEQUENCES = 2, 32, 16, 100, 3

@@ -9,7 +9,7 @@ This file holds the machine's state and puts the parts in place. Each models one
     collectives.py  a collective returns at once, and waits on the device
     activity.py     utilization follows the timeline
 
-tests/real_cuda_checks.py states these in a form that runs on a real card too.
+tests/real_gpu/cuda_checks.py states these in a form that runs on a real card too.
 """
 
 import contextlib

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_gpustats import watch
 from lightning_gpustats._private_api import data_loader, operator_tap
 from lightning_gpustats._util.patch import Patch
-from tests.helpers import ROOT, Fit, Model, loader, python
+from tests.helpers import ROOT, Fit, Model, TwoOptimizers, loader, python
 
 IMPORTING = """if True:
     import importlib, logging, sys, warnings
@@ -68,7 +68,7 @@ def name_of(owner, attribute):
 
 
 @pytest.mark.skipif(not operator_tap.can_tap(), reason="an older torch or Lightning has fewer to patch")
-def test_the_manual_lists_every_patch(clock, monkeypatch):
+def test_the_manual_lists_every_patch(gpu, monkeypatch):
     made, install = set(), Patch.__init__
 
     def note(patch, owner, name, stand_in):
@@ -78,6 +78,7 @@ def test_the_manual_lists_every_patch(clock, monkeypatch):
     monkeypatch.setattr(Patch, "__init__", note)
     monkeypatch.setattr("lightning_gpustats._private_api.lightning.returns_to_parent", lambda trainer: True)
     Fit(Model(), loader(6), ModelCheckpoint("saved"), val=loader(1), monitor={"flops": "count"})
+    Fit(TwoOptimizers(), loader(1))
     with watch(Fabric(accelerator="cpu")) as monitor:
         list(monitor.batches([torch.ones(1)]))
     in_workers, _ = data_loader.worker_parts()

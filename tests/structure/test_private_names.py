@@ -74,15 +74,13 @@ def a_fit():
     return run.summary
 
 
-def a_manual_fit_that_keeps_a_graph():
-    class Manual(Model):
-        automatic_optimization = False
-
-        def training_step(self, batch, batch_idx):
+def a_fit_that_keeps_a_graph():
+    class Keeping(Model):
+        def loss(self, batch):
             self.kept = self.layer.bias.sum()
-            self.optimizers().step(closure=lambda: self.manual_backward(self.loss(batch)))
+            return super().loss(batch)
 
-    return Fit(Manual(), loader(8)).summary
+    return Fit(Keeping(), loader(8)).summary
 
 
 def a_fit_that_accumulates():
@@ -135,7 +133,7 @@ def a_fabric_loop():
 
 
 PROGRAMS = {
-    a_manual_fit_that_keeps_a_graph: ("holds_users_closure", "takes_step_hooks", "birth_of"),
+    a_fit_that_keeps_a_graph: ("birth_of",),
     a_fit_that_accumulates: ("is_accumulating",),
     a_fit_that_recompiles: ("compilations_since", "limit_that_was_met"),
     a_fit_with_a_tracker: ("mlflow_run_id",),
@@ -189,3 +187,26 @@ def test_the_functions_that_tell_what_a_stack_does_are_still_there(sign):
     spec = importlib.util.find_spec(homes.get(sign.module, "") + sign.module)
     source = Path(spec.origin).read_text(encoding="utf-8")
     assert [name for name in sign.functions if f"def {name}(" not in source] == []
+
+
+def without(monkeypatch, name):
+    monkeypatch.setattr(all_uses()[name], "function", lambda *arguments: None.gone)
+
+
+@pytest.mark.contained_error
+def test_without_validations_method_its_hooks_keep_it_out_of_the_steps(clock, monkeypatch):
+    without(monkeypatch, "validation_site")
+    run = Fit(Model(forward=100), loader(60), val=loader(5, ms=200), val_check_interval=10)
+    assert (run.codes, run.summary.rank_zero.step_ms) == (["validation_heavy"], pytest.approx(100))
+
+
+def test_without_the_word_on_accumulation_the_steps_are_still_whole(clock, monkeypatch):
+    without(monkeypatch, "is_accumulating")
+    summary = Fit(Model(forward=100), loader(40), accumulate_grad_batches=4).summary
+    assert (summary.steps, summary.rank_zero.step_ms) == (10, pytest.approx(400))
+
+
+@pytest.mark.contained_error
+def test_without_the_count_of_a_steps_own_fetches_there_is_no_rate(clock, monkeypatch):
+    without(monkeypatch, "batches_taken_by_steps")
+    assert Fit().summary.rank_zero.samples_per_s is None

@@ -11,6 +11,7 @@ from lightning_gpustats._adapters.lightning.profiler import NOTHING, Reaction
 from lightning_gpustats._core.run import Run
 from lightning_gpustats._private_api.lightning import Trainer
 from lightning_gpustats._records.labels import OTHER, RESTART, WARMUP
+from lightning_gpustats._util.frames import LIGHTNING_PACKAGES
 from lightning_gpustats._util.patch import Action
 
 _FETCHES = ("train_dataloader_next", "val_next", "test_next", "predict_next")
@@ -27,7 +28,6 @@ _MODULE_HOOKS = {
     "optimizer_zero_grad": "optimizer",
 }
 _IF_OVERRIDDEN = {"on_before_batch_transfer": "data", "on_after_batch_transfer": "forward"}
-_LIGHTNING = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 _HOMES_OF_EMPTY_HOOKS = ("callbacks.callback", "core.hooks", "core.module", "core.datamodule")
 
 
@@ -119,5 +119,5 @@ def _in_turn(first: Action | None, second: Action | None) -> Action | None:
 
 def _overrides(owner: object, hook: str) -> bool:
     home = home_of(owner, hook)
-    is_empty = home.startswith(_LIGHTNING) and home.endswith(_HOMES_OF_EMPTY_HOOKS)
+    is_empty = home.startswith(LIGHTNING_PACKAGES) and home.endswith(_HOMES_OF_EMPTY_HOOKS)
     return hasattr(owner, hook) and not is_empty

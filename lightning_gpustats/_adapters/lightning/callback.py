@@ -10,7 +10,11 @@ from typing import Any, Concatenate, ParamSpec
 from torch.compiler import is_dynamo_compiling
 
 from lightning_gpustats._adapters.lightning.mailbox import Mailbox
-from lightning_gpustats._adapters.lightning.namespaces import Callback, namespace_of
+from lightning_gpustats._adapters.lightning.namespaces import (
+    Callback,
+    adopt_imported_namespaces,
+    namespace_of,
+)
 from lightning_gpustats._adapters.lightning.session import Session
 from lightning_gpustats._adapters.monitor import Monitor
 from lightning_gpustats._core.collector import Refusal
@@ -60,6 +64,7 @@ class GPUStatsMonitor(Monitor, Callback):
         }
 
     def _restore(self, stored: dict[str, Any]) -> None:
+        adopt_imported_namespaces()
         self._session: Session | None = None
         self._ending: Session | None = None
         self._last_fit_state: dict[str, object] | None = stored.get("last_fit_state")
@@ -99,8 +104,8 @@ class GPUStatsMonitor(Monitor, Callback):
             raise namespace_of(trainer).utilities.exceptions.MisconfigurationException(refusal)
 
     def _start(self, trainer: Any, stage: str) -> None:
-        # An automatic monitor needed a key of its own only while the Trainer was made.
-        vars(self).pop("state_key", None)
+        if self._is_automatic:  # It needed a key of its own only while the Trainer was made.
+            vars(self).pop("state_key", None)
         if self._session and self._session.is_running_this_setup():
             self._session.enter_inner(trainer)
             return
@@ -146,10 +151,15 @@ class GPUStatsMonitor(Monitor, Callback):
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn == "validate":
             self._forward(trainer, Session.begin_loop)
+        else:
+            self._forward(trainer, Session.begin_validation)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._forward(trainer, Session.end_validation)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
         # Under manual optimization, torch.compile may be tracing this call.
-        if not is_dynamo_compiling() and self._session and self._session.wants_backward:
+        if not is_dynamo_compiling() and self._session and self._session.is_ddp:
             self._forward(trainer, Session.begin_backward, loss)
 
     def on_train_batch_end(

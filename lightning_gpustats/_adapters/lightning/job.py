@@ -55,6 +55,8 @@ class TrainerLoop(Loop):
         self.stage = stage
         self.last_step: int | None = None
         """The last that the run was told of."""
+        self._global_step = 0
+        """As that step ended. It tells of accumulation where Lightning no longer does."""
 
     def next_step(self) -> int:
         """Where `self.log` puts the values of the step under way."""
@@ -63,13 +65,24 @@ class TrainerLoop(Loop):
             return step
         return 0 if self.last_step is None else self.last_step + 1
 
+    def take_step(self) -> int:
+        """The number of the step that has just ended."""
+        self.last_step = self.next_step()
+        if self.trainer.accumulate_grad_batches != 1:
+            self._global_step = self.trainer.global_step
+        return self.last_step
+
+    def begin(self) -> int:
+        """The number of the first step. Only now has a checkpoint been restored."""
+        self._global_step = self.trainer.global_step
+        return self.next_step()
+
     def is_accumulating(self) -> bool:
         trainer = self.trainer
-        return (
-            trainer.accumulate_grad_batches != 1
-            and self.stage == "fit"
-            and lightning.is_accumulating(trainer)
-        )
+        if trainer.accumulate_grad_batches == 1 or self.stage != "fit":
+            return False
+        answer = lightning.is_accumulating(trainer)
+        return trainer.global_step == self._global_step if answer is None else answer
 
     def steps_ahead(self) -> int:
         """A callback ahead of ours may save, or stop the run, after a step that we have not heard of."""

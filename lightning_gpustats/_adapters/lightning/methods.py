@@ -9,6 +9,7 @@ from lightning_gpustats._private_api import lightning
 from lightning_gpustats._private_api.access import Site
 from lightning_gpustats._private_api.lightning import Trainer
 from lightning_gpustats._records.labels import CHECKPOINT, OTHER, RESTART, VALIDATION, WARMUP
+from lightning_gpustats._util.frames import LIGHTNING_PACKAGES
 from lightning_gpustats._util.patch import Action, MethodWrapper, Patch, Wrapper, around
 
 CHECKPOINTER = "checkpointer"
@@ -49,6 +50,8 @@ class MarkedMethods:
             self._mark(site, RESTART, then=self._note_restart)
         self._mark(lightning.rank_wait_site(trainer), "rank_wait")
         self._converter = self._wrap(Site(trainer.precision_plugin, "convert_input"), self._convert_input)
+        if not trainer.lightning_module.automatic_optimization:
+            self._wrap(Site(trainer.strategy, "optimizer_step"), self._step_with_closure)
         for logger in trainer.loggers:
             for method in ("log_metrics", "save"):
                 self._mark(Site(logger, method), f"{OTHER}/{type(logger).__name__}")
@@ -83,10 +86,22 @@ class MarkedMethods:
         """The last moment at which a batch is on the host. Some precisions cast it here."""
         with self._guard:
             is_needed = self._run.show_batch(data) or self._casts_batches
-            # Whoever has wrapped us may put us back later, and then the run's end must still remove us.
+            # Unpatch early only if nobody has wrapped our patch, since they might restore it later.
             if not is_needed and self._converter and self._converter.is_outermost:
                 self._converter.remove()
         return self._as_data(convert, data) if self._casts_batches else convert(data)
+
+    def _step_with_closure(
+        self, step: Callable[..., Any], optimizer: object, closure: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Under manual optimization, a closure holds a forward that the profiler does not hear of."""
+        if lightning.is_no_closure(closure):
+            return step(optimizer, closure, *args, **kwargs)
+        receivers = (self._trainer.strategy, self._trainer.precision_plugin)
+        if all(home_of(type(each), "optimizer_step").startswith(LIGHTNING_PACKAGES) for each in receivers):
+            return step(optimizer, partial(self._labelling("forward", "closure"), closure), *args, **kwargs)
+        # The user's own plugin must get the closure itself, so its forward cannot be told from the rest.
+        return self._labelling(OTHER, "closure")(step, optimizer, closure, *args, **kwargs)
 
     def _end_saving(self, error: BaseException | None) -> None:
         if error is None and self._tape.label != WARMUP:  # The Tuner deletes the checkpoints that it writes.

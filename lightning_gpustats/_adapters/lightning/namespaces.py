@@ -1,11 +1,10 @@
-"""Makes one class a Callback in both of Lightning's namespaces, and imports only the one in use.
+"""Makes one class a Callback in both of Lightning's namespaces, and imports neither.
 
-The two share one log object, which belongs to whichever was imported last. So to import the other one would
-send Lightning's messages past the log level that the user has set.
+The two share one log object, which belongs to whichever was imported last. So an import of ours could send
+Lightning's messages past the log level that the user has set.
 """
 
 import sys
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 _NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
@@ -17,30 +16,37 @@ def _imported_callbacks() -> tuple[type, ...]:
     return tuple(module.Callback for module in modules if module and hasattr(module, "Callback"))
 
 
+class _NoNamespaceYet:
+    """Python cannot change the bases of a class that has only `object`."""
+
+
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as Callback
 else:
-    if not _imported_callbacks():
-        import_module(_NAMESPACES[0])
 
-    class Callback(*_imported_callbacks()):
+    class Callback(_NoNamespaceYet):
         """One that each imported namespace's Trainer and LightningCLI take for their own."""
 
 
+def adopt_imported_namespaces() -> None:
+    if len(Callback.__bases__) < len(_NAMESPACES):
+        bases = _imported_callbacks()
+        if bases and bases != Callback.__bases__:
+            Callback.__bases__ = bases
+
+
 class _LateImports:
-    """Gives `Callback` its second base, should the user import the other namespace after us.
+    """Notices a namespace that the user imports after us.
 
     Python asks it about every import, and it finds nothing. A namespace imports many more modules after its
-    Callback class, so the base is there before the user's import returns.
+    Callback class, so that class is a base of ours before the user's import returns.
     """
 
     def find_spec(self, *arguments: object, **keywords: object) -> None:
-        if len(Callback.__bases__) < len(_NAMESPACES):
-            bases = _imported_callbacks()
-            if len(bases) > len(Callback.__bases__):
-                Callback.__bases__ = bases
+        adopt_imported_namespaces()
 
 
+adopt_imported_namespaces()
 if len(Callback.__bases__) < len(_NAMESPACES):
     sys.meta_path.insert(0, _LateImports())
 

@@ -1,11 +1,13 @@
 """Listens to the Trainer's profiler. Lightning names dozens of actions to it in each step: the hot path."""
 
+import copy
 from collections.abc import Callable
 from contextlib import ContextDecorator
 from typing import Any, NamedTuple
 
 from lightning_gpustats._util.notices import Notices
 from lightning_gpustats._util.patch import Action, Patch
+from lightning_gpustats._util.pickled import PassingListener
 
 _LIGHTNINGS_NAMES = ("[Callback]", "[Strategy]", "[Lightning", "[_", "run_training_batch", "optimizer_step")
 
@@ -118,8 +120,20 @@ class Listener:
         for patch in self._patches:
             patch.remove()
 
+    # In a pickled or copied Trainer, the listener only passes calls on.
+
     def __reduce__(self) -> tuple[Any, ...]:
-        """The copy in a copied Trainer only passes calls on."""
-        originals = {"_start": self._start, "_stop": self._stop, "_profile": self._profile}
-        state = {**originals, "_is_listening": False, "_does_nothing": False, "_handed_out": {}}
-        return object.__new__, (Listener,), state
+        return object.__new__, (PassingListener,), self._originals()
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Listener":
+        """Unlike a pickle, a deep copy keeps this class's own methods."""
+        twin = object.__new__(Listener)
+        memo[id(self)] = twin
+        vars(twin).update(copy.deepcopy(self._originals(), memo))
+        twin._is_listening = False
+        twin._does_nothing = False
+        twin._handed_out = {}
+        return twin
+
+    def _originals(self) -> dict[str, object]:
+        return {"_start": self._start, "_stop": self._stop, "_profile": self._profile}

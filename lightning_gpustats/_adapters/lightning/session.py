@@ -10,7 +10,6 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_gpustats._adapters.lightning.actions import Actions
-from lightning_gpustats._adapters.lightning.closures import Closures
 from lightning_gpustats._adapters.lightning.job import TrainerLoop, job_info
 from lightning_gpustats._adapters.lightning.methods import MarkedMethods
 from lightning_gpustats._adapters.lightning.profiler import Listener
@@ -25,7 +24,9 @@ from lightning_gpustats._records.options import Options
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._util.patch import After, MethodWrapper, around
 
+# Keys on the tape.
 _INNER_RUN = "inner run"
+_VALIDATION_HOOKS = "validation hooks"
 
 
 class Session:
@@ -42,7 +43,7 @@ class Session:
         self.trainer = trainer
         self.stage = stage
         self.error: BaseException | None = None
-        self.wants_backward = False
+        self.is_ddp = False
         """Whether `begin_backward` has anything to do."""
         self._options = options
         self._ask_to_close = close
@@ -50,12 +51,10 @@ class Session:
         self._loop = TrainerLoop(trainer, stage)
         self._inner_runs = 0
         self._has_stepped = False
-        self._is_ddp = False
         self._batches_taken: int | None = None
         """By steps that take `dataloader_iter`. None for the usual kind."""
         self._methods: MarkedMethods | None = None
         """None until the loop starts."""
-        self._closures: Closures | None = None
         self._listener: Listener | None = None
 
         self.run = start_run(job_info(self._loop, every), options, trainer.loggers, short_reports)
@@ -72,7 +71,7 @@ class Session:
     # A Trainer that is started inside our run is not watched.
 
     def is_running_this_setup(self) -> bool:
-        """From another `setup`: whether our own loop has led to it, as a callback with a Trainer does."""
+        """Whether this `setup` comes from inside our run, as when a callback starts a Trainer."""
         entry = self.run.context.job.entry
         if entry is None or threading.get_ident() != self._thread:
             return False
@@ -101,15 +100,12 @@ class Session:
             return
         trainer = self.trainer
         self._methods = MarkedMethods(trainer, self.run)
-        self.run.begin_loop(self._loop.next_step())
+        self.run.begin_loop(self._loop.begin())
         self._batches_taken = lightning.batches_taken_by_steps(trainer, self.stage)
         self._methods.install()
         if self._options.times_phases:
             self.run.tape.marks_all_users_code = True
-            self._is_ddp = isinstance(trainer.strategy.model, DistributedDataParallel)
-            if not trainer.lightning_module.automatic_optimization:
-                self._closures = Closures(trainer, self.run)
-            self.wants_backward = self._is_ddp or self._closures is not None
+            self.is_ddp = isinstance(trainer.strategy.model, DistributedDataParallel)
         if self._options.times_phases or self._options.times_batches:
             self._listen_to_profiler()
         for output in self._logger_outputs:
@@ -121,10 +117,15 @@ class Session:
         self._listener = Listener(self.trainer, actions.for_name, self.run.notices)
 
     def begin_backward(self, loss: object) -> None:
-        if self._closures:
-            self._closures.begin_backward()
-        if self._is_ddp:
-            mark_the_wait(loss, self.run.tape, self.guard)
+        mark_the_wait(loss, self.run.tape, self.guard)
+
+    def begin_validation(self) -> None:
+        """The label is there already, unless Lightning has renamed the method that holds a validation."""
+        if self._methods and self.run.tape.is_in_step:
+            self.run.tape.enter(VALIDATION, _VALIDATION_HOOKS)
+
+    def end_validation(self) -> None:
+        self.run.tape.leave(_VALIDATION_HOOKS)
 
     def end_batch(self, trainer: Trainer, batch: object, loader: int | None) -> None:
         """A training batch has no `loader`. The guard is written out, since this runs in every step."""
@@ -147,7 +148,7 @@ class Session:
         step = None
         self._has_stepped = not loop.is_accumulating()
         if self._has_stepped:
-            step = loop.last_step = loop.next_step()
+            step = loop.take_step()
         size = run.measure(batch, loader)
         if self._batches_taken is not None and not self._took_one_batch():
             size = size.as_part()
@@ -213,17 +214,10 @@ class Session:
         """None where the loop never started and there is nothing to tell, as under the Tuner."""
         self.error = None  # Its traceback holds the user's tensors.
         discard = self._methods is None and (error is None or is_searching)
-        try:
-            return self._undo(error, discard)
-        except BaseException as signalled:  # Ctrl-C or an alarm, which must not leave our threads running.
-            self._undo(error or signalled, discard)
-            raise
-        finally:
-            self.run.release()
+        return self.run.end(error, self._remove_patches, discard=discard)
 
-    def _undo(self, error: BaseException | None, discard: bool) -> Summary | None:
+    def _remove_patches(self) -> None:
         with self.guard:
-            for part in (*reversed(self._patches), self._listener, self._closures, self._methods):
+            for part in (*reversed(self._patches), self._listener, self._methods):
                 if part:
                     part.remove()
-        return self.run.close(error, discard=discard)

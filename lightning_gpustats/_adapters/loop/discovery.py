@@ -48,8 +48,8 @@ def look_around(fabric: Any) -> Found:
 
 
 def _optimizer_classes_in_use(kind: type) -> set[type]:
-    """This one and its subclasses. torch hooks the `step` of a class when it makes its first instance."""
-    found = {kind} if getattr(getattr(kind, "step", None), "hooked", False) else set()
+    """Of this one and its subclasses."""
+    found = {kind} if tensors.has_had_an_instance(kind) else set()
     return found.union(*map(_optimizer_classes_in_use, type.__subclasses__(kind)))
 
 

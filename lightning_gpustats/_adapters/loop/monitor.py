@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from torch.compiler import is_dynamo_compiling
@@ -140,9 +141,13 @@ class watch(Monitor):
             for logger in given.loggers:
                 getattr(logger, "experiment", None)  # Made later, CSVLogger's would warn of our file.
         job = replace(job, log_dir=log_dir, has_loggers=bool(given.loggers))
-        self._run = start_run(job, self._options, given.loggers, short_reports={})
-        self._hooks = Hooks(Tracker(self._run, loop, given.first_step), self._run.notices)
-        self._hooks.install(given.fabric)
+        self._run = run = start_run(job, self._options, given.loggers, short_reports={})
+        try:
+            self._hooks = Hooks(Tracker(run, loop, given.first_step), run.notices)
+            self._hooks.install(given.fabric)  # It imports Dynamo, which takes long enough for a Ctrl-C.
+        except BaseException as error:
+            self._end(run, error, discard=True)
+            raise
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         _watched_threads.discard(self._thread)
@@ -150,32 +155,27 @@ class watch(Monitor):
         run = self._run
         if run is None:
             return
-        try:
-            self._stop_tracking(has_finished=error is None)
-        finally:
-            self._close(run, error)
+        self._end(run, error)
         if self._last and run.context.job.rank == 0:
             self._save_loggers(run.notices)
+
+    def _end(self, run: Run, error: BaseException | None, *, discard: bool = False) -> None:
+        stop_tracking = partial(self._stop_tracking, has_finished=error is None)
+        try:
+            with run.notices.guard("ending the monitor"):
+                self._last = run.end(error, stop_tracking, discard=discard)
+        finally:
+            self._run = None  # Only now, since a signal handler may read the summary while the run ends.
 
     def _stop_tracking(self, *, has_finished: bool) -> None:
         hooks = self._hooks
         if hooks is None:
             return
-        self._hooks = None
         try:
             hooks.tell(Tracker.finish, has_finished)
         finally:
             hooks.remove()
-
-    def _close(self, run: Run, error: BaseException | None) -> None:
-        guard = run.notices.guard("ending the monitor")
-        try:
-            with guard:
-                self._last = run.close(error)
-        finally:
-            self._run = None  # Only now, since a signal handler may read the summary while the run ends.
-            with guard:
-                run.release()
+            self._hooks = None
 
     def _save_loggers(self, notices: Notices) -> None:
         """Fabric never saves a logger. None is finalised, since the user may go on logging."""

@@ -222,7 +222,7 @@ class Tracker:
     # Backward and the optimizer.
 
     def _doubt_forward(self) -> None:
-        """No backward came. Only where the loop does not train at all is this its forward."""
+        """Relabels a "forward" that no backward followed as "other", unless the loop never trains."""
         if self._loop.expects_training or self._has_seen_backward:
             self._disown_forward()
 
@@ -275,7 +275,7 @@ class Tracker:
             self._tape.enter("optimizer")
 
     def expect_closure(self) -> None:
-        """The step was given something to call. With no gradients yet, calling it is all that it can do."""
+        """`step` got a closure. With no gradients yet, it must call that first, so forward begins."""
         if not self._has_unused_gradients:
             self.begin_closure()
 

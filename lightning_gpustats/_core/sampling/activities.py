@@ -13,7 +13,7 @@ from lightning_gpustats._util.frames import Frame, Receiver
 
 _BY_PRECEDENCE = tuple(dict.fromkeys(sign.activity for sign in stack_signs.ACTIVITIES))
 _MOST_ABOVE_COLLECT = 4
-"""A collection lets us look only while it runs a finalizer or a callback, a few frames above its caller."""
+"""Frames to search for gc.collect(). It gives up the GIL only in a finalizer, a few frames further in."""
 
 Namer = Callable[[Receiver], str | None]
 
@@ -46,7 +46,7 @@ def describe(stack: Sequence[Frame], name_loader: Namer, name_metric: Namer = la
 
 
 def _calls_collector(frame: Frame, *, is_innermost: bool) -> bool:
-    is_lightnings_helper = frame.module.endswith("utilities.memory")
+    is_lightnings_helper = frame.module.endswith(stack_signs.COLLECTING_HELPER)
     if frames.author_of(frame.file, frame.module) == frames.PLUMBING and not is_lightnings_helper:
         return False
     call = "collect(" if is_innermost else "gc.collect("

@@ -33,7 +33,7 @@ class LineTimes:
 
     def add(self, spot: Spot, seconds: float, samples: int) -> None:
         if spot not in self.amounts and len(self.amounts) >= _MOST_SPOTS:
-            # The lesser half gives up its lines, so that one that turns slow late still finds room.
+            # Merge the smaller half by label and activity, to make room for lines that turn slow later.
             self.amounts = self._with_lines_of_largest(_MOST_SPOTS // 2)
         before = self.amounts.get(spot, _NOTHING)
         self.amounts[spot] = Amount(before.seconds + seconds, before.samples + samples)

@@ -171,5 +171,5 @@ def _foreign_mib(gpu: Gpu, rank: Rank, on_its_host: list[Rank]) -> list[float]:
     if rank.pids and str(rank.pids[0]) in gpu.process_mib:
         ours = {str(pid) for neighbour in on_its_host for pid in neighbour.pids}
         return [mib for pid, mib in gpu.process_mib.items() if pid not in ours]
-    # In a container the PIDs may be the host's. The largest are taken for ours, so that the rest is proof.
+    # In a container our PIDs may not match. Assume that the largest are ours, so the rest are surely not.
     return sorted(gpu.process_mib.values(), reverse=True)[len(on_its_host) :]

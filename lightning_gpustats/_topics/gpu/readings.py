@@ -50,6 +50,7 @@ class ReadingCollector(Collector):
         self._latest_query: Query | None = None
         self._answered_steps: deque[int] = deque(maxlen=4)
         self._is_admitted = False
+        self._has_begun_to_stop = False
         self._queries = 0
         self._skipped = 0
         self._last_point = -1
@@ -121,19 +122,22 @@ class ReadingCollector(Collector):
 
     def stop(self, deadline: clock.Deadline, error: BaseException | None) -> None:
         poller = self._poller
-        self._poller = None
         if poller is None:
             return
         try:
-            self._await_last(poller, deadline)
+            if not self._has_begun_to_stop:  # After a Ctrl-C, this is called again.
+                self._has_begun_to_stop = True
+                self._await_last(poller, deadline)
         finally:
             poller.stop(0.1)
+        self._poller = None
 
     def _await_last(self, poller: GpuPoller, deadline: clock.Deadline) -> None:
         """The last point's query is awaited, and one for a point that never came is not."""
-        if self._unawaited_first:
-            poller.wait(self._unawaited_first, deadline.left_s)
+        first = self._unawaited_first
         latest = self._latest_query
+        if first and (first.started_at or latest is None):  # A later query may have taken its place.
+            poller.wait(first, deadline.left_s)
         had_not_begun = poller.cancel(latest)
         last = poller.running
         if had_not_begun and latest and latest.step == self._last_point and not last:

@@ -40,7 +40,8 @@ def _words(hang: Hang) -> Words:
     first, *others = hang.groups
     at_step = "" if hang.step is None else f" at step {hang.step}"
     evidence = f"No progress for {duration(hang.still_s)}{at_step}."
-    if hang.batches:
+    has_died = first.doing in (grouping.SILENT, grouping.WORKER_DIED)
+    if hang.batches and not has_died:
         lengths = [f"{batches:,} on rank {ranks}" for ranks, batches in hang.batches.items()]
         evidence += f" Ranks have different numbers of batches: {'; '.join(lengths[:_MOST_LENGTHS])}."
         return Words(evidence, "Give every rank the same number.")

@@ -109,7 +109,7 @@ class Stillness:
         )
 
     def was_worth_interrupting(self, standstill: Standstill) -> bool:
-        """Whether someone who gave up before our limit came had a hang before them."""
+        """Whether to report a hang where the user pressed Ctrl-C before our limit was reached."""
         line = line_of(standstill.label)
         # A hook that runs once in an epoch has no usual time.
         has_usual_time = line != OTHER or standstill.activity == stacks.COLLECTIVE

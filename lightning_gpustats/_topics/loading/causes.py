@@ -98,7 +98,7 @@ def starved_s(run: Summary, slow: SlowLoader | None, waited_s: float) -> float:
 
 
 def _burst_s(rank: Rank, loaders: list[Loader]) -> float:
-    """The wait for slow batches. Workers may hide theirs, and the loop's may be the machine's."""
+    """The wait for slow batches, counted only as far as both the loop and the workers saw it."""
     return min(rank.stall_s, sum(loader.burst_s for loader in loaders))
 
 

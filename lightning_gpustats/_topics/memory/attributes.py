@@ -8,12 +8,12 @@ import torch
 
 from lightning_gpustats._private_api import tensors
 from lightning_gpustats._topics.memory.containers import container_type, own_attributes
+from lightning_gpustats._util.frames import LIGHTNING_PACKAGES
 
 _MOST_ATTRIBUTES = 5000
 _DEEPEST = 3
 """Objects within objects. A model's layers do not count."""
 _OF_EVERY_MODULE = tensors.bookkeeping_of_modules()
-_FRAMEWORKS = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 
 
 class Attribute(NamedTuple):
@@ -45,7 +45,7 @@ def walk(roots: Mapping[str, object]) -> Iterator[Attribute]:
                 seen.add(id(value))
                 if issubclass(type(value), torch.nn.Module):
                     queue.append((f"{path}.{name}", value, depth))
-                elif not (type(value).__module__.startswith(_FRAMEWORKS) or _is_ours(value)):
+                elif not (type(value).__module__.startswith(LIGHTNING_PACKAGES) or _is_ours(value)):
                     queue.append((f"{path}.{name}", value, depth + 1))
 
 
@@ -56,7 +56,7 @@ def _is_ours(value: object) -> bool:
 def _candidates(holder: object) -> dict[Any, Any]:
     """The attributes of its class where that is the user's, its own, and its layers."""
     kind = type(holder)
-    found = {} if kind.__module__.startswith(("torch", *_FRAMEWORKS)) else dict(vars(kind))
+    found = {} if kind.__module__.startswith(("torch", *LIGHTNING_PACKAGES)) else dict(vars(kind))
     found.update(own_attributes(holder))
     if issubclass(kind, torch.nn.Module):
         found.update(tensors.layers_of(holder) or {})

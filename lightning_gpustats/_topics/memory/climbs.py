@@ -90,7 +90,7 @@ class Memory:
         return None if is_cleared else climb
 
     def owner_of(self, climb: Climb, *, emptied: bool = False) -> Owner | None:
-        """The one whose gain explains the climb. A graph cannot be weighed, so one that holds any may."""
+        """The container whose growth explains the climb, or else one that holds an autograd graph."""
         owners = [owner for owner in self.evidence.owners if owner.was_emptied == emptied]
         for owner in owners:
             gained_mib = owner.gpu_mib if self.place == "gpu" else owner.host_mib

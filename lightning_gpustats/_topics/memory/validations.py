@@ -24,11 +24,14 @@ class Validations:
         """None outside a validation."""
         self._left_mib = new_sums()
         self._error_id: int | None = None
+        self._outer_error_id: int | None = None
+        """A run may lie inside an `except` block, as a retry does."""
 
     def begin(self) -> None:
         if self._before is None:
             with self._guard:
                 self._before = self._read()
+                self._outer_error_id = id(sys.exc_info()[1])
                 self.batches = 0
                 self._tape.on_mark = self._follow
 
@@ -44,6 +47,8 @@ class Validations:
         self._before = None
         self._tape.on_mark = None
         error = sys.exc_info()[1]
+        if id(error) == self._outer_error_id:
+            error = None
         self._error_id = None if error is None else id(error)
         self.count += 1
         if self.count > 1 and error is None:  # The first also sets up what the others use.

@@ -2,8 +2,8 @@ from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._topics.pauses.compiling import CompileCollector
 from lightning_gpustats._topics.pauses.debugging import DebugCollector
-from lightning_gpustats._topics.pauses.garbage import GarbageCollector
+from lightning_gpustats._topics.pauses.garbage import GcPauseCollector
 
 
 def collectors(context: Context) -> list[Collector]:
-    return [GarbageCollector(context), DebugCollector(context), CompileCollector(context)]
+    return [GcPauseCollector(context), DebugCollector(context), CompileCollector(context)]

@@ -19,7 +19,7 @@ _MOST_UNREAD = 4096
 _OLDEST_GENERATION = 2
 
 
-class GarbageCollector(Collector):
+class GcPauseCollector(Collector):
     name = "garbage collection"
 
     def __init__(self, context: Context) -> None:

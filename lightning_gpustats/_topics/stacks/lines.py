@@ -23,6 +23,7 @@ _GPU_SYNC = re.compile(r"\.(item|cpu|tolist|numpy|synchronize)\(")
 _NEVER_SYNCING = ("data", "transfer", *OUTSIDE_STEPS)
 _SLACK_S = 1e-4
 _LARGE_JOB_RANKS = 64
+_MOST_SAMPLES_IN_A_STEP = 8192
 
 
 class _Placed(NamedTuple):
@@ -46,7 +47,7 @@ class LineCollector(Collector):
         super().__init__(context)
         self._metrics = Metrics()
         self._sampler = Sampler(context, self._metrics, context.notices.guard(self.name, self.name))
-        self._placed: deque[_Placed] = deque()
+        self._placed: deque[_Placed] = deque(maxlen=_MOST_SAMPLES_IN_A_STEP)
         self._all = LineTimes()
         self._stalled = LineTimes()
         self._beside_gpu = LineTimes()

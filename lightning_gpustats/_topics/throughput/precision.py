@@ -1,15 +1,11 @@
 """The dtype that a model's matrix products run in, where its operators are not counted."""
 
-import threading
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch.compiler import is_dynamo_compiling
-from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.utils.hooks import RemovableHandle
 
 from lightning_gpustats._core.batch_size import BatchSize
 from lightning_gpustats._core.collector import DONE, Collector
@@ -17,6 +13,7 @@ from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.tape import WARMUP_STEPS
 from lightning_gpustats._private_api import dynamo
 from lightning_gpustats._util.clock import Deadline
+from lightning_gpustats._util.patch import FunctionWrapper, Patch
 
 _FASTEST_FIRST = ("fp8", "bf16", "fp16", "tf32", "fp32", "fp64")
 _BY_SETTING = {"bf16": "bf16", "16": "fp16", "64": "fp64", "transformer": "fp8"}
@@ -64,8 +61,7 @@ class PrecisionCollector(Collector):
         super().__init__(context)
         self.dtype: str | None = None
         self._is_due = context.job.device.type == "cuda"
-        self._thread = threading.get_ident()
-        self._hook: RemovableHandle | None = None
+        self._patch: Patch | None = None
 
     def before_batch(self, batch: object) -> bool | None:
         if self._is_due and self.context.tape.steps >= WARMUP_STEPS:
@@ -79,29 +75,34 @@ class PrecisionCollector(Collector):
         if self.dtype:
             return
         if dynamo.compiled_graphs() == 0:
-            self._hook = register_module_forward_pre_hook(self._note_autocast)
+            self._note_autocast()  # The whole loop may lie inside one.
+            self._patch = FunctionWrapper(torch.autocast, "__enter__", self._enter_autocast)
         elif setting and (of_weights := self._of_weights()) not in ("fp32", "tf32"):
-            self.dtype = of_weights  # A compiled graph may hide an autocast, and a hook would change it.
+            self.dtype = of_weights  # A compiled graph may hide an autocast.
 
-    def _note_autocast(self, module: object, inputs: object) -> None:
-        if is_dynamo_compiling() or self.dtype or threading.get_ident() != self._thread:
-            return
+    def _enter_autocast(self, enter: Callable[[Any], Any], autocast: Any) -> Any:
+        entered = enter(autocast)
+        with self.context.notices.guard(self.name, self.name):
+            self._note_autocast()
+        return entered
+
+    def _note_autocast(self) -> None:
         if torch.is_autocast_enabled("cuda"):
             self.dtype = _BY_AUTOCAST.get(torch.get_autocast_dtype("cuda"))
 
     def after_batch(self, size: BatchSize, step: int | None) -> bool | None:
-        if self._hook:
-            self._remove_hook()
+        if self._patch:
+            self._remove_patch()
             self.dtype = self.dtype or self._of_weights()
         return None if self._is_due else DONE
 
     def stop(self, deadline: Deadline, error: BaseException | None) -> None:
-        self._remove_hook()
+        self._remove_patch()
 
-    def _remove_hook(self) -> None:
-        if self._hook:
-            self._hook.remove()
-            self._hook = None
+    def _remove_patch(self) -> None:
+        if self._patch:
+            self._patch.remove()
+            self._patch = None
 
     def _of_weights(self) -> str | None:
         job = self.context.job

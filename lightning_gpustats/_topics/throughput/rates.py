@@ -71,7 +71,7 @@ class RateCollector(Collector):
         rates = {}
         if tokens_per_s := steps.rate(TOKENS):
             rates["tokens_per_s"] = tokens_per_s
-            positions = steps.counts.get(MASKED_POSITIONS, 0.0)
+            positions = steps.known_count(MASKED_POSITIONS)
             if positions > 0:
                 rates["padding_pct"] = 100 * (1 - steps.counts[TOKENS] / positions)
         if self._flops.is_on and (flops_per_s := steps.rate(FLOPS)):

@@ -1,0 +1,103 @@
+"""Ranks that wait for each other. Forked ranks inherit the virtual clock, and align it where they meet."""
+
+import socket
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
+from torch.autograd import Variable
+
+from tests.helpers import Fit, Model, Rig, about, host_work, loader
+
+FORK = {"strategy": "ddp_fork", "devices": 2}
+
+
+SYNCS_BETWEEN_STEPS = hasattr(_TrainingEpochLoop, "_broadcast_sigterm_tensor")
+
+
+def meet():
+    """As a collective does: everyone leaves at the time at which the last one came."""
+    latest = torch.tensor(Rig.clock.time, dtype=torch.float64)
+    dist.all_reduce(latest, dist.ReduceOp.MAX)
+    Rig.clock.time = latest.item()
+
+
+class Uneven(Model):
+    """`late` gives the rank that loses 60 ms at a step, and `where` the phase."""
+
+    def __init__(self, where, late=lambda step: 1, syncs_buffers=False, ms=60):
+        super().__init__(forward=30)
+        self.meets_in_all_reduce = False
+        self.where, self.late, self.syncs_buffers, self.late_ms = where, late, syncs_buffers, ms
+
+    def stall(self, phase):
+        host_work(self.late_ms * (phase == self.where and self.global_rank == self.late(self.global_step)))
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        self.stall("data")
+        return batch
+
+    def loss(self, batch):
+        if self.syncs_buffers:
+            meet()
+        self.stall("forward")
+        loss = super().loss(batch)
+        loss.register_hook(lambda _: self.stall("backward") or host_work(30))
+        if not self.meets_in_all_reduce:
+            self.meets_in_all_reduce = True
+            # After the monitor's own callback, and as DDP's does.
+            self.layer.weight.register_hook(lambda _: Variable._execution_engine.queue_callback(meet))
+        return loss
+
+    def on_train_batch_end(self, *args):
+        self.stall("other")
+
+
+@pytest.fixture
+def fit_uneven(clock, monkeypatch):
+    if SYNCS_BETWEEN_STEPS:
+        monkeypatch.setattr(_TrainingEpochLoop, "_broadcast_sigterm_tensor", lambda loop: meet())
+    return lambda *args, **kwargs: Fit(Uneven(*args, **kwargs), loader(130), **FORK)
+
+
+@pytest.mark.parametrize(
+    ("where", "syncs_buffers"),
+    [("data", False), ("data", True), ("forward", False), ("backward", False), ("other", False)],
+)
+def test_a_straggler_is_named_and_the_healthy_rank_is_not_blamed(fit_uneven, where, syncs_buffers):
+    run = fit_uneven(where, syncs_buffers=syncs_buffers)
+    assert run.codes == ["straggler"]
+    finding, (healthy, slow) = run.finding("straggler"), run.summary.ranks
+    assert (finding.rank, finding.lost_s) == (1, pytest.approx(62 * 0.06, abs=0.07))
+    more = "spent 3.8 s" if where == "other" else "spends 60.0 ms"
+    assert f"Rank 1 on {socket.gethostname()} {more} more in {where}" in finding.evidence
+    assert healthy.phases_ms["data"] == slow.backward_wait_ms == about(0)
+    assert run.series["time/rank_wait_ms"][49] == about(60 * (where == "other" and SYNCS_BETWEEN_STEPS))
+
+
+def test_stalls_that_fall_on_the_ranks_in_turn(fit_uneven):
+    finding = fit_uneven("data", late=lambda step: step % 4, ms=110).finding("uneven_ranks")
+    assert "loaders stall in turn" in finding.evidence
+
+
+def test_ranks_that_take_turns_in_backward(fit_uneven):
+    run = fit_uneven("backward", late=lambda step: step % 2)
+    assert (run.codes, run.finding("uneven_ranks").rank) == (["uneven_ranks"], None)
+
+
+@pytest.mark.parametrize("each", [1, 16])
+def test_accumulating_cures_a_slow_network(clock, each):
+    class Distant(Model):
+        def on_train_start(self):
+            self.layer.weight.register_hook(lambda _: Variable._execution_engine.queue_callback(self.reduce))
+
+        def reduce(self):
+            host_work(40 * self.trainer.strategy.model.require_backward_grad_sync)
+
+    run = Fit(Distant(forward=20), loader(400), accumulate_grad_batches=each, **FORK)
+    assert run.codes == ["communication_bound"] * (each == 1)
+
+
+def test_a_small_difference_is_no_straggler(fit_uneven):
+    assert fit_uneven("data", ms=8).summary.verdict == "no bottleneck found"

@@ -1,0 +1,92 @@
+"""Findings name the line."""
+
+from pathlib import Path
+
+import pytest
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from torch.utils.data import DataLoader
+
+from tests.helpers import Fit, Model, host_work, loader, wait_for_device
+from tests.planted import Images, assert_names, line_of
+
+AS_USERS_RUN = {"enable_progress_bar": True, "enable_checkpointing": True, "log_every_n_steps": 50}
+
+
+class Reporter(Callback):
+    def on_train_batch_end(self, *args):
+        wait_for_device()  # waits
+        host_work(40)  # works
+
+
+def test_on_a_gpu_the_line_that_only_waits_for_it_is_not_blamed_but_is_mentioned(gpu, sampled):
+    finding = Fit(Model(forward=30, pinned=True), loader(60), Reporter()).finding("callback_heavy")
+    assert assert_names(finding.where, Reporter, "works").share > 0.99
+    assert (
+        f"{Path(__file__).name}:{line_of(Reporter, 'waits')}, so this cannot hide behind compute"
+        in finding.evidence
+    )
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_wait_for_the_gpu_that_exposes_the_loader(gpu, sampled, waits):
+    class Logging(Model):
+        def on_train_batch_end(self, *args):
+            waits and wait_for_device()
+
+    run = Fit(Logging(forward=25, pinned=not waits), DataLoader(Images(60, 15)))
+    assert run.codes == ["input_bound"] * waits
+    if waits:
+        assert "cannot hide behind compute" in run.finding("input_bound").evidence
+        assert_names(run.finding("input_bound").where, Images, "decode")
+
+
+class Launching(Model):
+    def loss(self, batch):
+        host_work(30)  # on the host
+        return super().loss(batch)
+
+
+def test_an_idle_gpu_has_its_line(gpu, sampled, driver):
+    driver.set_card(0, util=5)
+    assert_names(Fit(Launching(), loader(75)).finding("gpu_underused").where, Launching, "on the host")
+
+
+def test_a_healthy_run_on_the_cpu_says_which_lines_took_most(sampled, capsys):
+    summary = Fit(Launching(), loader(60), **AS_USERS_RUN).summary
+    assert (summary.verdict, summary.findings) == ("no bottleneck found", ())
+    assert_names(summary.seen_where, Launching, "on the host")
+    assert "no bottleneck found. Forward, backward and the optimizer fill" in capsys.readouterr().out
+
+
+def test_a_healthy_run_on_a_gpu_says_that_it_was_the_limit(gpu):
+    summary = Fit(Model(forward=100), loader(60)).summary
+    assert summary.seen.startswith("The GPU was the limit: it was busy 80%")
+    assert summary.seen_where == ()
+
+
+def test_a_slow_checkpoint_has_its_line(sampled):
+    class FarDisk(TorchCheckpointIO):
+        def save_checkpoint(self, *args, **kwargs):
+            host_work(150)  # far
+            super().save_checkpoint(*args, **kwargs)
+
+    run = Fit(
+        Model(forward=5), loader(60), ModelCheckpoint("saved", every_n_train_steps=10), plugins=[FarDisk()]
+    )
+    assert_names(run.finding("checkpoint_heavy").where, FarDisk, "far")
+
+
+def test_a_slow_start_names_the_line_and_what_it_was_for(sampled):
+    class Verbose(CSVLogger):
+        def log_hyperparams(self, params):
+            host_work(6000)  # writing
+
+    model = Model(forward=10)
+    model._log_hyperparams = True
+    model.hparams["vocabulary"] = ["a"]
+    model._hparams_initial = model.hparams
+    finding = Fit(model, loader(60), logger=Verbose("logs")).finding("slow_start")
+    assert_names(finding.where, Verbose, "writing")
+    assert "save_hyperparameters(ignore=" in finding.advice

@@ -1,0 +1,145 @@
+"""The sampler's own thread on the real clock, and its bookkeeping."""
+
+import ctypes
+import random
+import sys
+import threading
+import time
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_gpustats._core.sampling.line_times import LineTimes, Spot
+from lightning_gpustats._topics.stacks.long_calls import LongCalls
+from lightning_gpustats._util import frames
+from tests import helpers
+from tests.helpers import Fit, Model, Rows, host_work, loader
+from tests.planted import Images, assert_names, line_of
+
+AS_USERS_RUN = {"enable_progress_bar": True, "enable_checkpointing": True, "log_every_n_steps": 50}
+
+
+class ShortPythonLine(Rows):
+    def __getitem__(self, row):
+        began = time.perf_counter()
+        while time.perf_counter() - began < 0.002: pass  # noqa: E701  # fmt: skip  # slow
+        middle, sample = time.perf_counter(), torch.ones(2, 2)
+        for _ in range(60):
+            sample = sample @ sample / 2
+        self.slow_s, self.all_s = self.slow_s + middle - began, self.all_s + time.perf_counter() - began
+        return sample[0]
+
+
+@pytest.mark.slow
+def test_a_python_line_of_2_ms_is_not_lost_behind_the_torch_calls_after_it():
+    data = ShortPythonLine(200, 0)
+    data.slow_s = data.all_s = 0.0
+    interval, state = sys.getswitchinterval(), random.getstate()
+    finding = Fit(Model(), DataLoader(data, 4), log_every_n_steps=50).finding("input_bound")
+    place = assert_names(finding.where, ShortPythonLine, "slow")
+    assert place.share == pytest.approx(data.slow_s / data.all_s, abs=0.15)
+    assert (finding.phase, place.function, place.rank, place.workers) == ("data", "__getitem__", 0, 0)
+    assert (sys.getswitchinterval(), random.getstate()) == (interval, state)
+
+
+@pytest.mark.slow
+def test_a_long_call_that_holds_the_gil_is_not_lost_to_the_line_after_it():
+    hold, intervals = ctypes.PyDLL(None).usleep, []
+
+    def load(batch):
+        if batch % 3 == 0:
+            hold(90_000)  # holding
+            intervals.append(sys.getswitchinterval())
+            began = time.perf_counter()
+            while time.perf_counter() - began < 0.02: pass  # noqa: E701  # fmt: skip
+
+    finding = Fit(Model(), loader(120, load), **AS_USERS_RUN).finding("input_bound")
+    assert assert_names(finding.where, load, "holding").share == pytest.approx(90 / 110, abs=0.15)
+    assert set(intervals[-10:]) == {sys.getswitchinterval()}
+
+
+def test_a_late_look_at_a_line_that_gives_up_the_gil_goes_to_the_one_that_holds_it():
+    holders = LongCalls()
+    parsing, sorting, looping = (("", ("data.py", number, "load")) for number in range(3))
+    for _ in range(10):
+        assert holders.credit(looping, 1) == looping
+    assert holders.credit(looping, 12) == looping  # No line is known to hold it yet.
+    assert [holders.credit(parsing, 12) for _ in range(3)] == [parsing] * 3
+    assert [holders.credit(spot, 12) for spot in (looping, sorting)] == [parsing, sorting]
+
+
+def test_a_frame_that_stands_at_no_line_gets_the_one_before():
+    frame = sys._getframe()
+    assert frames.line_before(frame.f_code, frame.f_lasti) == frame.f_lineno
+
+
+class Launching(Model):
+    def loss(self, batch):
+        host_work(30)  # on the host
+        return super().loss(batch)
+
+
+def test_without_stacks_nothing_is_sampled_and_loaders_are_left_alone():
+    seen, iterate = set(), DataLoader.__iter__
+
+    def look():
+        seen.update((DataLoader.__iter__, sys.getswitchinterval(), *(t.name for t in threading.enumerate())))
+
+    run = Fit(Model(at=dict.fromkeys(range(60), look)), DataLoader(Images(60, 8)), monitor={"stacks": False})
+    assert (run.summary.rank_zero.hotspots, run.summary.rank_zero.loaders) == ((), ())
+    assert {each for each in seen if not isinstance(each, str)} == {iterate, sys.getswitchinterval()}
+    assert "gpustats-stacks" not in seen
+
+
+def test_a_tracer_is_no_obstacle():
+    def trace(frame, event, argument):
+        return trace if frame.f_code.co_filename == __file__ else None
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        summary = Fit(Launching(), loader(55)).summary
+    finally:
+        sys.settrace(before)
+    seen = {spot.line for spot in summary.rank_zero.hotspots if spot.file.endswith("helpers.py")}
+    assert line_of(host_work, "asleep") in seen
+
+
+def test_memory_is_bounded_however_many_lines_there_are():
+    table = LineTimes()
+    for number in range(5000):
+        table.add(Spot("data", "", ("many.py", number, "f")), 0.01, 1)
+    for _ in range(50):
+        table.add(Spot("data", "", ("late.py", 1, "f")), 0.01, 1)
+    assert len(table.amounts) <= 1000
+    records = table.records(5)
+    assert (records[0].file, records[1].file) == ("", "late.py")
+    assert sum(spot.seconds for spot in records) == pytest.approx(50.5, abs=0.1)
+
+
+def test_reading_another_threads_stack_is_safe_while_the_collector_lets_it_run():
+    """Python 3.11 frees the frame that is being read. That may crash, so this has a process of its own."""
+    script = """if True:
+        import gc, sys, threading, time
+        from lightning_gpustats._private_api import stack_copy
+        gc.callbacks.append(lambda phase, info: time.sleep(0))
+        gc.set_threshold(5)
+        sys.setswitchinterval(5e-5)
+        def look(watched=threading.get_ident()):
+            for _ in range(300):
+                assert stack_copy.of_thread(watched)
+            print("done")
+        def narrow(depth):
+            return wide(depth - 1) if depth else 0.5
+        def wide(depth, a=1.5, b=2.5, c=3.5):
+            d = e = f = g = h = i = j = a
+            return narrow(depth) + d
+        def other(depth, a=1.5):
+            b = c = d = e = f = g = h = i = j = k = m = n = a
+            return other(depth - 1) + b if depth else 0.5
+        (thread := threading.Thread(target=look)).start()
+        while thread.is_alive():
+            assert narrow(15) and other(20) and gc.isenabled()
+    """
+    assert helpers.python("-c", script).stdout == "done\n"

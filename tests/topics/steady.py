@@ -1,0 +1,28 @@
+"""A healthy run of 100 steady steps, for a cause to be planted in."""
+
+from lightning.pytorch.callbacks import Callback
+
+from tests.helpers import Fit, Model, host_work, loader, wait_for_device
+
+HEALTHY = "no bottleneck found"
+
+
+def fit(*callbacks, load_ms=0, model=None, data=None, **options):
+    """103 steps of 100 ms on the GPU: 100 steady ones."""
+    times = {"forward": 30, "backward": 60, "optimizer": 10, **(model or {})}
+    data = loader(103, load_ms) if data is None else data
+    return Fit(Model(**times), data, *callbacks, **options)
+
+
+def assert_only(run, code, planted):
+    assert (run.codes, run.summary.verdict) == (([code], code) if planted else ([], HEALTHY))
+    return run.finding(code) if planted else None
+
+
+class Slow(Callback):
+    def __init__(self, ms):
+        self.ms = ms
+
+    def on_train_batch_end(self, *args):
+        wait_for_device()
+        host_work(self.ms)

@@ -1,0 +1,117 @@
+"""Slow callbacks, checkpoints and starts, and unsaved work, each beside a near miss."""
+
+import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.io import AsyncCheckpointIO
+
+from tests.helpers import Fit, Model, SlowDisk, host_work, loader, wait_for_device
+from tests.topics.steady import Slow, assert_only, fit
+
+
+@pytest.mark.parametrize(("every", "planted"), [(5, True), (50, False)])
+def test_checkpoint_heavy(gpu, every, planted):
+    run = fit(ModelCheckpoint("saved", every_n_train_steps=every), plugins=[SlowDisk()])
+    if finding := assert_only(run, "checkpoint_heavy", planted):
+        assert finding.lost_s == pytest.approx(20 * 0.4 + 19 * 0.1)
+        assert "every_n_train_steps=5" in finding.advice
+
+
+@pytest.mark.parametrize(("ms", "planted"), [(50, True), (15, False)])
+def test_callback_heavy_names_the_callback(gpu, ms, planted):
+    if finding := assert_only(fit(Slow(ms)), "callback_heavy", planted):
+        assert finding.lost_s == pytest.approx(5, abs=0.06)
+        assert "Slow" in finding.evidence
+
+
+def test_callback_heavy_names_the_logger(gpu):
+    class Remote(CSVLogger):
+        def save(self):
+            wait_for_device()
+            host_work(500)
+
+    finding = assert_only(fit(logger=Remote("logs")), "callback_heavy", True)
+    assert finding.advice == "log_every_n_steps=5: raise it, or send less to Remote."
+
+
+@pytest.mark.parametrize(("ms", "planted"), [(20000, True), (3000, False)])
+def test_slow_start(gpu, ms, planted):
+    if finding := assert_only(fit(model={"at": {0: lambda: host_work(ms)}}), "slow_start", planted):
+        assert finding.lost_s == pytest.approx(20)
+        assert "paid once" in finding.advice
+
+
+def raising(error):
+    def fail():
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("saver", "steps", "never"),
+    [
+        (list, 90, True),
+        (lambda: [ModelCheckpoint("saved", every_n_train_steps=60)], 30, False),
+        (lambda: [ModelCheckpoint("saved", every_n_train_steps=85)], 5, False),
+        (lambda: [OnExceptionCheckpoint("saved")], 0, False),
+    ],
+    ids=["never saved", "long ago", "just now", "on the exception"],
+)
+@pytest.mark.parametrize("error", [SystemExit, ValueError])
+def test_unsaved_progress(gpu, saver, steps, never, error):
+    run = fit(*saver(), model={"at": {90: raising(error)}}, raises=error)
+    assert run.saved["unsaved"] == {
+        "steps": steps,
+        "wall_s": pytest.approx(steps / 10, abs=0.11),
+        "never_saved": never,
+    }
+    if finding := assert_only(run, "unsaved_progress", steps > 5):
+        assert f"{steps} steps" in finding.evidence
+
+
+class Remote(CSVLogger):
+    def save(self):
+        wait_for_device()
+        host_work(500)
+
+
+class LoggingEpochs(Model):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.log("loss", loss, on_step=False, on_epoch=True)
+        return loss
+
+
+def test_a_logger_that_is_slow_at_each_short_epochs_end(clock):
+    def fit(batches):
+        options = {"max_epochs": 120 // batches, "logger": Remote("logs"), "log_every_n_steps": 50}
+        return Fit(LoggingEpochs(forward=100), loader(batches), **options)
+
+    advice = fit(6).finding("callback_heavy").advice
+    assert advice.startswith("Make epochs longer")
+    assert "log_every_n_steps" not in advice
+    assert fit(60).codes == []
+
+
+def test_only_saving_counts_as_a_checkpoint(clock):
+    class Deliberating(ModelCheckpoint):
+        def on_train_epoch_end(self, *args):
+            host_work(2000)
+            super().on_train_epoch_end(*args)
+
+    run = Fit(Model(forward=100), loader(20), Deliberating("saved"), max_epochs=4)
+    assert run.codes == ["callback_heavy"]
+    assert run.summary.budget_s["checkpoint"] == 0
+
+
+def test_advice_does_not_propose_what_is_set(clock):
+    class StillSlow(AsyncCheckpointIO):
+        save_checkpoint = remove_checkpoint = staticmethod(lambda *args, **kwargs: host_work(400))
+
+    def advice(plugin):
+        saver = ModelCheckpoint("saved", every_n_train_steps=5)
+        return Fit(Model(forward=100), loader(60), saver, plugins=[plugin]).finding("checkpoint_heavy").advice
+
+    assert "AsyncCheckpointIO" in advice(SlowDisk())
+    assert "AsyncCheckpointIO" not in advice(StillSlow())
