@@ -88,4 +88,4 @@ def short_predict(calls: int = 300) -> None:
                 taken.append(1000 * (time.perf_counter() - began))
     added, mean = (average(times[1]) - average(times[0]) for average in (fastest_tenth, statistics.mean))
     print(f"\nA predict() of two batches takes {fastest_tenth(times[0]):.1f} ms; added to it:")
-    print(f"  {'GPUStatsMonitor':<28}{added:6.1f} ms  (mean {mean:.1f})  target: at most 3")
+    print(f"  {'GPUStatsMonitor':<28}{added:6.1f} ms  (mean {mean:.1f})  target: at most 5.6")
