@@ -13,6 +13,7 @@ from torch.utils import _python_dispatch
 from tests.sim.placement import first_device
 
 REAL_ENGINE = Variable._execution_engine
+SNAPSHOT_KEY = torch._C.DispatchKey.PythonTLSSnapshot
 
 
 class Engine:
@@ -82,7 +83,19 @@ def _thread_state():
         if torch.is_autocast_enabled(kind):
             managers.append(_autocast(kind, torch.get_autocast_dtype(kind)))
     managers += map(_dispatch_mode, _python_dispatch._get_current_dispatch_mode_stack())
+    if torch._C._dispatch_tls_is_dispatch_key_included(SNAPSHOT_KEY):
+        managers.append(_dispatch_key())
     return managers
+
+
+@contextlib.contextmanager
+def _dispatch_key():
+    """The engine carries over all of its caller's keys. The count of FLOPs relies on this one."""
+    torch._C._dispatch_tls_set_dispatch_key_included(SNAPSHOT_KEY, True)
+    try:
+        yield
+    finally:
+        torch._C._dispatch_tls_set_dispatch_key_included(SNAPSHOT_KEY, False)
 
 
 @contextlib.contextmanager

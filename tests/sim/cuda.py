@@ -149,7 +149,8 @@ class FakeCuda:
             "set_device": self.set_device,
             "current_device": lambda: self._current.index,
             "_exchange_device": self._exchange_device,
-            "_maybe_exchange_device": self._exchange_device,
+            # Dynamo refuses one function under two names.
+            "_maybe_exchange_device": lambda index: self._exchange_device(index),
             "get_device_properties": self._properties,
             "get_device_capability": lambda device=None: self.capability,
             "get_device_name": lambda device=None: NAME,
