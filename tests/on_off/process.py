@@ -32,6 +32,8 @@ BOOKKEEPING = (
     r"torch\.utils\.hooks\.RemovableHandle\.next_id",  # It numbers all hooks that were ever registered.
     # Dynamo numbers the frames that it looks at, also those with no graph. Graphs are counted apart.
     r"torch\._dynamo\.(utils\.curr_frame|utils\.CleanupManager\.count|.*\.generation|.*\.FRAME_COUNTER)",
+    # And its attempts. With a global step hook, it looks at the graphless end of `step` for each optimizer.
+    r"torch\._subclasses\.meta_utils\.DESCRIBER_NEXT_ID",
     r".*\.__(builtins_dict|resume_at|compiled_fn|import)_.*",  # What Dynamo adds to a traced module.
 )
 """Attributes that may differ, since they only cache or count."""
