@@ -1,18 +1,21 @@
-"""The two clocks that a mark can be placed on: the host's, and a CUDA stream's. For the training thread."""
+"""The two clocks that a mark can be placed on: the host's, and the GPU's. For the training thread."""
 
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import torch
 
 from lightning_gpustats._core.custody import Custody
+from lightning_gpustats._core.events import EventPool
+from lightning_gpustats._private_api import streams
 from lightning_gpustats._util import clock
 from lightning_gpustats._util.signals import ignoring, pass_on_if_signalled
 
-MAX_EVENTS = 4096
 UNREADABLE = -1.0
 """Stands for a span that the device would not tell."""
+MOST_STREAMS = 4
+"""Each stream that is followed costs an event at every mark."""
 
 Stamp = Any
 """A moment on one of these clocks. Only that clock knows what it holds."""
@@ -37,8 +40,8 @@ class HostClock:
         """The seconds between neighbours. All the stamps but the last are used up."""
         return [later - earlier for earlier, later in pairwise(stamps)]
 
-    def follow_stream(self) -> None:
-        """Looks the current stream up. That costs more than a stamp, so it is done only now and then."""
+    def follow(self, stream: torch.cuda.Stream) -> None:
+        """Makes later stamps wait for this stream's work too."""
 
     def close(self) -> None:
         """The run has ended, and no stamp is read again."""
@@ -46,77 +49,76 @@ class HostClock:
 
 
 class CudaClock(HostClock):
-    """Pooled events, which are never waited for. After a CUDA error every call raises: the user's to see.
+    """A stamp is a list of events, one on each stream that training was seen to use. The last to pass counts.
 
-    A stamp is an index into the pool, so that nothing but the pool holds an event.
+    So a phase gets its work's time whichever stream ran it, and work that ran beside other work counts once.
     """
 
     def __init__(self, device: torch.device, custody: Custody | None = None) -> None:
         super().__init__(custody)
-        self._device = device
-        self._events: list[torch.cuda.Event] = []
-        self._free: list[int] = []
-        self.custody.keep(self._events, self._free)
-        self._stream: torch.cuda.Stream | None = None
-        # Recording into a CUDA graph makes an event unreadable, and a query would break the capture.
-        self._is_off_limits: Callable[[], bool] = torch.cuda.is_current_stream_capturing
+        self.pool = EventPool(self.custody)
+        self._index = torch.cuda.current_device() if device.index is None else device.index
+        self._current_handle = streams.handle_finder()
+        self._followed: dict[int, torch.cuda.Stream] = {}
+        """By handle, in the order in which they were met."""
+        self._has_met_several = False
 
-    def follow_stream(self) -> None:
-        with ignoring(RuntimeError):
-            if not self._is_off_limits():
-                self._stream = torch.cuda.current_stream(self._device)
+    def follow(self, stream: torch.cuda.Stream) -> None:
+        followed = self._followed
+        if stream.cuda_stream in followed:
+            return
+        if streams.is_external(stream):  # Its owner may destroy it, and to record on it then would crash.
+            self._has_met_several = True
+            return
+        if len(followed) == MOST_STREAMS:  # As where a loop makes a new one for each step.
+            _, oldest_side_stream, *_ = followed
+            del followed[oldest_side_stream]
+        followed[stream.cuda_stream] = stream
+        self._has_met_several |= len(followed) > 1
 
-    def stamp(self) -> int | None:
+    def stamp(self) -> list[int] | None:
         try:
-            if self._is_off_limits():
+            if self.pool.is_off_limits():
                 return None
-            if self._free:
-                index = self._free.pop()
-            elif len(self._events) < MAX_EVENTS:
-                index = len(self._events)
-                self._events.append(torch.cuda.Event(enable_timing=True))
-            else:
-                return None
-            self._events[index].record(self._stream)
+            if self._current_handle(self._index) in self._followed:
+                return self.pool.record(self._followed.values())
+            current = torch.cuda.current_stream(self._index)
+            self.follow(current)
+            return self.pool.record({**self._followed, current.cuda_stream: current}.values())
         except RuntimeError as error:
             pass_on_if_signalled(error)
             return None
-        return index
 
-    def has_passed(self, stamp: int) -> bool:
-        with ignoring(RuntimeError):
-            return not self._is_off_limits() and bool(self._events[stamp].query())
-        return False
+    def has_passed(self, stamp: list[int]) -> bool:
+        return self.pool.have_passed(stamp)
 
-    def spans(self, stamps: Sequence[int]) -> list[float]:
-        events = self._events
+    def spans(self, stamps: Sequence[list[int]]) -> list[float]:
+        events = self.pool.events
         try:
-            return [events[earlier].elapsed_time(events[later]) / 1000 for earlier, later in pairwise(stamps)]
-        except RuntimeError as error:  # Some stamp lies on a stream that training has since left.
+            if self._has_met_several:
+                return self._spans_over_streams(stamps)
+            return [events[earlier].elapsed_time(events[later]) / 1000 for (earlier,), (later,) in pairwise(stamps)]
+        except RuntimeError as error:  # A stream that is no longer followed has not got there yet.
             pass_on_if_signalled(error)
-            return [self._span_if_readable(earlier, later) for earlier, later in pairwise(stamps)]
+            return [self._span_if_readable(pair) for pair in pairwise(stamps)]
         finally:
-            self._free += stamps[:-1]
+            self.pool.give_back(chain.from_iterable(stamps[:-1]))
 
-    def _span_if_readable(self, earlier: int, later: int) -> float:
+    def _spans_over_streams(self, stamps: Sequence[list[int]]) -> list[float]:
+        origin = stamps[0][0]
+        done_at = [self._latest_s(origin, stamp) for stamp in stamps]
+        return [later - earlier for earlier, later in pairwise(accumulate(done_at, max))]
+
+    def _latest_s(self, origin: int, indices: Iterable[int]) -> float:
+        return max(self.pool.seconds_between(origin, index) for index in indices)
+
+    def _span_if_readable(self, pair: Sequence[list[int]]) -> float:
         with ignoring(RuntimeError):
-            return float(self._events[earlier].elapsed_time(self._events[later]) / 1000)
+            return self._spans_over_streams(pair)[0]
         return UNREADABLE
 
     def close(self) -> None:
-        is_safe_to_free = not self._events or self._does_cuda_answer()
-        self._is_off_limits = lambda: True
-        if is_safe_to_free:
-            self.custody.free()
-        else:
-            self.custody.never_free()
-
-    def _does_cuda_answer(self) -> bool:
-        with ignoring(RuntimeError):
-            if not self._is_off_limits():
-                self._events[0].query()
-                return True
-        return False
+        self.pool.close()
 
 
 def clock_for(device: torch.device, custody: Custody | None = None) -> HostClock:

@@ -42,6 +42,8 @@ class Ledger:
         self.first_step_s: float | None = None
         self.has_lost_steps = False
         """Whether a steady step was left out for want of its marks."""
+        self.queued_steps = 0
+        """How many the device had not finished when the run ended. They are in no total."""
         self.stalls = StepStalls(tape.started_at)
         self.suspensions = Suspensions()
         self.open_step = _new_step()
@@ -182,6 +184,7 @@ class Ledger:
         while not (is_all_read := tape.read()) and deadline.left_s:
             deadline.pause()
         self._is_closed = True
+        self.queued_steps = tape.unread_steps
         # If every mark was read, the time still missing is GPU work queued before the first mark.
         is_from_the_start = (is_all_read and tape.has_last_mark) or not tape.steps
         missing_s = clock.now() - tape.started_at - sum(self._seconds_read().values())

@@ -76,7 +76,6 @@ class LogPoints:
             self.open_step = step
             self._opened_steps.append(step)
             self._request.tell(step)
-            self._context.tape.device_clock.follow_stream()
 
     def publish(self) -> None:
         """Hands the outputs the open point as far as it has come, and the late values of earlier ones."""

@@ -8,10 +8,12 @@ the time after the device's earlier work was done.
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import NamedTuple
 
 from lightning_gpustats._core.batch_size import BatchSize
-from lightning_gpustats._core.clocks import MAX_EVENTS, HostClock, Stamp
+from lightning_gpustats._core.clocks import HostClock, Stamp
+from lightning_gpustats._core.events import MAX_EVENTS
 from lightning_gpustats._core.totals import Sums, new_sums
 from lightning_gpustats._records.labels import (
     OTHER,
@@ -76,6 +78,17 @@ class Reel(NamedTuple):
     batches: list[Batch]
 
 
+class Position(NamedTuple):
+    """A stretch between two marks."""
+
+    batches: int
+    """How many were trained on before its own."""
+    passes: int
+    """How many stretches of forward and backward came before it in its batch."""
+    label: str
+    step: int | None
+
+
 class Tape:
     """For the training thread, and nothing here blocks. Any thread may read the attributes."""
 
@@ -130,7 +143,6 @@ class Tape:
     def start(self) -> None:
         """The loop begins. All before it is warm-up."""
         self.is_running = True
-        self.device_clock.follow_stream()
         self._mark(OTHER)
 
     def change_clock(self, device_clock: HostClock) -> None:
@@ -141,7 +153,6 @@ class Tape:
         self.device_clock = device_clock
         self._last_read = []
         if self.is_running:
-            device_clock.follow_stream()
             self._mark(self.label)
 
     def listen(self, listener: Listener) -> None:
@@ -256,7 +267,6 @@ class Tape:
             self._is_step_skipped = False
             if not (is_steady or batch.is_measuring) or self.steady_since is None:
                 self.steady_since = self.since if is_steady else None
-                self.device_clock.follow_stream()
         if batch.marks or len(self._unread) < _MOST_UNREAD_BATCHES:
             self._unread.append(batch)
         if len(self._stamps) >= _READ_EVERY_MARKS or self.since - self._read_at > _READ_EVERY_S:
@@ -314,6 +324,31 @@ class Tape:
             spans.insert(0, 0.0)  # The first mark of all ends nothing that the device has timed.
         self._last_read = [stamps[-1]]
         return Reel(labels, times, spans, batches)
+
+    @property
+    def unread_steps(self) -> int:
+        """How many have ended on the host, and have not been read from the device."""
+        return sum(batch.step is not None for batch in self._unread)
+
+    def unread_stretches(self) -> list[tuple[Position, Stamp]]:
+        """Returns each with the stamp that ends it. The last is the present one, whose stamp is None.
+
+        Another thread may call it, and can trust the result if the loop has not moved meanwhile.
+        """
+        marks = zip([*self._labels, self.label], [*self._stamps, None], strict=False)
+        ended = list(self._unread.copy())
+        batches = self.batches - sum(batch.size is not None for batch in ended)
+        step = None if self.step is None else self.step + 1 - sum(batch.step is not None for batch in ended)
+        stretches = []
+        for batch in [*ended, None]:
+            passes = 0
+            for label, stamp in islice(marks, batch.marks if batch else None):
+                stretches.append((Position(batches, passes, label, step), stamp))
+                passes += label in ("forward", "backward")
+            if batch:
+                batches += batch.size is not None
+                step = step if batch.step is None else batch.step + 1
+        return stretches
 
     @property
     def has_last_mark(self) -> bool:

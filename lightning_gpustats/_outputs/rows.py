@@ -18,7 +18,10 @@ _LEAST_RESTART_SHARE = 0.01
 
 
 def headline(run: Summary) -> list[str]:
-    parts = [f"{run.stage} {run.status}", f"{count(run.steps, 'step')} in {duration(run.wall_s)}"]
+    queued = run.rank_zero.queued_steps
+    parts = [f"{run.stage} {run.status}", f"{count(run.steps - queued, 'step')} in {duration(run.wall_s)}"]
+    if queued:
+        parts.append(f"{queued:,} more still queued")
     if run.rank_count > 1:
         parts.append(count(run.rank_count, "rank"))
     if run.status == "running" and run.standstill:

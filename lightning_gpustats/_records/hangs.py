@@ -77,6 +77,12 @@ class Standing:
 
 
 @dataclass(frozen=True, kw_only=True)
+class HangsOfRank:
+    gpu_was_busy: dict[str, bool] = field(default_factory=dict)
+    """By step, for the first standstills of over a second: whether the GPU had work that did not finish."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class HangsOfRun:
     standstill: Standing | None = None
     hang: Hang | None = None

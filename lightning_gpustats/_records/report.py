@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from lightning_gpustats._records.endings import EndingOfRank
 from lightning_gpustats._records.findings import Finding, Hint, Place
 from lightning_gpustats._records.gpu import Gpu, GpuOfRank, GpusOfRun
-from lightning_gpustats._records.hangs import HangsOfRun
+from lightning_gpustats._records.hangs import HangsOfRank, HangsOfRun
 from lightning_gpustats._records.host import HostOfRank, SettingsOfRun
 from lightning_gpustats._records.labels import WARMUP
 from lightning_gpustats._records.lineage import Lineage, Unsaved
@@ -28,6 +28,7 @@ FORMAT = 1
 @dataclass(frozen=True)
 class Rank(
     EndingOfRank,
+    HangsOfRank,
     MemoryOfRank,
     ThroughputOfRank,
     WaitsOfRank,

@@ -56,6 +56,8 @@ class StepsOfRank:
     steady_steps: int = 0
     steady_batches: int = 0
     warmup_steps: int = 0
+    queued_steps: int = 0
+    """The last ones, which the GPU had not finished when the run ended. No time includes them."""
     epochs: int = 0
     first_step_ms: float | None = None
     step_median_ms: float | None = None

@@ -10,7 +10,8 @@ from lightning.pytorch.callbacks import (
     LambdaCallback,
 )
 
-from lightning_gpustats._core.clocks import MAX_EVENTS, CudaClock, HostClock
+from lightning_gpustats._core.clocks import CudaClock, HostClock
+from lightning_gpustats._core.events import MAX_EVENTS
 from lightning_gpustats._core.ledger import Ledger
 from lightning_gpustats._core.tape import Tape
 from lightning_gpustats._core.totals import by_line

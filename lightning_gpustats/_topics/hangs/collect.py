@@ -8,7 +8,7 @@ from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.ranks.channel import Heartbeat
 from lightning_gpustats._records import codec
-from lightning_gpustats._records.hangs import Hang, HangsOfRun, Standing
+from lightning_gpustats._records.hangs import Hang, HangsOfRank, HangsOfRun, Standing
 from lightning_gpustats._records.labels import line_of
 from lightning_gpustats._topics.hangs import abort, grouping, table
 from lightning_gpustats._topics.hangs.history import History
@@ -69,9 +69,7 @@ class HangWatch(Collector):
         bulletin = self.context.bulletin
         before = bulletin.standstill
         is_unusual = own and own.still_s >= max(NOTABLE_S, _NOTABLE_STEPS * self._step_s())
-        bulletin.standstill = (
-            Standing(own.still_s, line_of(own.label), own.place) if own and is_unusual else None
-        )
+        bulletin.standstill = _standing(own.as_its_gpu_stands()) if own and is_unusual else None
         if (before is None) != (bulletin.standstill is None) and self.context.tape.is_running:
             bulletin.save_report_now()
 
@@ -107,10 +105,11 @@ class HangWatch(Collector):
         someone_moves = not own or any(not beat.status for rank, beat in beats.items() if rank not in done)
         if not grouping.is_hung(ranks, someone_moves=someone_moves, in_lockstep=in_lockstep):
             return None
-        for first, *_ in grouping.by_situation(ranks).values():
+        silent = channel.heard.keys() - beats.keys() - done
+        for first, *_ in grouping.by_situation(ranks, is_any_silent=bool(silent)).values():
             if first:
                 ranks[first] = _standstill_in(beats[first], stack=True)
-        return grouping.as_hang(ranks, silent=channel.heard.keys() - beats.keys() - done)
+        return grouping.as_hang(ranks, silent)
 
     def _tell(self, hang: Hang | None) -> None:
         before = self._hang
@@ -157,11 +156,13 @@ class HangWatch(Collector):
             text += f" (a step takes {duration(steady.total_s / steady.steps)})"
         return f"{text}."
 
-    def evidence(self) -> Iterator[HangsOfRun]:
+    def evidence(self) -> Iterator[HangsOfRank | HangsOfRun]:
+        yield HangsOfRank(gpu_was_busy=self._stillness.gpu_was_busy.copy())
         standstill = self.context.bulletin.standstill
         yield HangsOfRun(hang=self._hang, past_hangs=tuple(self._past_hangs), standstill=standstill)
 
     def stop(self, deadline: Deadline, error: BaseException | None) -> None:
+        self._stillness.gpu_watch.stop(deadline.left_s)
         self.context.bulletin.standstill = None
         own = self._stillness.now or self._stillness.just_ended
         has_moved_on = own is None and self.context.job.world_size == 1
@@ -170,6 +171,10 @@ class HangWatch(Collector):
             self._tell(None)
         elif own and was_interrupted and not self._hang and self._stillness.was_worth_interrupting(own):
             self._hang = grouping.as_hang({self.context.job.rank: own})
+
+
+def _standing(standstill: Standstill) -> Standing:
+    return Standing(standstill.still_s, line_of(standstill.label), standstill.place)
 
 
 def _standstill_in(beat: Heartbeat, *, stack: bool) -> Standstill:

@@ -16,13 +16,15 @@ SILENT = "has gone silent"
 WORKER_DIED = "a DataLoader worker has died"
 WORKER_SPINS = "waiting for a DataLoader worker that keeps a core busy"
 WORKER = "waiting for a DataLoader worker"
+GPU_STUCK = "its GPU is stuck"
 BUSY = ""
 SYNC_DIST = "in self.log(sync_dist=True)"
 COLLECTIVE = "in a collective"
 WAITING = "waiting for other ranks"
 OWN_FAULTS = (SILENT, WORKER_DIED, WORKER_SPINS, WORKER)
 """These explain a hang, whatever the counts of collectives are."""
-_LIKELIEST_CULPRIT_FIRST = (*OWN_FAULTS, BUSY, SYNC_DIST, COLLECTIVE, WAITING)
+_LIKELIEST_CULPRIT_FIRST = (*OWN_FAULTS, GPU_STUCK, BUSY, SYNC_DIST, COLLECTIVE, WAITING)
+_MEETING_LABELS = (BACKWARD_WAIT, "rank_wait")
 
 
 class Situation(NamedTuple):
@@ -51,17 +53,50 @@ def _doing(rank: Standstill, *, is_ahead: bool) -> str:
         return SYNC_DIST
     if rank.activity == stacks.COLLECTIVE and rank.place:
         return COLLECTIVE
-    is_meeting = rank.label in (BACKWARD_WAIT, "rank_wait") or rank.activity == stacks.COLLECTIVE
+    is_meeting = rank.label in _MEETING_LABELS or rank.activity == stacks.COLLECTIVE
     return WAITING if is_ahead or is_meeting else BUSY
 
 
-def by_situation(ranks: Standstills) -> dict[Situation, list[int]]:
+def _with_stuck_gpus(ranks: Standstills) -> set[int]:
+    """The ranks whose GPUs are blocked by their own work, and not by a collective that another has to reach."""
+    blocked = {number: rank.gpu for number, rank in ranks.items() if rank.gpu}
+    if not blocked or pairing.mismatch_among(ranks).mismatch:
+        return set()
+    # A GPU that is not blocked has reached all the collectives that its host has started.
+    reached = [rank.collectives or 0 for rank in ranks.values() if rank.gpu is None]
+    furthest_behind = min(gpu.order for gpu in blocked.values())
+    return {
+        number
+        for number, gpu in blocked.items()
+        if gpu.order == furthest_behind
+        and gpu.label not in _MEETING_LABELS
+        and all(count >= (ranks[number].collectives or 0) for count in reached)
+    }
+
+
+def _as_shown(ranks: Standstills, *, is_any_silent: bool) -> dict[int, tuple[Standstill, str]]:
+    """Returns each rank's standstill as it is to be shown, with what it is doing."""
     # Under NCCL a rank queues a collective, and then stands wherever it next waits for its GPU.
     ahead = pairing.waiting_for_a_late_rank(ranks)
-    groups: defaultdict[Situation, list[int]] = defaultdict(list)
+    stuck = set() if is_any_silent else _with_stuck_gpus(ranks)
+    shown = {}
     for number, rank in sorted(ranks.items()):
-        doing = _doing(rank, is_ahead=number in ahead)
-        groups[Situation(line_of(rank.label), doing, rank.line, rank.collectives)].append(number)
+        if number in stuck:
+            shown[number] = (rank.as_its_gpu_stands(), GPU_STUCK)
+        elif stuck and rank.gpu:
+            shown[number] = (rank.as_its_gpu_stands(), WAITING)
+        else:
+            is_gpu_waiting = rank.gpu is not None and (is_any_silent or rank.gpu.label in _MEETING_LABELS)
+            shown[number] = (rank, _doing(rank, is_ahead=number in ahead or is_gpu_waiting))
+    return shown
+
+
+def by_situation(ranks: Standstills, *, is_any_silent: bool) -> dict[Situation, list[int]]:
+    groups: defaultdict[Situation, list[int]] = defaultdict(list)
+    for number, (rank, doing) in _as_shown(ranks, is_any_silent=is_any_silent).items():
+        # A host that has run on has started collectives that are no part of this hang.
+        collectives = rank.collectives if rank is ranks[number] else None
+        groups[Situation(line_of(rank.label), doing, rank.line, collectives)].append(number)
     return dict(groups)
 
 
@@ -70,11 +105,10 @@ def as_hang(ranks: Standstills, silent: Collection[int] = ()) -> Hang:
     groups: list[tuple[StuckRanks, list[int]]] = []
     if silent:
         groups.append((StuckRanks(ranges(silent, ", "), len(silent), None, SILENT), sorted(silent)))
-    for (phase, doing, _, collectives), numbers in by_situation(ranks).items():
+    for (phase, doing, line, collectives), numbers in by_situation(ranks, is_any_silent=bool(silent)).items():
         first = ranks[numbers[0]]
-        stuck = StuckRanks(
-            ranges(numbers, ", "), len(numbers), phase, doing, first.place, first.stack, collectives
-        )
+        place = first.place if line else None
+        stuck = StuckRanks(ranges(numbers, ", "), len(numbers), phase, doing, place, first.stack, collectives)
         groups.append((stuck, numbers))
     groups.sort(key=lambda entry: _suspicion(entry[0]))
 
@@ -84,9 +118,10 @@ def as_hang(ranks: Standstills, silent: Collection[int] = ()) -> Hang:
         groups.sort(key=lambda entry: not set(entry[1]) <= set(culprits))
     elif _stands_out([stuck for stuck, _ in groups], is_mismatched=mismatch is not None):
         culprits = groups[0][1]
+    steps = [rank.as_its_gpu_stands().step for rank in ranks.values()]
     return Hang(
         still_s=min(rank.still_s for rank in ranks.values()),
-        step=min((rank.step for rank in ranks.values() if rank.step is not None), default=None),
+        step=min((step for step in steps if step is not None), default=None),
         groups=tuple(stuck for stuck, _ in groups),
         odd_rank=culprits[0] if len(culprits) == 1 else None,
         batches=_uneven_batches(ranks),

@@ -54,6 +54,8 @@ def _words(hang: Hang) -> Words:
             "Skip a batch on all ranks or on none: agree on it with an all_reduce first, "
             "or run backward on a loss times 0.",
         )
+    if first.doing == grouping.GPU_STUCK:
+        return _about_stuck_gpu(evidence, hang)
     if hang.batches and first.doing not in (grouping.SILENT, grouping.WORKER_DIED):
         lengths = [f"{batches:,} on rank {ranks}" for ranks, batches in hang.batches.items()]
         evidence += f" Ranks have different numbers of batches: {'; '.join(lengths[:_MOST_LISTED])}."
@@ -73,6 +75,18 @@ def _words(hang: Hang) -> Words:
     elif first.doing not in grouping.OWN_FAULTS:
         evidence += _about_collectives(hang)
     return Words(evidence, _CURES.get(first.doing, _CURE_WHERE_ALL_WAIT))
+
+
+def _about_stuck_gpu(evidence: str, hang: Hang) -> Words:
+    stuck = hang.groups[0]
+    advice = (
+        "Run with CUDA_LAUNCH_BLOCKING=1, so that the host stops at the line whose kernel does not end. "
+        "Check dmesg for Xid errors."
+    )
+    if sum(group.count for group in hang.groups) == 1:
+        return Words(f"{evidence} The GPU is stuck in work that {stuck.phase} queued.", advice)
+    evidence += f" The GPU of rank {table.short(stuck.ranks)} is stuck in a kernel or a collective"
+    return Words(f"{evidence} that {stuck.phase} queued.", f"{advice} NCCL_DEBUG=INFO tells of the network.")
 
 
 def _is_suspect(hang: Hang) -> bool:

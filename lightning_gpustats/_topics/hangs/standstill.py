@@ -1,7 +1,7 @@
 """What a rank tells rank zero while it does not move."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lightning_gpustats._records.findings import Place
 
@@ -20,6 +20,17 @@ class Past:
     """How many it had started by the end of each of its last batches."""
     operations: dict[str, str] | None = None
     """Its last collectives' kinds, by their numbers."""
+
+
+@dataclass(frozen=True)
+class BlockedGpu:
+    """Where a GPU stands that has queued work, and does not get on with it."""
+
+    label: str
+    step: int | None
+    order: tuple[int, int]
+    """Is lower on the rank whose GPU is further behind."""
+    is_where_host_is: bool
 
 
 @dataclass(frozen=True)
@@ -42,10 +53,17 @@ class Standstill:
     batches: int | None = None
     """In an epoch, as declared or as last seen."""
     batches_so_far: int = 0
+    gpu: BlockedGpu | None = None
 
     @property
     def line(self) -> tuple[str, int] | None:
         return (self.place.file, self.place.line) if self.place else None
+
+    def as_its_gpu_stands(self) -> "Standstill":
+        """Returns it with a blocked GPU's step and label. Where the host ran on to says nothing of those."""
+        if self.gpu is None or self.gpu.is_where_host_is:
+            return self
+        return replace(self, label=self.gpu.label, step=self.gpu.step, place=None)
 
 
 Standstills = Mapping[int, Standstill]

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 
 from lightning_gpustats._core.context import Context, StuckWorker
 from lightning_gpustats._core.sampling import activities
+from lightning_gpustats._core.step_stalls import MOST_LISTED
 from lightning_gpustats._core.tape import WARMUP_STEPS
 from lightning_gpustats._private_api import distributed, stack_copy, stack_signs
 from lightning_gpustats._records import stacks
 from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.labels import CHECKPOINT, OTHER, VALIDATION, WARMUP, line_of
+from lightning_gpustats._topics.hangs.gpu_watch import GpuState, GpuWatch
 from lightning_gpustats._topics.hangs.history import History
-from lightning_gpustats._topics.hangs.standstill import Past, Standstill
+from lightning_gpustats._topics.hangs.standstill import BlockedGpu, Past, Standstill
 from lightning_gpustats._util import frames
 from lightning_gpustats._util.clock import Deadline
 
@@ -40,6 +42,11 @@ class Stillness:
         self.just_ended: Standstill | None = None
         """Ctrl-C moves the loop too, as it unwinds. So a standstill is kept for one tick after it ends."""
         self.last_epoch_length: int | None = None
+        self.gpu_was_busy: dict[str, bool] = {}
+        """As in `HangsOfRank`."""
+        self.gpu_watch = GpuWatch(context)
+        self._gpu: GpuState | None = None
+        """At the last look of this standstill."""
         self._context = context
         self._watched_thread = threading.get_ident()
         self._checked_at = time.monotonic()
@@ -66,14 +73,16 @@ class Stillness:
         progress = self._read_progress()
         if progress != self._progress:
             self._progress = progress
+            self.gpu_watch.forget()
+            self._gpu = None
             self._note_movement()
             return
         self._still_s += passed_s
         self.just_ended = None
-        if self._still_s < min(_DESCRIBE_AFTER_S, self._limit_s("") / 4):
+        if self._still_s < self._describe_after_s:
             return
         stack = self._stack()
-        is_at_work = self._is_at_work(stack)
+        is_at_work = self._is_gpu_getting_on() or self._is_at_work(stack)
         if self._read_progress() != self._progress:
             return  # The next tick will note it.
         if is_at_work:
@@ -81,6 +90,7 @@ class Stillness:
             self._note_movement()
         else:
             self.now = self._describe(stack)
+            self._note_gpu(self.now)
 
     def _read_progress(self) -> object:
         tape = self._context.tape
@@ -88,6 +98,37 @@ class Stillness:
 
     def _stack(self) -> Sequence[frames.Frame]:
         return stack_copy.of_thread(self._watched_thread, self._context.job.entry)
+
+    def _is_gpu_getting_on(self) -> bool:
+        """Whether it has passed a mark since the last look, as where the host waits for many queued steps."""
+        before = self._gpu
+        self._gpu = self.gpu_watch.look()
+        if not (before and before.waits_at and self._gpu):
+            return False
+        return not before.is_where_host_is and self._gpu.waits_at is not before.waits_at
+
+    def _blocked_gpu(self) -> BlockedGpu | None:
+        """None unless it has stood at one place for most of the standstill."""
+        state = self._gpu
+        if not (state and state.waits_at):
+            return None
+        watched_s = self._still_s - self._describe_after_s
+        if time.monotonic() - state.since < max(watched_s, self._describe_after_s) / 2:
+            return None
+        batches, passes, label, step = state.waits_at
+        return BlockedGpu(label, step, (batches, passes), state.is_where_host_is)
+
+    def _note_gpu(self, standstill: Standstill) -> None:
+        if len(self.gpu_was_busy) >= MOST_LISTED:
+            return
+        if standstill.gpu:
+            self.gpu_was_busy[str(standstill.gpu.step)] = True
+        elif self._gpu and not self._gpu.waits_at:
+            self.gpu_was_busy.setdefault(str(standstill.step), False)
+
+    @property
+    def _describe_after_s(self) -> float:
+        return min(_DESCRIBE_AFTER_S, self._limit_s("") / 4)
 
     def _is_at_work(self, stack: Sequence[frames.Frame]) -> bool:
         """Whether it calls a model or fetches batches where the tape does not see it, as in a hook.
@@ -171,6 +212,7 @@ class Stillness:
             past=self._past(),
             batches=job.loop.epoch_length() or self.last_epoch_length,
             batches_so_far=tape.batches_in_epoch,
+            gpu=self._blocked_gpu(),
         )
 
     def _past(self) -> Past:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from lightning_gpustats._records.hangs import Hang, StuckRanks
 from lightning_gpustats._topics import phrases
+from lightning_gpustats._topics.hangs.grouping import GPU_STUCK
 from lightning_gpustats._util.units import count, plain
 
 _MOST_ROWS = 5
@@ -22,7 +23,9 @@ def row(group: StuckRanks, *, with_count: bool = False) -> Row:
     if len(who) > _WIDEST_RANKS:
         who = f"{group.count:,} ranks: {short(group.ranks, 12)}"
     line = phrases.place(group.place) if group.place else ""
-    doing = ", at ".join(filter(None, (group.doing, line)))
+    # The line where a host waits for its GPU need not be the one that queued the work.
+    link = ", and the host waits at " if group.doing == GPU_STUCK else ", at "
+    doing = link.join(filter(None, (group.doing, line)))
     if with_count and group.collectives is not None:
         doing += f" (after {count(group.collectives, 'collective')})"
     return Row(who, group.phase or "", doing)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from lightning_gpustats._core import weights
 from lightning_gpustats._core.batch_size import BatchSize
-from lightning_gpustats._core.clocks import HostClock, clock_for
+from lightning_gpustats._core.clocks import HostClock
 from lightning_gpustats._core.collector import DONE, Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.step import Block
@@ -16,6 +16,7 @@ from lightning_gpustats._topics import accounting
 from lightning_gpustats._topics.modules import rows
 from lightning_gpustats._topics.modules.parts import Parts
 from lightning_gpustats._topics.modules.stopwatch import Stopwatch, Tally
+from lightning_gpustats._topics.modules.stream_clock import StreamClock
 from lightning_gpustats._util.clock import Deadline
 
 STEADY_STEPS = 3
@@ -118,7 +119,8 @@ class ModuleCollector(Collector):
         if obstacle:
             self._give_up(obstacle)
             return
-        self._clock = self._clock or clock_for(device, context.tape.device_clock.custody)
+        if self._clock is None:
+            self._clock = StreamClock(device, context.tape.device_clock) if device.type == "cuda" else HostClock()
         self._running = Stopwatch(self._parts, context.tape, self._clock, self._guard)
         self._running.start()
 

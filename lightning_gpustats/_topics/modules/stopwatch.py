@@ -99,7 +99,6 @@ class Stopwatch:
         self._calls = module_calls.Interception(self._call)
 
     def start(self) -> None:
-        self._clock.follow_stream()
         self._stamps = [self._clock.stamp()]
         self._undo.callback(self._calls.stop)
         self._calls.start([part.module() for part in self._parts.compiled() if part.module])
@@ -270,7 +269,7 @@ class Stopwatch:
             return None
         spans = self._clock.spans(self._stamps)
         if min(spans, default=0.0) < 0:
-            self.flaw = "the model runs on several streams"
+            self.flaw = "CUDA did not tell the times"
         for (owner, phase), span in zip(self._stretches, spans, strict=True):
             if phase:
                 self._tally.seconds[owner, phase] += span

@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -43,16 +43,18 @@ class Capture:
         self._annotation = ExitStack()
         self._undo = ExitStack()
         self._profiler: Any = None
+        self._gpu: torch.device | None = None
 
-    def begin(self, *, is_on_gpu: bool) -> None:
+    def begin(self, device: torch.device) -> None:
+        self._gpu = device if device.type == "cuda" else None
         kinds = torch.profiler.ProfilerActivity
         actions = torch.profiler.ProfilerAction
         self._profiler = torch.profiler.profile(
-            activities=[kinds.CPU, kinds.CUDA] if is_on_gpu else [kinds.CPU],
+            activities=[kinds.CPU, kinds.CUDA] if self._gpu else [kinds.CPU],
             schedule=lambda step: actions.RECORD if step else actions.WARMUP,
             acc_events=False,
         )
-        with _quietly():
+        with self._calling_profiler():
             self._profiler.start()
         # Each of these would crash with our profiler, inherit it, or be stopped by its end.
         for owner, name in (
@@ -88,7 +90,7 @@ class Capture:
     def end_step(self, *, is_last: bool) -> None:
         if not is_last:
             self._end_phase()
-            with _quietly():
+            with self._calling_profiler():
                 self._profiler.step()
 
     def _end_phase(self) -> None:
@@ -104,13 +106,22 @@ class Capture:
         self._profiler = None
         if profiler is None:
             return False
-        with _quietly():
+        with self._calling_profiler():
             _end_open_annotations()
             profiler.stop()
             if is_wanted:
                 profiler.export_chrome_trace(self._path)
         profiler.action_map.clear()  # It refers to itself, and would keep its events until a collection.
         return is_wanted
+
+    @contextmanager
+    def _calling_profiler(self) -> Iterator[None]:
+        # It syncs the current device. Were that another card, this would make a context there.
+        on_own_card = torch.cuda.device(self._gpu) if self._gpu else nullcontext()
+        with on_own_card, warnings.catch_warnings(), tensors.hidden():
+            # It warns of its own ways, and under `-W error` that would stop it halfway.
+            warnings.simplefilter("ignore")
+            yield
 
 
 def _end_open_annotations() -> None:
@@ -122,11 +133,3 @@ def _end_open_annotations() -> None:
     for annotation in passive.instances_of({torch.profiler.record_function}):
         if getattr(annotation, "record", None) is not None:
             annotation.__exit__(None, None, None)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The profiler warns of its own ways, and under `-W error` that would stop it halfway."""
-    with warnings.catch_warnings(), tensors.hidden():
-        warnings.simplefilter("ignore")
-        yield

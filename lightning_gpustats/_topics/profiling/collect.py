@@ -103,7 +103,7 @@ class TraceCollector(Collector):
                 return
             self._folder = self._folder or Path(tempfile.mkdtemp(prefix="gpustats-"))
             self._capture = Capture(context.tape, self._guard, str(self._folder / "raw.json"), self._end_try)
-            self._capture.begin(is_on_gpu=context.job.device.type == "cuda")
+            self._capture.begin(context.job.device)
 
     def _say_why_not(self, why: str) -> None:
         self.context.notices.warn_once(_GAP, f"no trace was recorded: {why}.", gap=_GAP)

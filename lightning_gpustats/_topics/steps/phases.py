@@ -92,6 +92,7 @@ class PhaseCollector(Collector):
             steady_steps=steady.steps,
             steady_batches=int(steady.counts[BATCHES]),
             warmup_steps=ledger.warmup.steps,
+            queued_steps=ledger.queued_steps,
             epochs=self._epochs,
             first_step_ms=None if ledger.first_step_s is None else 1000 * ledger.first_step_s,
             phases_ms=steady.phases_ms() if steady.steps and is_on else {},

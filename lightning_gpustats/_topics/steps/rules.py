@@ -216,6 +216,12 @@ def time_outside_every_phase(run: Summary, known: Known) -> Remark | None:
     return Remark(text, blame.places(own, (spot for spot in own.hotspots if spot.label == OTHER)))
 
 
+@rule.gap(turn=5)
+def queued_steps(run: Summary, known: Known) -> str | None:
+    steps = run.rank_zero.queued_steps
+    return f"the last {count(steps, 'step')} (still queued on the GPU at the end)" if steps else None
+
+
 @rule.gap(turn=30)
 def uncounted_samples(run: Summary, known: Known) -> str | None:
     own = run.rank_zero

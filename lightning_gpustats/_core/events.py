@@ -1,0 +1,69 @@
+"""A pool of timed CUDA events, which are never waited for. For the training thread."""
+
+from collections.abc import Callable, Collection, Iterable
+
+import torch
+
+from lightning_gpustats._core.custody import Custody
+from lightning_gpustats._util.signals import ignoring
+
+MAX_EVENTS = 4096
+
+
+class EventPool:
+    """Hands out indices, so that nothing but the pool holds an event.
+
+    After a CUDA error every call of CUDA raises RuntimeError. That error is the user's to see.
+    """
+
+    def __init__(self, custody: Custody) -> None:
+        self.events: list[torch.cuda.Event] = []
+        self.is_off_limits: Callable[[], bool] = torch.cuda.is_current_stream_capturing
+        """Recording into a CUDA graph makes an event unreadable, and a query would break the capture."""
+        self._free: list[int] = []
+        self._custody = custody
+        custody.keep(self.events, self._free)
+
+    def record(self, streams: Collection[torch.cuda.Stream]) -> list[int] | None:
+        """Records an event on each stream. Returns None where the pool has too few left."""
+        free = self._free
+        while len(free) < len(streams):
+            if len(self.events) >= MAX_EVENTS:
+                return None
+            self.events.append(torch.cuda.Event(enable_timing=True))
+            free.append(len(self.events) - 1)
+        recorded = []
+        for stream in streams:
+            index = free.pop()
+            self.events[index].record(stream)
+            recorded.append(index)
+        return recorded
+
+    def have_passed(self, indices: Iterable[int]) -> bool:
+        """Whether the GPU has reached all these events. Does not block."""
+        with ignoring(RuntimeError):
+            return not self.is_off_limits() and all(self.events[index].query() for index in indices)
+        return False
+
+    def seconds_between(self, earlier: int, later: int) -> float:
+        """Negative where `later` came first, on another stream. Raises unless both have passed."""
+        return float(self.events[earlier].elapsed_time(self.events[later])) / 1000
+
+    def give_back(self, indices: Iterable[int]) -> None:
+        self._free += indices
+
+    def close(self) -> None:
+        """Frees all of the run's CUDA objects, unless CUDA would complain of each."""
+        is_safe_to_free = not self.events or self._does_cuda_answer()
+        self.is_off_limits = lambda: True
+        if is_safe_to_free:
+            self._custody.free()
+        else:
+            self._custody.never_free()
+
+    def _does_cuda_answer(self) -> bool:
+        with ignoring(RuntimeError):
+            if not self.is_off_limits():
+                self.events[0].query()
+                return True
+        return False
