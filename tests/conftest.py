@@ -1,4 +1,3 @@
-import contextlib
 import ctypes
 import gc
 import logging
@@ -11,9 +10,7 @@ from itertools import takewhile
 from traceback import walk_stack
 from types import SimpleNamespace
 
-from tests.real_gpu.environment import REAL_ENVIRONMENT  # noqa: F401  (It is taken before the lines below.)
-
-# No test in this process may meet a real GPU or the network. The `gpu` tests run in child processes.
+# No test in this process may meet a real GPU or the network. tests/real_gpu is a suite of its own.
 os.environ.update(
     CUDA_VISIBLE_DEVICES="",
     MLFLOW_DISABLE_TELEMETRY="true",
@@ -26,6 +23,7 @@ os.environ.update(
 import pynvml
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 
 from lightning_gpustats._private_api import access
 from lightning_gpustats._topics.gpu.driver.nvidia import locate
@@ -47,13 +45,10 @@ if sys.platform == "linux":
 torch.cuda.is_available()  # CUDA reads its mask once.
 # From its first instance on, SGD's own `step` calls the hooks too, so a subclass calls them twice.
 torch.optim.SGD([torch.zeros(1)], lr=0.1)
-with contextlib.suppress(ImportError):  # The `gpu` tests run without it.
-    from hypothesis import HealthCheck, settings
-
-    settings.register_profile(
-        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-    )
-    settings.load_profile("seeded")
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
@@ -161,7 +156,7 @@ def clock(request, monkeypatch):
     monkeypatch.setattr(host, "starved_s", lambda *thread: 0.0)
     monkeypatch.setattr(host.StolenTime, "read", lambda self: 0.0)
     monkeypatch.setattr(LineCollector, "start", lambda probe: None)
-    monkeypatch.setattr(ReadingCollector, "prepare", lambda probe, step, in_s: None)
+    monkeypatch.setattr(ReadingCollector, "prepare", lambda *arguments: None)
     monkeypatch.setattr(_time, "now", virtual.now)
     monkeypatch.setattr(_time, "process_cpu_s", lambda: 0.0)  # Planted time is time asleep.
     monkeypatch.setattr(_time, "thread_cpu_s", lambda: 0.0)

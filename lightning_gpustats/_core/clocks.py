@@ -97,7 +97,10 @@ class CudaClock(HostClock):
         try:
             if self._has_met_several:
                 return self._spans_over_streams(stamps)
-            return [events[earlier].elapsed_time(events[later]) / 1000 for (earlier,), (later,) in pairwise(stamps)]
+            return [
+                events[earlier].elapsed_time(events[later]) / 1000
+                for (earlier,), (later,) in pairwise(stamps)
+            ]
         except RuntimeError as error:  # A stream that is no longer followed has not got there yet.
             pass_on_if_signalled(error)
             return [self._span_if_readable(pair) for pair in pairwise(stamps)]

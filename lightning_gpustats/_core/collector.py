@@ -70,8 +70,11 @@ class Collector:
 
     # The log points.
 
-    def prepare(self, step: int, in_s: float) -> None:
-        """The log point at `step` should need its values in about `in_s`. This warning may not come."""
+    def prepare(self, step: int, in_s: float, step_s: float) -> None:
+        """The log point at `step` should need its values in about `in_s`. This warning may not come.
+
+        `step_s` is how long a step takes, or 0 where that is not known yet.
+        """
 
     def request(self, step: int) -> None:
         """This step is a log point. Its values go to `Context.channel`, now or when they are ready."""

@@ -59,6 +59,10 @@ class Loop:
         """How many ranks work on the same batch. 0 where that is not known."""
         return 1
 
+    def wrappers(self) -> list[Any]:
+        """The modules that its framework has put around the model, such as DeepSpeed's engine."""
+        return []
+
     def ddp_models(self) -> list[Any]:
         """Its instances of DistributedDataParallel."""
         return []

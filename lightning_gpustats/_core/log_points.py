@@ -64,7 +64,7 @@ class LogPoints:
             return
         self._prepared_step = point
         if self._will_come(point):
-            self._prepare.tell(point, steps_left * step_s - channel_lead_s)
+            self._prepare.tell(point, steps_left * step_s - channel_lead_s, step_s)
 
     def _will_come(self, step: int) -> bool:
         """A short call would otherwise wait, as it ends, for a reading that nobody charts."""

@@ -55,9 +55,13 @@ def _without_repeats(weights: Iterable[Any]) -> list[Any]:
     return list({id(weight): weight for weight in weights}.values())
 
 
-def count(objects: Mapping[str, object]) -> Count:
+def count(weights: Iterable[Any]) -> Count:
     """In elements."""
-    weights = among(objects)
     with tensors.hidden():
-        sizes = [(Tensor.numel(weight), weight.requires_grad) for weight in weights]
+        sizes = [(_whole_size(weight), weight.requires_grad) for weight in weights]
     return Count(sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains))
+
+
+def _whole_size(weight: Any) -> int:
+    """Between its uses, ZeRO-3 empties a weight, and keeps its size in an attribute."""
+    return int(passive.attributes(weight).get("ds_numel") or Tensor.numel(weight))

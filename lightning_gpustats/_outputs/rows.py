@@ -3,7 +3,6 @@
 from statistics import mean
 
 from lightning_gpustats._records.findings import Finding
-from lightning_gpustats._records.gpu import Gpu
 from lightning_gpustats._records.modules import OUTSIDE_MODULES, ModuleTime
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._topics.phrases import LEAST_SHOWN_MIB
@@ -141,10 +140,11 @@ def _gpus(run: Summary) -> list[str]:
         parts.append(f"lowest {lowest_pct:.0f}% on {label}")
 
     if filled := [gpu for gpu in run.gpus if gpu.mem_peak_mib and gpu.mem_usable_mib]:
-        fullest = min(filled, key=_headroom_mib)
+        fullest = min(filled, key=run.headroom_mib)
         where = f" on {fullest.label}" if has_several else ""
         parts.append(f"peak memory {memory(fullest.mem_peak_mib or 0.0)}{where}")
-        parts.append(f"headroom {memory(max(0.0, _headroom_mib(fullest)))}")
+        is_capped = any(rank.gpu == fullest.uuid and rank.gpu_cap_mib for rank in run.ranks)
+        parts.append(f"headroom {memory(run.headroom_mib(fullest))}" + " under torch's cap" * is_capped)
     elif torch_peak_mib := run.rank_zero.allocator_mib.get("torch_peak_mib"):
         parts.append(f"torch's peak {memory(torch_peak_mib)}")
 
@@ -152,10 +152,6 @@ def _gpus(run: Summary) -> list[str]:
         remark = " (estimated)" if any(gpu.energy_estimated for gpu in run.gpus) else ""
         parts.append(f"energy {energy(run.energy_j)}{remark}")
     return parts
-
-
-def _headroom_mib(gpu: Gpu) -> float:
-    return (gpu.mem_usable_mib or 0.0) - (gpu.mem_peak_mib or 0.0)
 
 
 def _memory(run: Summary) -> list[str]:

@@ -149,6 +149,20 @@ def rank_wait_site(trainer: Trainer) -> Site:
     return site(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")
 
 
+@private(costs="the wait in self.log(sync_dist=True)", otherwise=None)
+def logged_values_site(trainer: Trainer) -> Site:
+    """Takes each value that a training batch logs, by its key. torch.compile never looks inside."""
+    return site(trainer.fit_loop.epoch_loop._results, "update_metrics")
+
+
+@private(costs="the wait in self.log(sync_dist=True)", otherwise=False)
+def is_reduced_at_once(results: Any, key: str) -> bool:
+    """Whether the ranks meet to reduce the value under this key, each time that it is logged."""
+    logged = results[key]
+    sync = logged.meta.sync
+    return bool(logged.is_tensor and logged.meta.on_step and sync.should and not sync.rank_zero_only)
+
+
 @private(costs="a spawned worker's report after an error", otherwise=None)
 def stage_site(trainer: Trainer) -> Site:
     """Spawned DDP workers never get `on_exception`, so their error is seen only as it leaves this method."""

@@ -53,6 +53,17 @@ def storage_of(tensor: Any) -> Storage | None:
     return None
 
 
+def is_flattened_by_fsdp(weight: Any) -> bool:
+    """Whether it is one of FSDP1's flat weights, or this rank's piece of a weight inside one."""
+    own = passive.attributes(weight)
+    return bool(own.get("_is_flat_param") or own.get("_fsdp_flattened"))
+
+
+def is_distributed(weight: Any) -> bool:
+    """Whether it is a DTensor."""
+    return passive.stored(weight, "_local_tensor") is not None
+
+
 def saved_by(node: Any) -> list[object]:
     """What an autograd node keeps for backward, where torch tells. The public way runs unpacking hooks."""
     found = []

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 UNKNOWN_UUID = "unknown"
 """Stands for a GPU that the driver counts and cannot reach."""
+UTILIZATION_PERIOD_S = 1 / 6
+"""One value of utilization covers at least this long, and on some cards up to a second."""
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,15 @@ class Gpu:
     """As in the charts, such as "node1_gpu0"."""
     name: str = ""
     util_pct: float | None = None
-    """The mean of the readings whose last second held only steady steps."""
+    """The mean over the time in which the readings saw only steady steps."""
     util_readings: int = 0
+    util_seen_s: float = 0.0
+    """That time."""
     any_util_pct: float | None = None
     """The mean of all readings after warm-up."""
     mem_last_mib: float | None = None
     mem_peak_mib: float | None = None
+    """The highest reading, or torch's own peak with what the card held beside it, if that is more."""
     mem_usable_mib: float | None = None
     energy_j: float | None = None
     energy_estimated: bool = False
@@ -63,6 +68,10 @@ class GpuOfRank:
     """The UUID of the card that it trains on."""
     gpu_name: str | None = None
     capability: str | None = None
+    reserved_peak_mib: float | None = None
+    """The most that torch's allocator had reserved there in this run."""
+    gpu_cap_mib: float | None = None
+    """The most that it may reserve, where set_per_process_memory_fraction has limited that."""
     queries: int = 0
     queries_skipped: int = 0
     """Log points that came while the driver was still answering an earlier one."""

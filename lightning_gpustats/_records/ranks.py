@@ -9,6 +9,8 @@ class WaitsOfRank:
     """The part of `phases_ms["backward"]` spent waiting for the gradients of other ranks."""
     waits_ms: dict[str, float] = field(default_factory=dict)
     """For other ranks, in evenly spaced steps, by step."""
+    fsdp_waits_ms: dict[str, float] = field(default_factory=dict)
+    """For FSDP's collectives, in a few steps that all ranks time, by step."""
     collectives: dict[str, float] = field(default_factory=dict)
     """By label, those of a mean step whose wait is not timed, and so may hide in that label's time."""
     starved_s: float = 0.0

@@ -125,6 +125,16 @@ class Summary(ModulesOfRun, TraceOfRun, StepsOfRun, HangsOfRun, ThroughputOfRun,
         samples = self.samples_per_step
         return samples * self.steps_per_s if samples and self.steps_per_s else None
 
+    def headroom_mib(self, gpu: Gpu) -> float:
+        """How much more the job could have taken on this card, at its peak."""
+        on_card_mib = (gpu.mem_usable_mib or 0.0) - (gpu.mem_peak_mib or 0.0)
+        under_caps_mib = [
+            rank.gpu_cap_mib - (rank.reserved_peak_mib or 0.0)
+            for rank in self.ranks
+            if rank.gpu == gpu.uuid and rank.gpu_cap_mib
+        ]
+        return max(0.0, min([on_card_mib, *under_caps_mib]))
+
     def gpu_of(self, rank: Rank) -> Gpu | None:
         """The card that a rank trains on, where it was read."""
         return next((gpu for gpu in self.gpus if gpu.uuid == rank.gpu), None)

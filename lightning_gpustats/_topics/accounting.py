@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from lightning_gpustats._records import stacks
-from lightning_gpustats._records.gpu import Gpu
+from lightning_gpustats._records.gpu import UTILIZATION_PERIOD_S, Gpu
 from lightning_gpustats._records.labels import BACKWARD_WAIT, COMPUTE, VALIDATION, WARMUP, line_of
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._records.stacks import Hotspot
@@ -32,10 +32,10 @@ MIN_LONG_S = 60.0
 
 MIN_SAMPLES = 12
 """Of stacks, before they count as evidence."""
-MIN_READINGS = 2
-"""Of a card. That is what 100 steps give at the default interval."""
-LONGEST_SAMPLED_STEP_MS = 500.0
-"""Each reading is taken at a step's end, so of a longer step it always sees the same part."""
+# A card's utilization stands for whole steps once its readings have seen as much time as this many take,
+# or once there are this many, since each is taken at another moment of its step.
+STEPS_SEEN = 2
+SPREAD_READINGS = 8
 
 NO_LEAD_SHARE = 0.02
 """Of a step. On real GPUs, host-bound runs lead by under 1%, and all others by 7% or more."""
@@ -134,12 +134,16 @@ def cards_in_use(run: Summary) -> list[tuple[Gpu, Rank]]:
     return [(gpu, ranks[gpu.uuid]) for gpu in run.gpus if gpu.uuid in ranks]
 
 
+def is_util_sure(run: Summary, gpu: Gpu) -> bool:
+    """Whether the card's readings can stand for the whole of a steady step."""
+    needed_s = STEPS_SEEN * max(UTILIZATION_PERIOD_S, run.rank_zero.step_ms / 1000)
+    seen_s = max(gpu.util_seen_s, gpu.util_readings * UTILIZATION_PERIOD_S)
+    return seen_s >= needed_s or gpu.util_readings >= SPREAD_READINGS
+
+
 def sure_util_pct(run: Summary) -> float | None:
-    """Of the busiest card, where the readings can stand for the whole of a steady step."""
-    if run.rank_zero.step_ms > LONGEST_SAMPLED_STEP_MS:
-        return None
-    read = [gpu.util_pct or 0.0 for gpu, _ in cards_in_use(run) if gpu.util_readings >= MIN_READINGS]
-    return max(read, default=None)
+    """Of the busiest card whose utilization is sure."""
+    return max((gpu.util_pct or 0.0 for gpu, _ in cards_in_use(run) if is_util_sure(run, gpu)), default=None)
 
 
 def has_no_lead(run: Summary, phase: str) -> bool:

@@ -5,7 +5,7 @@ import math
 from lightning_gpustats._records.report import Rank, Summary
 
 USABLE_SHARE = 0.75
-"""Of the card. The rest is the margin for fragmentation, workspaces and longer samples."""
+"""Of the card, or of torch's cap. The rest is the margin for fragmentation, workspaces and longer samples."""
 _MOST_TIMES = 16
 """One batch size says little about one that is far larger."""
 
@@ -28,5 +28,8 @@ def _room_for_batches(run: Summary, rank: Rank) -> float:
     lasting_mib = (uses.weights or 0.0) + (uses.optimizer or 0.0)
     gradients_mib = uses.gradients or 0.0
     batch_mib = max(uses.activations, peak_mib - lasting_mib - gradients_mib)
-    others_mib = max(0.0, gpu.mem_peak_mib - rank.allocator_mib.get("torch_reserved_mib", 0.0))
-    return (USABLE_SHARE * gpu.mem_usable_mib - others_mib - lasting_mib - gradients_mib) / batch_mib
+    others_mib = max(0.0, gpu.mem_peak_mib - (rank.reserved_peak_mib or 0.0))
+    room_mib = USABLE_SHARE * gpu.mem_usable_mib - others_mib
+    if rank.gpu_cap_mib:
+        room_mib = min(room_mib, USABLE_SHARE * rank.gpu_cap_mib)
+    return (room_mib - lasting_mib - gradients_mib) / batch_mib

@@ -20,7 +20,7 @@ def what_took_the_time(run: Summary) -> Remark:
     # On a GPU that may be busy, the host's lines are only where it waits. So those are not shown.
     util_pct = accounting.sure_util_pct(run)
     if util_pct is None:
-        return Remark(f"{filled} on the GPU's clock, and its utilization was not read in steady steps.")
+        return Remark(f"{filled} on the GPU's clock, and its utilization was read too seldom.")
     busy = f"it was busy {util_pct:.0f}% of the time"
     if _least_own_work_pct(run) >= BUSY_PCT:
         return Remark(f"The GPU was the limit: {busy}. {filled}.{phrases.suggest_trace(run)}")
@@ -51,5 +51,5 @@ def _least_own_work_pct(run: Summary) -> float:
     return min(
         (gpu.util_pct or 0.0) - 100 * accounting.waiting_share(rank)
         for gpu, rank in accounting.cards_in_use(run)
-        if gpu.util_readings >= accounting.MIN_READINGS
+        if accounting.is_util_sure(run, gpu)
     )

@@ -1,22 +1,23 @@
-"""What the checks of CUDA's behaviour need of a machine, on a real card and on the stand-in alike."""
+"""What the checks of CUDA's behaviour need of a machine, on CUDA and on our Python model of it alike."""
 
 import contextlib
+import functools
 import gc
 import multiprocessing
 import os
-import signal
+import sys
 import tempfile
 import traceback
 from datetime import timedelta
 from pathlib import Path
 
+import psutil
 import pynvml
+import pytest
 import torch
 import torch.distributed as dist
 
-from tests.sim.cuda import MACHINE
-
-LIMIT_S = 120
+LIMIT_S = 90
 PASSED = "passed"
 SKIPPED = "skipped: "
 
@@ -92,9 +93,19 @@ def _cycles_per_s():
     return 1000 * cycles / start.elapsed_time(end)
 
 
-def this_machines_card():
-    """For a script that `on_gpu` has started, with or without the stand-in."""
-    return Card(MACHINE.gpu)
+@functools.cache
+def do_kernels_compute():
+    """On stand-ins for CUDA's libraries they do not. It asks in a child, so that CUDA does not start here."""
+
+    def probe():
+        assert (torch.arange(100, device="cuda") ** 2).sum().item() == 328_350
+
+    return Child(probe).outcome() == PASSED
+
+
+def backend():
+    """NCCL. It works out the sizes of Python's objects on the GPU, so gloo sends those where that cannot."""
+    return "nccl" if do_kernels_compute() else "cpu:gloo,cuda:nccl"
 
 
 class Child:
@@ -102,23 +113,28 @@ class Child:
 
     def __init__(self, function, *arguments):
         self._reader, writer = multiprocessing.Pipe(duplex=False)
+        _flush()
         self._pid = os.fork()
         if self._pid == 0:
             try:
                 writer.send(_outcome_of(function, arguments))
             finally:
+                _flush()
                 os._exit(0)
         writer.close()
 
     def outcome(self):
-        """PASSED, a traceback, or how the process ended."""
+        """PASSED, SKIPPED and a reason, a traceback, or how the process ended."""
         outcome = None
         if self._reader.poll(LIMIT_S):
             with contextlib.suppress(EOFError):
                 outcome = self._reader.recv()
         else:
             outcome = "ran out of time"
-            os.kill(self._pid, signal.SIGKILL)
+            child = psutil.Process(self._pid)
+            for process in (*child.children(recursive=True), child):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
         self._reader.close()
         code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
         return outcome or f"exit code {code}"
@@ -128,9 +144,16 @@ def _outcome_of(function, arguments):
     gc.freeze()  # A collection here would walk through all of torch, and copy the parent's memory.
     try:
         function(*arguments)
-    except Exception:  # noqa: BLE001  (The parent reports it.)
+    except pytest.skip.Exception as skip:
+        return f"{SKIPPED}{skip.msg}"
+    except BaseException:  # noqa: BLE001  (The parent reports it. What pytest.raises raises is no Exception.)
         return traceback.format_exc()
     return PASSED
+
+
+def _flush():
+    sys.stdout.flush()
+    sys.stderr.flush()
 
 
 @contextlib.contextmanager

@@ -1,17 +1,13 @@
 """The ways in which CUDA is harsh, as checks that both a real card and the stand-in must pass.
 
-They are written from torch's source and NVIDIA's documents, and have not yet run on a card. Where a card
-fails one, mend the check and the stand-in together.
+Where a card fails one, mend the check and the stand-in together.
 
 No check times anything, so a busy machine cannot fail one. A call has waited if brief work before it is done
 when it returns, and has not if very long work is still running. Each call is first made once on an idle
 device, since loading a kernel or getting pinned memory may wait too.
-
-`python -m tests.real_gpu.cuda_checks` prints the outcomes as JSON.
 """
 
 import faulthandler
-import json
 import multiprocessing
 import os
 import resource
@@ -26,13 +22,14 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from tests.helpers import wait_until
-from tests.real_gpu.card import LIMIT_S, PASSED, SKIPPED, Child, stderr_in, this_machines_card
+from tests.real_gpu.card import LIMIT_S, PASSED, Child, stderr_in
 
 BRIEF_S = 0.03
 VERY_LONG_S = 60
 ABORTED = f"exit code {-signal.SIGABRT}"
 CHECKS = {}
 NEEDING_TWO_CARDS = set()
+NEEDING_COMPUTED_VALUES = set()
 
 
 def check(function):
@@ -45,11 +42,9 @@ def check_on_two_cards(function):
     return check(function)
 
 
-def outcome_of(name, card):
-    """Each check gets a process of its own, since several leave CUDA broken or busy."""
-    if name in NEEDING_TWO_CARDS and torch.cuda.device_count() < 2:
-        return f"{SKIPPED}needs two cards"
-    return Child(CHECKS[name], card).outcome()
+def check_with_computed_values(function):
+    NEEDING_COMPUTED_VALUES.add(function.__name__)
+    return check(function)
 
 
 def freed_in_a_child(objects):
@@ -107,10 +102,10 @@ def events_of_two_devices_do_not_mix(card):
         second = card.mark_after(0)
     first.synchronize()
     second.synchronize()
-    with pytest.raises(RuntimeError, match="does not match recording stream's device"):
-        first.record(torch.cuda.current_stream(1))
     with pytest.raises(RuntimeError):
         first.elapsed_time(second)
+    with pytest.raises(RuntimeError):  # Its words differ between releases of torch.
+        first.record(torch.cuda.current_stream(1))
 
 
 @check_on_two_cards
@@ -137,7 +132,7 @@ def a_non_blocking_copy_to_the_host_ends_a_forked_child_that_frees_it(card):
     assert freed_in_a_child([values.cpu()]) == PASSED
 
 
-@check
+@check_with_computed_values
 def after_an_error_each_recorded_event_warns_as_it_is_freed(card):
     events = [card.mark_after(0) for _ in range(5)]
     events.append(torch.cuda.Event())
@@ -297,8 +292,3 @@ def a_collective_waits_for_the_slowest_ranks_device(card):
             assert has_looked.wait(LIMIT_S / 2)
 
     card.on_two_ranks(on_rank)
-
-
-if __name__ == "__main__":
-    card = this_machines_card()
-    print(json.dumps({name: outcome_of(name, card) for name in CHECKS}))

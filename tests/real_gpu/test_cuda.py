@@ -1,26 +1,19 @@
-"""Holds the stand-in to the card: CUDA must pass the checks that test_stand_in.py makes of the stand-in."""
-
-import json
+"""CUDA must pass the checks that test_stand_in.py makes of the Python model of it."""
 
 import pytest
 
-from tests.real_gpu import test_readings as real
-from tests.real_gpu.card import PASSED, SKIPPED
-from tests.real_gpu.cuda_checks import CHECKS
-
-pytestmark = [pytest.mark.gpu, *real.pytestmark[1:]]
+from tests.real_gpu.card import Card
+from tests.real_gpu.cuda_checks import CHECKS, NEEDING_COMPUTED_VALUES, NEEDING_TWO_CARDS
 
 
-@pytest.fixture(scope="module")
-def outcomes():
-    """One process for all, since importing torch takes longer than any check."""
-    # It forks for each check, so no import may start CUDA by asking whether there is a GPU.
-    ended = real.process_on_gpu("tests.real_gpu.cuda_checks", PYTORCH_NVML_BASED_CUDA_CHECK="1")
-    return json.loads(ended.stdout.splitlines()[-1])
+def with_marks(name):
+    needs = [
+        (pytest.mark.two_cards, NEEDING_TWO_CARDS),
+        (pytest.mark.computed_values, NEEDING_COMPUTED_VALUES),
+    ]
+    return pytest.param(name, marks=[mark for mark, names in needs if name in names])
 
 
-@pytest.mark.parametrize("name", CHECKS)
-def test_cuda(outcomes, name):
-    if outcomes[name].startswith(SKIPPED):
-        pytest.skip(outcomes[name].removeprefix(SKIPPED))
-    assert outcomes[name] == PASSED, outcomes[name]
+@pytest.mark.parametrize("name", [with_marks(name) for name in CHECKS])
+def test_cuda(name):
+    CHECKS[name](Card())

@@ -1,84 +1,91 @@
-"""The main planted causes on real hardware. The test starts this file in a process that sees the GPU."""
+"""The main planted causes, and the healthy runs beside them."""
 
 import gc
-import json
 import time
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import Callback
+from torch import nn
+from torch.utils.data import DataLoader
 
-from tests.helpers import Fit
-from tests.planted import line_of
-from tests.real_gpu import test_readings as real
-from tests.real_gpu.readings_script import Heavy, batches
+from tests.planted import assert_names
+from tests.real_gpu.programs import Layer, Planted, fit, large_batches, matrices, rows
 
-pytestmark = [pytest.mark.gpu, *real.pytestmark[1:]]
-STEPS = 56
+STEPS = 80
 
 
-def slow_batches(delay_s):
-    for batch in batches(STEPS):
-        time.sleep(delay_s)  # loading
+def test_a_run_that_keeps_its_gpu_busy_is_healthy():
+    run = fit(Planted(matrices()), large_batches(STEPS))
+    assert (run.codes, run.summary.seen.startswith("The GPU was the limit")) == ([], True)
+
+
+def test_a_slow_loader():
+    finding = fit(Planted(Layer(5, 5)), slow_rows()).finding("input_bound")
+    assert_names(finding.where, slow_rows, "loading")
+
+
+def slow_rows():
+    for batch in rows(STEPS):
+        time.sleep(0.03)  # loading
         yield batch
 
 
 class Reporter(Callback):
-    def __init__(self, delay_s):
-        self.delay_s = delay_s
-
     def on_train_batch_end(self, *args):
         torch.cuda.synchronize()
-        time.sleep(self.delay_s)  # reporting
+        time.sleep(0.02)  # reporting
+
+
+def test_a_slow_callback_after_a_sync():
+    finding = fit(Planted(Layer(10, 10)), rows(STEPS), Reporter()).finding("callback_heavy")
+    assert_names(finding.where, Reporter, "reporting")
+    assert "cannot run while the GPU computes" in finding.evidence
 
 
 class Collector(Callback):
     def on_train_batch_end(self, trainer, *args):
-        if trainer.global_step % 3 == 0:
+        if trainer.global_step % 8 == 0:
             torch.cuda.synchronize()
             gc.collect()  # collecting
 
 
-class Stuck(Callback):
-    def on_train_batch_end(self, trainer, *args):
-        time.sleep(7 * (trainer.global_step == 20))  # stuck
+def test_garbage_collection():
+    gc.unfreeze()
+    finding = fit(Planted(Layer(5, 5)), rows(STEPS), Collector()).finding("garbage_collection")
+    assert_names(finding.where, Collector, "collecting")
 
 
-def verdicts():
-    """Delays are sized by the card's own step, so that they are large on any card."""
-
-    def fit(data, *callbacks, **monitor):
-        return Fit(Heavy(), data, *callbacks, monitor=monitor, accelerator="cuda").summary
-
-    healthy = fit(batches(STEPS))
-    step_s = healthy.rank_zero.step_ms / 1000
-    runs = {
-        "healthy": healthy,
-        "loader": fit(slow_batches(2 * step_s)),
-        "callback": fit(batches(STEPS), Reporter(step_s)),
-        "garbage": fit(batches(STEPS), Collector()),
-        "hang": fit(batches(25), Stuck(), hang_after_s=4),
-    }
-    return {
-        name: [[f.code, f.where[0].line if f.where else None, f.evidence] for f in run.findings]
-        for name, run in runs.items()
-    }
+def match(model):
+    model.loss.item()
+    time.sleep(0.03)  # matching
 
 
-def test_planted_causes_are_named_with_their_lines():
-    output = real.on_gpu("tests.real_gpu.test_findings")
-    print(output)  # For the results file.
-    found = json.loads(output.splitlines()[-1])
-    assert [code for code, *_ in found["healthy"] if code != "transfer_bound"] == []
-    for name, code, line in (
-        ("loader", "input_bound", line_of(slow_batches, "loading")),
-        ("callback", "callback_heavy", line_of(Reporter, "reporting")),
-        ("garbage", "garbage_collection", line_of(Collector, "collecting")),
-        ("hang", "stalls", line_of(Stuck, "stuck")),
-    ):
-        assert [code, line] in [finding[:2] for finding in found[name]], name
-    assert any("cannot run while the GPU computes" in evidence for *_, evidence in found["callback"])
+def test_host_work_after_a_sync_idles_the_gpu():
+    finding = fit(Planted(Layer(10, 10), after=match), rows(STEPS)).finding("gpu_underused")
+    assert_names(finding.where, match, "matching")
 
 
-if __name__ == "__main__":
-    print(json.dumps(verdicts()))
+class Text(Planted):
+    def __init__(self, words=1000):
+        super().__init__(nn.Sequential(nn.Embedding(words, 64), nn.Linear(64, 2048), matrices(6, 2048)))
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch["input_ids"], batch_idx)
+
+
+def texts(size=16, width=512, real_tokens=512):
+    row = {"input_ids": torch.arange(width), "attention_mask": torch.arange(width) < real_tokens}
+    return DataLoader([row] * (110 * size), size, pin_memory=True)
+
+
+@pytest.mark.parametrize(("real_tokens", "codes"), [(512, []), (64, ["padding_heavy"])])
+def test_padding(real_tokens, codes):
+    assert fit(Text(), texts(real_tokens=real_tokens)).codes == codes
+
+
+def test_a_large_embedding_with_dense_gradients():
+    with torch.device("cuda"):
+        model = Text(words=16_000_000)
+    model.cpu = lambda: model  # Lightning would copy it to the host as the fit ends.
+    assert fit(model, texts(size=1, width=32, real_tokens=32)).codes[:1] == ["slow_module"]

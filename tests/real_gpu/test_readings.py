@@ -1,59 +1,65 @@
-"""On real hardware: `.ci/gpu FOLDER`, or `python -m pytest -m gpu`. The card must be otherwise idle."""
+"""The driver's readings. The card must be otherwise idle."""
 
 import json
 import os
+import statistics
+import subprocess
+import time
 
 import pytest
 import torch
 
-from tests.helpers import about, python
-from tests.real_gpu.environment import REAL_ENVIRONMENT
+from tests.helpers import python
+from tests.real_gpu.programs import Layer, Planted, fit, large_batches, matrices, rows
 
-# .ci/gpu sets it to "real" or "simulated", so that nothing is skipped there.
-CHOSEN = REAL_ENVIRONMENT.get("GPUSTATS_TEST_GPU")
-HAS_GPU = CHOSEN or (torch.version.cuda and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))))
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU and a CUDA build of torch"),
-    pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs the GPU to itself: run without -n"),
-]
+SMI_FIELDS = {
+    "util_pct": "utilization.gpu",
+    "mem_used_mib": "memory.used",
+    "mem_free_mib": "memory.free",
+    "temp_c": "temperature.gpu",
+    "power_w": "power.draw",
+    "sm_clock_mhz": "clocks.sm",
+}
 TOLERANCES = {"util_pct": 10, "mem_used_mib": 64, "mem_free_mib": 64, "temp_c": 4}
-
-
-def process_on_gpu(module, *arguments, check=True, **environment):
-    """Runs a module in a process that sees the GPU."""
-    stand_in = ["tests.sim.rehearse"] if CHOSEN == "simulated" else []
-    return python("-m", *stand_in, module, *arguments, env=REAL_ENVIRONMENT | environment, check=check)
-
-
-def on_gpu(module, *arguments):
-    """What the module prints there."""
-    return process_on_gpu(module, *arguments).stdout
-
-
-def measured(*arguments):
-    output = on_gpu("tests.real_gpu.readings_script", *arguments)
-    print(output)  # For the results file, which shows the figures of passed tests too.
-    return json.loads(output.splitlines()[-1])
 
 
 @pytest.mark.parametrize("backend", ["nvml", "nvidia-smi"])
 def test_readings_under_load_agree_with_nvidia_smi(backend):
-    figures = measured("readings", backend)
-    assert any(theirs for _, theirs in figures.values())
-    for key, (ours, theirs) in figures.items():
-        if theirs is not None:
-            assert ours == pytest.approx(theirs, abs=TOLERANCES.get(key, 0.15 * theirs)), key
+    """By their medians, with nvidia-smi running in a loop beside the training."""
+    uuid = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
+    query = [f"--query-gpu={','.join(SMI_FIELDS.values())}", "--format=csv,noheader,nounits", f"--id={uuid}"]
+    options = {"backend": backend, "stats": "all", "temperature": True, "strict": True}
+    command = ["nvidia-smi", *query, "--loop-ms=250"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as reference:
+        run = fit(Planted(matrices()), large_batches(10**9), monitor=options, max_time={"seconds": 5})
+        reference.terminate()
+        lines = [line.split(", ") for line in reference.stdout.read().splitlines()[:-1]]
+    print({key: round(statistics.median(values.values()), 1) for key, values in run.series.items()})
+    for column, key in enumerate(SMI_FIELDS):
+        theirs = statistics.median(float(line[column]) for line in lines)
+        ours = statistics.median(run.series[f"gpu0/{key}"].values())
+        print(key, "ours", ours, "nvidia-smi", theirs)
+        assert ours == pytest.approx(theirs, abs=TOLERANCES.get(key, 0.15 * theirs)), key
 
 
-@pytest.mark.parametrize("copy", ["pageable", "pinned"])
-@pytest.mark.parametrize("load_ms", [5, 600], ids=["hidden", "exposed"])
-def test_phases_agree_with_torch_profiler(load_ms, copy):
-    for phase, (ours, theirs) in measured("phases", load_ms, copy).items():
-        assert ours == about(theirs), phase
+def test_utilization_stands_for_the_whole_of_a_long_step():
+    """The GPU works for the last fifth of each step, which is all that a look at the step's end would see."""
+
+    def prepare_slowly(model):
+        time.sleep(0.64)
+
+    class Syncing(Planted):
+        def on_train_batch_end(self, *args):
+            torch.cuda.synchronize()
+
+    run = fit(Syncing(Layer(80, 80), prepare_slowly), rows(21), log_every_n_steps=1)
+    charted = [pct for step, pct in run.series["gpu0/util_pct"].items() if step >= 5]
+    print("charted", charted, "in the report", run.summary.gpus[0].util_pct)
+    assert statistics.mean(charted) == pytest.approx(20, abs=10)
+    assert run.summary.gpus[0].util_pct == pytest.approx(20, abs=10)
 
 
 def test_doctor_finds_the_gpu():
-    facts = json.loads(on_gpu("lightning_gpustats", "doctor", "--json"))
+    facts = json.loads(python("-m", "lightning_gpustats", "doctor", "--json", env=os.environ).stdout)
     assert facts["can_train_on_gpu"]
     assert facts["driver"]["backend"] == "nvml"

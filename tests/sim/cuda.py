@@ -22,6 +22,7 @@ from types import SimpleNamespace
 import torch
 import torch._dynamo  # It looks at the real torch.cuda.Event when it is imported.
 
+from lightning_gpustats._private_api import streams
 from lightning_gpustats._private_api import tensors as hidden_reads
 from tests.sim import allocator, backward, collectives, events, tensors
 from tests.sim.activity import activity_of
@@ -53,6 +54,7 @@ class FakeCuda:
         self.allocated_mib = 3000
         self.reserved_mib = 5000
         self.peak_mib = 4000
+        self.memory_fraction = 1.0
         self.queue_slots = QUEUE_SLOTS
         """Set it before the device is first used."""
         self.sync_latency_s = 0.0
@@ -122,10 +124,12 @@ class FakeCuda:
     def install(self, patch=setattr):
         """`patch` may be pytest's monkeypatch.setattr, which then undoes all of it."""
         for name, stand_in in self._stand_ins().items():
-            patch(torch.cuda, name, stand_in)
+            if hasattr(torch.cuda, name):  # An older torch lacks some.
+                patch(torch.cuda, name, stand_in)
         for name, stand_in in self.collectives.stand_ins().items():
             patch(torch.distributed, name, stand_in)
         patch(torch.cuda.memory, "memory_stats_as_nested_dict", self._statistics)
+        patch(streams, "handle_finder", lambda: self._stream_handle)
         patch(torch.version, "cuda", "12.8")
         patch(torch.Tensor, "to", tensors.on_any_thread(torch.Tensor.to))
         patch(torch, "tensor", tensors.on_any_thread(torch.tensor))
@@ -171,9 +175,13 @@ class FakeCuda:
             "is_current_stream_capturing": lambda: self._unless_broken(self.capturing),
             "Event": events.event_class(self, self.clock.now),
             "memory_stats_as_nested_dict": self._statistics,
+            "get_per_process_memory_fraction": lambda device=None: self.memory_fraction,
             "synchronize": self._synchronize,
             **{name: lambda *args, name=name: self.forbidden_calls.append(name) for name in FORBIDDEN},
         }
+
+    _stream_handle = staticmethod((0).__mul__)
+    """Of any device's current stream. It is a built-in, since torch's costs no Python call either."""
 
     def _unless_broken(self, value):
         if self.broken:
@@ -198,7 +206,7 @@ class FakeCuda:
     def _properties(self, device=None):
         major, minor = self.capability
         bare_uuid = self.uuids[self.index_of(device)][4:]
-        return SimpleNamespace(uuid=bare_uuid, name=NAME, major=major, minor=minor)
+        return SimpleNamespace(uuid=bare_uuid, name=NAME, major=major, minor=minor, total_memory=80 * 2**30)
 
     def _statistics(self, device=None):
         if self._unless_broken(self.has_pluggable_allocator):

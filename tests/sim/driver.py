@@ -9,7 +9,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 MAX_CARDS, MAX_PROCESSES = 16, 4
-MAX_SPANS = 1024
+MAX_SPANS = 2048
 """How many of its latest busy stretches a card remembers."""
 NOT_SUPPORTED, NO_PERMISSION, GPU_IS_LOST, VERSION_MISMATCH, UNKNOWN = 3, 4, 15, 18, 999
 HANG_IN_SENSORS, HANG_EVERYWHERE = 1, 2
@@ -24,7 +24,7 @@ GLOBALS = [
 CALLS = [
     "utilization", "memory", "fan", "power", "temperature", "sm_clock", "mem_clock", "max_clock", "reasons",
     "processes", "gpm_support", "gpm_sample", "fields", "mem_temp", "energy", "power_time", "heat_time",
-    "ecc_corrected", "ecc_uncorrected", "limit", "default_limit",
+    "ecc_corrected", "ecc_uncorrected", "limit", "default_limit", "samples",
 ]
 GEFORCE = {
     "name": 1, "mem_total": 8192, "mem_used": 2000, "fan": 38, "mem_temp": nan, "ecc_corrected": nan,
@@ -38,7 +38,7 @@ def h100(index):
     """Every reading differs from card to card, so that a mix-up shows.
 
     Once the stand-in for CUDA has a context on a card, its utilization is `busy_util` times the share of
-    the time for which it was busy. A real card's `busy_util` is 100.
+    the time for which it was busy. A real card's `busy_util` is 100. It keeps its last `buffered` samples.
     """
     return {
         "name": 0, "error": 0, "slices": 0, "util": 80 + index, "mem_busy": 30 + index, "mem_total": 81559,
@@ -47,7 +47,7 @@ def h100(index):
         "counters_since": 0, "reasons": 0, "sm_clock": 1980 - 15 * index, "mem_clock": 2619 - index,
         "max_sm_clock": 1980, "limit": 700, "default_limit": 700, "ecc_corrected": 7, "ecc_uncorrected": 1,
         "gpm": 10 + index, "handle_error": 0, "has_context": 0, "is_util_scripted": 0, "own_now": 0,
-        "spans_begun": 0, "busy_util": 80 + index,
+        "spans_begun": 0, "busy_util": 80 + index, "buffered": 84,
     }
 # fmt: on
 

@@ -30,7 +30,9 @@ class OwnedByProcess:
 
 
 class Stream:
-    """All streams of a device share its one timeline."""
+    """All streams of a device share its one timeline. tests/real_gpu has the checks of several streams."""
+
+    cuda_stream = stream_id = 0
 
     def __init__(self, gpu, device=None):
         self._gpu = gpu

@@ -169,9 +169,10 @@ nvmlReturn_t nvmlDeviceGetDeviceHandleFromMigDeviceHandle(nvmlDevice_t h, nvmlDe
     return slice_of(h) ? 0 : NVML_ERROR_INVALID_ARGUMENT;
 }
 
-/* The share of the last sample period in which the stand-in for CUDA kept the card busy. */
-static double busy_share(nvmlDevice_t h) {
-    double until = VALUE(h, own_now) ? VALUE(h, own_now) : now();
+static double now_on(nvmlDevice_t h) { return VALUE(h, own_now) ? VALUE(h, own_now) : now(); }
+
+/* The share of a sample period in which the stand-in for CUDA kept the card busy. */
+static double busy_share(nvmlDevice_t h, double until) {
     double busy_s = 0;
     for (int span = 0; span < MAX_SPANS && span < VALUE(h, spans_begun); span++) {
         double start = fmax(SLOT(card_of(h), SPANS + 2 * span), until - SAMPLE_PERIOD_S);
@@ -181,10 +182,33 @@ static double busy_share(nvmlDevice_t h) {
     return fmin(1, busy_s / SAMPLE_PERIOD_S);
 }
 
+static double utilization_at(nvmlDevice_t h, double time) {
+    int follows_timeline = VALUE(h, has_context) && !VALUE(h, is_util_scripted);
+    return follows_timeline ? round(VALUE(h, busy_util) * busy_share(h, time)) : VALUE(h, util);
+}
+
+/* A ring of the card's last samples, of which those after `seen_us` are given. */
+nvmlReturn_t nvmlDeviceGetSamples(nvmlDevice_t h, nvmlSamplingType_t type, unsigned long long seen_us,
+                                  nvmlValueType_t *kind, unsigned *count, nvmlSample_t *out) {
+    if (!out) {  /* pynvml first asks for the size. */
+        *count = VALUE(h, buffered);
+        return sensor(h, C_samples, VALUE(h, buffered) && !VALUE(h, slices) ? 0 : NAN);
+    }
+    long long newest = now_on(h) / SAMPLE_PERIOD_S, oldest = newest - *count + 1;
+    *kind = NVML_VALUE_TYPE_UNSIGNED_INT;
+    *count = 0;
+    for (long long tick = oldest; tick <= newest; tick++) {
+        nvmlSample_t sample = {.timeStamp = 1e6 * tick * SAMPLE_PERIOD_S};
+        if (tick <= 0 || sample.timeStamp <= seen_us) continue;
+        sample.sampleValue.uiVal = utilization_at(h, tick * SAMPLE_PERIOD_S);
+        out[(*count)++] = sample;
+    }
+    return *count ? 0 : NVML_ERROR_NOT_FOUND;
+}
+
 nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t h, nvmlUtilization_t *rates) {
     CHECK(sensor(h, C_utilization, VALUE(h, slices) ? NAN : VALUE(h, util)));
-    int follows_timeline = VALUE(h, has_context) && !VALUE(h, is_util_scripted);
-    rates->gpu = follows_timeline ? round(VALUE(h, busy_util) * busy_share(h)) : VALUE(h, util);
+    rates->gpu = utilization_at(h, now_on(h));
     rates->memory = VALUE(h, mem_busy);
     return 0;
 }

@@ -16,15 +16,23 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.helpers import BATCH_SIZE, Fit, Model, about, loader
 from tests.real_gpu.card import PASSED, Card, Child
-from tests.real_gpu.cuda_checks import CHECKS, outcome_of
+from tests.real_gpu.cuda_checks import CHECKS
 from tests.sim.cuda import MACHINE, FakeCuda
 from tests.sim.timeline import QUEUE_SLOTS
 
 
 @pytest.mark.parametrize("name", CHECKS)
 def test_it_passes_the_checks_for_a_real_card(live_gpu, name):
-    outcome = outcome_of(name, Card(live_gpu))
+    outcome = Child(CHECKS[name], Card(live_gpu)).outcome()  # Several leave CUDA broken or busy.
     assert outcome == PASSED, outcome
+
+
+def test_a_child_tells_of_an_error_that_did_not_come():
+    def expect_in_vain():
+        with pytest.raises(RuntimeError):
+            pass
+
+    assert "DID NOT RAISE" in Child(expect_in_vain).outcome()
 
 
 def test_events_are_counted_while_they_live(cuda):

@@ -159,6 +159,10 @@ class TrainerLoop(Loop):
         sampling = getattr(self.trainer.strategy, "distributed_sampler_kwargs", None) or {}
         return max(1, int(world_size // sampling.get("num_replicas", world_size)))
 
+    def wrappers(self) -> list[Any]:
+        model = self.trainer.strategy.model
+        return [] if model is self.trainer.lightning_module or model is None else [model]
+
     def ddp_models(self) -> list[Any]:
         model = self.trainer.strategy.model
         return [model] if isinstance(model, DistributedDataParallel) else []

@@ -40,6 +40,7 @@ class MarkedMethods:
             "precision.precision"
         )
         self._as_data = self._labelling("data", "cast")
+        self._as_rank_wait = self._labelling("rank_wait", "sync_dist")
 
     def install(self) -> None:
         trainer = self._trainer
@@ -56,6 +57,8 @@ class MarkedMethods:
         for site in lightning.restarting_sites(trainer):
             self._mark(site, RESTART, then=self._note_restart)
         self._mark(lightning.rank_wait_site(trainer), "rank_wait")
+        if self._run.context.job.world_size > 1 and (logging := lightning.logged_values_site(trainer)):
+            self._wrap(logging, partial(self._take_logged_value, logging.owner))
         self._converter = self._wrap(Site(trainer.precision_plugin, "convert_input"), self._convert_input)
         if self.manual:
             self._wrap(Site(trainer.strategy, "optimizer_step"), self._step_with_closure)
@@ -110,6 +113,14 @@ class MarkedMethods:
             if not is_needed and self._converter and self._converter.is_outermost:
                 self._converter.remove()
         return self._as_data(convert, data) if self._casts_batches else convert(data)
+
+    def _take_logged_value(
+        self, results: object, take: Callable[..., Any], key: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        """With sync_dist=True the ranks meet here. Unmarked, that wait would look like their work."""
+        if lightning.is_reduced_at_once(results, key):
+            return self._as_rank_wait(take, key, *args, **kwargs)
+        return take(key, *args, **kwargs)
 
     def _step_with_closure(
         self, step: Callable[..., Any], optimizer: object, closure: Any, *args: Any, **kwargs: Any

@@ -25,6 +25,7 @@ class Found(NamedTuple):
     optimizers: list[Optimizer]
     module: object
     """None unless there is just one that Fabric or DDP has wrapped."""
+    wrappers: list[Any]
     ddp_models: list[Any]
     """Empty where a model is sharded."""
     may_hide_optimizers: bool
@@ -49,6 +50,7 @@ def look_around(library: Library) -> Found:
     return Found(
         optimizers=[each for each in instances if type(each) is not wrapper],
         module=models[0].module if len(models) == 1 else None,
+        wrappers=models,
         ddp_models=[] if is_sharded else ddp_models,
         may_hide_optimizers=may_hide_optimizers,
     )

@@ -54,6 +54,7 @@ class UsersLoop(Loop):
         """Whether an optimizer has stepped since the run was last told of a step."""
         self._loggers = loggers
         self._ddp_models: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._may_hide_optimizers = False
         self._witness: discovery.Witness | None = None
         self._epoch_length: int | None = None
@@ -71,6 +72,7 @@ class UsersLoop(Loop):
         self.has_optimizer = bool(found.optimizers)
         self.expects_training = any(map(discovery.is_untrained, found.optimizers))
         self._ddp_models = weakref.WeakSet(found.ddp_models)
+        self._wrappers = weakref.WeakSet(found.wrappers)
         self._may_hide_optimizers = found.may_hide_optimizers
         for optimizer in found.optimizers:
             self._unheard[optimizer] = discovery.changes_of_weights(optimizer)
@@ -133,6 +135,9 @@ class UsersLoop(Loop):
     def machinery(self) -> Mapping[str, object]:
         iterator = self.find_iterator()
         return {} if iterator is None else {"monitor.batches(...)": iterator}
+
+    def wrappers(self) -> list[Any]:
+        return list(self._wrappers)
 
     def ddp_models(self) -> list[Any]:
         return list(self._ddp_models)

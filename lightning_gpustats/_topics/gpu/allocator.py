@@ -1,9 +1,14 @@
-"""The memory that torch's own allocator holds, charted under its card."""
+"""The memory that torch's own allocator holds: its charts, its exact peak, and its cap."""
+
+from collections.abc import Iterator
 
 from lightning_gpustats._core import cuda
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
+from lightning_gpustats._records.gpu import GpuOfRank
 from lightning_gpustats._topics.gpu.cards import Cards
+from lightning_gpustats._util.clock import Deadline
+from lightning_gpustats._util.units import MIB
 
 
 class AllocatorCollector(Collector):
@@ -13,8 +18,17 @@ class AllocatorCollector(Collector):
         super().__init__(context)
         self._cards = cards
         self._sent_step: int | None = None
+        self._earlier_peak_mib: float | None = None
+        """torch's peak as the run began. It counts from the start of the process, and we never reset it."""
+        self._cap_mib: float | None = None
 
-    def prepare(self, step: int, in_s: float) -> None:
+    def start(self) -> None:
+        self._read_with_cap()
+
+    def meet_device(self) -> None:
+        self._read_with_cap()
+
+    def prepare(self, step: int, in_s: float, step_s: float) -> None:
         if self.context.job.world_size > 1:  # It has to reach rank zero by then.
             self.request(step)
 
@@ -24,6 +38,30 @@ class AllocatorCollector(Collector):
         if step == self._sent_step or uuid is None or "allocator" not in context.options.groups:
             return
         self._sent_step = step
-        context.channel.send(
-            "allocator", step, {uuid: cuda.allocator_mib(context.job.device, context.notices)}
-        )
+        context.channel.send("allocator", step, {uuid: self._read()})
+
+    def _read(self) -> dict[str, float]:
+        """Returns the values to chart, and follows the reserve."""
+        stats = cuda.allocator_statistics(self.context.job.device, self.context.notices)
+        if stats:
+            reserved = stats["reserved_bytes"]["all"]
+            self._follow_reserve(reserved["current"] / MIB, reserved["peak"] / MIB)
+        return cuda.as_charted(stats)
+
+    def _follow_reserve(self, now_mib: float, torchs_peak_mib: float) -> None:
+        if self._earlier_peak_mib is None:
+            self._earlier_peak_mib = torchs_peak_mib
+        is_peak_ours = torchs_peak_mib != self._earlier_peak_mib
+        reserve = self._cards.reserve
+        reserve.now_mib = now_mib
+        reserve.peak_mib = max(reserve.peak_mib, torchs_peak_mib if is_peak_ours else now_mib)
+
+    def stop(self, deadline: Deadline, error: BaseException | None) -> None:
+        self._read_with_cap()
+
+    def _read_with_cap(self) -> None:
+        if self._read():
+            self._cap_mib = cuda.allocator_cap_mib(self.context.job.device)
+
+    def evidence(self) -> Iterator[GpuOfRank]:
+        yield GpuOfRank(reserved_peak_mib=self._cards.reserve.peak_mib or None, gpu_cap_mib=self._cap_mib)

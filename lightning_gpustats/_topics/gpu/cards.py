@@ -1,10 +1,24 @@
 """Which cards this process reads, and what each is called."""
 
+from dataclasses import dataclass, replace
+
 from lightning_gpustats._core import cuda
 from lightning_gpustats._core.context import Context
+from lightning_gpustats._records.gpu import Gpu
 from lightning_gpustats._topics.gpu.driver.devices import card_of, chosen_cards
 from lightning_gpustats._topics.gpu.driver.history import CardHistory
 from lightning_gpustats._topics.gpu.driver.source import Card, Source
+
+
+@dataclass
+class Reserve:
+    """What torch's allocator has reserved on this process's card."""
+
+    now_mib: float = 0.0
+    peak_mib: float = 0.0
+    """In this run."""
+    beside_mib: float = 0.0
+    """What CUDA's context and other processes hold. It is known once the run's last reading has come."""
 
 
 class Cards:
@@ -15,6 +29,7 @@ class Cards:
         self._local_rank = context.job.local_rank
         self.histories: dict[str, CardHistory] = {}
         """By UUID. Empty until the driver has answered."""
+        self.reserve = Reserve()
 
     @property
     def has_any(self) -> bool:
@@ -39,6 +54,17 @@ class Cards:
             if not self.chosen or uuid.endswith(self.device.uuid):
                 return uuid
         return f"GPU-{self.device.uuid}"
+
+    def summaries(self) -> tuple[Gpu, ...]:
+        gpus = (history.summary() for history in self.histories.values())
+        return tuple(self._with_torchs_peak(gpu) if gpu.uuid == self.own_uuid else gpu for gpu in gpus)
+
+    def _with_torchs_peak(self, gpu: Gpu) -> Gpu:
+        """The driver is read only now and then, and torch knows its own peak exactly."""
+        if gpu.mem_peak_mib is None or gpu.mem_usable_mib is None:
+            return gpu
+        at_torchs_peak_mib = min(self.reserve.peak_mib + self.reserve.beside_mib, gpu.mem_usable_mib)
+        return replace(gpu, mem_peak_mib=max(gpu.mem_peak_mib, at_torchs_peak_mib))
 
     def numbers(self) -> dict[str, int]:
         """By UUID, the number in each card's label: nvidia-smi's for a chosen card, and else CUDA's."""

@@ -9,7 +9,7 @@ from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.ranks.labels import CardValues
 from lightning_gpustats._records import metrics
-from lightning_gpustats._records.gpu import GpuOfRank, GpusOfRun
+from lightning_gpustats._records.gpu import UTILIZATION_PERIOD_S, GpuOfRank, GpusOfRun
 from lightning_gpustats._records.host import SettingsOfRun
 from lightning_gpustats._topics.gpu.cards import Cards
 from lightning_gpustats._topics.gpu.complaints import Complaints
@@ -31,6 +31,8 @@ STEADY_S = 1.5
 PROMPT_S = 1.0
 _QUICK_S = 0.1
 _MARGIN_S = 0.02
+_GOLDEN_SHARE = (math.sqrt(5) - 1) / 2
+"""Moving on by this share covers a step evenly after any number of readings. Random moments leave gaps."""
 
 
 class ReadingCollector(Collector):
@@ -50,7 +52,8 @@ class ReadingCollector(Collector):
         self._latest_query: Query | None = None
         self._answered_steps: deque[int] = deque(maxlen=4)
         self._is_admitted = False
-        self._has_begun_to_stop = False
+        self._stopped_at: float | None = None
+        self._share_of_step = 0.0
         self._queries = 0
         self._skipped = 0
         self._last_point = -1
@@ -105,12 +108,18 @@ class ReadingCollector(Collector):
             return TimeoutError(f"the driver gave no answer in {wait_s:g} s")
         return first.result if isinstance(first.result, Exception) else None
 
-    def prepare(self, step: int, in_s: float) -> None:
+    def prepare(self, step: int, in_s: float, step_s: float) -> None:
         if self._poller and self._wanted:
-            # Steps vary, and a reading that is early does less harm than one that is late.
-            self._latest_query = self._poller.ask(step, 0.8 * in_s - self.lead_s)
+            self._latest_query = self._poller.ask(step, self._moment_to_ask_s(in_s, step_s) - self.lead_s)
         elif self.cards.chosen or self.cards.device:
             self.context.channel.send("driver", step, {})  # So that rank zero does not wait for us.
+
+    def _moment_to_ask_s(self, in_s: float, step_s: float) -> float:
+        """Returns the seconds from now. A plain reading sees only part of a long step, so it moves about."""
+        if step_s < UTILIZATION_PERIOD_S / 2:
+            return 0.8 * in_s  # Steps vary, and a reading that is early does less harm than one that is late.
+        self._share_of_step = (self._share_of_step + _GOLDEN_SHARE) % 1
+        return in_s - self._share_of_step * step_s
 
     def request(self, step: int) -> None:
         now = clock.now()
@@ -136,8 +145,8 @@ class ReadingCollector(Collector):
         if poller is None:
             return
         try:
-            if not self._has_begun_to_stop:  # After a Ctrl-C, this is called again.
-                self._has_begun_to_stop = True
+            if self._stopped_at is None:  # After a Ctrl-C, this is called again.
+                self._stopped_at = clock.now()
                 self._await_last(poller, deadline)
         finally:
             poller.stop(0.1)
@@ -195,8 +204,9 @@ class ReadingCollector(Collector):
             self._complain.of_failure(TimeoutError(f"the driver took {query.latency_s:.0f} s to answer"))
         tape = self.context.tape
         steady_since = tape.steady_since
-        was_steady = steady_since is not None and query.started_at - steady_since >= STEADY_S
-        util_is_valid = was_steady and query.latency_s <= PROMPT_S
+        valid_age_s = -math.inf
+        if steady_since is not None and query.latency_s <= PROMPT_S:
+            valid_age_s = query.started_at - steady_since - STEADY_S
         charted = {}
         for uuid, sample in reading.samples.items():
             history = self.cards.histories[uuid]
@@ -206,13 +216,20 @@ class ReadingCollector(Collector):
                 self._complain.of_card(uuid, sample, newly_lacking)
             if (energy_j := history.energy_j) is not None:
                 self.context.channel.energy_j[history.card.board] = energy_j
+            if uuid == self.cards.own_uuid and self._is_last(query) and "mem_used_mib" in values:
+                reserve = self.cards.reserve
+                reserve.beside_mib = max(0.0, values["mem_used_mib"] - reserve.now_mib)
             if query.step is None or query.latency_s > LATE_S:
                 continue
             charted[uuid] = values
-            history.record(values, sample.processes, steady=tape.is_steady, util_is_valid=util_is_valid)
+            history.record(values, sample, steady=tape.is_steady, valid_age_s=valid_age_s)
             if uuid == self.cards.own_uuid:
                 self.context.bulletin.gpu_reading = {**values, "processes": len(sample.processes)}
         return charted
+
+    def _is_last(self, query: Query) -> bool:
+        """Whether it began after the loop had ended, so that torch's reserve has not changed meanwhile."""
+        return self._stopped_at is not None and query.started_at >= self._stopped_at
 
     def _meet(self, reading: Reading) -> None:
         """Takes note of the first answer, and of the first from another source."""
@@ -237,7 +254,7 @@ class ReadingCollector(Collector):
             queries_skipped=self._skipped,
         )
         yield GpusOfRun(
-            gpus=tuple(history.summary() for history in self.cards.histories.values()),
+            gpus=self.cards.summaries(),
             machine_gpus=met.machine_uuids if met else (),
         )
         yield SettingsOfRun(

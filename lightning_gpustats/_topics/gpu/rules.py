@@ -13,8 +13,6 @@ def low_utilization(run: Summary, known: Known) -> Remark | None:
     if not read or max(read) > UNDERUSED_PCT or accounting.sure_util_pct(run) is not None:
         return None
     when = "too seldom, or just after an epoch's start or a pause"
-    if run.rank_zero.step_ms > accounting.LONGEST_SAMPLED_STEP_MS:
-        when = "at the ends of long steps"
     return Remark(f"utilization was only {max(read):.0f}%, but was read {when}")
 
 

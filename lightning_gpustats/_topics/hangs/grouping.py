@@ -58,7 +58,7 @@ def _doing(rank: Standstill, *, is_ahead: bool) -> str:
 
 
 def _with_stuck_gpus(ranks: Standstills) -> set[int]:
-    """The ranks whose GPUs are blocked by their own work, and not by a collective that another has to reach."""
+    """The ranks whose GPUs are blocked by their own work, and not by waiting for another rank."""
     blocked = {number: rank.gpu for number, rank in ranks.items() if rank.gpu}
     if not blocked or pairing.mismatch_among(ranks).mismatch:
         return set()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lightning_gpustats._core import weights
+from lightning_gpustats._core import sharding, weights
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.loader_info import NO_LOADER
@@ -42,8 +42,10 @@ class SettingsCollector(Collector):
         """Only after a step has a loop of the user's own shown its optimizers, and a lazy layer its size."""
         self._note()  # A search for the batch size has settled by now.
         objects = self.context.job.loop.objects()
-        count = weights.count(objects)
-        if count.all:
+        count = sharding.count_weights(self.context.job.loop)
+        if count is None:
+            self.context.notices.not_measured.append("the number of parameters (the model is sharded)")
+        elif count.all:
             # An optimizer is often given only the weights that train.
             found = {"parameters": count.all} if "module" in objects else {}
             self._of_weights = found | {"trainable_parameters": count.trainable}

@@ -69,7 +69,10 @@ class Memory:
         gpu = self.run.gpu_of(self.rank)
         if gpu is None or gpu.mem_usable_mib is None or gpu.mem_last_mib is None:
             return None
-        return max(0.0, gpu.mem_usable_mib - gpu.mem_last_mib) + (self.pool.room_mib or 0.0)
+        unreserved_mib = gpu.mem_usable_mib - gpu.mem_last_mib
+        if cap_mib := self.rank.gpu_cap_mib:
+            unreserved_mib = min(unreserved_mib, cap_mib - (self.rank.reserved_peak_mib or 0.0))
+        return max(0.0, unreserved_mib) + (self.pool.room_mib or 0.0)
 
     def climb(self) -> Climb | None:
         climb = self._climb_over_the_run() or self._surge()

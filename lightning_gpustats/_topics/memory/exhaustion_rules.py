@@ -33,6 +33,8 @@ class _Card(NamedTuple):
     evidence: str = ""
     is_fragmented: bool = False
     is_crowded: bool = False
+    is_capped: bool = False
+    """Whether torch met its cap, on a card with more room."""
 
 
 @rule.grave("out_of_memory", turn=10)
@@ -70,6 +72,8 @@ def out_of_memory(run: Summary, known: Known) -> Diagnosis | None:
         advice += " See memory_growth too."
     elif has_grown:
         advice = f"Stop the growth of memory first (see memory_growth). Failing that: {advice}"
+    elif card.is_capped:
+        advice = f"Raise that cap, if the rest of the card is yours to use. Failing that: {advice}"
     elif card.is_crowded:
         advice = f"See with nvidia-smi what else holds the card, and free it. Failing that: {advice}"
 
@@ -115,12 +119,16 @@ def _state_of_card(run: Summary, rank: Rank) -> _Card:
     )
     # Tensors are freed while the exception unwinds, so only the peak shows that the reserve went unused.
     is_fragmented = reserved - peak >= FRAGMENTED_SHARE * reserved > 0
+    cap = rank.gpu_cap_mib
+    if cap:
+        evidence += f" set_per_process_memory_fraction caps torch at {memory(cap)}."
     gpu = run.gpu_of(rank)
     if not (gpu and gpu.mem_last_mib is not None and gpu.mem_usable_mib):
-        return _Card(evidence, is_fragmented)
+        return _Card(evidence, is_fragmented, is_capped=bool(cap))
     others = max(0.0, gpu.mem_last_mib - reserved)
     evidence += f" CUDA's context and others held {memory(others)} of {memory(gpu.mem_usable_mib)}."
-    return _Card(evidence, is_fragmented, is_crowded=others >= OTHERS_SHARE * gpu.mem_usable_mib)
+    is_capped = cap is not None and cap < gpu.mem_usable_mib - others
+    return _Card(evidence, is_fragmented, others >= OTHERS_SHARE * gpu.mem_usable_mib, is_capped)
 
 
 def _cure(run: Summary, framework: Framework, phase: str | None, *, is_on_gpu: bool) -> str:

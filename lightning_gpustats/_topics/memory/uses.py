@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_gpustats._core import cuda, weights
+from lightning_gpustats._core import cuda, sharding, weights
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.tape import WARMUP_STEPS
@@ -40,7 +40,8 @@ class UseCollector(Collector):
     def _on_mark(self, ended: str) -> None:
         with self._guard:
             begins = self.context.tape.label
-            if begins == "forward" and ended != "forward":
+            # A forward may go on after a logger's call, or a wait for other ranks.
+            if begins == "forward" and self._before_forward_mib is None:
                 self._before_forward_mib = self._beside_gradients_mib()
             elif begins == "backward" and line_of(ended) != "backward":
                 self._note_activations()
@@ -58,10 +59,18 @@ class UseCollector(Collector):
         if now_mib is not None and self._before_forward_mib is not None:
             kept_mib = round(now_mib - self._before_forward_mib, 3)
             self._activations_mib = max(self._activations_mib or 0.0, kept_mib)
+        self._before_forward_mib = None
 
     def _finish_looking(self, step: int) -> None:
         self.context.tape.stop_listening(self._on_mark)
-        self._uses = replace(self._read(), gradients=self._gradients_mib, activations=self._activations_mib)
+        self._keep(replace(self._read(), gradients=self._gradients_mib, activations=self._activations_mib))
+
+    def _keep(self, uses: MemoryByUse) -> None:
+        # Sharding keeps gradients and gathered weights in its own buffers, which look like activations.
+        if sharding.kind_of(self.context.job.loop):
+            self.context.notices.not_measured.append("memory by use (the model is sharded)")
+        else:
+            self._uses = uses
 
     def _read(self) -> MemoryByUse:
         objects = self.context.job.loop.objects()
@@ -91,7 +100,7 @@ class UseCollector(Collector):
             return
         now = self._read()
         gradients_mib = max(now.gradients or 0.0, self._gradients_mib or 0.0)
-        self._uses = replace(now, gradients=gradients_mib, activations=self._activations_mib)
+        self._keep(replace(now, gradients=gradients_mib, activations=self._activations_mib))
 
     def evidence(self) -> Iterator[MemoryOfRank]:
         if self._uses:

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from lightning_gpustats._core import weights
+from lightning_gpustats._core import sharding, weights
 from lightning_gpustats._core.batch_size import BatchSize
-from lightning_gpustats._core.clocks import HostClock
 from lightning_gpustats._core.collector import DONE, Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.step import Block
@@ -16,7 +15,7 @@ from lightning_gpustats._topics import accounting
 from lightning_gpustats._topics.modules import rows
 from lightning_gpustats._topics.modules.parts import Parts
 from lightning_gpustats._topics.modules.stopwatch import Stopwatch, Tally
-from lightning_gpustats._topics.modules.stream_clock import StreamClock
+from lightning_gpustats._topics.modules.stream_clock import ModuleClock, StreamClock
 from lightning_gpustats._util.clock import Deadline
 
 STEADY_STEPS = 3
@@ -49,7 +48,7 @@ class ModuleCollector(Collector):
         super().__init__(context)
         self._guard = context.notices.guard(self.name, self.name)
         self._parts: Parts | None = None
-        self._clock: HostClock | None = None
+        self._clock: ModuleClock | None = None
         self._running: Stopwatch | None = None
         self._unread: list[tuple[Stopwatch, bool]] = []
         """Each with whether its step was steady."""
@@ -112,6 +111,9 @@ class ModuleCollector(Collector):
         if not models or device.type not in ("cpu", "cuda") or tensors.is_profiler_on():
             return
         if self._parts is None or self._tries == 1:  # The model may have changed since warm-up.
+            if sharding.kind_of(context.job.loop):
+                self._give_up("the model is sharded, so its parts also wait for other ranks")
+                return
             self._parts = Parts(models)
         obstacle = self._parts.obstacle
         if not dynamo.compiles_only_modules(bool(self._parts.compiled())):
@@ -120,7 +122,9 @@ class ModuleCollector(Collector):
             self._give_up(obstacle)
             return
         if self._clock is None:
-            self._clock = StreamClock(device, context.tape.device_clock) if device.type == "cuda" else HostClock()
+            self._clock = (
+                StreamClock(device, context.tape.device_clock) if device.type == "cuda" else ModuleClock()
+            )
         self._running = Stopwatch(self._parts, context.tape, self._clock, self._guard)
         self._running.start()
 

@@ -13,7 +13,6 @@ from lightning_gpustats._util import passive
 
 _MOST_PARTS = 900
 """Each takes a few CUDA events in a timed batch. Of a larger model, the deepest levels are left out."""
-_SHARDING = ("FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine")
 
 
 @dataclass(eq=False)
@@ -102,8 +101,6 @@ class Parts:
                 self._add_weights(part, layer)
 
     def _add_weights(self, part: Part, module: Any) -> None:
-        if any(kind.__name__ in _SHARDING for kind in type(module).__mro__):
-            self.obstacle = "the model is sharded, so its parts also wait for other ranks"
         if passive.is_a(module, nn.DataParallel):
             self.obstacle = "DataParallel runs the model on other threads"
         is_table = passive.is_a(module, (nn.Embedding, nn.EmbeddingBag))

@@ -15,11 +15,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from lightning_gpustats._core import autograd_graph
-from lightning_gpustats._core.clocks import HostClock, Stamp
+from lightning_gpustats._core.clocks import Stamp
 from lightning_gpustats._core.tape import Tape
 from lightning_gpustats._private_api import dynamo, module_calls, tensors
 from lightning_gpustats._topics.modules import work
 from lightning_gpustats._topics.modules.parts import Part, Parts
+from lightning_gpustats._topics.modules.stream_clock import ModuleClock
 from lightning_gpustats._util.notices import Guard
 from lightning_gpustats._util.patch import Action
 
@@ -70,10 +71,16 @@ class _NodeOwners:
         return self._parts[bisect_right(self._firsts, tensors.birth_of(node)) - 1]
 
 
+def _is_last_of_its_part(node: Any, births: _NodeOwners) -> bool:
+    """Whether it hands a gradient to another part's node, or to none."""
+    following = [each for each, _ in node.next_functions if each and not autograd_graph.is_leaf(each)]
+    return not following or any(births.part_of(each) is not births.part_of(node) for each in following)
+
+
 class Stopwatch:
     """For the training thread, and for autograd's while that one waits."""
 
-    def __init__(self, parts: Parts, tape: Tape, clock: HostClock, guard: Guard) -> None:
+    def __init__(self, parts: Parts, tape: Tape, clock: ModuleClock, guard: Guard) -> None:
         self.flaw: str | None = None
         """None while its times are valid. "" to try another batch, or else the reason to give up."""
         self.top = parts.top
@@ -92,6 +99,8 @@ class Stopwatch:
         self._births = _NodeOwners(parts.top)
         self._repeated = _NodeOwners(parts.top)
         """For the nodes that checkpointing makes again during backward. Each thread numbers its own."""
+        self._is_in_one_piece = False
+        """Whether the present stretch began with a module's call or a node, and has held nothing else."""
         self._backwards = 0
         self._heavy_nodes = 0
         self._begin_if_labelled: Action | None = None
@@ -99,7 +108,7 @@ class Stopwatch:
         self._calls = module_calls.Interception(self._call)
 
     def start(self) -> None:
-        self._stamps = [self._clock.stamp()]
+        self._stamps = [self._clock.stamp(is_after_work=False)]
         self._undo.callback(self._calls.stop)
         self._calls.start([part.module() for part in self._parts.compiled() if part.module])
         if site := tensors.backward_site():
@@ -118,11 +127,13 @@ class Stopwatch:
 
     # The marks.
 
-    def _switch(self, owner: Owner, *, is_counted: bool = True) -> None:
-        """Ends the present owner's stretch."""
+    def _switch(self, owner: Owner, *, is_counted: bool = True, ends_piece: bool = False) -> None:
+        """Ends the present owner's stretch. `ends_piece`: it ends as a module's call or a node does."""
         ended = self._owner
         self._owner = owner
-        stamp = self._clock.stamp() if len(self._stamps) < _MOST_MARKS else None
+        is_after_work = ends_piece and self._is_in_one_piece
+        self._is_in_one_piece = False
+        stamp = self._clock.stamp(is_after_work=is_after_work) if len(self._stamps) < _MOST_MARKS else None
         if stamp is None or self._stamps[0] is None:
             self.flaw = "a batch calls its modules too often, or inside a CUDA graph"
             return
@@ -173,6 +184,7 @@ class Stopwatch:
         if part is None or part is self._owner.part:
             return None
         self._switch(Owner(part))
+        self._is_in_one_piece = True
         self._note_births(part)
         return part
 
@@ -180,7 +192,7 @@ class Stopwatch:
         (self._repeated if self._backwards else self._births).begin(part)
 
     def _end_call(self, part: Part, outer: Owner, arguments: object, result: object) -> None:
-        self._switch(outer)
+        self._switch(outer, ends_piece=True)
         self._note_births(outer.part)
         if self._backwards or not self._tape.is_in_step:
             return
@@ -240,6 +252,9 @@ class Stopwatch:
             self._tally.operations[part] += 1
             is_first = count == 0 and not is_inner
             hooks.callback(node.register_prehook(partial(self._begin_node, owner, is_first)).remove)
+            # The next node may run on another stream, or wait for one, so its start is not this one's end.
+            if self._clock.has_several_streams and _is_last_of_its_part(node, births):
+                hooks.callback(node.register_hook(self._end_node).remove)
 
     def _kind_of(self, name: str, part: Part) -> str:
         """Heavy operations in a module's own code are timed apart, since its shapes may not show them."""
@@ -253,9 +268,14 @@ class Stopwatch:
         with self._guard:
             if is_first:
                 tensors.call_when_gradients_are_done(self._end_gradients)
-            if owner != self._owner:
-                self._switch(owner)
+            if owner != self._owner or (self._clock.has_several_streams and not self._is_in_one_piece):
+                self._switch(owner, ends_piece=True)
+                self._is_in_one_piece = True
             self._repeated = _NodeOwners(owner.part)
+
+    def _end_node(self, *gradients: object) -> None:
+        with self._guard:
+            self._switch(self._owner, ends_piece=True)
 
     def _end_gradients(self) -> None:
         with self._guard:
@@ -265,11 +285,12 @@ class Stopwatch:
 
     def read(self) -> Tally | None:
         """None while the device has not got there."""
-        if not self._clock.has_passed(self._stamps[-1]):
+        if not self._clock.have_passed(self._stamps):
             return None
         spans = self._clock.spans(self._stamps)
-        if min(spans, default=0.0) < 0:
+        if spans is None:
             self.flaw = "CUDA did not tell the times"
+            return None
         for (owner, phase), span in zip(self._stretches, spans, strict=True):
             if phase:
                 self._tally.seconds[owner, phase] += span

@@ -9,6 +9,7 @@ from lightning_gpustats._core.step import Block, Step
 from lightning_gpustats._core.totals import Totals
 from lightning_gpustats._records.labels import BACKWARD_WAIT
 from lightning_gpustats._records.ranks import WaitsOfRank
+from lightning_gpustats._topics.ranks.fsdp_waits import FsdpWaitCollector
 from lightning_gpustats._topics.ranks.meetings import MeetingCollector
 from lightning_gpustats._util import host
 from lightning_gpustats._util.series import BoundedSeries
@@ -18,7 +19,9 @@ _MOST_STEPS = 64
 
 def collectors(context: Context) -> list[Collector]:
     is_needed = context.options.times_phases and context.job.world_size > 1
-    return [WaitCollector(context), MeetingCollector(context)] if is_needed else []
+    return (
+        [WaitCollector(context), MeetingCollector(context), FsdpWaitCollector(context)] if is_needed else []
+    )
 
 
 class WaitCollector(Collector):

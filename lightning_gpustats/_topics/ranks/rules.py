@@ -6,13 +6,12 @@ from typing import NamedTuple
 from lightning_gpustats._records.labels import hook_of
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._topics import accounting, phrases, rule
-from lightning_gpustats._topics.ranks.straggler_rules import hiding_places, timed_ranks
+from lightning_gpustats._topics.ranks.straggler_rules import MIN_COMMON_STEPS, hiding_places, timed_ranks
 from lightning_gpustats._topics.rule import Diagnosis, Known, Remark, Words
 from lightning_gpustats._util.units import count, duration, millis
 
 LEAST_WAIT_MS = 5.0
 """Meeting costs even two ranks on one host a few milliseconds."""
-MIN_COMMON_STEPS = 8
 DOUBTFUL_WAIT_SHARE = 0.3
 STALL_SHARE = 0.02
 """Below this share of a rank's time, stalls are the jitter of any loader."""
@@ -55,7 +54,9 @@ def _cost_if_large(run: Summary, wait_ms: float, explained_s: float = 0.0) -> fl
 @rule.costly("communication_bound", turn=70)
 def communication_bound(run: Summary, known: Known) -> Diagnosis | None:
     waits = _waits(run)
-    lost_s = _cost_if_large(run, waits.of_last_ms) if waits else None
+    # The reductions of self.log(sync_dist=True) have a finding of their own.
+    explained_s = known.explained.get("rank_wait", 0.0)
+    lost_s = _cost_if_large(run, waits.of_last_ms, explained_s) if waits else None
     if not (waits and lost_s):
         return None
     evidence = (
@@ -151,5 +152,6 @@ def ranks_meet_inside_a_phase(run: Summary, known: Known) -> Remark | None:
 
 @rule.gap(turn=20)
 def wait_in_backward(run: Summary, known: Known) -> str | None:
-    is_hidden = len(run.ranks) > 1 and run.stage == "fit" and run.rank_zero.backward_wait_ms is None
+    is_timed = run.rank_zero.backward_wait_ms is not None or run.rank_zero.fsdp_waits_ms
+    is_hidden = len(run.ranks) > 1 and run.stage == "fit" and not is_timed
     return "a rank slow in backward (all-reduce hides it)" if is_hidden else None

@@ -4,7 +4,8 @@ In a fit all ranks' steps take equally long, since they wait for each other. A s
 more work of its own, while the others spend that time where ranks meet.
 """
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from statistics import median
 
@@ -12,13 +13,17 @@ from lightning_gpustats._records import stacks
 from lightning_gpustats._records.labels import BUDGET, CHECKPOINT, VALIDATION, WARMUP, hook_of, line_of
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._topics import accounting, blame, rule
-from lightning_gpustats._topics.rule import Diagnosis, Known, Words
+from lightning_gpustats._topics.rule import Diagnosis, Known, Seconds, Words
 from lightning_gpustats._util.units import duration, millis
 
 _NEVER_WAITING = ("data", "transfer")
 """Ranks never meet in these, so an excess there is the rank's own. Any other phase may hold a collective."""
 IDLER_SHARE = 0.3
 """A card is the straggler's where it idles for this much more of the time than the others."""
+MIN_COMMON_STEPS = 8
+"""Whose waits are known of all ranks."""
+USUALLY_LAST_SHARE = 0.75
+"""Of those steps. A rank that is last in fewer takes turns with the others."""
 
 Choice = Callable[[str], bool]
 """Picks labels."""
@@ -37,7 +42,7 @@ def straggler(run: Summary, known: Known) -> Diagnosis | None:
     # The surest labels come first. In the last try, one rank's wait may cancel another's work.
     choices: list[Choice] = [_is_never_waiting, _without_collectives(run), lambda label: True]
     found = (_straggler_in(is_chosen, run, known) for is_chosen in choices)
-    return next(filter(None, found), None) or _idlest_card(run)
+    return next(filter(None, found), None) or _idlest_card(run, known) or _waited_for_in_fsdp(run)
 
 
 def _is_never_waiting(label: str) -> bool:
@@ -57,7 +62,7 @@ def _straggler_in(is_chosen: Choice, run: Summary, known: Known) -> Diagnosis | 
     lost_s = sum(excess.values())
     phase = max(excess, key=excess.__getitem__, default="")
     explained_s = sum(span for label, span in known.explained.items() if line_of(label) == phase)
-    if not accounting.is_large(run, lost_s - rank.starved_s - explained_s):
+    if not accounting.is_large(run, lost_s - _starved_s(run, rank, excess) - explained_s):
         return None
     in_phase = accounting.seconds_in_line(rank, phase)
     labels = {label: span for label, span in in_phase.items() if span > 0 and is_chosen(label)}
@@ -71,6 +76,26 @@ def _straggler_in(is_chosen: Choice, run: Summary, known: Known) -> Diagnosis | 
         where=blame.lines_under(rank, *labels),
         explains=explains,
     )
+
+
+def _starved_s(run: Summary, rank: Rank, excess: Seconds) -> float:
+    """How much of this excess may be the rank's wait for a core. On a GPU, only what left the card idle."""
+    if run.clock != "device":
+        return rank.starved_s
+    # A host can have held its GPU up in a phase only for as long as it was in that phase.
+    on_host_s = 0.0
+    for line, span in excess.items():
+        host_s = accounting.over_all_steps_s(run, rank.host_phases_ms.get(line, math.inf))
+        on_host_s += max(0.0, min(span, host_s))
+    return min(rank.starved_s, on_host_s, _idle_s(run, rank))
+
+
+def _idle_s(run: Summary, rank: Rank) -> float:
+    """How long its GPU had nothing to do in the steady steps. Infinite where that is not known."""
+    gpu = run.gpu_of(rank)
+    if gpu is None or not accounting.is_util_sure(run, gpu):
+        return math.inf
+    return accounting.steady_s(run) * (1 - (gpu.util_pct or 0.0) / 100)
 
 
 def _slowest(run: Summary, is_chosen: Choice) -> tuple[Rank, dict[str, float]]:
@@ -98,7 +123,7 @@ def _work_s(run: Summary, rank: Rank, is_chosen: Choice) -> dict[str, float]:
     return dict(seconds)
 
 
-def _idlest_card(run: Summary) -> Diagnosis | None:
+def _idlest_card(run: Summary, known: Known) -> Diagnosis | None:
     """Where ranks meet inside a phase, all take equally long there. But a card that waits reads as busy."""
     cards = [(gpu.util_pct or 0.0, rank) for gpu, rank in accounting.cards_in_use(run) if gpu.util_readings]
     if len(cards) < 2 or accounting.sure_util_pct(run) is None or not hiding_places(run):
@@ -106,7 +131,7 @@ def _idlest_card(run: Summary) -> Diagnosis | None:
     (lowest_pct, rank), *others = sorted(cards, key=lambda card: card[0])
     usual_pct = median(pct for pct, _ in others)
     lost_s = accounting.steady_s(run) * (usual_pct - lowest_pct) / 100
-    if not accounting.is_large(run, lost_s - rank.starved_s, IDLER_SHARE):
+    if not accounting.is_large(run, lost_s - rank.starved_s - sum(known.explained.values()), IDLER_SHARE):
         return None
     words = Words(
         f"The GPU of rank {rank.rank} (on host {rank.host}) ran a kernel {lowest_pct:.0f}% of the time, and "
@@ -118,6 +143,34 @@ def _idlest_card(run: Summary) -> Diagnosis | None:
     return Diagnosis(
         words, lost_s, rank=rank.rank, where=where, explains={accounting.FOR_A_STRAGGLER: lost_s}
     )
+
+
+def _waited_for_in_fsdp(run: Summary) -> Diagnosis | None:
+    ranks = timed_ranks(run)
+    steps = set.intersection(*(set(rank.fsdp_waits_ms) for rank in ranks))
+    if len(steps) < MIN_COMMON_STEPS:
+        return None
+    last_in_each = [min(ranks, key=lambda rank: rank.fsdp_waits_ms[step]).rank for step in steps]
+    ((number, times),) = Counter(last_in_each).most_common(1)
+    (last,) = (rank for rank in ranks if rank.rank == number)
+    longer_ms = median(
+        median(rank.fsdp_waits_ms[step] for rank in ranks if rank is not last) - last.fsdp_waits_ms[step]
+        for step in steps
+    )
+    lost_s = accounting.over_all_steps_s(run, longer_ms)
+    surely_lost_s = lost_s - min(last.starved_s, _idle_s(run, last))
+    if times < USUALLY_LAST_SHARE * len(steps) or not accounting.is_large(run, surely_lost_s):
+        return None
+    words = Words(
+        f"Rank {number} (on host {last.host}) comes last to FSDP's collectives. The others wait for those "
+        f"{millis(longer_ms)} longer than it does, in each {millis(last.step_ms)} step.",
+        _look_at(last),
+    )
+    return Diagnosis(words, lost_s, rank=number, explains={accounting.FOR_A_STRAGGLER: lost_s})
+
+
+def _look_at(rank: Rank) -> str:
+    return f"Look at what rank {rank.rank} does differently: its batches, its code, or its GPU's clocks."
 
 
 def hiding_places(run: Summary) -> list[str]:
@@ -152,7 +205,5 @@ def _words(run: Summary, rank: Rank, label: str, excess_s: float) -> Words:
             "or costlier samples in its shard."
         )
     else:
-        advice = (
-            f"Look at what rank {rank.rank} does differently: its batches, its code, or its GPU's clocks."
-        )
+        advice = _look_at(rank)
     return Words(evidence, advice)

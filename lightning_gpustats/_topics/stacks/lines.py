@@ -197,8 +197,13 @@ class LineCollector(Collector):
     def evidence(self) -> Iterator[StacksOfRank]:
         job = self.context.job
         lines = self._all.scaled(self.context.ledger.seconds())
+        in_stalls = self._stalled.scaled(self._stalled_s.copy())
         if job.rank:
-            yield StacksOfRank(hotspots=lines.records(30 if job.world_size <= _LARGE_JOB_RANKS else 8))
+            yield StacksOfRank(
+                hotspots=lines.records(30 if job.world_size <= _LARGE_JOB_RANKS else 8),
+                host_phases_ms=self._leads.host_ms(),
+                stall_hotspots=in_stalls.records(3),
+            )
             return
         yield StacksOfRank(
             hotspots=self._with_kinds(lines.records(30)),
@@ -207,7 +212,7 @@ class LineCollector(Collector):
             host_phases_ms=self._leads.host_ms(),
             waiting_hotspots=self._gpu_syncs(lines).records(5),
             growth_hotspots=self._growth().records(12),
-            stall_hotspots=self._stalled.scaled(self._stalled_s.copy()).records(8),
+            stall_hotspots=in_stalls.records(8),
             metric_options=self._metrics.costly_options.copy(),
         )
 

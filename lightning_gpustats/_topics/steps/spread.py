@@ -15,6 +15,8 @@ from lightning_gpustats._util.stalls import BURST_FACTOR, StallDetector
 
 _BINS_PER_E = 50
 """Steps are counted in bins on a log scale, so that a quantile is within 1% in bounded memory."""
+_MOST_STALLS_OF_OTHER_RANKS = 4
+"""They show who waited for whom. A job of a thousand ranks has no room for more."""
 
 
 class SpreadCollector(Collector):
@@ -44,7 +46,7 @@ class SpreadCollector(Collector):
             step_p99_ms=self._quantile_ms(0.99),
             step_max_ms=1000 * self._longest_s or None,
             stall_s=self._data_bursts_s,
-            stalls=tuple(stalls.first) if self.context.job.rank == 0 else (),
+            stalls=tuple(stalls.first[: _MOST_STALLS_OF_OTHER_RANKS if self.context.job.rank else None]),
             stalled_s=dict(stalls.seconds),
             stall_counts={label: int(count) for label, count in stalls.counts.items()},
         )

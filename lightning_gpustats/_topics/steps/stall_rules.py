@@ -5,11 +5,13 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
+from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.labels import OTHER, hook_of, line_of
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._records.stacks import GC_COLLECT
 from lightning_gpustats._topics import accounting, blame, phrases, rule
 from lightning_gpustats._topics.rule import Diagnosis, Known, Seconds, Words
+from lightning_gpustats._topics.steps import stalled_rank
 from lightning_gpustats._util.units import count, duration, millis
 
 # Stalls are few: at most this many, or this share of the steps.
@@ -21,6 +23,7 @@ LEAST_LOST_S = 0.5
 """Any run has one full garbage collection, which may be half of a very short run."""
 PERIOD_TOLERANCE = 0.1
 COLLECTING_SHARE = 0.8
+ALIKE_SHARE = 0.8
 _MOST_LISTED_STEPS = 4
 
 
@@ -33,20 +36,27 @@ class _Stalls(NamedTuple):
     times_s: Sequence[float] = ()
     hook: str = ""
     are_collections: bool = False
+    rank: int | None = None
+    """In a job of several, the one whose stalls they are."""
+    is_rank_unknown: bool = False
+    was_gpu_busy: bool = False
 
 
 @rule.costly("stalls", turn=40)
 def stalls(run: Summary, known: Known) -> Diagnosis | None:
-    own = run.rank_zero
-    seconds = _unexplained_stalls(run, known)
+    culprit = _culprit(run, known)
+    rank = culprit or run.rank_zero
+    seconds = _unexplained_stalls(run, rank, known, is_own=True if culprit else None)
     lost_s = sum(seconds.values())
-    number = sum(own.stall_counts.get(label, 0) for label in seconds)
-    is_few = 0 < number <= max(FEW_STALLS, FEW_SHARE * own.steady_steps)
+    number = sum(rank.stall_counts.get(label, 0) for label in seconds)
+    is_few = 0 < number <= max(FEW_STALLS, FEW_SHARE * rank.steady_steps)
     hung_s = _hung_s(run, known)
     if not (is_few and lost_s >= hung_s / 2 and (hung_s or accounting.is_large(run, lost_s))):
         return _past_hangs(run, hung_s) if hung_s else None
+    if culprit is None and any(past.odd_rank is not None for past in run.past_hangs):
+        return _past_hangs(run, hung_s)
 
-    listed = [stall for stall in own.stalls if stall.label in seconds]
+    listed = [stall for stall in rank.stalls if stall.label in seconds]
     label = accounting.largest(seconds)
     found = _Stalls(
         number=number,
@@ -55,39 +65,60 @@ def stalls(run: Summary, known: Known) -> Diagnosis | None:
         steps=[stall.step for stall in listed],
         times_s=[stall.time_s for stall in listed],
         hook=hook_of(label),
-        are_collections=_are_collections(own, seconds, number),
+        are_collections=_are_collections(rank, seconds, number),
+        rank=culprit.rank if culprit and run.rank_count > 1 else None,
+        is_rank_unknown=culprit is None,
+        was_gpu_busy=bool(stalled_rank.was_gpu_busy(rank, label)),
     )
-    spots = [spot for spot in own.stall_hotspots if spot.label in seconds]
-    if found.are_collections:  # The line that happens to set off an automatic one is not to blame.
-        spots = [spot for spot in spots if spot.activity == GC_COLLECT]
-    where = blame.places(own, spots, least_samples=3)
-    if not where and run.past_hangs:
-        where = run.past_hangs[0].places[:1]
+    where = _places(run, rank, seconds, found)
+    # What rank zero lost by waiting for another is explained too.
+    waited = {label: span for label, span in run.rank_zero.stalled_s.items() if rank.rank}
     return Diagnosis(
         _words(run, found, has_line=bool(where)),
         lost_s,
+        rank=found.rank,
         phase=found.phase,
         step=min(found.steps, default=None),
         where=where,
-        explains=seconds,
+        explains=waited | seconds,
         is_shown=bool(hung_s) or lost_s >= LEAST_LOST_S,
     )
 
 
-def _unexplained_stalls(run: Summary, known: Known) -> dict[str, float]:
-    """By label, those that are rank zero's own, and that no other finding covers."""
-    own = run.rank_zero
+def _culprit(run: Summary, known: Known) -> Rank | None:
+    """The rank with the most stalls that are known to be its own."""
+    own_s = {
+        place: sum(_unexplained_stalls(run, rank, known, is_own=True).values())
+        for place, rank in enumerate(run.ranks if run.stage == "fit" else run.ranks[:1])
+    }
+    most_s = max(own_s.values(), default=0.0)
+    if not most_s:
+        return None
+    # Where the ranks stall together, as each opens a new shard, none of them is the odd one.
+    return run.ranks[next(place for place, span in own_s.items() if span >= ALIKE_SHARE * most_s)]
+
+
+def _unexplained_stalls(run: Summary, rank: Rank, known: Known, *, is_own: bool | None) -> dict[str, float]:
+    """By label, those that no other finding covers, and of which `stalled_rank.is_own` says `is_own`."""
     seconds = {}
-    for label, span in own.stalled_s.items():
+    for label, span in rank.stalled_s.items():
         explained_s = known.explained.get(label, 0.0)
-        is_a_habit = label.startswith(f"{OTHER}/") and own.stall_counts.get(label, 0) > MOST_IN_A_CALLBACK
-        if label not in accounting.WAITING and span > 1.5 * explained_s and not is_a_habit:
+        is_a_habit = label.startswith(f"{OTHER}/") and rank.stall_counts.get(label, 0) > MOST_IN_A_CALLBACK
+        if span > 1.5 * explained_s and not is_a_habit and stalled_rank.is_own(run, rank, label) is is_own:
             seconds[label] = span - explained_s
-    if len(run.ranks) > 1 and own.backward_wait_ms is None:  # There it may be another rank's stall.
-        seconds.pop("backward", None)
     if not known.framework.marks_everything:  # There it is a validation or a save that was not announced.
         seconds.pop(OTHER, None)
     return seconds
+
+
+def _places(run: Summary, rank: Rank, stalled: Seconds, found: _Stalls) -> tuple[Place, ...]:
+    if found.is_rank_unknown or found.was_gpu_busy:  # The host's line may be only where it waited.
+        return ()
+    spots = [spot for spot in rank.stall_hotspots if spot.label in stalled]
+    if found.are_collections:  # The line that happens to set off an automatic one is not to blame.
+        spots = [spot for spot in spots if spot.activity == GC_COLLECT]
+    in_hangs = [at for past in run.past_hangs[:1] for at in past.places if at.rank == rank.rank]
+    return blame.places(rank, spots, least_samples=3) or tuple(in_hangs[:1])
 
 
 def _hung_s(run: Summary, known: Known) -> float:
@@ -112,11 +143,12 @@ def _past_hangs(run: Summary, lost_s: float) -> Diagnosis:
     labels = accounting.seconds_in_line(run.rank_zero, phase)
     # The hang watch starts its clock up to a second after a stall begins.
     explains = {accounting.largest(labels): lost_s + len(steps)} if labels else {}
-    where = longest.places[:1]
+    # Only the first group may be at fault. Where the ranks stood at several places, it must stand out.
+    is_first_at_fault = len(longest.groups) == 1 or longest.odd_rank is not None
+    where = tuple(group.place for group in longest.groups[:1] if group.place and is_first_at_fault)
+    found = _Stalls(len(run.past_hangs), lost_s, phase, steps, rank=longest.odd_rank)
     return Diagnosis(
-        _words(
-            run, _Stalls(len(run.past_hangs), lost_s, phase, steps), has_line=bool(where), has_period=False
-        ),
+        _words(run, found, has_line=bool(where), has_period=False),
         lost_s,
         rank=longest.odd_rank,
         phase=phase,
@@ -137,6 +169,8 @@ def _period(marks: Sequence[float]) -> float | None:
 
 def _words(run: Summary, found: _Stalls, *, has_line: bool, has_period: bool = True) -> Words:
     evidence = f"{count(found.number, 'stall')} in {found.hook or found.phase}"
+    if found.rank is not None:
+        evidence += f" on rank {found.rank}"
     evidence += f" took {phrases.cost(run, found.lost_s)}"
     if found.steps:
         evidence += f", at step {', '.join(map(str, found.steps[:_MOST_LISTED_STEPS]))}"
@@ -149,7 +183,13 @@ def _words(run: Summary, found: _Stalls, *, has_line: bool, has_period: bool = T
     if usual_ms := run.rank_zero.step_median_ms:
         evidence += f" The usual step takes {millis(usual_ms)}."
 
-    if found.are_collections:
+    if found.is_rank_unknown:
+        evidence += " The ranks wait for each other there, and nothing shows which of them stalled."
+        advice = "Look at what happens in those steps on each rank."
+    elif found.was_gpu_busy:
+        evidence += " The GPU was busy with work that had been queued there."
+        advice = "Look at what those steps launch that the others do not, such as for a far larger input."
+    elif found.are_collections:
         evidence += " The time went in Python's full garbage collection."
         advice = "Call gc.freeze() after the first step, if this recurs in a longer run."
     elif found.phase == "data":

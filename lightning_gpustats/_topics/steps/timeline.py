@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from lightning_gpustats._core import weights
+from lightning_gpustats._core import sharding
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.step import Block
@@ -71,7 +71,8 @@ class TimelineCollector(Collector):
             return self._trainable
         before = self._trainable
         self._counted_at_pace_s = steady_s[-1]
-        self._trainable = weights.count(self.context.job.loop.objects()).trainable or None
+        count = sharding.count_weights(self.context.job.loop)
+        self._trainable = count.trainable if count and count.trainable else None
         return self._trainable if before in (None, self._trainable) else None
 
     def _take_news(self) -> None:

@@ -64,9 +64,8 @@ def memory_unused(run: Summary, known: Known) -> Words | None:
         gpu = gpus.get(rank.gpu or "")
         if rank.out_of_memory or not (gpu and gpu.mem_peak_mib and gpu.mem_usable_mib):
             return None
-        # The driver is read only now and then, so torch may know of a higher peak.
-        peak_mib = max(gpu.mem_peak_mib, rank.allocator_mib.get("torch_peak_mib", 0))
-        cards.append((peak_mib / gpu.mem_usable_mib, peak_mib, gpu.mem_usable_mib))
+        usable_mib = gpu.mem_peak_mib + run.headroom_mib(gpu)
+        cards.append((gpu.mem_peak_mib / usable_mib, gpu.mem_peak_mib, usable_mib))
     share, peak_mib, usable_mib = max(cards, default=(1.0, 0.0, 0.0))
     if share > MEMORY_SHARE:
         return None

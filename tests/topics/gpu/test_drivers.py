@@ -10,7 +10,7 @@ from lightning_gpustats._records.metrics import METRICS
 from lightning_gpustats._topics.gpu.driver.connection import Connection
 from lightning_gpustats._topics.gpu.driver.devices import chosen_cards
 from tests.helpers import ROOT, Fit, Model, loader, python
-from tests.real_gpu.readings_script import device_us
+from tests.real_gpu.kernel_times import device_us
 from tests.sim import driver as sim
 
 MEND = "pip install --force-reinstall nvidia-ml-py"

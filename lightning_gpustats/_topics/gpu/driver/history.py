@@ -1,10 +1,11 @@
 """One card over a run: raw samples in, chartable values and running totals out."""
 
 from collections import defaultdict
+from statistics import fmean
 
-from lightning_gpustats._records.gpu import Gpu, Throttling
+from lightning_gpustats._records.gpu import UTILIZATION_PERIOD_S, Gpu, Throttling
 from lightning_gpustats._records.metrics import BY_KEY, Kind
-from lightning_gpustats._topics.gpu.driver.source import LOST, REASON_BITS, Card, Sample
+from lightning_gpustats._topics.gpu.driver.source import LOST, REASON_BITS, Card, PastUtilization, Sample
 from lightning_gpustats._util.counters import Counter
 
 _BUSY_PCT = 50
@@ -16,15 +17,17 @@ _MAX_PROCESSES = 16
 class _Mean:
     def __init__(self) -> None:
         self.count = 0
+        self.weight = 0.0
         self._sum = 0.0
 
-    def add(self, value: float) -> None:
+    def add(self, value: float, weight: float = 1.0) -> None:
         self.count += 1
-        self._sum += value
+        self.weight += weight
+        self._sum += weight * value
 
     @property
     def value(self) -> float | None:
-        return self._sum / self.count if self.count else None
+        return self._sum / self.weight if self.count else None
 
 
 class CardHistory:
@@ -42,6 +45,7 @@ class CardHistory:
         self._uncounted_j = 0.0
         """The part of that since the energy counter went away, as when nvidia-smi takes over from NVML."""
         self._utilization = _Mean()
+        """Weighted by the seconds that each reading saw."""
         self._any_utilization = _Mean()
         self._clock = _Mean()
         self._throttled_clock = {cause: _Mean() for cause in REASON_BITS}
@@ -78,6 +82,8 @@ class CardHistory:
                 values[key] = counter.total
             elif rate is not None:
                 values[key] = min(rate, 100.0) if key.endswith("_pct") else rate
+        if "util_pct" in values and sample.past_utilization:
+            values["util_pct"] = fmean(past.pct for past in sample.past_utilization)
         self._estimate_energy(values.get("power_w"), at)
         if mean_power := values.pop("energy_j", None):  # A counter that stood still is no reading of 0 W.
             values["power_w"] = mean_power
@@ -93,12 +99,10 @@ class CardHistory:
                 self._uncounted_j += joules
         self._last_power = None if power_w is None else (power_w, at)
 
-    def record(
-        self, values: dict[str, float], processes: dict[int, float], *, steady: bool, util_is_valid: bool
-    ) -> None:
+    def record(self, values: dict[str, float], sample: Sample, *, steady: bool, valid_age_s: float) -> None:
         """Counts a log point's reading as evidence. Those at the run's start and end show an empty card.
 
-        `steady`: it came after warm-up. `util_is_valid`: its last second held only steps.
+        `steady`: it came after warm-up. `valid_age_s`: a utilization that is younger saw only steady steps.
         """
         for key in values.keys() & {"mem_used_mib", "temp_c"}:
             self._peaks[key] = max(values[key], self._peaks.get(key, 0.0))
@@ -106,17 +110,23 @@ class CardHistory:
             return
         if "util_pct" in values:
             self._any_utilization.add(values["util_pct"])
-            if util_is_valid:
-                self._utilization.add(values["util_pct"])
+            self._record_utilization(sample, valid_age_s)
+        processes = sample.processes
         if len(processes) >= len(self._processes):
             largest_first = sorted(processes.items(), key=lambda entry: -entry[1])
             self._processes = dict(largest_first[:_MAX_PROCESSES])
         if "sm_clock_mhz" in values and "max_sm_clock_mhz" in values:
-            self._record_clock(values)
+            self._record_clock(values, util_now_pct=sample.values.get("util_pct", _BUSY_PCT))
 
-    def _record_clock(self, values: dict[str, float]) -> None:
+    def _record_utilization(self, sample: Sample, valid_age_s: float) -> None:
+        past = sample.past_utilization or [PastUtilization(0.0, sample.values["util_pct"])]
+        if valid := [each for each in past if each.age_s <= valid_age_s]:
+            seen_s = max(each.age_s for each in valid) + UTILIZATION_PERIOD_S
+            self._utilization.add(fmean(each.pct for each in valid), seen_s)
+
+    def _record_clock(self, values: dict[str, float], util_now_pct: float) -> None:
         self._clock.add(values["sm_clock_mhz"])
-        if values.get("util_pct", _BUSY_PCT) < _BUSY_PCT:
+        if util_now_pct < _BUSY_PCT:
             return
         for cause, bits in REASON_BITS.items():
             is_flagged = int(values.get("clock_reasons", 0)) & bits
@@ -134,6 +144,7 @@ class CardHistory:
             util_pct=self._utilization.value,
             any_util_pct=self._any_utilization.value,
             util_readings=self._utilization.count,
+            util_seen_s=round(self._utilization.weight, 3),
             mem_last_mib=latest.get("mem_used_mib"),
             mem_peak_mib=self._peaks.get("mem_used_mib"),
             mem_usable_mib=latest["mem_used_mib"] + latest["mem_free_mib"] if has_memory else None,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 LOST = "the GPU is lost"
 REASON_BITS = {"thermal": 0x20 | 0x40, "power": 0x4 | 0x80}
@@ -27,6 +27,12 @@ class Card:
     """Whether the board is in MIG mode."""
 
 
+class PastUtilization(NamedTuple):
+    age_s: float
+    """Counted back from the newest."""
+    pct: float
+
+
 @dataclass(frozen=True)
 class Sample:
     """One card's answer to one pass. A source fills it in; counters are still raw."""
@@ -38,6 +44,8 @@ class Sample:
     """The keys that this card turned out not to have."""
     processes: dict[int, float] = field(default_factory=dict)
     """MiB held by each compute process whose memory the driver tells."""
+    past_utilization: list[PastUtilization] = field(default_factory=list)
+    """What the driver has measured by itself since the pass before. Empty where it keeps no such buffer."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import pynvml
 
 from lightning_gpustats._records.metrics import Metric
-from lightning_gpustats._topics.gpu.driver.source import LOST, Card, Sample
+from lightning_gpustats._topics.gpu.driver.source import LOST, Card, PastUtilization, Sample
 from lightning_gpustats._util import clock
 from lightning_gpustats._util.counters import MIN_SPAN_S
 from lightning_gpustats._util.units import MIB
@@ -104,6 +104,9 @@ class CardReader:
         self._own: Any = None
         """The handle of the card itself, which for a MIG slice is not its board's."""
         self._board: Any = None
+        self._has_buffer = True
+        self._buffer_read_to: int | None = None
+        """The driver's time of the newest utilization that was taken from its buffer, in microseconds."""
         self._gpm_buffers: list[Any] = []
         self._gpm_sampled_at: float | None = None
 
@@ -121,6 +124,8 @@ class CardReader:
                 self._read_call(forms, {key: how for key, how in gives.items() if key in wanted}, sample)
         if self._wants_processes and not brief:
             self._read_processes(sample)
+        if self._has_buffer and "util_pct" in sample.values and not brief:
+            self._read_buffer(sample)
         # Fields come last: the pass's end dates the counters.
         for read, table in ((self._read_gpm, _GPM_IDS), (self._read_fields, _FIELDS)):
             if keys := [key for key in table if key in wanted]:
@@ -167,6 +172,26 @@ class CardReader:
             else:
                 value = getattr(entry.value, _UNION_MEMBERS[entry.valueType])
                 sample.values[key] = float(value) * _FIELDS[key][1]
+
+    def _read_buffer(self, sample: Sample) -> None:
+        """The driver keeps its last seconds of utilization. Without them, the plain reading stands."""
+        read_to = self._buffer_read_to
+        try:
+            kind, entries = pynvml.nvmlDeviceGetSamples(
+                self._own, pynvml.NVML_GPU_UTILIZATION_SAMPLES, read_to or 0
+            )
+        except pynvml.NVMLError as error:  # NotFound only says that there is nothing new.
+            self._has_buffer = error.value not in _NOT_THERE
+            return
+        new = [entry for entry in entries if entry.timeStamp > (read_to or 0)]
+        if not new:
+            return
+        newest = self._buffer_read_to = max(entry.timeStamp for entry in new)
+        if read_to is None:  # These may be from before the run.
+            return
+        for entry in new:
+            pct = float(getattr(entry.sampleValue, _UNION_MEMBERS[kind]))
+            sample.past_utilization.append(PastUtilization((newest - entry.timeStamp) / 1e6, pct))
 
     def _read_processes(self, sample: Sample) -> None:
         try:
