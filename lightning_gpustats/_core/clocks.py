@@ -40,6 +40,10 @@ class HostClock:
         """The seconds between neighbours. All the stamps but the last are used up."""
         return [later - earlier for earlier, later in pairwise(stamps)]
 
+    def is_readable(self) -> bool:
+        """False after an error of the device's. Then no stamp seems to have passed."""
+        return True
+
     def follow(self, stream: torch.cuda.Stream) -> None:
         """Makes later stamps wait for this stream's work too."""
 
@@ -91,6 +95,9 @@ class CudaClock(HostClock):
 
     def has_passed(self, stamp: list[int]) -> bool:
         return self.pool.have_passed(stamp)
+
+    def is_readable(self) -> bool:
+        return self.pool.does_cuda_answer()
 
     def spans(self, stamps: Sequence[list[int]]) -> list[float]:
         events = self.pool.events

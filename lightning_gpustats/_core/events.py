@@ -54,16 +54,17 @@ class EventPool:
 
     def close(self) -> None:
         """Frees all of the run's CUDA objects, unless CUDA would complain of each."""
-        is_safe_to_free = not self.events or self._does_cuda_answer()
+        is_safe_to_free = not self.events or self.does_cuda_answer()
         self.is_off_limits = lambda: True
         if is_safe_to_free:
             self._custody.free()
         else:
             self._custody.never_free()
 
-    def _does_cuda_answer(self) -> bool:
+    def does_cuda_answer(self) -> bool:
+        """False after a CUDA error, in a graph capture, and before the first event."""
         with ignoring(RuntimeError):
-            if not self.is_off_limits():
+            if self.events and not self.is_off_limits():
                 self.events[0].query()
                 return True
         return False

@@ -184,7 +184,8 @@ class Ledger:
         while not (is_all_read := tape.read()) and deadline.left_s:
             deadline.pause()
         self._is_closed = True
-        self.queued_steps = tape.unread_steps
+        if not is_all_read and tape.device_clock.is_readable():
+            self.queued_steps = tape.unread_steps
         # If every mark was read, the time still missing is GPU work queued before the first mark.
         is_from_the_start = (is_all_read and tape.has_last_mark) or not tape.steps
         missing_s = clock.now() - tape.started_at - sum(self._seconds_read().values())

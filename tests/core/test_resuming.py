@@ -52,9 +52,9 @@ def test_a_clone_inherits_the_lineage_and_none_of_the_readings(gpu, driver):
     path = first_run()
     monitor = GPUStatsMonitor()
     Fit(Model(forward=500), loader(60), monitor=monitor)  # The trial's own past, which the clone replaces.
-    driver.set_card(0, mem_used=500)
+    driver.set_card(0, mem_used=5500)
     clone = Fit(Model(forward=10), loader(10), ckpt=path, max_epochs=3, monitor=monitor).summary
-    assert (clone.lineage.steps, clone.gpus[0].mem_peak_mib) == (30, 500)
+    assert (clone.lineage.steps, clone.gpus[0].mem_peak_mib) == (30, 5500)
     assert clone.ranks[0].step_ms == pytest.approx(10)
 
 

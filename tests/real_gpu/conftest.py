@@ -13,7 +13,7 @@ from tests.real_gpu.card import PASSED, SKIPPED, Child, do_kernels_compute
 
 MOST_TELLING_FIRST = (
     *("harmless", "readings", "phases", "findings", "queue", "streams", "memory"),
-    *("cuda", "throughput", "ranks", "sharded"),
+    *("examples", "cuda", "throughput", "ranks", "sharded"),
 )
 
 

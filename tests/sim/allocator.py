@@ -3,7 +3,7 @@
 MIB = 2**20
 
 
-def statistics(allocated_mib, reserved_mib, peak_mib):
+def statistics(allocated_mib, reserved_mib, peak_mib, reserved_peak_mib):
     """As many as the real allocator has, for the benchmark's sake."""
     kinds = ("allocation", "segment", "active", "inactive_split", "active_bytes", "inactive_split_bytes")
     singles = ("alloc_retries", "ooms", "sync_all_streams", "device_alloc", "device_free")
@@ -13,7 +13,7 @@ def statistics(allocated_mib, reserved_mib, peak_mib):
         **{f"oversize_{name}": _pools()["all"] for name in ("allocations", "segments")},
         "max_split_size": -1,
         "allocated_bytes": _pools(allocated_mib, peak_mib),
-        "reserved_bytes": _pools(reserved_mib, reserved_mib),
+        "reserved_bytes": _pools(reserved_mib, max(reserved_mib, reserved_peak_mib)),
     }
 
 

@@ -3,7 +3,7 @@
 This file holds the machine's state and puts the parts in place. Each models one way in which CUDA is harsh:
 
     timeline.py     work is queued, and a full queue blocks the host
-    events.py       an event belongs to one device and one process
+    events.py       an event belongs to one device and one process, and each stream has a timeline
     tensors.py      reads and pageable copies wait for the stream
     backward.py     backward runs on another thread
     collectives.py  a collective returns at once, and waits on the device
@@ -12,8 +12,10 @@ This file holds the machine's state and puts the parts in place. Each models one
 tests/real_gpu/cuda_checks.py states these in a form that runs on a real card too.
 """
 
+import collections
 import contextlib
 import functools
+import itertools
 import sys
 import threading
 import time
@@ -24,8 +26,9 @@ import torch._dynamo  # It looks at the real torch.cuda.Event when it is importe
 
 from lightning_gpustats._private_api import streams
 from lightning_gpustats._private_api import tensors as hidden_reads
-from tests.sim import allocator, backward, collectives, events, tensors
-from tests.sim.activity import activity_of
+from lightning_gpustats._topics.hangs import gpu_watch
+from tests.sim import allocator, backward, collectives, events, runtime, tensors
+from tests.sim.activity import Unseen, activity_of
 from tests.sim.driver import uuid
 from tests.sim.frameworks import keep_off_real_cuda
 from tests.sim.timeline import QUEUE_SLOTS, Timeline
@@ -54,6 +57,8 @@ class FakeCuda:
         self.allocated_mib = 3000
         self.reserved_mib = 5000
         self.peak_mib = 4000
+        self.reserved_peak_mib = 0
+        """It is never below `reserved_mib`."""
         self.memory_fraction = 1.0
         self.queue_slots = QUEUE_SLOTS
         """Set it before the device is first used."""
@@ -69,6 +74,10 @@ class FakeCuda:
         self.is_installed = False
         self.clock = clock
         self.collectives = collectives.Collectives(self)
+        self.current_streams = collections.defaultdict(int)
+        """Their handles, by device."""
+        self._handles = itertools.count(16, 16)
+        self._stream_of = functools.cache(functools.partial(events.Stream, self))
         self._timelines = {}
         self._current = CurrentDevice()
         self._tensors = tensors.DeviceTensors(self)
@@ -91,15 +100,16 @@ class FakeCuda:
     @property
     def contexts(self):
         """The indices of the devices that this process has used. On a real card each takes memory."""
-        return set(self._timelines)
+        return {index for index, _ in self._timelines}
 
-    def timeline(self, device=None):
-        """Makes a context on the device, if there is none."""
+    def timeline(self, device=None, stream_handle=None):
+        """Of the current stream, unless another is given. Makes a context on the device, if there is none."""
         index = self.index_of(device)
-        if index not in self._timelines:
-            activity = activity_of(self.uuids[index])
-            self._timelines[index] = Timeline(self.clock, activity, self.queue_slots)
-        return self._timelines[index]
+        key = (index, self.current_streams[index] if stream_handle is None else stream_handle)
+        if key not in self._timelines:
+            activity = Unseen() if key[1] else activity_of(self.uuids[index])  # The driver sees only one.
+            self._timelines[key] = Timeline(self.clock, activity, self.queue_slots)
+        return self._timelines[key]
 
     def index_of(self, device):
         if isinstance(device, str):
@@ -129,7 +139,8 @@ class FakeCuda:
         for name, stand_in in self.collectives.stand_ins().items():
             patch(torch.distributed, name, stand_in)
         patch(torch.cuda.memory, "memory_stats_as_nested_dict", self._statistics)
-        patch(streams, "handle_finder", lambda: self._stream_handle)
+        patch(streams, "handle_finder", lambda: self.current_streams.__getitem__)
+        patch(gpu_watch, "CudaRuntime", runtime.runtime_class(self))
         patch(torch.version, "cuda", "12.8")
         patch(torch.Tensor, "to", tensors.on_any_thread(torch.Tensor.to))
         patch(torch, "tensor", tensors.on_any_thread(torch.tensor))
@@ -150,7 +161,6 @@ class FakeCuda:
 
     def _stand_ins(self):
         """By their names in torch.cuda."""
-        stream_of = functools.cache(lambda index: events.Stream(self, index))
         return {
             "is_available": lambda: bool(self.uuids),
             "init": lambda: None,
@@ -170,8 +180,8 @@ class FakeCuda:
             "get_rng_state_all": list,
             "set_rng_state_all": lambda states: None,
             "manual_seed_all": lambda seed: None,
-            "current_stream": lambda device=None: self._unless_broken(stream_of(self.index_of(device))),
-            "stream": lambda stream: contextlib.nullcontext(),
+            "current_stream": self._current_stream,
+            "stream": lambda stream: self._using(stream) if stream else contextlib.nullcontext(),
             "is_current_stream_capturing": lambda: self._unless_broken(self.capturing),
             "Event": events.event_class(self, self.clock.now),
             "memory_stats_as_nested_dict": self._statistics,
@@ -180,8 +190,22 @@ class FakeCuda:
             **{name: lambda *args, name=name: self.forbidden_calls.append(name) for name in FORBIDDEN},
         }
 
-    _stream_handle = staticmethod((0).__mul__)
-    """Of any device's current stream. It is a built-in, since torch's costs no Python call either."""
+    def new_stream(self, device=None):
+        """What torch.cuda.Stream() gives. torch's own class stays, since Dynamo knows it by identity."""
+        return self._stream_of(self.index_of(device), next(self._handles))
+
+    @contextlib.contextmanager
+    def _using(self, stream):
+        before = self.current_streams[stream.device_index]
+        self.current_streams[stream.device_index] = stream.cuda_stream
+        try:
+            yield
+        finally:
+            self.current_streams[stream.device_index] = before
+
+    def _current_stream(self, device=None):
+        index = self.index_of(device)
+        return self._unless_broken(self._stream_of(index, self.current_streams[index]))
 
     def _unless_broken(self, value):
         if self.broken:
@@ -211,7 +235,9 @@ class FakeCuda:
     def _statistics(self, device=None):
         if self._unless_broken(self.has_pluggable_allocator):
             raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats.")
-        return allocator.statistics(self.allocated_mib, self.reserved_mib, self.peak_mib)
+        return allocator.statistics(
+            self.allocated_mib, self.reserved_mib, self.peak_mib, self.reserved_peak_mib
+        )
 
 
 class Machine:

@@ -30,18 +30,22 @@ class OwnedByProcess:
 
 
 class Stream:
-    """All streams of a device share its one timeline. tests/real_gpu has the checks of several streams."""
+    """The default one of a device has the handle 0. Streams never slow each other."""
 
-    cuda_stream = stream_id = 0
-
-    def __init__(self, gpu, device=None):
+    def __init__(self, gpu, device=None, handle=0):
         self._gpu = gpu
         self.device_index = gpu.index_of(device)
         self.device = torch.device("cuda", self.device_index)
+        self.cuda_stream = handle
+        self.stream_id = handle and handle + 1
+
+    def wait_stream(self, other):
+        own, others = (self._gpu.timeline(each.device_index, each.cuda_stream) for each in (self, other))
+        own.busy_until = max(own.busy_until, others.busy_until)
 
     def synchronize(self):
         self._gpu.forbidden_calls.append("Stream.synchronize")
-        self._gpu.wait(self.device_index)
+        self._gpu.timeline(self.device_index, self.cuda_stream).wait()
 
 
 def event_class(gpu, now):
@@ -54,6 +58,7 @@ def event_class(gpu, now):
             self.at = 0.0
             self._has_timing = enable_timing
             self._index = None
+            self._stream_handle = None
             self._held = None
 
         @property
@@ -67,6 +72,10 @@ def event_class(gpu, now):
             index = gpu.index_of(None) if stream is None else stream.device_index
             if index != self._index:
                 self._create_on(index)
+            handle = gpu.current_streams[index] if stream is None else stream.cuda_stream
+            if handle != self._stream_handle:
+                self._stream_handle = handle
+                self._timeline = gpu.timeline(index, handle)
             timeline = self._timeline
             if timeline.meetings:
                 self._held = timeline.hold_mark()
@@ -112,7 +121,6 @@ def event_class(gpu, now):
                 raise RuntimeError(
                     f"Event device {self._index} does not match recording stream's device {index}."
                 )
-            self._timeline = gpu.timeline(index)
             self._handle = OwnedByProcess(gpu)
             self._index = index
 

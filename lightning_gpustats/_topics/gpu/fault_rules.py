@@ -10,6 +10,8 @@ from lightning_gpustats._topics.gpu import unusable
 from lightning_gpustats._topics.rule import Diagnosis, Known, Words
 from lightning_gpustats._util.units import count, memory
 
+MIN_READINGS = 2
+"""Of a card's clock. That is what 100 steps give at the default interval."""
 THROTTLED_SHARE = 0.25
 """Of the readings."""
 FALLEN = 0.85
@@ -127,7 +129,7 @@ def _most_throttled(run: Summary, cause: str) -> tuple[Gpu, Rank] | None:
         spell = gpu.throttling.get(cause)
         if not (spell and gpu.max_sm_clock_mhz):
             continue
-        if spell.readings < max(accounting.MIN_READINGS, THROTTLED_SHARE * gpu.clock_readings):
+        if spell.readings < max(MIN_READINGS, THROTTLED_SHARE * gpu.clock_readings):
             continue
         is_at_stock_cap = cause == "power" and not _is_cap_lowered(gpu)
         if is_at_stock_cap and gpu.power_limit_w and gpu.power_limit_w <= SLOT_POWERED_W:

@@ -48,19 +48,25 @@ class StreamClock(ModuleClock):
         self._tapes_clock = tapes_clock
         self._pool = EventPool(tapes_clock.custody)
         self._current_handle = streams.handle_finder()
-        self._stream = torch.cuda.current_stream(device)
+        self._stream: torch.cuda.Stream | None = None
 
     def stamp(self, *, is_after_work: bool) -> StreamStamp | None:
         with ignoring(RuntimeError):
             if self._pool.is_off_limits():
                 return None
-            if self._current_handle(self._stream.device_index) != self._stream.cuda_stream:
-                self._stream = torch.cuda.current_stream(self._device)
-                self._tapes_clock.follow(self._stream)
-                self.has_several_streams = True
-            if recorded := self._pool.record([self._stream]):
-                return StreamStamp(recorded[0], self._stream.cuda_stream, is_after_work)
+            stream = self._current_stream()
+            if recorded := self._pool.record([stream]):
+                return StreamStamp(recorded[0], stream.cuda_stream, is_after_work)
         return None
+
+    def _current_stream(self) -> torch.cuda.Stream:
+        before = self._stream
+        if before and self._current_handle(before.device_index) == before.cuda_stream:
+            return before
+        self._stream = torch.cuda.current_stream(self._device)
+        self._tapes_clock.follow(self._stream)
+        self.has_several_streams |= before is not None
+        return self._stream
 
     def have_passed(self, stamps: Sequence[StreamStamp]) -> bool:
         last_by_stream = {stamp.stream: stamp.event for stamp in stamps}

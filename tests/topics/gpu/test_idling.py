@@ -104,7 +104,9 @@ def test_many_syncs(card, monkeypatch):
     assert fit(reading).finding("gpu_underused").advice.startswith("Keep that value on the GPU")
 
 
-def test_long_steps_in_which_the_host_never_gets_ahead(gpu):
+def test_long_steps_in_which_the_host_never_gets_ahead(gpu, driver):
+    driver.set_card(0, buffered=0)
+
     class Launching(Model):
         def loss(self, batch):
             loss = super().loss(batch)
@@ -112,7 +114,7 @@ def test_long_steps_in_which_the_host_never_gets_ahead(gpu):
             loss.register_hook(lambda gradient: host_work(600))
             return loss
 
-    finding = Fit(Launching(), loader(60)).finding("gpu_underused")
+    finding = Fit(Launching(), loader(60), log_every_n_steps=20).finding("gpu_underused")
     assert ("never gets more than" in finding.evidence, finding.lost_s) == (True, None)
     assert finding.advice.startswith("Raise batch_size (now 4).")
 

@@ -142,7 +142,7 @@ def test_no_rate_spans_a_loss_between_two_readings_of_the_counters(gpu, driver):
 
 def test_without_a_report_only_the_charted_is_read(gpu, driver):
     Fit(monitor={"stats": (), "memory_utilization": False, "report": False})
-    assert driver.calls(0) == {"utilization": 5}
+    assert driver.calls(0) == {"utilization": 5, "samples": 5}
 
 
 def test_counter_figures_span_a_second_and_power_is_the_recent_reading_until_then(gpu, driver):

@@ -42,11 +42,10 @@ def test_100_steps_at_the_default_interval_show_an_underused_gpu(gpu, driver):
     assert fit(log_every_n_steps=50).codes == ["gpu_underused"]
 
 
-def test_a_reading_at_the_end_of_a_long_step_does_not_stand_for_all_of_it(gpu, driver):
-    driver.set_card(0, util=0)
-    assert fit(model={"forward": 12000, "optimizer": 1200}).summary.verdict.endswith(
-        "at the ends of long steps"
-    )
+def test_two_plain_readings_do_not_stand_for_all_of_a_long_step(gpu, driver):
+    driver.set_card(0, util=0, buffered=0)
+    verdict = fit(model={"forward": 12000, "optimizer": 1200}, log_every_n_steps=50).summary.verdict
+    assert verdict.startswith("not enough to tell: utilization was only 0%, but was read too seldom")
 
 
 @pytest.mark.parametrize(

@@ -64,3 +64,22 @@ def test_a_rank_that_waits_for_a_collective_is_not_blamed(gpu):
 
     run = Fit(Model(forward=50), loader(130), SlowOnRankOne(), Averaging(), **FORK)
     assert [(finding.code, finding.rank) for finding in run.summary.findings] == [("straggler", 1)]
+
+
+class LoggingForAll(Model):
+    late_ms = 0
+
+    def training_step(self, batch, batch_idx):
+        device_work(self.late_ms * self.global_rank)
+        loss = self.loss(batch)
+        self.log("loss", loss, sync_dist=True, batch_size=4)
+        return loss
+
+
+@pytest.mark.parametrize(("late_ms", "found"), [(0, []), (60, [("straggler", 1)])])
+def test_a_wait_in_sync_dist_is_not_taken_for_the_waiting_ranks_work(gpu, late_ms, found):
+    model = LoggingForAll(forward=50, backward=50)
+    model.late_ms = late_ms
+    summary = Fit(model, loader(130), **FORK).summary
+    assert [(finding.code, finding.rank) for finding in summary.findings] == found
+    assert summary.rank_zero.phases_ms["forward"] == pytest.approx(50, abs=3)

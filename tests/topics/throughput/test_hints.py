@@ -93,7 +93,10 @@ def test_memory_that_is_used_or_is_not_needed_gets_no_hint(gpu, driver):
     assert hints() == {}
     driver.set_card(0, mem_used=15000)
     assert hints(monitor={"flops": 6 * 500e12}) == {}
-    gpu.peak_mib = 70000  # Between two readings of the driver.
+    spiking = Text(forward=6000)
+    spiking.at = {7: lambda: setattr(gpu, "reserved_peak_mib", 60000)}  # Between two readings of the driver.
+    assert hints(spiking) == {}
+    gpu.memory_fraction = 0.1
     assert hints() == {}
 
 
