@@ -80,6 +80,9 @@ def test_the_manual_lists_every_patch(gpu, monkeypatch):
     monkeypatch.setattr("lightning_gpustats._private_api.lightning.returns_to_parent", lambda trainer: True)
     Fit(Model(), loader(6), ModelCheckpoint("saved"), val=loader(1), monitor={"flops": "count"})
     Fit(TwoOptimizers(), loader(1))
+    with monkeypatch.context() as several_ranks:
+        several_ranks.setattr(pl.Trainer, "world_size", 2)
+        Fit(Model(), loader(1), use_distributed_sampler=False)
     with watch(Fabric(accelerator="cpu")) as monitor:
         list(monitor.batches([torch.ones(1)]))
     in_workers, _ = data_loader.worker_parts()
