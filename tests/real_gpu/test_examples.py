@@ -8,6 +8,7 @@ from lightning_gpustats._outputs import files
 from tests.helpers import ROOT, python, read_tensorboard
 from tests.real_gpu.card import backend
 
+OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
 CARDS = [1, pytest.param(2, marks=pytest.mark.two_cards)]
 
 
@@ -23,7 +24,7 @@ def run_example(name, cards, *arguments):
     if cards > 1:
         options += ["--trainer.strategy=DDPStrategy", f"--trainer.strategy.process_group_backend={backend()}"]
     config = ["--config", script.with_suffix(".yaml")]
-    print(python(script, *arguments, *config, *options, env=os.environ | {"HF_HUB_OFFLINE": "1"}).stdout)
+    print(python(script, *arguments, *config, *options, env=os.environ | OFFLINE).stdout)
     charts = read_tensorboard("lightning_logs/version_0")
     assert {"loss", "time/forward_ms", *(f"gpu{card}/util_pct" for card in range(cards))} <= charts.keys()
     summary = files.read("lightning_logs/version_0")
