@@ -38,7 +38,11 @@ class Paragraphs(pl.LightningDataModule):
 
     def loader(self, paragraphs: list[str], *, shuffle: bool = False) -> DataLoader:
         return DataLoader(
-            paragraphs, self.batch_size, shuffle=shuffle, num_workers=self.num_workers, collate_fn=self.collate
+            paragraphs,
+            self.batch_size,
+            shuffle=shuffle,
+            num_workers=self.num_workers,
+            collate_fn=self.collate,
         )
 
     def train_dataloader(self) -> DataLoader:

@@ -1,6 +1,6 @@
 """The two clocks that a mark can be placed on: the host's, and the GPU's. For the training thread."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from lightning_gpustats._core.custody import Custody
 from lightning_gpustats._core.events import EventPool
 from lightning_gpustats._private_api import streams
+from lightning_gpustats._records.labels import COMPUTE
 from lightning_gpustats._util import clock
 from lightning_gpustats._util.signals import ignoring, pass_on_if_signalled
 
@@ -16,6 +17,7 @@ UNREADABLE = -1.0
 """Stands for a span that the device would not tell."""
 MOST_STREAMS = 4
 """Each stream that is followed costs an event at every mark."""
+DEFAULT_STREAM = 0
 
 Stamp = Any
 """A moment on one of these clocks. Only that clock knows what it holds."""
@@ -28,8 +30,8 @@ class HostClock:
         self.custody = custody or Custody()
         """For all of the run's objects that are freed through CUDA."""
 
-    def stamp(self) -> Stamp | None:
-        """The moment at which all the work queued so far is done. None where that cannot be noted."""
+    def stamp(self, begun: str = "") -> Stamp | None:
+        """The moment at which the work queued before the label `begun` is done, if that can be noted."""
         return clock.now()
 
     def has_passed(self, stamp: Stamp) -> bool:
@@ -52,6 +54,13 @@ class HostClock:
         self.custody.free()
 
 
+class Events(list[int]):
+    """Indices into the pool, one for each followed stream."""
+
+    leading = 1
+    """How many of the first ones are on streams that a step always waits for. Others may run on behind it."""
+
+
 class CudaClock(HostClock):
     """A stamp is a list of events, one on each stream that training was seen to use. The last to pass counts.
 
@@ -61,11 +70,17 @@ class CudaClock(HostClock):
     def __init__(self, device: torch.device, custody: Custody | None = None) -> None:
         super().__init__(custody)
         self.pool = EventPool(self.custody)
-        self._index = torch.cuda.current_device() if device.index is None else device.index
+        self.index = torch.cuda.current_device() if device.index is None else device.index
         self._current_handle = streams.handle_finder()
         self._followed: dict[int, torch.cuda.Stream] = {}
         """By handle, in the order in which they were met."""
+        self._computing_on: int | None = None
+        """The handle of the stream on which the latest forward, backward or optimizer began."""
         self._has_met_several = False
+
+    @property
+    def knows_only_the_default_stream(self) -> bool:
+        return not self._has_met_several and DEFAULT_STREAM in self._followed
 
     def follow(self, stream: torch.cuda.Stream) -> None:
         followed = self._followed
@@ -80,18 +95,36 @@ class CudaClock(HostClock):
         followed[stream.cuda_stream] = stream
         self._has_met_several |= len(followed) > 1
 
-    def stamp(self) -> list[int] | None:
+    def stamp(self, begun: str = "") -> list[int] | None:
         try:
             if self.pool.is_off_limits():
                 return None
-            if self._current_handle(self._index) in self._followed:
+            handle = self._current_handle(self.index)
+            if begun in COMPUTE:
+                self._computing_on = handle
+            if handle in self._followed and not self._has_met_several:
                 return self.pool.record(self._followed.values())
-            current = torch.cuda.current_stream(self._index)
-            self.follow(current)
-            return self.pool.record({**self._followed, current.cuda_stream: current}.values())
+            return self._stamp_among_several(handle)
         except RuntimeError as error:
             pass_on_if_signalled(error)
             return None
+
+    def _stamp_among_several(self, handle: int) -> Events | None:
+        """A stream that is current only outside the model's work, as a prefetcher's is, is not followed."""
+        streams_now = self._followed
+        is_trainings = handle in (self._computing_on, DEFAULT_STREAM) or not streams_now
+        if is_trainings and handle not in streams_now:
+            current = torch.cuda.current_stream(self.index)
+            self.follow(current)
+            streams_now = {**streams_now, handle: current}
+        leading = [known for known in streams_now if known in (self._computing_on, DEFAULT_STREAM)]
+        in_order = [*leading, *(known for known in streams_now if known not in leading)]
+        recorded = self.pool.record([streams_now[known] for known in in_order])
+        if recorded is None:
+            return None
+        events = Events(recorded)
+        events.leading = len(leading) or 1
+        return events
 
     def has_passed(self, stamp: list[int]) -> bool:
         return self.pool.have_passed(stamp)
@@ -116,11 +149,16 @@ class CudaClock(HostClock):
 
     def _spans_over_streams(self, stamps: Sequence[list[int]]) -> list[float]:
         origin = stamps[0][0]
-        done_at = [self._latest_s(origin, stamp) for stamp in stamps]
-        return [later - earlier for earlier, later in pairwise(accumulate(done_at, max))]
-
-    def _latest_s(self, origin: int, indices: Iterable[int]) -> float:
-        return max(self.pool.seconds_between(origin, index) for index in indices)
+        first, *middle, last = (
+            [self.pool.seconds_between(origin, index) for index in stamp] for stamp in stamps
+        )
+        began_at = max(first[: _leading(stamps[0])])
+        ended_at = max(last[: _leading(stamps[-1])])
+        # Work that outlasts the step ran in the background, and the step did not wait for it.
+        done_at = [max((at for at in times if at <= ended_at), default=began_at) for times in middle]
+        return [
+            later - earlier for earlier, later in pairwise(accumulate([began_at, *done_at, ended_at], max))
+        ]
 
     def _span_if_readable(self, pair: Sequence[list[int]]) -> float:
         with ignoring(RuntimeError):
@@ -129,6 +167,10 @@ class CudaClock(HostClock):
 
     def close(self) -> None:
         self.pool.close()
+
+
+def _leading(stamp: list[int]) -> int:
+    return stamp.leading if isinstance(stamp, Events) else 1
 
 
 def clock_for(device: torch.device, custody: Custody | None = None) -> HostClock:

@@ -83,8 +83,8 @@ class Position(NamedTuple):
 
     batches: int
     """How many were trained on before its own."""
-    passes: int
-    """How many stretches of forward and backward came before it in its batch."""
+    order: int
+    """Rises with each forward and backward of its batch, and after each. It is the same on all ranks."""
     label: str
     step: int | None
 
@@ -217,7 +217,7 @@ class Tape:
         self.since = now = clock.now()
         for listener in self._mark_listeners:
             listener(ended)
-        stamp = self.device_clock.stamp() if len(self._stamps) <= MAX_EVENTS else None
+        stamp = self.device_clock.stamp(label) if len(self._stamps) <= MAX_EVENTS else None
         if stamp is None:
             self._batch.has_all_marks = False
             return False
@@ -342,9 +342,14 @@ class Tape:
         stretches = []
         for batch in [*ended, None]:
             passes = 0
+            in_pass = None
             for label, stamp in islice(marks, batch.marks if batch else None):
-                stretches.append((Position(batches, passes, label, step), stamp))
-                passes += label in ("forward", "backward")
+                # A section or a hook that only some ranks have may cut a pass in two.
+                if label != in_pass and label in ("forward", "backward"):
+                    passes += 1
+                    in_pass = label
+                order = 2 * passes + (label != in_pass)
+                stretches.append((Position(batches, order, label, step), stamp))
             if batch:
                 batches += batch.size is not None
                 step = step if batch.step is None else batch.step + 1

@@ -3,6 +3,10 @@
 from dataclasses import dataclass, field
 
 from lightning_gpustats._records.findings import Place
+from lightning_gpustats._records.labels import line_of
+
+GPU_STUCK = "its GPU is stuck"
+"""One of the things that `StuckRanks` may be doing."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,7 @@ class Standing:
 @dataclass(frozen=True, kw_only=True)
 class HangsOfRank:
     gpu_was_busy: dict[str, bool] = field(default_factory=dict)
-    """By step, for the first standstills of over a second: whether the GPU had work that did not finish."""
+    """By `moment`, for the first long standstills: whether the GPU had work that did not finish."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,3 +92,7 @@ class HangsOfRun:
     hang: Hang | None = None
     past_hangs: tuple[Hang, ...] = ()
     """Those after which progress resumed."""
+
+
+def moment(step: int | None, label: str) -> str:
+    return f"{step} {line_of(label)}"

@@ -76,13 +76,35 @@ def test_a_loop_that_makes_a_stream_for_each_step(gpu):
     )
 
 
+def test_a_copy_in_the_background_costs_nothing(gpu):
+    background = gpu.new_stream()
+    with watch(device="cuda") as monitor:
+        for index in monitor.batches(range(40)):
+            with torch.cuda.stream(background), monitor.phase("transfer"):
+                device_work(300 if index == 10 else 5)
+            device_work(20)
+        gpu.wait()
+    rank = monitor.summary.rank_zero
+    assert (rank.step_ms, rank.phases_ms["transfer"], rank.stalls) == (about(20), about(0), ())
+
+
+def test_a_module_that_training_does_not_wait_for_makes_no_stall(gpu):
+    class NeverJoined(Distilling):
+        def joined_in_backward(self, loss, main):
+            self.teacher.ms = 500 if self.global_step == 20 else 1
+            return loss
+
+    rank = Fit(NeverJoined(gpu, 1, 20, is_joined=False), loader(60)).summary.rank_zero
+    assert (rank.step_ms, rank.stalls) == (about(30), ())
+
+
 def test_only_a_few_streams_are_followed_and_none_of_another_library(cuda):
     clock = CudaClock(torch.device("cuda", 0))
     external = cuda.new_stream()
     external.stream_id = external.cuda_stream
     assert len(clock.stamp()) == 1
     with torch.cuda.stream(external):
-        assert len(clock.stamp()) == 2
+        assert len(clock.stamp("forward")) == 2
     assert len(clock.stamp()) == 1
     for _ in range(10):
         clock.follow(cuda.new_stream())

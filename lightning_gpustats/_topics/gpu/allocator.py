@@ -20,6 +20,7 @@ class AllocatorCollector(Collector):
         self._sent_step: int | None = None
         self._earlier_peak_mib: float | None = None
         """torch's peak as the run began. It counts from the start of the process, and we never reset it."""
+        self._freed_mib = 0.0
         self._cap_mib: float | None = None
 
     def start(self) -> None:
@@ -45,16 +46,21 @@ class AllocatorCollector(Collector):
         stats = cuda.allocator_statistics(self.context.job.device, self.context.notices)
         if stats:
             reserved = stats["reserved_bytes"]["all"]
-            self._follow_reserve(reserved["current"] / MIB, reserved["peak"] / MIB)
+            self._follow_reserve(*(reserved.get(name, 0) / MIB for name in ("current", "peak", "freed")))
         return cuda.as_charted(stats)
 
-    def _follow_reserve(self, now_mib: float, torchs_peak_mib: float) -> None:
+    def _follow_reserve(self, now_mib: float, torchs_peak_mib: float, freed_mib: float) -> None:
         if self._earlier_peak_mib is None:
             self._earlier_peak_mib = torchs_peak_mib
-        is_peak_ours = torchs_peak_mib != self._earlier_peak_mib
+            self._freed_mib = freed_mib
+        peak_mib = torchs_peak_mib
+        if torchs_peak_mib == self._earlier_peak_mib:
+            # Since the last reading it held no more than it holds now and has given back.
+            peak_mib = min(torchs_peak_mib, now_mib + freed_mib - self._freed_mib)
+        self._freed_mib = freed_mib
         reserve = self._cards.reserve
         reserve.now_mib = now_mib
-        reserve.peak_mib = max(reserve.peak_mib, torchs_peak_mib if is_peak_ours else now_mib)
+        reserve.peak_mib = max(reserve.peak_mib, peak_mib)
 
     def stop(self, deadline: Deadline, error: BaseException | None) -> None:
         self._read_with_cap()

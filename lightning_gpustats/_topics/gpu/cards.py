@@ -1,6 +1,8 @@
 """Which cards this process reads, and what each is called."""
 
-from dataclasses import dataclass, replace
+from collections import deque
+from dataclasses import dataclass, field, replace
+from statistics import median_low
 
 from lightning_gpustats._core import cuda
 from lightning_gpustats._core.context import Context
@@ -17,8 +19,15 @@ class Reserve:
     now_mib: float = 0.0
     peak_mib: float = 0.0
     """In this run."""
-    beside_mib: float = 0.0
-    """What CUDA's context and other processes hold. It is known once the run's last reading has come."""
+    _beside_mib: deque[float] = field(default_factory=lambda: deque(maxlen=5))
+
+    def note_card(self, used_mib: float) -> None:
+        self._beside_mib.append(max(0.0, used_mib - self.now_mib))
+
+    @property
+    def beside_mib(self) -> float:
+        """What CUDA's context and others hold. Card and torch are read a moment apart, so one may err."""
+        return median_low(self._beside_mib.copy() or [0.0])
 
 
 class Cards:

@@ -216,9 +216,8 @@ class ReadingCollector(Collector):
                 self._complain.of_card(uuid, sample, newly_lacking)
             if (energy_j := history.energy_j) is not None:
                 self.context.channel.energy_j[history.card.board] = energy_j
-            if uuid == self.cards.own_uuid and self._is_last(query) and "mem_used_mib" in values:
-                reserve = self.cards.reserve
-                reserve.beside_mib = max(0.0, values["mem_used_mib"] - reserve.now_mib)
+            if uuid == self.cards.own_uuid and "mem_used_mib" in values and self._is_reserve_known(query):
+                self.cards.reserve.note_card(values["mem_used_mib"])
             if query.step is None or query.latency_s > LATE_S:
                 continue
             charted[uuid] = values
@@ -227,9 +226,11 @@ class ReadingCollector(Collector):
                 self.context.bulletin.gpu_reading = {**values, "processes": len(sample.processes)}
         return charted
 
-    def _is_last(self, query: Query) -> bool:
-        """Whether it began after the loop had ended, so that torch's reserve has not changed meanwhile."""
-        return self._stopped_at is not None and query.started_at >= self._stopped_at
+    def _is_reserve_known(self, query: Query) -> bool:
+        """Whether torch's reserve was read lately: after the loop's end, or at the log point before."""
+        if self._stopped_at is not None:
+            return query.started_at >= self._stopped_at
+        return self._queries > 1 and "allocator" in self.context.options.groups
 
     def _meet(self, reading: Reading) -> None:
         """Takes note of the first answer, and of the first from another source."""

@@ -88,7 +88,10 @@ class HangWatch(Collector):
         own = self._stillness.now
         if own is None or own.still_s < own.limit_s + _GRACE_S or self._recent_heartbeats():
             return None
-        return grouping.as_hang({self.context.job.rank: own})
+        return self._hang_seen_from(own)
+
+    def _hang_seen_from(self, own: Standstill) -> Hang:
+        return grouping.as_hang_of_one(self.context.job.rank, own, self.context.job.world_size)
 
     def _hang_of_job(self) -> Hang | None:
         channel = self.context.channel
@@ -170,7 +173,7 @@ class HangWatch(Collector):
         if error is None or has_moved_on:
             self._tell(None)
         elif own and was_interrupted and not self._hang and self._stillness.was_worth_interrupting(own):
-            self._hang = grouping.as_hang({self.context.job.rank: own})
+            self._hang = self._hang_seen_from(own)
 
 
 def _standing(standstill: Standstill) -> Standing:

@@ -37,6 +37,8 @@ class _Question:
 
     marks: list[_Mark]
     hosts_position: Position
+    device_index: int
+    is_on_default_stream: bool
     state: GpuState | None = None
     has_own_event: bool = False
     is_answered: threading.Event = field(default_factory=threading.Event)
@@ -64,7 +66,9 @@ class GpuWatch:
                 _Mark(position, [events[index] for index in stamp if index < len(events)])
                 for position, stamp in queued
             ]
-            self._question = _Question(marks, hosts_position)
+            self._question = _Question(
+                marks, hosts_position, clock.index, clock.knows_only_the_default_stream
+            )
         question = self._question
         question.is_answered.clear()
         self._wake()
@@ -101,7 +105,7 @@ class GpuWatch:
 
     def _answer(self, question: _Question) -> None:
         if self._runtime is None:
-            self._runtime = CudaRuntime(self._context.job.device.index or 0)
+            self._runtime = CudaRuntime(question.device_index)
         runtime = self._runtime
         marks = question.marks
         passed = bisect_left(marks, True, key=lambda mark: not all(map(runtime.has_passed, mark.events)))
@@ -117,7 +121,8 @@ class GpuWatch:
         runtime.queue_own_event()
         time.sleep(_ANSWER_S / 10)
         if runtime.has_own_event_passed():
-            question.state = GpuState(None)
+            # Our event is on the default stream, since another may be capturing a graph.
+            question.state = GpuState(None) if question.is_on_default_stream else None
 
     def _close(self) -> None:
         if self._runtime:

@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 from typing import NamedTuple
 
 from lightning_gpustats._records import stacks
+from lightning_gpustats._records.hangs import GPU_STUCK as GPU_STUCK
 from lightning_gpustats._records.hangs import Hang, StuckRanks
 from lightning_gpustats._records.labels import BACKWARD_WAIT, line_of
 from lightning_gpustats._topics.hangs import pairing
@@ -16,7 +18,6 @@ SILENT = "has gone silent"
 WORKER_DIED = "a DataLoader worker has died"
 WORKER_SPINS = "waiting for a DataLoader worker that keeps a core busy"
 WORKER = "waiting for a DataLoader worker"
-GPU_STUCK = "its GPU is stuck"
 BUSY = ""
 SYNC_DIST = "in self.log(sync_dist=True)"
 COLLECTIVE = "in a collective"
@@ -60,18 +61,26 @@ def _doing(rank: Standstill, *, is_ahead: bool) -> str:
 def _with_stuck_gpus(ranks: Standstills) -> set[int]:
     """The ranks whose GPUs are blocked by their own work, and not by waiting for another rank."""
     blocked = {number: rank.gpu for number, rank in ranks.items() if rank.gpu}
-    if not blocked or pairing.mismatch_among(ranks).mismatch:
-        return set()
-    # A GPU that is not blocked has reached all the collectives that its host has started.
-    reached = [rank.collectives or 0 for rank in ranks.values() if rank.gpu is None]
-    furthest_behind = min(gpu.order for gpu in blocked.values())
-    return {
+    furthest_behind = min((gpu.order for gpu in blocked.values()), default=None)
+    suspects = {
         number
         for number, gpu in blocked.items()
-        if gpu.order == furthest_behind
-        and gpu.label not in _MEETING_LABELS
-        and all(count >= (ranks[number].collectives or 0) for count in reached)
+        if gpu.order == furthest_behind and gpu.label not in _MEETING_LABELS
     }
+    if len(ranks) == 1 or not suspects:
+        return suspects
+    counts = {number: rank.collectives for number, rank in ranks.items() if rank.collectives is not None}
+    if len(counts) < len(ranks):
+        return suspects if len(blocked) == len(ranks) else set()
+    most_started = max(counts[number] for number in suspects)
+    # A GPU that is not blocked has reached all the collectives that its host has started.
+    if any(counts[number] < most_started for number in ranks if number not in blocked):
+        return set()
+    # A host that waits for its stuck GPU falls behind in the count, and that is no mismatch.
+    others = [count for number, count in counts.items() if number not in suspects]
+    has_fallen_behind = bool(others) and most_started < min(others) and len(blocked) == len(ranks)
+    is_explained = has_fallen_behind and not pairing.differ_before_the_hang(ranks)
+    return suspects if is_explained or not pairing.mismatch_among(ranks).mismatch else set()
 
 
 def _as_shown(ranks: Standstills, *, is_any_silent: bool) -> dict[int, tuple[Standstill, str]]:
@@ -112,7 +121,7 @@ def as_hang(ranks: Standstills, silent: Collection[int] = ()) -> Hang:
         groups.append((stuck, numbers))
     groups.sort(key=lambda entry: _suspicion(entry[0]))
 
-    is_explained = groups[0][0].doing in OWN_FAULTS
+    is_explained = groups[0][0].doing in (*OWN_FAULTS, GPU_STUCK)
     mismatch, culprits = pairing.Found() if is_explained else pairing.mismatch_among(ranks)
     if culprits:
         groups.sort(key=lambda entry: not set(entry[1]) <= set(culprits))
@@ -128,6 +137,12 @@ def as_hang(ranks: Standstills, silent: Collection[int] = ()) -> Hang:
         mismatch=mismatch,
         operations=pairing.first_differing_operations(ranks),
     )
+
+
+def as_hang_of_one(number: int, rank: Standstill, world_size: int) -> Hang:
+    """Where no other rank is heard from, a GPU that is stuck cannot be told from one that waits for them."""
+    is_ambiguous = world_size > 1 and rank.gpu and rank.gpu.label not in _MEETING_LABELS
+    return as_hang({number: replace(rank, gpu=None) if is_ambiguous else rank})
 
 
 def _suspicion(group: StuckRanks) -> tuple[int, int]:

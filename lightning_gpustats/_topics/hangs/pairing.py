@@ -47,6 +47,11 @@ def mismatch_among(ranks: Standstills) -> Found:
     return _in_finished_batches(ranks) or _in_latest_batches(ranks) or _at_one_place(ranks) or Found()
 
 
+def differ_before_the_hang(ranks: Standstills) -> bool:
+    """Whether more than the latest counts shows that the collectives do not pair up."""
+    return bool(_skipped_backward(ranks) or _in_finished_batches(ranks) or first_differing_operations(ranks))
+
+
 def _skipped_backward(ranks: Standstills) -> Found | None:
     skipped = {number: rank.past.batches - rank.past.backwards for number, rank in ranks.items()}
     culprits = [number for number in ranks if skipped[number] > min(skipped.values())]

@@ -12,6 +12,7 @@ from lightning_gpustats._core.tape import WARMUP_STEPS
 from lightning_gpustats._private_api import distributed, stack_copy, stack_signs
 from lightning_gpustats._records import stacks
 from lightning_gpustats._records.findings import Place
+from lightning_gpustats._records.hangs import moment
 from lightning_gpustats._records.labels import CHECKPOINT, OTHER, VALIDATION, WARMUP, line_of
 from lightning_gpustats._topics.hangs.gpu_watch import GpuState, GpuWatch
 from lightning_gpustats._topics.hangs.history import History
@@ -115,16 +116,18 @@ class Stillness:
         watched_s = self._still_s - self._describe_after_s
         if time.monotonic() - state.since < max(watched_s, self._describe_after_s) / 2:
             return None
-        batches, passes, label, step = state.waits_at
-        return BlockedGpu(label, step, (batches, passes), state.is_where_host_is)
+        batches, order, label, step = state.waits_at
+        return BlockedGpu(label, step, (batches, order), state.is_where_host_is)
 
     def _note_gpu(self, standstill: Standstill) -> None:
-        if len(self.gpu_was_busy) >= MOST_LISTED:
+        steady = self._context.ledger.steady.copy()
+        is_usual = standstill.still_s * steady.steps <= steady.total_s
+        if is_usual or len(self.gpu_was_busy) >= MOST_LISTED:
             return
         if standstill.gpu:
-            self.gpu_was_busy[str(standstill.gpu.step)] = True
+            self.gpu_was_busy[moment(standstill.gpu.step, standstill.gpu.label)] = True
         elif self._gpu and not self._gpu.waits_at:
-            self.gpu_was_busy.setdefault(str(standstill.step), False)
+            self.gpu_was_busy.setdefault(moment(standstill.step, standstill.label), False)
 
     @property
     def _describe_after_s(self) -> float:

@@ -17,6 +17,8 @@ FRAGMENTED_SHARE = 0.2
 """Of what torch had reserved, this much was never in use."""
 OTHERS_SHARE = 0.2
 """Of the card, this much was not torch's."""
+CAPPED_SHARE = 0.85
+"""A cap is worth raising where it allows less than this much of the room on the card."""
 
 
 GATHERED_MIB = 256.0
@@ -124,10 +126,10 @@ def _state_of_card(run: Summary, rank: Rank) -> _Card:
         evidence += f" set_per_process_memory_fraction caps torch at {memory(cap)}."
     gpu = run.gpu_of(rank)
     if not (gpu and gpu.mem_last_mib is not None and gpu.mem_usable_mib):
-        return _Card(evidence, is_fragmented, is_capped=bool(cap))
+        return _Card(evidence, is_fragmented)
     others = max(0.0, gpu.mem_last_mib - reserved)
     evidence += f" CUDA's context and others held {memory(others)} of {memory(gpu.mem_usable_mib)}."
-    is_capped = cap is not None and cap < gpu.mem_usable_mib - others
+    is_capped = cap is not None and cap < CAPPED_SHARE * (gpu.mem_usable_mib - others)
     return _Card(evidence, is_fragmented, others >= OTHERS_SHARE * gpu.mem_usable_mib, is_capped)
 
 

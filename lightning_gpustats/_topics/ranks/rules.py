@@ -6,7 +6,12 @@ from typing import NamedTuple
 from lightning_gpustats._records.labels import hook_of
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._topics import accounting, phrases, rule
-from lightning_gpustats._topics.ranks.straggler_rules import MIN_COMMON_STEPS, hiding_places, timed_ranks
+from lightning_gpustats._topics.ranks.straggler_rules import (
+    MIN_COMMON_STEPS,
+    hiding_places,
+    steps_with_fsdp_waits,
+    timed_ranks,
+)
 from lightning_gpustats._topics.rule import Diagnosis, Known, Remark, Words
 from lightning_gpustats._util.units import count, duration, millis
 
@@ -152,6 +157,6 @@ def ranks_meet_inside_a_phase(run: Summary, known: Known) -> Remark | None:
 
 @rule.gap(turn=20)
 def wait_in_backward(run: Summary, known: Known) -> str | None:
-    is_timed = run.rank_zero.backward_wait_ms is not None or run.rank_zero.fsdp_waits_ms
+    is_timed = run.rank_zero.backward_wait_ms is not None or steps_with_fsdp_waits(run)
     is_hidden = len(run.ranks) > 1 and run.stage == "fit" and not is_timed
     return "a rank slow in backward (all-reduce hides it)" if is_hidden else None

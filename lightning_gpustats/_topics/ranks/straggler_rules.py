@@ -62,23 +62,25 @@ def _straggler_in(is_chosen: Choice, run: Summary, known: Known) -> Diagnosis | 
     lost_s = sum(excess.values())
     phase = max(excess, key=excess.__getitem__, default="")
     explained_s = sum(span for label, span in known.explained.items() if line_of(label) == phase)
-    if not accounting.is_large(run, lost_s - _starved_s(run, rank, excess) - explained_s):
+    if not accounting.is_large(run, lost_s - _for_want_of_a_core_s(run, rank, excess) - explained_s):
         return None
     in_phase = accounting.seconds_in_line(rank, phase)
     labels = {label: span for label, span in in_phase.items() if span > 0 and is_chosen(label)}
     explains = accounting.spread(excess[phase], labels) if rank.rank == 0 else {}
     explains[accounting.FOR_A_STRAGGLER] = lost_s
+    # The host's lines are then only where it waited.
+    is_the_gpus = run.clock == "device" and _idle_s(run, rank) < lost_s / 2
     return Diagnosis(
         _words(run, rank, accounting.largest(labels), excess[phase]),
         lost_s,
         rank=rank.rank,
         phase=phase,
-        where=blame.lines_under(rank, *labels),
+        where=() if is_the_gpus else blame.lines_under(rank, *labels),
         explains=explains,
     )
 
 
-def _starved_s(run: Summary, rank: Rank, excess: Seconds) -> float:
+def _for_want_of_a_core_s(run: Summary, rank: Rank, excess: Seconds) -> float:
     """How much of this excess may be the rank's wait for a core. On a GPU, only what left the card idle."""
     if run.clock != "device":
         return rank.starved_s
@@ -125,8 +127,9 @@ def _work_s(run: Summary, rank: Rank, is_chosen: Choice) -> dict[str, float]:
 
 def _idlest_card(run: Summary, known: Known) -> Diagnosis | None:
     """Where ranks meet inside a phase, all take equally long there. But a card that waits reads as busy."""
-    cards = [(gpu.util_pct or 0.0, rank) for gpu, rank in accounting.cards_in_use(run) if gpu.util_readings]
-    if len(cards) < 2 or accounting.sure_util_pct(run) is None or not hiding_places(run):
+    in_use = accounting.cards_in_use(run)
+    cards = [(gpu.util_pct or 0.0, rank) for gpu, rank in in_use if accounting.is_util_sure(run, gpu)]
+    if len(cards) < 2 or not hiding_places(run):
         return None
     (lowest_pct, rank), *others = sorted(cards, key=lambda card: card[0])
     usual_pct = median(pct for pct, _ in others)
@@ -145,10 +148,17 @@ def _idlest_card(run: Summary, known: Known) -> Diagnosis | None:
     )
 
 
+def steps_with_fsdp_waits(run: Summary) -> set[str]:
+    """Those in which all ranks' waits were timed. Empty where they are too few to judge by."""
+    timed = [set(rank.fsdp_waits_ms) for rank in timed_ranks(run)]
+    steps = set.intersection(*timed) if timed else set()
+    return steps if len(steps) >= MIN_COMMON_STEPS else set()
+
+
 def _waited_for_in_fsdp(run: Summary) -> Diagnosis | None:
     ranks = timed_ranks(run)
-    steps = set.intersection(*(set(rank.fsdp_waits_ms) for rank in ranks))
-    if len(steps) < MIN_COMMON_STEPS:
+    steps = steps_with_fsdp_waits(run)
+    if not steps:
         return None
     last_in_each = [min(ranks, key=lambda rank: rank.fsdp_waits_ms[step]).rank for step in steps]
     ((number, times),) = Counter(last_in_each).most_common(1)

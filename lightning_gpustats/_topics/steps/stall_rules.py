@@ -6,6 +6,7 @@ from statistics import median
 from typing import NamedTuple
 
 from lightning_gpustats._records.findings import Place
+from lightning_gpustats._records.hangs import GPU_STUCK, Hang
 from lightning_gpustats._records.labels import OTHER, hook_of, line_of
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._records.stacks import GC_COLLECT
@@ -25,6 +26,9 @@ PERIOD_TOLERANCE = 0.1
 COLLECTING_SHARE = 0.8
 ALIKE_SHARE = 0.8
 _MOST_LISTED_STEPS = 4
+# Answers of `stalled_rank.is_own`.
+_OWN = True
+_UNKNOWN = None
 
 
 class _Stalls(NamedTuple):
@@ -44,9 +48,10 @@ class _Stalls(NamedTuple):
 
 @rule.costly("stalls", turn=40)
 def stalls(run: Summary, known: Known) -> Diagnosis | None:
-    culprit = _culprit(run, known)
+    culprits = _culprits(run, known)
+    culprit = culprits[0] if culprits else None
     rank = culprit or run.rank_zero
-    seconds = _unexplained_stalls(run, rank, known, is_own=True if culprit else None)
+    seconds = _unexplained_stalls(run, rank, known, whose=_OWN if culprit else _UNKNOWN)
     lost_s = sum(seconds.values())
     number = sum(rank.stall_counts.get(label, 0) for label in seconds)
     is_few = 0 < number <= max(FEW_STALLS, FEW_SHARE * rank.steady_steps)
@@ -66,7 +71,7 @@ def stalls(run: Summary, known: Known) -> Diagnosis | None:
         times_s=[stall.time_s for stall in listed],
         hook=hook_of(label),
         are_collections=_are_collections(rank, seconds, number),
-        rank=culprit.rank if culprit and run.rank_count > 1 else None,
+        rank=culprit.rank if culprit and len(culprits) == 1 < run.rank_count else None,
         is_rank_unknown=culprit is None,
         was_gpu_busy=bool(stalled_rank.was_gpu_busy(rank, label)),
     )
@@ -85,26 +90,24 @@ def stalls(run: Summary, known: Known) -> Diagnosis | None:
     )
 
 
-def _culprit(run: Summary, known: Known) -> Rank | None:
-    """The rank with the most stalls that are known to be its own."""
-    own_s = {
-        place: sum(_unexplained_stalls(run, rank, known, is_own=True).values())
-        for place, rank in enumerate(run.ranks if run.stage == "fit" else run.ranks[:1])
-    }
-    most_s = max(own_s.values(), default=0.0)
-    if not most_s:
-        return None
-    # Where the ranks stall together, as each opens a new shard, none of them is the odd one.
-    return run.ranks[next(place for place, span in own_s.items() if span >= ALIKE_SHARE * most_s)]
+def _culprits(run: Summary, known: Known) -> list[Rank]:
+    """The ranks with the most stalls of their own. Several stall together where each opens a new shard."""
+    ranks = run.ranks if run.stage == "fit" else run.ranks[:1]
+    own_s = [sum(_unexplained_stalls(run, rank, known, whose=_OWN).values()) for rank in ranks]
+    most_s = max(own_s, default=0.0)
+    unknown_s = sum(_unexplained_stalls(run, run.rank_zero, known, whose=_UNKNOWN).values())
+    if not most_s or most_s < unknown_s / 2:  # Those are then no mere wait for these.
+        return []
+    return [rank for rank, span in zip(ranks, own_s, strict=True) if span >= ALIKE_SHARE * most_s]
 
 
-def _unexplained_stalls(run: Summary, rank: Rank, known: Known, *, is_own: bool | None) -> dict[str, float]:
-    """By label, those that no other finding covers, and of which `stalled_rank.is_own` says `is_own`."""
+def _unexplained_stalls(run: Summary, rank: Rank, known: Known, *, whose: bool | None) -> dict[str, float]:
+    """By label, those that no other finding covers."""
     seconds = {}
     for label, span in rank.stalled_s.items():
         explained_s = known.explained.get(label, 0.0)
         is_a_habit = label.startswith(f"{OTHER}/") and rank.stall_counts.get(label, 0) > MOST_IN_A_CALLBACK
-        if span > 1.5 * explained_s and not is_a_habit and stalled_rank.is_own(run, rank, label) is is_own:
+        if span > 1.5 * explained_s and not is_a_habit and stalled_rank.is_own(run, rank, label) is whose:
             seconds[label] = span - explained_s
     if not known.framework.marks_everything:  # There it is a validation or a save that was not announced.
         seconds.pop(OTHER, None)
@@ -117,8 +120,18 @@ def _places(run: Summary, rank: Rank, stalled: Seconds, found: _Stalls) -> tuple
     spots = [spot for spot in rank.stall_hotspots if spot.label in stalled]
     if found.are_collections:  # The line that happens to set off an automatic one is not to blame.
         spots = [spot for spot in spots if spot.activity == GC_COLLECT]
-    in_hangs = [at for past in run.past_hangs[:1] for at in past.places if at.rank == rank.rank]
+    in_hangs = [
+        at
+        for past in run.past_hangs[:1]
+        if not _was_gpu_stuck(past)
+        for at in past.places
+        if at.rank == rank.rank
+    ]
     return blame.places(rank, spots, least_samples=3) or tuple(in_hangs[:1])
+
+
+def _was_gpu_stuck(hang: Hang) -> bool:
+    return any(group.doing == GPU_STUCK for group in hang.groups)
 
 
 def _hung_s(run: Summary, known: Known) -> float:
@@ -145,8 +158,12 @@ def _past_hangs(run: Summary, lost_s: float) -> Diagnosis:
     explains = {accounting.largest(labels): lost_s + len(steps)} if labels else {}
     # Only the first group may be at fault. Where the ranks stood at several places, it must stand out.
     is_first_at_fault = len(longest.groups) == 1 or longest.odd_rank is not None
-    where = tuple(group.place for group in longest.groups[:1] if group.place and is_first_at_fault)
-    found = _Stalls(len(run.past_hangs), lost_s, phase, steps, rank=longest.odd_rank)
+    was_gpu_stuck = _was_gpu_stuck(longest)
+    has_line = is_first_at_fault and not was_gpu_stuck
+    where = tuple(group.place for group in longest.groups[:1] if group.place and has_line)
+    found = _Stalls(
+        len(run.past_hangs), lost_s, phase, steps, rank=longest.odd_rank, was_gpu_busy=was_gpu_stuck
+    )
     return Diagnosis(
         _words(run, found, has_line=bool(where), has_period=False),
         lost_s,

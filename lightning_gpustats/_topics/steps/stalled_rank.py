@@ -1,6 +1,7 @@
 """Tells a rank's own stalls from its waits for another's. In a fit, one rank's stall holds up all."""
 
 from lightning_gpustats._records import stacks
+from lightning_gpustats._records.hangs import moment
 from lightning_gpustats._records.labels import line_of
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._records.steps import Stall
@@ -24,7 +25,7 @@ def is_own(run: Summary, rank: Rank, label: str) -> bool | None:
 
 def was_gpu_busy(rank: Rank, label: str) -> bool | None:
     """During the stalls under this label. None where they were too short to be looked at, or they differ."""
-    answers = {rank.gpu_was_busy.get(str(stall.step)) for stall in _listed(rank, label)} - {None}
+    answers = {rank.gpu_was_busy.get(moment(stall.step, label)) for stall in _listed(rank, label)} - {None}
     return answers.pop() if len(answers) == 1 else None
 
 

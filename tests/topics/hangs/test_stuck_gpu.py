@@ -26,7 +26,10 @@ def test_a_stuck_kernel(live_gpu, said, host_waits_in):
 
 def test_a_stuck_host_beside_an_idle_gpu(live_gpu):
     summary = Fit(Model(forward=1, at={5: lambda: host_work(2000)}), loader(8), monitor=WATCH).summary
-    assert (summary.past_hangs[0].groups[0].doing, summary.rank_zero.gpu_was_busy) == ("", {"5": False})
+    assert (summary.past_hangs[0].groups[0].doing, summary.rank_zero.gpu_was_busy) == (
+        "",
+        {"5 forward": False},
+    )
 
 
 def test_a_wait_for_many_queued_steps_is_no_hang(live_gpu):
@@ -49,6 +52,10 @@ def rank(gpu_label=None, gpu_order=(10, 0), collectives=100):
         pytest.param([rank("forward"), rank("forward")], ["0-1"], id="both at one place"),
         pytest.param([rank("forward"), rank()], ["0"], id="the other has reached every collective"),
         pytest.param([rank("forward"), rank(collectives=99)], [], id="the other's host is late"),
+        pytest.param(
+            [rank("rank_wait", (11, 0)), rank("optimizer", collectives=99)], ["1"], id="its host fell behind"
+        ),
+        pytest.param([rank("forward", collectives=None), rank(collectives=None)], [], id="no counts"),
         pytest.param([rank("rank_wait"), rank("rank_wait")], [], id="both only wait"),
     ],
 )
@@ -60,3 +67,9 @@ def test_whose_gpu_is_stuck(ranks, stuck):
 def test_a_gpu_that_waits_for_a_dead_rank_is_not_stuck():
     groups = grouping.as_hang({0: rank("forward")}, silent=[1]).groups
     assert [group.doing for group in groups] == [grouping.SILENT, grouping.WAITING]
+
+
+@pytest.mark.parametrize(("world_size", "is_stuck"), [(1, True), (2, False)])
+def test_a_rank_that_hears_no_other_cannot_tell(world_size, is_stuck):
+    (group,) = grouping.as_hang_of_one(0, rank("forward"), world_size).groups
+    assert (group.doing == grouping.GPU_STUCK) == is_stuck
