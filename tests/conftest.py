@@ -259,4 +259,4 @@ def said(request):
     logging.getLogger("lightning_gpustats").removeHandler(handler)
     if not request.node.get_closest_marker("contained_error"):
         assert not [line for line in lines if FAILED in line]
-        assert access.lost == []
+        assert access.lost == {}

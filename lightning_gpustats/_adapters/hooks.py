@@ -1,7 +1,6 @@
-"""Hears torch's backward, optimizers and saves on the training thread, where no loop announces them."""
+"""Hears torch's backward and optimizers on the training thread, where no loop announces them."""
 
 import os
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,7 +10,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from lightning_gpustats._private_api import dynamo, tensors
+from lightning_gpustats._private_api import dynamo, tracing
 from lightning_gpustats._private_api.access import Site
 from lightning_gpustats._util.notices import Notices
 from lightning_gpustats._util.patch import FunctionWrapper
@@ -66,7 +65,8 @@ class Hooks:
             action = torch.compiler.disable(action)
         compiler = switch_compiler(None) if switch_compiler else None
         try:
-            return action(self._listener, *arguments)
+            # To compile a model, torch runs its backward and switches gradients, on tensors with no values.
+            return None if tracing.is_making_a_graph() else action(self._listener, *arguments)
         except Exception as error:  # noqa: BLE001  (The guard is written out, since this runs often.)
             self._notices.failed("the monitor", error)
             return None
@@ -82,18 +82,6 @@ class Hooks:
                 _optimizer_hooks.enter_context(register_optimizer_step_pre_hook(_before_step))
                 _optimizer_hooks.enter_context(register_optimizer_step_post_hook(_after_step))
             _hearing_optimizers = {**_hearing_optimizers, self: (before, after)}
-
-    def hear_saves(self, saved: Function) -> None:
-        """`saved(listener)` follows each file that torch.save or safetensors has written."""
-
-        def after(listener: object, args: Args, kwargs: Keywords, has_returned: bool) -> None:
-            if has_returned:
-                saved(listener)
-
-        self.wrap(tensors.save_site(), after=after)
-        safetensors = sys.modules.get("safetensors.torch")
-        if hasattr(safetensors, "serialize_file"):
-            self.wrap(Site(safetensors, "serialize_file"), after=after)
 
     def wrap(self, site: Site | None, before: Before | None = None, after: After | None = None) -> None:
         if site:

@@ -69,7 +69,7 @@ class watch(Monitor):
         device: The one that trains. None takes the first argument's, or else that of the weights.
         loggers: Lightning's or Fabric's loggers, or functions ``(values, step)``. None takes the first
             argument's loggers or trackers.
-        log_dir: Where gpustats.json goes. None takes the Trainer's output_dir, or the logs' folder.
+        log_dir: Where gpustats.json goes. None takes the logs' folder, or one that is not uploaded.
         first_step: The number of the first step, for a loop that resumes.
         options: Those of GPUStatsMonitor. ``log_every_n_steps`` is 50, or the Trainer's logging_steps.
     """

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from lightning_gpustats._core.tape import Tape
-from lightning_gpustats._private_api import tensors
+from lightning_gpustats._private_api import tensors, tracing
 from lightning_gpustats._records.labels import BACKWARD_WAIT
 from lightning_gpustats._util.notices import Guard
 
@@ -14,7 +14,7 @@ def mark_the_wait(loss: object, tape: Tape, guard: Guard) -> None:
     Autograd runs its queued callbacks in order once the gradients are done. Ours is queued first, and DDP's,
     which waits for the all-reduce, later. On CUDA both run on autograd's thread, while ours is blocked.
     """
-    if not (isinstance(loss, Tensor) and loss.grad_fn):
+    if not (isinstance(loss, Tensor) and loss.grad_fn) or tracing.is_backward_compiled():
         return
 
     def begin_wait() -> None:

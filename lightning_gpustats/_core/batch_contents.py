@@ -68,9 +68,13 @@ def is_strings(item: Any) -> bool:
 def shape_of(item: Any) -> tuple[int, ...] | None:
     """Of a tensor or another library's array. Of a nested tensor, only the first dimension is known."""
     if passive.is_a(item, Tensor):
-        return (Tensor.size(item, 0),) if passive.stored(item, "is_nested") else Tensor.size(item)
-    shape = passive.stored(item, "shape")
-    return shape if passive.is_a(shape, tuple) else None
+        shape = (Tensor.size(item, 0),) if passive.stored(item, "is_nested") else Tensor.size(item)
+    else:
+        shape = passive.stored(item, "shape")
+    if not passive.is_a(shape, tuple):
+        return None
+    # To compare or hash a symbolic size would fix it in the graph that is being made.
+    return shape if all(type(size) is int for size in tuple.__iter__(shape)) else None
 
 
 def extents_in(item: Any, depth: int = 0) -> Iterator[Extent]:

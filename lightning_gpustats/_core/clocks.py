@@ -1,6 +1,7 @@
 """The two clocks that a mark can be placed on: the host's, and the GPU's. For the training thread."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
@@ -30,8 +31,8 @@ class HostClock:
         self.custody = custody or Custody()
         """For all of the run's objects that are freed through CUDA."""
 
-    def stamp(self, begun: str = "") -> Stamp | None:
-        """The moment at which the work queued before the label `begun` is done, if that can be noted."""
+    def stamp(self, ended: str = "", begun: str = "") -> Stamp | None:
+        """The moment at which the work queued so far is done, if it can be noted. It lies between labels."""
         return clock.now()
 
     def has_passed(self, stamp: Stamp) -> bool:
@@ -41,6 +42,10 @@ class HostClock:
     def spans(self, stamps: Sequence[Stamp]) -> list[float]:
         """The seconds between neighbours. All the stamps but the last are used up."""
         return [later - earlier for earlier, later in pairwise(stamps)]
+
+    def spans_by_batch(self, stamps: Sequence[Stamp], ends: Iterable[int]) -> list[float]:
+        """As `spans`. `ends` are the places of the stamps that end a batch."""
+        return self.spans(stamps)
 
     def is_readable(self) -> bool:
         """False after an error of the device's. Then no stamp seems to have passed."""
@@ -95,21 +100,25 @@ class CudaClock(HostClock):
         followed[stream.cuda_stream] = stream
         self._has_met_several |= len(followed) > 1
 
-    def stamp(self, begun: str = "") -> list[int] | None:
+    def stamp(self, ended: str = "", begun: str = "") -> list[int] | None:
         try:
             if self.pool.is_off_limits():
                 return None
             handle = self._current_handle(self.index)
+            if handle in self._followed and not self._has_met_several:
+                self._computing_on = handle
+                return self.pool.record(self._followed.values())
+            if begun in COMPUTE and handle not in self._followed:
+                self.follow(torch.cuda.current_stream(self.index))
+            stamp = self._stamp_among_several(handle, ended)
             if begun in COMPUTE:
                 self._computing_on = handle
-            if handle in self._followed and not self._has_met_several:
-                return self.pool.record(self._followed.values())
-            return self._stamp_among_several(handle)
+            return stamp
         except RuntimeError as error:
             pass_on_if_signalled(error)
             return None
 
-    def _stamp_among_several(self, handle: int) -> Events | None:
+    def _stamp_among_several(self, handle: int, ended: str) -> Events | None:
         """A stream that is current only outside the model's work, as a prefetcher's is, is not followed."""
         streams_now = self._followed
         is_trainings = handle in (self._computing_on, DEFAULT_STREAM) or not streams_now
@@ -118,7 +127,8 @@ class CudaClock(HostClock):
             self.follow(current)
             streams_now = {**streams_now, handle: current}
         leading = [known for known in streams_now if known in (self._computing_on, DEFAULT_STREAM)]
-        in_order = [*leading, *(known for known in streams_now if known not in leading)]
+        beside = [known for known in streams_now if known not in leading]
+        in_order = leading + beside if ended in COMPUTE or not leading else leading
         recorded = self.pool.record([streams_now[known] for known in in_order])
         if recorded is None:
             return None
@@ -127,7 +137,7 @@ class CudaClock(HostClock):
         return events
 
     def has_passed(self, stamp: list[int]) -> bool:
-        return self.pool.have_passed(stamp)
+        return self.pool.have_passed(stamp[: _leading(stamp)])
 
     def is_readable(self) -> bool:
         return self.pool.does_cuda_answer()
@@ -147,18 +157,29 @@ class CudaClock(HostClock):
         finally:
             self.pool.give_back(chain.from_iterable(stamps[:-1]))
 
+    def spans_by_batch(self, stamps: Sequence[list[int]], ends: Iterable[int]) -> list[float]:
+        if not self._has_met_several:
+            return self.spans(stamps)
+        batches = [stamps[first : last + 1] for first, last in pairwise([0, *ends]) if last > first]
+        return [span for batch in batches for span in self.spans(batch)]
+
     def _spans_over_streams(self, stamps: Sequence[list[int]]) -> list[float]:
         origin = stamps[0][0]
-        first, *middle, last = (
-            [self.pool.seconds_between(origin, index) for index in stamp] for stamp in stamps
-        )
+        first, *middle, last = ([self._seconds_to(origin, index) for index in stamp] for stamp in stamps)
         began_at = max(first[: _leading(stamps[0])])
         ended_at = max(last[: _leading(stamps[-1])])
+        if math.inf in (began_at, ended_at):
+            return [UNREADABLE] * (len(stamps) - 1)
         # Work that outlasts the step ran in the background, and the step did not wait for it.
         done_at = [max((at for at in times if at <= ended_at), default=began_at) for times in middle]
         return [
             later - earlier for earlier, later in pairwise(accumulate([began_at, *done_at, ended_at], max))
         ]
+
+    def _seconds_to(self, origin: int, index: int) -> float:
+        return (
+            self.pool.seconds_between(origin, index) if self.pool.have_passed([origin, index]) else math.inf
+        )
 
     def _span_if_readable(self, pair: Sequence[list[int]]) -> float:
         with ignoring(RuntimeError):

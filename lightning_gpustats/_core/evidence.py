@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_gpustats._core.each import Part
-from lightning_gpustats._records import codec
+from lightning_gpustats._records import allowed, codec
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._util.notices import Guard, Notices
 
@@ -14,7 +14,7 @@ Fields = dict[str, Any]
 
 
 def gather(parts: Sequence[Part], notices: Notices) -> tuple[Fields, Fields]:
-    """The fields of `Rank`, and those of `Summary`. Each is known to survive a trip through the file."""
+    """The fields of `Rank`, and those of `Summary`. Each may be stored, and survives the file."""
     of_rank: Fields = {}
     of_summary: Fields = {}
     for part in parts:
@@ -39,6 +39,7 @@ def _merge(found: Fields, record: Any, guard: Guard) -> None:
             continue
         with guard:
             codec.check(annotation, value)
+            value = allowed.only_allowed(name, value)
             found[name] = found.get(name, {}) | value if isinstance(value, dict) else value
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch.utils.data import default_collate
 
 from lightning_gpustats._records.host import Settings, as_settings
+from lightning_gpustats._util import passive
 from lightning_gpustats._util.frames import address_of
 from lightning_gpustats._util.passive import stored
 
@@ -32,12 +33,13 @@ def describe_loader(loader: object) -> LoaderInfo:
     declared_size = next((size for size in sizes if type(size) is int), None)
     replicas = stored(sampler, "num_replicas")
     settings = {name: stored(loader, name) for name in _SETTINGS}
+    plain = {name: value if passive.is_a(value, int) else None for name, value in settings.items()}
     return LoaderInfo(
         address=address_of(loader),
         declared_size=declared_size,
         stacks_samples=batch_sampler is not None and stored(loader, "collate_fn") is default_collate,
         replicas=replicas if type(replicas) is int else None,
-        settings=as_settings({"batch_size": declared_size, **settings}),
+        settings=as_settings({"batch_size": declared_size, **plain}),
     )
 
 

@@ -57,7 +57,7 @@ class Reporter:
             rank=job.rank,
             checkpoints=self.progress.checkpoints,
             error=None if error is None else type(error).__name__,
-            not_measured=(*context.notices.not_measured, *access.lost),
+            not_measured=(*context.notices.not_measured, *access.lost_since(job.began_at)),
             **of_rank,
         )
         return Summary(

@@ -175,7 +175,7 @@ class Run:
         self.may_have_saved()
 
     def may_have_saved(self) -> None:
-        """The user's own code has written tensors to a file, so the work so far is not called unsaved."""
+        """The weights alone have been written to a file, so the work so far is not called unsaved."""
         steps = self._steps
         self._reporter.progress.saved(steps, self._wall_s, self._last_step(steps))
 

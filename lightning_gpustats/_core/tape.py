@@ -8,7 +8,7 @@ the time after the device's earlier work was done.
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 from lightning_gpustats._core.batch_size import BatchSize
@@ -190,7 +190,7 @@ class Tape:
         if label == self.label:
             self.moves += 1
         else:
-            self._mark(label)
+            self._mark(label, is_resumed=True)
 
     def switch(self, label: str, *, was: str | None = None) -> None:
         """Changes the label, with nothing to leave. `was` corrects that of the time since the last mark."""
@@ -210,14 +210,15 @@ class Tape:
     def is_inside(self, key: str) -> bool:
         return any(entered == key for entered, _ in self._entered)
 
-    def _mark(self, label: str) -> bool:
+    def _mark(self, label: str, *, is_resumed: bool = False) -> bool:
         """Ends the present label, and begins this one. Tells whether the mark could be placed."""
         ended = self.label
         self.label = label
         self.since = now = clock.now()
         for listener in self._mark_listeners:
             listener(ended)
-        stamp = self.device_clock.stamp(label) if len(self._stamps) <= MAX_EVENTS else None
+        begun = "" if is_resumed else label
+        stamp = self.device_clock.stamp(ended, begun) if len(self._stamps) <= MAX_EVENTS else None
         if stamp is None:
             self._batch.has_all_marks = False
             return False
@@ -319,7 +320,8 @@ class Tape:
         times = self._times[:marks]
         stamps = self._stamps[:marks]
         del self._labels[:marks], self._times[:marks], self._stamps[:marks]
-        spans = self.device_clock.spans([*self._last_read, *stamps])
+        ends = accumulate((batch.marks for batch in batches), initial=len(self._last_read) - 1)
+        spans = self.device_clock.spans_by_batch([*self._last_read, *stamps], (max(0, end) for end in ends))
         if not self._last_read:
             spans.insert(0, 0.0)  # The first mark of all ends nothing that the device has timed.
         self._last_read = [stamps[-1]]

@@ -8,21 +8,22 @@ import sys
 import tarfile
 import time
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from lightning_gpustats._outputs.locations import heartbeat_of, locate, number_of
+from lightning_gpustats._outputs.locations import OWN_FOLDER, heartbeat_of, locate, number_of, places_for
 from lightning_gpustats._outputs.summary import Summary
 from lightning_gpustats._records import codec
 from lightning_gpustats._records.endings import Heartbeat
 from lightning_gpustats._records.glance import Glance, glance_at
 from lightning_gpustats._records.report_json import MAX_BYTES, UnreadableReport, from_json
+from lightning_gpustats._util.urls import without_secrets
 
-_SEARCH_DEPTH = 6
+_SEARCH_DEPTH = 7
 _LARGEST_HEARTBEAT_BYTES = 2**14
 
 
@@ -40,7 +41,9 @@ class Found:
     def name(self) -> str:
         """Of the run: its folder, or its file where that is not the folder's first."""
         folder, file = posixpath.split(self.shown_path)
-        return (folder or ".") if file == "gpustats.json" and "::" not in folder else self.shown_path
+        if file != "gpustats.json" or "::" in folder:
+            return self.shown_path
+        return "/".join(part for part in folder.split("/") if part != OWN_FOLDER) or "."
 
     def read(self) -> Summary:
         with _reading(self.shown_path):
@@ -85,15 +88,31 @@ def find(location: str, *, is_deep: bool = False) -> list[Found]:
     """
     with _reading(location):
         fs, top = locate(location)
-        if not fs.isdir(top):
-            fs.info(top)
-            return [Found(fs, top, location)]
-        paths = [] if is_deep else list(filter(number_of, fs.ls(top, detail=False)))
-        paths = paths or list(filter(number_of, fs.find(top, maxdepth=_SEARCH_DEPTH)))
+        if fs.exists(top) and not fs.isdir(top):
+            return [Found(fs, top, without_secrets(location))]
+        folders = list(filter(fs.isdir, [top, *places_for(top)]))
+        if not folders:
+            fs.info(top)  # It raises what is wrong.
+            return [Found(fs, top, without_secrets(location))]
+        paths = [] if is_deep else _reports_among(fs.ls(folder, detail=False) for folder in folders)
+        paths = paths or _reports_among(fs.find(folder, maxdepth=_SEARCH_DEPTH) for folder in folders)
         if not paths:
             raise UnreadableReport("the folder holds no gpustats.json")
-    typed = "" if location == "." else location.rstrip("/") + "/"
-    return [Found(fs, path, typed + path.removeprefix(top).lstrip("/")) for path in paths]
+    return [Found(fs, path, _as_typed(fs, path, top, without_secrets(location))) for path in paths]
+
+
+def _reports_among(listings: Iterable[Iterable[str]]) -> list[str]:
+    return list(dict.fromkeys(path for listing in listings for path in listing if number_of(path)))
+
+
+def _as_typed(fs: Any, path: str, top: str, location: str) -> str:
+    """`location` is how the user typed `top`."""
+    if path.startswith(top.rstrip("/") + "/") or not top:
+        typed = "" if location == "." else location.rstrip("/") + "/"
+        return typed + path.removeprefix(top).lstrip("/")
+    if "://" in location:
+        return without_secrets(fs.unstrip_protocol(path))
+    return path if os.path.isabs(location) else os.path.relpath(path).replace(os.sep, "/")
 
 
 def natural_order(report: Found) -> list[tuple[str, int]]:
@@ -129,9 +148,11 @@ def _reading(what: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise UnreadableReport(f"cannot read {what}: no such file or folder") from None
+        raise UnreadableReport(f"cannot read {without_secrets(what)}: no such file or folder") from None
     except _reading_errors() as error:
-        raise UnreadableReport(f"cannot read {what}: {error}") from None
+        raise UnreadableReport(
+            f"cannot read {without_secrets(what)}: {without_secrets(str(error))}"
+        ) from None
 
 
 def _reading_errors() -> tuple[type[Exception], ...]:

@@ -12,6 +12,7 @@ from lightning_gpustats._util import console
 from lightning_gpustats._util.background import BackgroundLoop
 from lightning_gpustats._util.clock import Backoff, Deadline
 from lightning_gpustats._util.signals import ignoring
+from lightning_gpustats._util.urls import without_secrets
 
 MOST_SHORT_FILES = 10
 _LAST_REPORT_S = 30.0
@@ -130,6 +131,7 @@ class Saver(Output):
             console.show(text.render(summary, saved_as=self._shown_path(), max_lines=text.END_OF_RUN_LINES))
 
     def _shown_path(self) -> str | None:
+        path = self._final_path and without_secrets(self._final_path)
         with ignoring(OSError):  # The current folder may have been deleted.
-            return self._final_path and self._final_path.removeprefix(os.getcwd() + os.sep)
-        return self._final_path
+            return path and path.removeprefix(os.getcwd() + os.sep)
+        return path

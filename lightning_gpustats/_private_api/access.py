@@ -1,6 +1,7 @@
 """Makes a private name that is gone cost one measurement, and nothing else."""
 
 import functools
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -26,8 +27,13 @@ class Use:
 
 USES: list[Use] = []
 
-lost: list[str] = []
-"""What this process has been unable to measure, for want of a private name. Every report lists these."""
+lost: dict[str, float] = {}
+"""What could not be measured for want of a private name, and when that last happened, by time.monotonic."""
+
+
+def lost_since(moment: float) -> list[str]:
+    """An odd object in one run must leave no gap in the next."""
+    return [costs for costs, at in lost.copy().items() if at >= moment]
 
 
 def private(*, costs: str | None, otherwise: D) -> Callable[[Callable[P, T]], Callable[P, T | D]]:
@@ -52,8 +58,11 @@ def private(*, costs: str | None, otherwise: D) -> Callable[[Callable[P, T]], Ca
 
 
 def _note_loss(costs: str | None, error: Exception) -> None:
-    if costs and costs not in lost:
-        lost.append(costs)
+    if not costs:
+        return
+    is_new = costs not in lost
+    lost[costs] = time.monotonic()
+    if is_new:
         Notices().warn(f"not measured: {costs}, since a library has changed a private name ({error}).")
 
 

@@ -109,7 +109,8 @@ def compiler_switch() -> Callable[[object], object]:
 
 def original_of(module: Any) -> Any:
     """The module that `torch.compile` has wrapped, or the module itself."""
-    return vars(module).get("_modules", {}).get("_orig_mod", module)
+    layers = vars(module).get("_modules")
+    return layers.get("_orig_mod", module) if isinstance(layers, dict) else module
 
 
 def is_compiled(module: Any) -> bool:

@@ -30,13 +30,10 @@ def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def is_jit_tracing() -> bool:
-    """Reading a shape there makes torch warn."""
-    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
-
-
-def on_any_thread(place: Site, wrapper: Callable[..., Any]) -> Patch:
-    """Has `wrapper(original, ...)` called on every thread, since autograd has threads of its own.
+def on_any_thread(
+    place: Site, wrapper: Callable[..., Any], is_wanted: Callable[[], bool] = lambda: True
+) -> Patch:
+    """Has `wrapper(original, ...)` called on any thread that `is_wanted`. Autograd has threads of its own.
 
     Not inside a compiled function, even where that runs uncompiled. Dynamo would make a graph of the wrapper.
     """
@@ -48,6 +45,8 @@ def on_any_thread(place: Site, wrapper: Callable[..., Any]) -> Patch:
         if switch_compiler and (compiler := switch_compiler(None)) is not None:
             switch_compiler(compiler)
             return patch.original(*args, **kwargs)
+        if not is_wanted():
+            return patch.original(*args, **kwargs)
         return wrapper(patch.original, *args, **kwargs)
 
     if switch_compiler:
@@ -57,7 +56,8 @@ def on_any_thread(place: Site, wrapper: Callable[..., Any]) -> Patch:
 
 
 class Interception:
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: Listener, is_thread_wanted: Callable[[], bool]) -> None:
+        self._is_thread_wanted = is_thread_wanted
         self._listener = listener
         self._of_all: Patch | None = None
         self._of_compiled = ExitStack()
@@ -77,7 +77,7 @@ class Interception:
         self._of_compiled.close()
 
     def unseen(self, call: Callable[[], Any]) -> Any:
-        """For a compiled module, whose guards must find torch's own method."""
+        """Makes the call with torch's own method in place, as a compiled module's guards need it."""
         self._release()
         try:
             return call()
@@ -87,7 +87,7 @@ class Interception:
 
     def _intercept(self) -> None:
         if self._of_all is None and (place := call_site()):
-            self._of_all = on_any_thread(place, self._hear)
+            self._of_all = on_any_thread(place, self._hear, self._is_thread_wanted)
 
     def _release(self) -> None:
         if self._of_all:

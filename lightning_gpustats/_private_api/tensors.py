@@ -137,17 +137,23 @@ def has_had_an_instance(optimizer_class: type) -> bool:
     return bool(getattr(getattr(optimizer_class, "step", None), "hooked", False))
 
 
+def _state_of(module: Any) -> dict[str, Any]:
+    """A traced module is a shell around a scripted one."""
+    state: dict[str, Any] = vars(vars(module).get("_actual_script_module", module))
+    return state
+
+
 @private(costs="the model's parts", otherwise=None)
 def layers_of(module: Any) -> dict[str, Any]:
     """Its direct submodules. The public `named_children` is a method that the user may have overridden."""
-    layers: dict[str, Any] = vars(module)["_modules"]
-    return layers
+    layers: dict[str, Any] = _state_of(module)["_modules"]
+    return layers if passive.is_a(layers, dict) else dict(layers.items())  # TorchScript has its own kind.
 
 
 @private(costs="the number of weights", otherwise=())
 def weights_of(module: Any) -> list[Any]:
     """Its own, without its layers'. The public `parameters` is a method that the user may have overridden."""
-    return [weight for weight in vars(module)["_parameters"].values() if weight is not None]
+    return [weight for weight in _state_of(module)["_parameters"].values() if weight is not None]
 
 
 @private(costs="whether torch's profiler is on", otherwise=False)

@@ -1,14 +1,13 @@
 """Stacks as plain data, and the one line of a stack that a user would want to be shown."""
 
 import functools
-import inspect
 import os
 import sys
 import sysconfig
 import weakref
 from collections.abc import Iterable
 from traceback import walk_tb
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, NamedTuple
 
 Line = tuple[str, int, str]
@@ -90,18 +89,6 @@ def of_error(error: BaseException, entry: CodeType | None = None) -> list[Frame]
         number = number or line_before(code, frame.f_lasti)
         stack.append(Frame(code.co_filename, number, code.co_name, str(frame.f_globals.get("__name__", ""))))
     return inside(reversed(stack), entry)
-
-
-def variables_of(frame: FrameType) -> dict[str, object]:
-    """The variables of a function that an error has ended, or that runs on this thread."""
-    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # A module or a class body.
-        return {}
-    view = frame.f_locals
-    variables = dict(view)
-    if type(view) is dict:
-        # Before Python 3.13 it is a copy that stays on the frame, and would keep them alive.
-        view.clear()
-    return variables
 
 
 def blame(stack: Iterable[Frame]) -> Line | None:

@@ -1,10 +1,12 @@
 """What the monitor tells its user while a run goes on, and the guard that keeps its errors out of the run."""
 
+import os
 from collections.abc import Hashable
 
-from lightning_gpustats._util import console
+from lightning_gpustats._util import console, frames
 from lightning_gpustats._util.signals import ignoring, pass_on_if_signalled
 from lightning_gpustats._util.units import plain
+from lightning_gpustats._util.urls import without_secrets
 
 FAILED = "failed, and training goes on"
 
@@ -39,7 +41,7 @@ class Notices:
     def warn(self, text: str, *rows: str) -> None:
         """Warns at once. `text` takes one line, and `rows` come below it."""
         speaker = f"lightning-gpustats (rank {self._rank})" if self._rank else "lightning-gpustats"
-        one_line = plain(" ".join(text.split()))
+        one_line = plain(without_secrets(" ".join(text.split())))
         console.warn("\n".join([f"{speaker}: {one_line}", *rows]))
 
     def release(self) -> None:
@@ -55,7 +57,7 @@ class Notices:
         if self._is_new((what, type(error).__name__), gap):
             with ignoring(Exception):  # Even an exception's text may raise.
                 console.log.debug("%s failed", what, exc_info=error)
-                self.warn(f"{what} {FAILED}: {type(error).__name__}: {error}")
+                self.warn(f"{what} {FAILED}: {_described(error)}")
 
     def guard(self, what: str, gap: str | None = None) -> "Guard":
         """A reusable context manager that hands any error inside it to `failed`."""
@@ -68,6 +70,17 @@ class Notices:
         if gap:
             self.not_measured.append(gap)
         return True
+
+
+def _described(error: Exception) -> str:
+    """By its line where the user's code raised it, since its text may then hold a secret."""
+    kind = type(error).__name__
+    raised_in = next(iter(frames.of_error(error)), None)
+    if raised_in is None or frames.author_of(raised_in.file, raised_in.module) != frames.USER:
+        return f"{kind}: {error}"
+    if isinstance(error, OSError) and type(error.errno) is int:
+        return f"{kind}: {os.strerror(error.errno)}"
+    return f"{kind} at {frames.shown(raised_in.file)}:{raised_in.number}"
 
 
 class Guard:

@@ -6,6 +6,7 @@ is stored is read, and what would have to be computed counts as absent.
 
 import gc
 from collections import UserDict, namedtuple
+from collections.abc import Callable, Mapping
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
@@ -15,6 +16,26 @@ _BUILT_IN_READERS = (GetSetDescriptorType, MemberDescriptorType, _NAMED_TUPLE_FI
 _TRUSTED_LIBRARIES = ("torch_geometric", "tensordict")
 _NOTHING: dict[Any, Any] = {}
 
+# These read a class past its metaclass, whose code even `kind.__name__` or `kind in kinds` would run.
+bases_of: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
+members_of: Callable[[type], Mapping[str, Any]] = vars(type)["__dict__"].__get__
+name_of: Callable[[type], str] = vars(type)["__name__"].__get__
+full_name_of: Callable[[type], str] = vars(type)["__qualname__"].__get__
+_module_of = vars(type)["__module__"].__get__
+
+
+def module_of(kind: type) -> str:
+    try:
+        module = _module_of(kind)
+    except AttributeError:  # A class that was made outside any module.
+        return ""
+    return module if type(module) is str else ""
+
+
+def declares(kind: type, name: str) -> bool:
+    """Whether it or a base has a member of that name."""
+    return any(name in members_of(base) for base in bases_of(kind))
+
 
 def is_a(value: object, kinds: Any) -> bool:
     """As isinstance, which would ask a proxy for its `__class__`."""
@@ -23,7 +44,8 @@ def is_a(value: object, kinds: Any) -> bool:
 
 def instances_of(kinds: set[Any]) -> list[Any]:
     """Of exactly these classes. Blocks for one pass over Python's objects, of which it misses the frozen."""
-    return [each for each in gc.get_referrers(*kinds) if type(each) in kinds] if kinds else []
+    wanted = set(map(id, kinds))
+    return [each for each in gc.get_referrers(*kinds) if id(type(each)) in wanted] if kinds else []
 
 
 def stored(owner: object, name: str) -> Any:
@@ -35,12 +57,14 @@ def stored(owner: object, name: str) -> Any:
             return declared.__get__(owner, kind)
         except AttributeError:  # An empty slot.
             return None
-    if hasattr(type(declared), "__set__"):  # A property comes before the instance's own value.
+    if declared is not None and declares(
+        type(declared), "__set__"
+    ):  # A property comes before the instance's own value.
         return None
     own = attributes(owner)
     if name in own:
         return own[name]
-    return None if hasattr(type(declared), "__get__") else declared
+    return None if declared is None or declares(type(declared), "__get__") else declared
 
 
 def attributes(owner: object) -> dict[str, Any]:
@@ -55,15 +79,16 @@ def entries(container: object) -> dict[Any, Any] | None:
     """The dict in a dict, a UserDict or a BatchEncoding. Read it through `dict`'s own methods."""
     if is_a(container, dict):
         return container  # type: ignore[return-value]
-    if UserDict in type(container).__mro__ and is_a(data := stored(container, "data"), dict):
+    if type.__subclasscheck__(UserDict, type(container)) and is_a(data := stored(container, "data"), dict):
         return data  # type: ignore[no-any-return]
     return None
 
 
 def _in_class(kind: type, name: str) -> Any:
-    for base in kind.__mro__:
-        if name in base.__dict__:
-            return base.__dict__[name]
+    for base in bases_of(kind):
+        members = members_of(base)
+        if name in members:
+            return members[name]
     return None
 
 

@@ -127,19 +127,6 @@ class MethodWrapper(_Wrapping):
         return functools.partial, (call_class_method, self._owner, self._name)
 
 
-def wrap_for_instance(owner: object, name: str, wrapper: Wrapper) -> Patch:
-    """Wraps one instance's method on its class, so that a shallow copy of it still calls its own."""
-    if name in vars(owner):
-        return MethodWrapper(owner, name, wrapper)
-
-    def if_owner(function: Callable[..., Any], instance: object, /, *args: Any, **kwargs: Any) -> Any:
-        if instance is not owner:
-            return function(instance, *args, **kwargs)
-        return wrapper(functools.partial(function, instance), *args, **kwargs)
-
-    return FunctionWrapper(type(owner), name, if_owner)
-
-
 def around(notices: Notices, before: Action, after: After) -> Wrapper:
     """A wrapper that guards `before` and `after`, and not the method. `after` is given what that raised."""
     guard = notices.guard("the monitor")

@@ -6,7 +6,7 @@ from itertools import pairwise
 from traceback import walk_tb
 from types import FrameType
 
-from lightning_gpustats._util import frames
+from lightning_gpustats._util.frame_locals import variables_of
 
 _SIGNALS = signal.valid_signals()
 
@@ -34,7 +34,7 @@ def _was_called_as_handler(frame: FrameType, caller: FrameType) -> bool:
     This finds a handler that is no plain function, or that took itself off before it raised.
     """
     code = frame.f_code
-    variables = frames.variables_of(frame)
+    variables = variables_of(frame)
     arguments = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
     if code.co_flags & inspect.CO_VARARGS:
         rest = variables.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])

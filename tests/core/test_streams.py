@@ -104,11 +104,12 @@ def test_only_a_few_streams_are_followed_and_none_of_another_library(cuda):
     external.stream_id = external.cuda_stream
     assert len(clock.stamp()) == 1
     with torch.cuda.stream(external):
-        assert len(clock.stamp("forward")) == 2
+        clock.stamp("data", "forward")
+        assert len(clock.stamp("forward", "backward")) == 2
     assert len(clock.stamp()) == 1
     for _ in range(10):
         clock.follow(cuda.new_stream())
-    assert len(clock.stamp()) == MOST_STREAMS
+    assert len(clock.stamp("forward")) == MOST_STREAMS
     clock.close()
 
 

@@ -158,7 +158,7 @@ def test_a_logger_that_holds_its_callers_frame_is_no_signal_handler(clock, said)
 
     run = Fit(logger=Picky("logs"))
     assert (run.summary.status, list(run.series["loss"])) == ("finished", [4, 9, 14, 19])
-    assert sum("no slashes" in line for line in said) == 1
+    assert sum("ValueError at" in line for line in said) == 1
 
 
 @pytest.mark.parametrize("front_end", ["trainer", "watch"])

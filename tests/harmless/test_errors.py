@@ -45,7 +45,7 @@ def test_a_logger_that_raises_on_our_write(gpu, said):
     assert list(read_csv(loggers[0].log_dir)["loss"]) == ALL_POINTS
     (line,) = said
     assert "Refusing" in line
-    assert "no route" in line
+    assert ("ConnectionError at" in line, "no route" in line) == (True, False)
 
 
 @contained
@@ -87,7 +87,7 @@ def test_a_bug_of_our_own(gpu, said, where):
         run = fit_with_fault(lambda: patch.setattr(*where, bug), patch.undo)
     assert run.series["gpu0/util_pct"][29] == 80
     assert 1 <= len(said) <= 3  # Once for each measurement that needed it.
-    assert all("AssertionError: planted" in line for line in said)
+    assert all("AssertionError at" in line for line in said)
 
 
 @contained

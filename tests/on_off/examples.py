@@ -43,6 +43,7 @@ FAULTS = {
     "FLOPs are counted through svdvals": Program(
         options=("count FLOPs",), loader="list", batch="tensor subclass", loss="svdvals"
     ),
+    "a module calls itself": Program("Trainer", loss="a module that calls itself 200 deep"),
     "CUDA fails": Program("Trainer", device="simulated GPU", ending="error in forward", error="CUDA error"),
 }
 """A small program for each way in which the monitor has changed a run."""
@@ -123,6 +124,10 @@ MIXTURES = {
 """The other parts, several to a program."""
 
 SLOW = {
+    "a callback exports": Program(
+        "Trainer", loss="a TorchScript part", mid_run=("export with a dynamic size",)
+    ),
+    "modules run under transforms": Program(loss="transformed and traced modules"),
     "steps are traced": Program("Trainer", options=("trace two steps",), workers="forked", compiler="eager"),
     "spawned workers": Program(
         "Trainer", options=("sections",), workers="spawned", in_workers=("worker_init_fn",)

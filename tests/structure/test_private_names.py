@@ -151,16 +151,24 @@ PROGRAMS = {
     a_fit_that_waits_for_its_worker: ("which_are_at_work", "batches_begun", "of_thread"),
     a_fit_on_two_ranks: (
         *("collectives_so_far", "latest_collectives", "timeout_s"),
-        *("call_when_gradients_are_done", "stage_site"),
+        *("call_when_gradients_are_done", "stage_site", "logged_values_site"),
     ),
     a_fabric_loop: (
         *("refuse_unless_launched", "copy_site", "model_wrapper", "never_compile", "compiler_switch"),
-        *("changes_of", "backward_site", "save_site", "step_hooks_of", "next_birth"),
+        *("changes_of", "backward_site", "save_site", "step_hooks_of", "next_birth", "is_making_a_graph"),
     ),
 }
 """All the others are reached by `a_fit`."""
-TESTED_ELSEWHERE = {"wandb_run_id", "has_wandb_run_finished", "local_elements", "abandon", "batch_copy_site"}
-"""They need W&B, Accelerate, tensor parallelism or `doctor`. Their own tests check the names."""
+TESTED_ELSEWHERE = {
+    "handle_finder",
+    "is_reduced_at_once",
+    "wandb_run_id",
+    "has_wandb_run_finished",
+    "local_elements",
+    "abandon",
+    "batch_copy_site",
+}
+"""They need a GPU, sync_dist, W&B, Accelerate, tensor parallelism or `doctor`. Other tests check them."""
 
 
 def all_uses():

@@ -51,8 +51,8 @@ class MarkedMethods:
         )
         if not self._run.context.options.times_phases:
             return
-        if self._run.context.job.stage == "fit":
-            self._hear_the_users_own_calls()
+        if self._run.context.job.stage == "fit" and not trainer.lightning_module.automatic_optimization:
+            self._hear_manual_optimization()
         self._mark(lightning.reloading_site(trainer), RESTART)
         for site in lightning.restarting_sites(trainer):
             self._mark(site, RESTART, then=self._note_restart)
@@ -66,16 +66,10 @@ class MarkedMethods:
             for method in ("log_metrics", "save"):
                 self._mark(Site(logger, method), f"{OTHER}/{type(logger).__name__}")
 
-    def _hear_the_users_own_calls(self) -> None:
+    def _hear_manual_optimization(self) -> None:
         self._hooks = Hooks(self, self._run.notices)
-        self._hooks.hear_saves(MarkedMethods._note_own_save)
-        if not self._trainer.lightning_module.automatic_optimization:
-            self.manual = ManualStep(self._tape)
-            self.manual.listen(self._hooks)
-
-    def _note_own_save(self) -> None:
-        if self._tape.label not in (WARMUP, CHECKPOINT):
-            self._run.may_have_saved()
+        self.manual = ManualStep(self._tape)
+        self.manual.listen(self._hooks)
 
     def remove(self) -> None:
         if self._hooks:

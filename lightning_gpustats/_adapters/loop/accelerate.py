@@ -1,5 +1,6 @@
 """Hugging Face Accelerate."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from lightning_gpustats._adapters.loop.framework import ACCELERATE
 from lightning_gpustats._adapters.loop.hooks import mark_as_phase
 from lightning_gpustats._adapters.loop.library import Library
 from lightning_gpustats._core.job import JobInfo
+from lightning_gpustats._outputs import locations
 from lightning_gpustats._outputs.tensorboard import write_as_one_event
 from lightning_gpustats._private_api.accelerate import batch_copy_site
 from lightning_gpustats._private_api.access import Site
@@ -53,10 +55,20 @@ class Accelerate(Library):
         return torch.device(self._accelerator.device)
 
     def place(self, job: JobInfo) -> JobInfo:
+        return replace(super().place(job), log_dir=self._report_folder())
+
+    def _report_folder(self) -> str | None:
+        """It is outside the project's folder, which scripts commonly upload whole."""
         accelerator = self._accelerator
         boards = [each for each in accelerator.trackers if each.name == "tensorboard"]
-        folder = getattr(boards[0], "logging_dir", None) if boards else accelerator.project_dir
-        return replace(super().place(job), log_dir=None if folder is None else str(folder))
+        folder = getattr(boards[0], "logging_dir", None) if boards else None
+        if accelerator.project_dir is None:
+            return None if folder is None else str(folder)
+        project = str(accelerator.project_dir)
+        if folder is None:
+            return locations.beside(project)
+        below = os.path.relpath(folder, project)
+        return str(folder) if below.startswith("..") else locations.beside(project, below)
 
     def loggers(self) -> list[Any]:
         return [self._trackers] if self._accelerator.log_with or self._accelerator.trackers else []

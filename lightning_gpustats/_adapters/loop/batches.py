@@ -1,10 +1,13 @@
 """What `monitor.batches` returns. The user's iterable gets the calls that it would get without it."""
 
 import copy
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Generic, TypeVar
+
+from torch.utils.data import DataLoader
 
 from lightning_gpustats._adapters.loop.source import Source, source_of
 from lightning_gpustats._adapters.loop.tracker import Epoch, Tracker
@@ -12,6 +15,10 @@ from lightning_gpustats._adapters.loop.tracker import Epoch, Tracker
 T = TypeVar("T")
 Tell = Callable[..., None]
 """Calls a method of the tracker, if the block is still open."""
+# Accelerate's helpers in these modules make a new loader, and choose how by the class of the old one.
+_PREPARES = "accelerate.accelerator"
+_SKIPS_BATCHES = "accelerate.data_loader"
+_OWN_ATTRIBUTES = ("_iterable", "_tell", "_length", "__orig_class__")
 
 
 def _unwrapped(copied: T) -> T:
@@ -46,6 +53,22 @@ class Batches(Generic[T]):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._iterable, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _OWN_ATTRIBUTES:
+            vars(self)[name] = value
+        else:
+            setattr(self._iterable, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Other callers get our own, since they might call a method of the loader's class on us."""
+        caller = sys._getframe(1).f_globals.get("__name__")
+        kind = type(self._iterable)
+        if not (caller == _SKIPS_BATCHES or (caller == _PREPARES and issubclass(kind, DataLoader))):
+            return Batches
+        self._tell(Tracker.lose_loader)
+        return kind
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unwrapped, (self._iterable,)

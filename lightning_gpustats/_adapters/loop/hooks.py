@@ -31,7 +31,7 @@ def install(hooks: Hooks) -> None:
     for switch in _GRADIENT_SWITCHES:
         hooks.wrap(Site(switch, "__enter__"), before=_enter_switch)
         hooks.wrap(Site(switch, "__exit__"), after=_leave_switch)
-    hooks.hear_saves(Tracker.saved)
+    hooks.wrap(tensors.save_site(), after=_end_save)
 
 
 def mark_as_phase(hooks: Hooks, site: Site, phase: str) -> None:
@@ -97,6 +97,11 @@ def _enter_switch(tracker: Tracker, args: Args, kwargs: Keywords) -> None:
 
 def _leave_switch(tracker: Tracker, args: Args, kwargs: Keywords, has_returned: bool) -> None:
     tracker.end_no_grad(id(args[0]))
+
+
+def _end_save(tracker: Tracker, args: Args, kwargs: Keywords, has_returned: bool) -> None:
+    if has_returned:
+        tracker.saved()
 
 
 def _end_phase(tracker: Tracker, args: Args, kwargs: Keywords, has_returned: bool) -> None:

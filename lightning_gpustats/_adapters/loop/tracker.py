@@ -377,7 +377,7 @@ class Tracker:
             self._forward.begin_stretch()
 
     def saved(self) -> None:
-        """By torch.save or safetensors. It may be a checkpoint."""
+        """By torch.save. It may be a checkpoint."""
         if self._is_training:
             self._interrupt()
             self._run.saved()
@@ -411,6 +411,11 @@ class Tracker:
             self._run.saved()
 
     # The end.
+
+    def lose_loader(self) -> None:
+        gap = "the batches of a loader that Accelerate made from monitor.batches(...)"
+        text = f"not measured: {gap}. Put it outermost, as in monitor.batches(skip_first_batches(loader, n))."
+        self._run.notices.warn_once("lost loader", text, gap=gap, every_rank=False)
 
     def chart_what_has_come(self) -> None:
         if self._loop.has_stepped:

@@ -7,13 +7,13 @@ from typing import Any
 from lightning_gpustats._adapters.block import Arguments, Block
 from lightning_gpustats._adapters.transformers.job import STAGES
 from lightning_gpustats._adapters.transformers.marks import Marks
+from lightning_gpustats._adapters.transformers.methods import WrappedMethods
 from lightning_gpustats._adapters.transformers.session import Session
 from lightning_gpustats._core.collector import Refusal
 from lightning_gpustats._outputs.saver import ShortReports
 from lightning_gpustats._records.options import Options
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._util.notices import Notices
-from lightning_gpustats._util.patch import Patch, wrap_for_instance
 
 _MARKS_OF_EVENTS: dict[str, Callable[[Marks], None]] = {
     "on_epoch_begin": Marks.begin_epoch,
@@ -51,7 +51,7 @@ class TrainerBlock(Block):
         self._trainer = given.fabric
         self._given = given
         self._options = options
-        self._patches: list[Patch] = []
+        self._methods = WrappedMethods()
         self._is_in_call = False
         self._has_been_called = False
         self._session: Session | None = None
@@ -59,15 +59,14 @@ class TrainerBlock(Block):
 
     def start(self) -> None:
         for method in STAGES:
-            self._patches.append(wrap_for_instance(self._trainer, method, partial(self.call, method)))
+            self._methods.wrap(self._trainer, method, partial(self.call, method))
 
     def summary(self) -> Summary | None:
         session = self._session
         return session.run.summary() if session else self._final
 
     def end(self, error: BaseException | None) -> None:
-        while self._patches:
-            self._patches.pop().remove()
+        self._methods.remove()
         if error is None and not self._has_been_called:
             text = "watch saw no batch. Call trainer.train() inside the block, on the same thread."
             Notices(self._trainer.args.process_index).warn_once("no batch", text, every_rank=False)

@@ -13,6 +13,7 @@ from lightning_gpustats._adapters.transformers.framework import TRANSFORMERS
 from lightning_gpustats._adapters.transformers.trackers import trackers_of
 from lightning_gpustats._core.job import JobInfo, Loop, Plan
 from lightning_gpustats._core.loader_info import LoaderInfo, describe_loader
+from lightning_gpustats._outputs import locations
 from lightning_gpustats._private_api import dynamo
 from lightning_gpustats._private_api.accelerate import INNER_LOADER
 from lightning_gpustats._util import passive
@@ -22,6 +23,8 @@ Trainer = Any
 STAGES = {"train": "fit", "evaluate": "validate", "predict": "predict"}
 """By the Trainer's method."""
 _HYPERPARAMETERS = ("learning_rate", "weight_decay", "warmup_steps", "max_grad_norm", "seed")
+_UPLOADERS = ("CometCallback", "DagsHubCallback", "DVCLiveCallback")
+"""They may upload all of `output_dir`, whatever a name begins with."""
 
 
 def job_info(trainer: Trainer, method: str, log_dir: str | None) -> JobInfo:
@@ -34,11 +37,18 @@ def job_info(trainer: Trainer, method: str, log_dir: str | None) -> JobInfo:
         device=device,
         stage=STAGES[method],
         step_origin=int(method == "train"),
-        log_dir=log_dir or str(trainer.args.output_dir),
+        log_dir=log_dir or _report_folder(trainer),
         entry=inspect.unwrap(getattr(base, method)).__code__,
         loop=TrainerLoop(trainer, is_training=method == "train"),
     )
     return launcher.with_ranks(job)
+
+
+def _report_folder(trainer: Trainer) -> str:
+    output_dir = str(trainer.args.output_dir)
+    kinds = [kind for each in trainer.callback_handler.callbacks for kind in passive.bases_of(type(each))]
+    is_uploaded_whole = any(passive.name_of(kind) in _UPLOADERS for kind in kinds)
+    return locations.beside(output_dir) if is_uploaded_whole else locations.hidden_in(output_dir)
 
 
 def _word(strategy: Any) -> str:

@@ -5,13 +5,14 @@ from functools import partial
 from typing import Any
 
 from lightning_gpustats._adapters.hooks import Args, Hooks, Keywords, builds_a_graph, is_backward
+from lightning_gpustats._adapters.transformers.methods import WrappedMethods
 from lightning_gpustats._core.backward import mark_the_wait
 from lightning_gpustats._core.batch_size import BatchSize
 from lightning_gpustats._core.run import Run
 from lightning_gpustats._private_api import tensors
 from lightning_gpustats._private_api.accelerate import batch_copy_site
 from lightning_gpustats._records.labels import CHECKPOINT, OTHER, RESTART, VALIDATION, nested
-from lightning_gpustats._util.patch import Action, After, Patch, Wrapper, around, wrap_for_instance
+from lightning_gpustats._util.patch import Action, After, around
 
 
 class Marks:
@@ -24,7 +25,7 @@ class Marks:
         self._guard = run.notices.guard("the monitor")
         self._is_fit = run.context.job.stage == "fit"
         self._hooks = Hooks(self, run.notices)
-        self._patches: list[Patch] = []
+        self._methods = WrappedMethods()
         self._size = BatchSize()
         self._is_first_fetch = True
         """Of a pass over a loader, which starts its workers."""
@@ -35,35 +36,27 @@ class Marks:
 
     def install(self) -> None:
         trainer = self._trainer
-        self._wrap(trainer, "prediction_step", self._prediction_step)
+        self._methods.wrap(trainer, "prediction_step", self._prediction_step)
         self._hooks.wrap(batch_copy_site(), Marks._begin_copy, Marks._end_copy)
-        if trainer.compute_metrics:
-            begin = partial(self._tape.enter, f"{OTHER}/compute_metrics", "metrics")
-            self._around(trainer, "compute_metrics", begin, self._leaving("metrics"))
         if not self._is_fit:
             return
         self._around(trainer, "get_batch_samples", self._begin_fetch, self._leaving("fetch"))
-        self._wrap(trainer, "training_step", self._training_step)
+        self._methods.wrap(trainer, "training_step", self._training_step)
         self._hooks.wrap(tensors.backward_site(), Marks._begin_backward, Marks._end_backward)
         self._around(trainer.accelerator, "clip_grad_norm_", self._begin_clipping, lambda error: None)
         for method in ("evaluate", "predict"):
             self._around(trainer, method, self._begin_evaluation, self._end_evaluation)
         self._around(trainer, "save_model", partial(self._tape.enter, CHECKPOINT), self._end_saving_model)
-        self._hooks.hear_saves(Marks._note_own_save)
         if self._run.context.job.world_size > 1:
             self._around(trainer.accelerator, "gather", self._begin_gathering, self._leaving("gather"))
 
     def remove(self) -> None:
         self._hooks.remove()
         self._trainer = None  # We and our hooks refer to each other, and so last until a collection.
-        while self._patches:
-            self._patches.pop().remove()
-
-    def _wrap(self, owner: object, name: str, wrapper: Wrapper) -> None:
-        self._patches.append(wrap_for_instance(owner, name, wrapper))
+        self._methods.remove()
 
     def _around(self, owner: object, name: str, before: Action, after: After) -> None:
-        self._wrap(owner, name, around(self._run.notices, before, after))
+        self._methods.wrap(owner, name, around(self._run.notices, before, after))
 
     def _leaving(self, key: str) -> After:
         return lambda error: self._tape.leave(key)
@@ -225,10 +218,6 @@ class Marks:
     def end_checkpoint(self) -> None:
         self._run.saved()
         self._tape.leave(CHECKPOINT)
-
-    def _note_own_save(self) -> None:
-        if self._tape.is_running and self._tape.label != CHECKPOINT:
-            self._run.may_have_saved()
 
 
 def _inputs_among(args: Args, kwargs: Keywords) -> object:

@@ -9,6 +9,7 @@ from lightning_gpustats._private_api import stack_signs
 from lightning_gpustats._records.labels import CHECKPOINT, VALIDATION
 from lightning_gpustats._records.memory import Failure
 from lightning_gpustats._util import frames
+from lightning_gpustats._util.frame_locals import variables_of
 
 _SIGNS_OF_GPU = ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
@@ -58,5 +59,5 @@ def _frameworks_batch_index(error: BaseException) -> int | None:
         if frame.f_code.co_name in stack_signs.GIVEN_BATCH_INDEX and _is_frameworks(
             frame.f_globals.get("__name__")
         ):
-            index = frames.variables_of(frame).get("batch_idx")
+            index = variables_of(frame).get("batch_idx")
     return index if type(index) is int else None

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_gpustats._private_api.tensors import birth_of
+from lightning_gpustats._util import passive
 from lightning_gpustats._util.signals import ignoring
 
 _MOST_NODES = 1000
@@ -29,7 +30,7 @@ def node_of(value: object) -> Any:
 
 def is_node(value: object) -> bool:
     kind = type(value)
-    return hasattr(kind, "next_functions") and hasattr(kind, "register_prehook")
+    return passive.declares(kind, "next_functions") and passive.declares(kind, "register_prehook")
 
 
 class GrowingGraphs:

@@ -25,10 +25,9 @@ ARRAYS = (Tensor, numpy.ndarray, bytearray, io.BytesIO)
 _SIZED = CONTAINERS + ARRAYS
 _UNTRACKED = (dict, *ARRAYS)
 """These may grow though the collector does not follow them, as a dict of arrays does."""
-_PLAIN = frozenset(
-    (int, float, bool, str, bytes, type(None), CodeType, BuiltinFunctionType, GetSetDescriptorType, property)
-)
-"""They hold nothing that can grow."""
+_PLAIN_KINDS = (int, float, bool, str, bytes, type(None), CodeType, BuiltinFunctionType, GetSetDescriptorType)
+_PLAIN = frozenset(map(id, (*_PLAIN_KINDS, property)))
+"""They hold nothing that can grow. By id, since to hash a class may run its metaclass's code."""
 _OURS = "lightning_gpustats._"
 
 _MOST_ITEMS = 64
@@ -73,18 +72,12 @@ def name_of(spot: Spot) -> tuple[str, str]:
     if len(names) <= _LONGEST_NAME or holder is None:
         return ".".join(names), first.scope or ""
     kind = type(holder.value)
-    return f"{kind.__name__}.{names[-1]}", f"in {module_of(kind)}"
-
-
-def module_of(kind: type) -> str:
-    return str(type.__getattribute__(kind, "__module__"))
+    return f"{passive.name_of(kind)}.{names[-1]}", f"in {passive.module_of(kind)}"
 
 
 def container_type(value: object) -> Any:
     """The built-in container that it is, or None."""
     kind = type(value)
-    if kind in CONTAINERS:
-        return kind
     if not issubclass(kind, CONTAINERS):
         return None
     return next(container for container in CONTAINERS if issubclass(kind, container))
@@ -140,14 +133,14 @@ class Walk:
     def _is_wanted(self, value: Any) -> bool:
         """Tells whether it is new, and may lead to something that grows."""
         kind = type(value)
-        if kind in _PLAIN or id(value) in self._seen:
+        if id(kind) in _PLAIN or id(value) in self._seen:
             return False
         if kind is FunctionType:
             keeps_something = value.__closure__ or value.__defaults__ or value.__dict__
             if not (keeps_something and self._may_enter(str(value.__module__))):
                 return False
         elif issubclass(kind, type):
-            if not self._may_enter(module_of(value)):
+            if not self._may_enter(passive.module_of(value)):
                 return False
         elif issubclass(kind, ModuleType) or not (gc.is_tracked(value) or issubclass(kind, _UNTRACKED)):
             return False
@@ -162,10 +155,10 @@ class Walk:
             self._waiting.append(root(value, name, scope))
 
     def _add_variables_of_class(self, kind: type) -> None:
-        for name, value in list(type.__getattribute__(kind, "__dict__").items()):
+        for name, value in list(passive.members_of(kind).items()):
             if type(name) is str and not name.startswith("__") and self._is_wanted(value):
-                owner = type.__getattribute__(kind, "__qualname__")
-                self._waiting.append(root(value, f"{owner}.{name}", f"in {module_of(kind)}"))
+                owner = passive.full_name_of(kind)
+                self._waiting.append(root(value, f"{owner}.{name}", f"in {passive.module_of(kind)}"))
 
     def _add_variables_of_function(self, function: FunctionType) -> None:
         name = function.__qualname__
@@ -183,10 +176,10 @@ class Walk:
         value = spot.value
         kind = type(value)
         attributes: dict[Any, Any] = {}
-        if kind not in CONTAINERS:
-            if module_of(kind).startswith(_OURS):
+        if kind is not container_type(value):
+            if passive.module_of(kind).startswith(_OURS):
                 return
-            attributes = passive.attributes(value) if kind.__dictoffset__ else {}
+            attributes = passive.attributes(value)
             for name, part in _named_parts(attributes):
                 if type(name) is str and self._is_wanted(part):
                     self._waiting.append(Spot(part, hash((spot.key, name)), name, spot))
@@ -197,7 +190,7 @@ class Walk:
 
 def variables(namespace: dict[Any, Any], scope: str) -> Iterator[Spot]:
     for name, value in list(dict.items(namespace)):
-        if type(value) not in _PLAIN and type(name) is str and not name.startswith("__"):
+        if id(type(value)) not in _PLAIN and type(name) is str and not name.startswith("__"):
             yield root(value, name, scope)
 
 
@@ -225,5 +218,7 @@ def _unnamed_parts(value: Any, attributes: dict[Any, Any]) -> Iterable[tuple[obj
         return enumerate(latest_items(value, _FEW))
     if base is dict:
         entries = enumerate(list(dict.items(value)))
-        return [(key if type(key) in (str, int) else place, item) for place, (key, item) in entries]
+        return [
+            (key if type(key) is str or type(key) is int else place, item) for place, (key, item) in entries
+        ]
     return enumerate(list(base.__iter__(value)))

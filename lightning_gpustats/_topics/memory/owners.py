@@ -227,12 +227,12 @@ def describe(spot: Spot) -> Owner:
 
 def _package_of(named: Spot) -> str:
     """Of the object that has it as an attribute."""
-    return heap.module_of(type(named.parent.value)).partition(".")[0] if named.parent else ""
+    return passive.module_of(type(named.parent.value)).partition(".")[0] if named.parent else ""
 
 
 def _contents(container: object) -> str:
     """The name of its latest item's type."""
-    return next((type(item).__name__ for item in heap.latest_items(container, 1)), "")
+    return next((passive.name_of(type(item)) for item in heap.latest_items(container, 1)), "")
 
 
 def _length(value: object) -> int:
@@ -247,9 +247,10 @@ def _mib_of(owner: Owner) -> float:
 
 
 def _is_metric(value: object) -> bool:
-    bases = type(value).__mro__
+    bases = passive.bases_of(type(value))
     return any(
-        base.__name__ == "Metric" and heap.module_of(base).startswith("torchmetrics") for base in bases
+        passive.name_of(base) == "Metric" and passive.module_of(base).startswith("torchmetrics")
+        for base in bases
     )
 
 

@@ -1,21 +1,18 @@
 """Where a search for memory begins. For the training thread."""
 
-import dis
 import inspect
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
 from traceback import walk_stack, walk_tb
-from types import CodeType, FrameType, ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from lightning_gpustats._core.job import Loop
 from lightning_gpustats._topics.memory import heap
 from lightning_gpustats._topics.memory.heap import Spot
 from lightning_gpustats._util import frames
-
-_GIVE_LOCALS = frozenset(("locals", "vars"))
+from lightning_gpustats._util.frame_locals import variables_of
 
 
 def near(loop: Loop, error: BaseException | None) -> list[list[Spot]]:
@@ -77,19 +74,5 @@ def _locals_in(stack: Iterable[FrameType], *authors: str) -> Iterator[Spot]:
         file = os.path.basename(code.co_filename)
         if not is_function:  # Such as a script that runpy or a notebook runs.
             yield from heap.variables(frame.f_globals, f"a global of {file}")
-        elif not _may_have_handed_out_locals(code):
-            yield from heap.variables(frames.variables_of(frame), f"a local of {code.co_name}() in {file}")
-
-
-def _may_have_handed_out_locals(code: CodeType) -> bool:
-    """Before Python 3.13, to read a frame's variables would change the dict that `locals()` has given."""
-    if sys.version_info >= (3, 13):
-        return False
-    if "exec" in code.co_names:
-        return True
-    if _GIVE_LOCALS.isdisjoint(code.co_names):
-        return False
-    return any(
-        type(first.argval) is str and first.argval in _GIVE_LOCALS and "CALL" in second.opname
-        for first, second in pairwise(dis.get_instructions(code))
-    )
+        else:
+            yield from heap.variables(variables_of(frame), f"a local of {code.co_name}() in {file}")

@@ -118,14 +118,17 @@ class Scales:
 
     def _own_bytes(self, part: Any) -> int:
         kind = type(part)
-        module = heap.module_of(kind)
+        module = passive.module_of(kind)
         if module == "builtins" or kind is io.BytesIO:
             return sys.getsizeof(part)
         if module.startswith("PIL.") and (pixels := pixels_of_image(part)):
             return _BYTES_OF_PIXEL * pixels
         if id(kind) not in self._without_buffer:
             # A type that is written in C may tell of its memory as a buffer.
-            if not any(type(vars(base).get("__buffer__")) is FunctionType for base in kind.__mro__):
+            if not any(
+                type(passive.members_of(base).get("__buffer__")) is FunctionType
+                for base in passive.bases_of(kind)
+            ):
                 with ignoring(TypeError, ValueError, BufferError), memoryview(part) as view:
                     return view.nbytes
             self._without_buffer.add(id(kind))
@@ -148,4 +151,4 @@ class Scales:
 
 def _is_shared(part: object) -> bool:
     kind = type(part)
-    return issubclass(kind, _SHARED) or heap.module_of(kind).startswith(frames.LIGHTNING_PACKAGES)
+    return issubclass(kind, _SHARED) or passive.module_of(kind).startswith(frames.LIGHTNING_PACKAGES)

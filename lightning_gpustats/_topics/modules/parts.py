@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, jit, nn
 
 from lightning_gpustats._core import weights
 from lightning_gpustats._private_api import dynamo, tensors
@@ -72,8 +72,9 @@ class Parts:
                     self._absorb(parent, module)
                     continue
                 part = self._new_part(parent, name, module)
+                is_one_piece = part.is_compiled or passive.is_a(module, jit.ScriptModule)
                 for key, layer in (tensors.layers_of(module) or {}).items():
-                    if layer is not None and part.is_compiled:
+                    if layer is not None and is_one_piece:
                         self._absorb(part, layer)
                     elif layer is not None:
                         deeper.append((part, f"{name}.{key}" if name else key, layer))

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from lightning_gpustats._core import autograd_graph
 from lightning_gpustats._core.clocks import Stamp
 from lightning_gpustats._core.tape import Tape
-from lightning_gpustats._private_api import dynamo, module_calls, tensors
+from lightning_gpustats._private_api import dynamo, module_calls, tensors, tracing
 from lightning_gpustats._topics.modules import work
 from lightning_gpustats._topics.modules.parts import Part, Parts
 from lightning_gpustats._topics.modules.stream_clock import ModuleClock
@@ -27,6 +27,8 @@ from lightning_gpustats._util.patch import Action
 _MOST_MARKS = 4000
 _MOST_NODES = 50_000
 _MOST_HEAVY_NODES = 400
+_DEEPEST_CALL = 16
+"""Each call that is heard adds frames to the stack, so deeper ones count as their caller's own work."""
 HEAVY = "heavy"
 
 
@@ -101,18 +103,19 @@ class Stopwatch:
         """For the nodes that checkpointing makes again during backward. Each thread numbers its own."""
         self._is_in_one_piece = False
         """Whether the present stretch began with a module's call or a node, and has held nothing else."""
+        self._depth = 0
         self._backwards = 0
         self._heavy_nodes = 0
         self._begin_if_labelled: Action | None = None
         self._undo = ExitStack()
-        self._calls = module_calls.Interception(self._call)
+        self._calls = module_calls.Interception(self._call, self._is_ours)
 
     def start(self) -> None:
         self._stamps = [self._clock.stamp(is_after_work=False)]
         self._undo.callback(self._calls.stop)
         self._calls.start([part.module() for part in self._parts.compiled() if part.module])
         if site := tensors.backward_site():
-            self._undo.callback(module_calls.on_any_thread(site, self._backward).remove)
+            self._undo.callback(module_calls.on_any_thread(site, self._backward, self._is_ours).remove)
         self._undo.callback(dynamo.before_compiling(self._give_way))
         self._tape.listen(self._on_mark)
         self._undo.callback(self._tape.stop_listening, self._on_mark)
@@ -154,7 +157,6 @@ class Stopwatch:
         if self._begin_if_labelled and self._tape.label == "backward":
             self._begin_if_labelled()
 
-    @property
     def _is_ours(self) -> bool:
         """Whether this thread runs the timed batch."""
         return threading.get_ident() == self._thread or bool(
@@ -164,20 +166,24 @@ class Stopwatch:
     # Forward, and what activation checkpointing repeats of it.
 
     def _call(self, module: Any, call: Callable[[], Any], arguments: object) -> Any:
+        if not self._is_ours():
+            return call()
+        if self.flaw is not None or self._depth >= _DEEPEST_CALL or tracing.is_tracing_or_transforming():
+            return self._calls.unseen(call)
         outer = self._owner
         part = None
-        if self._is_ours and self.flaw is None and not module_calls.is_jit_tracing():
-            with self._guard:
-                part = self._begin_call(module)
-        if part is None:
-            return call()
+        with self._guard:
+            part = self._begin_call(module)
         result = None
+        self._depth += 1
         try:
-            result = self._calls.unseen(call) if part.is_compiled else call()
+            result = self._calls.unseen(call) if part and part.is_compiled else call()
             return result
         finally:
-            with self._guard:
-                self._end_call(part, outer, arguments, result)
+            self._depth -= 1
+            if part:
+                with self._guard:
+                    self._end_call(part, outer, arguments, result)
 
     def _begin_call(self, module: Any) -> Part | None:
         part = self._parts.find(module, is_outermost=self._owner.part is self._parts.top)
@@ -208,7 +214,7 @@ class Stopwatch:
     def _backward(self, original: Callable[..., Any], losses: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Reentrant checkpointing runs one inside another, on the graph that it has just made again."""
         is_inner = bool(self._backwards) and module_calls.is_in_backward()
-        if not (is_inner or threading.get_ident() == self._thread) or self.flaw is not None:
+        if self.flaw is not None or tracing.is_tracing_or_transforming():
             return original(losses, *args, **kwargs)
         with ExitStack() as undo:
             begin = partial(self._begin_backward, losses, undo, is_inner=is_inner)
@@ -225,14 +231,24 @@ class Stopwatch:
         outer = self._owner
         with self._guard:
             self._switch(outer)
-            self._hook_nodes(losses, undo, is_inner=is_inner)
-            self._switch(outer, is_counted=False)
+            if tracing.is_backward_compiled():
+                self._switch(self._owner_of_all(), is_counted=False)
+            else:
+                self._hook_nodes(losses, undo, is_inner=is_inner)
+                self._switch(outer, is_counted=False)
         self._backwards += 1
         undo.callback(self._end_backward, outer, is_inner=is_inner)
 
+    def _owner_of_all(self) -> Owner:
+        """Of a backward that cannot be divided."""
+        called = [part for part in self._tally.calls if part.name]
+        if len(called) != 1:
+            self.flaw = "compiled autograd runs its backward as one graph"
+        return Owner(called[0] if called else self._parts.top)
+
     def _end_backward(self, outer: Owner, *, is_inner: bool) -> None:
         with self._guard:  # After the gradients are done, it only waits for other ranks.
-            self._switch(outer, is_counted=is_inner)
+            self._switch(outer, is_counted=is_inner or tracing.is_backward_compiled())
         self._backwards -= 1
 
     def _hook_nodes(self, losses: Any, hooks: ExitStack, *, is_inner: bool) -> None:

@@ -14,7 +14,6 @@ from lightning_gpustats._util import frames
 
 _MOST_FOLLOWED = 256
 _MOST_REPORTED = 5
-_LONGEST_REASON = 200
 _LIMIT = re.compile(r"(recompile|cache.size).limit", re.IGNORECASE)
 
 
@@ -53,7 +52,7 @@ class CompileCollector(Collector):
             known,
             recompiles=known.recompiles + (not hit_limit),
             seconds=known.seconds + compilation.seconds,
-            reason=_without_quotes(compilation.reason) or known.reason,
+            reason=compilation.reason or known.reason,
             hit_limit=known.hit_limit or hit_limit,
             step=step if known.step is None else known.step,
         )
@@ -66,10 +65,3 @@ class CompileCollector(Collector):
             repeated = [replace(known, hit_limit=known.recompiles + 1 >= limit) for known in repeated]
         repeated.sort(key=lambda known: (not known.hit_limit, -known.seconds))
         yield PausesOfRank(compiles=tuple(repeated[:_MOST_REPORTED]))
-
-
-def _without_quotes(reason: str) -> str:
-    """torch's reason, without the source text and the values that it quotes."""
-    first_line = reason.partition("\n")[0].partition("  #")[0]
-    guard = re.sub(r"^[\d/_]+: ", "", first_line).strip()
-    return re.sub(r" == .*", " changed", guard)[:_LONGEST_REASON]

@@ -49,8 +49,9 @@ def gil_contention(run: Summary, known: Known) -> Diagnosis | None:
     if rank is None or rank.gil_holder is None or is_gpu_busy or not accounting.can_judge_steps(run):
         return None
     holder = rank.gil_holder
+    who = f"The thread {holder.thread!r}" if holder.thread else "Another thread"
     words = Words(
-        f"The thread {holder.thread!r} held Python's GIL in {holder.share:.0%} of the samples. "
+        f"{who} held Python's GIL in {holder.share:.0%} of the samples. "
         "The training thread has to wait for it after each call of torch.",
         "Move that thread's work to another process, or have it sleep when it has nothing to do.",
     )

@@ -10,7 +10,15 @@ from collections.abc import Callable
 from statistics import median
 
 from lightning_gpustats._records import stacks
-from lightning_gpustats._records.labels import BUDGET, CHECKPOINT, VALIDATION, WARMUP, hook_of, line_of
+from lightning_gpustats._records.labels import (
+    BUDGET,
+    CHECKPOINT,
+    COMPUTE,
+    VALIDATION,
+    WARMUP,
+    hook_of,
+    line_of,
+)
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._topics import accounting, blame, rule
 from lightning_gpustats._topics.rule import Diagnosis, Known, Seconds, Words
@@ -68,14 +76,15 @@ def _straggler_in(is_chosen: Choice, run: Summary, known: Known) -> Diagnosis | 
     labels = {label: span for label, span in in_phase.items() if span > 0 and is_chosen(label)}
     explains = accounting.spread(excess[phase], labels) if rank.rank == 0 else {}
     explains[accounting.FOR_A_STRAGGLER] = lost_s
-    # The host's lines are then only where it waited.
-    is_the_gpus = run.clock == "device" and _idle_s(run, rank) < lost_s / 2
+    # Unless its GPU is known to have idled, the host's lines may be only where it waited for that.
+    has_idled = lost_s / 2 <= _idle_s(run, rank) < math.inf
+    may_be_the_gpus = run.clock == "device" and phase in COMPUTE and not has_idled
     return Diagnosis(
         _words(run, rank, accounting.largest(labels), excess[phase]),
         lost_s,
         rank=rank.rank,
         phase=phase,
-        where=() if is_the_gpus else blame.lines_under(rank, *labels),
+        where=() if may_be_the_gpus else blame.lines_under(rank, *labels),
         explains=explains,
     )
 

@@ -8,7 +8,7 @@ from tests.on_off import journal
 from tests.on_off.parts import Parts
 
 USERS_KEYS = ("loss", "epoch")
-REFUSAL = "this logger takes only the keys that it knows"
+REFUSAL = "writing to RefusingLogger failed"
 
 
 class Noting:
@@ -57,7 +57,7 @@ class RefusingLogger(UsersLogger):
     def log_metrics(self, metrics, step=None):
         caller = sys._getframe(1)  # A signal handler, too, holds the frame that it was called from.
         if metrics.keys() - USERS_KEYS:
-            raise ValueError(f"{REFUSAL}, and {caller.f_code.co_name} gave others")
+            raise ValueError(f"{caller.f_code.co_name} gave keys that this logger does not know")
         super().log_metrics(metrics, step)
 
 

@@ -141,6 +141,34 @@ def call_short_functions(run, moment, objects):
     journal.note("locals", f"a file was read back empty: {was_file_empty}")
 
 
+@MID_RUN.adding("export with a dynamic size")
+def export(run, moment, objects):
+    if moment == "batch end" and run.batches in (2, 3):  # One of these has its modules timed.
+        layers = torch.nn.Sequential(torch.nn.Linear(4, 4))
+        graph = torch.export.export(layers, (torch.ones(8, 4),), dynamic_shapes=({0: torch.export.Dim("n")},))
+        journal.called("export", "ranges", str(list(graph.range_constraints.values())))
+
+
+class Prying(type):
+    """A metaclass that notes whatever is asked of its classes."""
+
+    def __getattribute__(cls, name):
+        journal.called("metaclass", name)
+        return super().__getattribute__(name)
+
+    def __eq__(cls, other):
+        journal.called("metaclass", "==")
+        return cls is other
+
+    def __hash__(cls):
+        journal.called("metaclass", "hash")
+        return id(cls)
+
+
+class Record(metaclass=Prying):
+    pass
+
+
 LEAKED = []
 
 
@@ -149,5 +177,6 @@ def leak_memory(run, moment, objects):
     """Enough to set off the search for its holder, which must run none of our code and keep nothing."""
     if moment == "batch end":
         LEAKED.append(run.track(torch.ones(3 * 2**20), "leaked tensor"))
+        LEAKED.append(Record())
     elif moment == "run end":
         LEAKED.clear()

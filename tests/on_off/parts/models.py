@@ -43,6 +43,28 @@ def distillation(output):
     return (output - target).square().mean()
 
 
+class Recursive(nn.Module):
+    def forward(self, values, depth):
+        return self(values, depth - 1).tanh() if depth else values
+
+
+@LOSSES.adding("a module that calls itself 200 deep")
+def deep_recursion(output):
+    return Recursive()(output, 200).square().mean()
+
+
+@LOSSES.adding("a TorchScript part")
+def scripted(output):
+    return torch.jit.trace(nn.Linear(FEATURES, 1), torch.ones(1, FEATURES))(output.float()).square().mean()
+
+
+@LOSSES.adding("transformed and traced modules")
+def transformed(output):
+    layers = nn.Sequential(nn.Linear(FEATURES, 1), nn.Tanh())
+    slopes = torch.func.vmap(torch.func.grad(lambda row: layers(row).sum()))(output.float())
+    return slopes.square().mean() + torch.fx.symbolic_trace(layers)(output.float()).mean()
+
+
 class Layers(nn.Module):
     """The part of the model that may be compiled. It notes nothing, since that would break the graph."""
 

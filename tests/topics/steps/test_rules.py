@@ -131,12 +131,6 @@ def test_advice_does_not_propose_what_is_set(clock):
     assert "AsyncCheckpointIO" not in advice(StillSlow())
 
 
-def test_a_save_of_the_users_own_is_seen(gpu):
-    at = {85: lambda: torch.save({}, "weights.pt"), 90: raising(ValueError)}
-    run = fit(model={"at": at}, raises=ValueError)
-    assert (run.summary.unsaved.steps, "unsaved_progress" in run.codes) == (5, False)
-
-
 def test_a_save_that_cannot_be_seen_is_not_denied(gpu):
     finding = fit(model={"at": {90: raising(ValueError)}}, raises=ValueError).finding("unsaved_progress")
     assert finding.evidence.startswith("The monitor saw no checkpoint")

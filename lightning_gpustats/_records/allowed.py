@@ -1,0 +1,135 @@
+"""The one list of the text that may be stored. Any text of the user's may hold a secret.
+
+All evidence passes through `only_allowed` on its way into a report, and findings are made from that alone.
+Text in a field that is not listed here is left out.
+"""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any
+
+from lightning_gpustats._util.urls import without_secrets
+
+Check = Callable[[str], str | None]
+"""Returns what may be stored of a text, or None for nothing."""
+
+
+def _matching(pattern: str) -> Check:
+    matches = re.compile(pattern, re.ASCII).fullmatch
+    return lambda text: text if matches(text) else None
+
+
+# A token, a hash or a key mixes its digits with its letters, or runs on for longer than a word does.
+_WORD = r"(?:[A-Za-z]{1,24}(?:\d{1,4}[A-Za-z]{0,2})?|\d{1,4})"
+_WORDS = rf"_*{_WORD}(?:[-_. ]+{_WORD}){{0,11}}_*"
+_words = _matching(_WORDS)
+_version = _matching(r"(?:ROCm )?\d[\w.+-]{0,40}")
+_run_id = _matching(r"[\w-]{0,40}(?:/[\w-]{1,40})?")
+_CARD = r" *(?:-?\d{1,3}|(?:MIG-|GPU-)+[0-9a-f/-]{1,48}|all|none|NoDevFiles)? *"
+
+_TEXT_SETTINGS: dict[str, Check] = {
+    **dict.fromkeys(("callbacks", "loggers", "strategy", "profiler", "ddp_comm_hook"), without_secrets),
+    **dict.fromkeys(("gpu", "torch_architectures", "backend"), without_secrets),
+    **dict.fromkeys(("accelerator", "gpu_collectives", "precision", "matmul_precision"), _words),
+    **dict.fromkeys(("optim", "eval_strategy", "save_strategy"), _words),
+    **dict.fromkeys(("python", "torch", "torch_cuda", "lightning", "transformers"), _version),
+    **dict.fromkeys(("driver", "driver_cuda"), _version),
+    **dict.fromkeys(("devices", "cpu_affinity", "val_check_interval"), _matching(r"[\d,:. -]*")),
+    "cuda_visible_devices": _matching(rf"{_CARD}(?:,{_CARD})*"),
+}
+"""Every other setting may only be a number or a boolean."""
+
+# Each is a form of torch.compile's reason for compiling again, and what is kept of it.
+_VARIABLE = r"(?P<name>[A-Za-z_][\w.]{0,80})(?P<item>\[)?"
+_REASONS = (
+    (
+        rf"tensor '{_VARIABLE}.*' (?P<rest>(size|stride) mismatch at index \d+\. expected \d+, actual \d+)",
+        "tensor '{}' {}",
+    ),
+    (
+        rf"tensor '{_VARIABLE}.*' (?P<rest>(dtype|rank|requires_grad|dispatch key set) mismatch)",
+        "tensor '{}' {}",
+    ),
+    (rf"(?:\d+ [<>=!]+ )?{_VARIABLE}.*?(?P<rest>size|stride)\(\)", "the {1} of {0} changed"),
+    (r"GLOBAL_STATE changed: (?P<name>[a-z_0-9]{1,40})", "the global setting {}"),
+    (rf"(?:KeyError on |not )?(?:\w+\()?{_VARIABLE}", "{} changed"),
+)
+
+
+def _compile_reason(text: str) -> str | None:
+    """Returns the variable and the kind of change, without the keys, values and source that torch quotes."""
+    guard = re.sub(r"^[\d/_]+: ", "", text.partition("\n")[0].partition("  #")[0]).strip()
+    guard = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", guard)
+    for form, kept in _REASONS:
+        if match := re.match(form, guard):
+            parts = match.groupdict()
+            name = parts["name"].removesuffix(".") + ("[...]" if parts.get("item") else "")
+            return kept.format(name, parts.get("rest"))
+    return None
+
+
+OURS = frozenset(
+    (
+        *(
+            "phase",
+            "clock",
+            "kind",
+            "line",
+            "doing",
+            "ranks",
+            "batches",
+            "operations",
+            "operation",
+            "timeline",
+        ),
+        *("out_of_memory", "dtype", "peak_dtype", "debug_modes", "allocator_mib", "gpu_was_busy"),
+        *("phases_ms", "leads_ms", "host_phases_ms", "waits_ms", "fsdp_waits_ms", "idle_by_cause_ms"),
+        *("code", "verdict", "gpu", "gpu_name", "capability", "gpus", "machine_gpus", "host"),
+        *("uuid", "board", "throttling", "events", "process_mib"),
+    )
+)
+"""The fields whose text is the monitor's own, or comes from the driver, torch or the system."""
+NAMES = (
+    *("file", "function", "name", "type", "scope", "contents", "package", "graph_owner", "unfused_optimizer"),
+    *("label", "activity", "seconds", "other_s", "stalled_s", "stall_counts", "collectives", "sections_ms"),
+    *("metric_options", "evidence", "advice", "seen", "not_measured"),
+)
+"""Those that hold names of files, functions, classes, modules, variables and sections."""
+CHECKS: dict[str, Check] = {
+    **dict.fromkeys(NAMES, without_secrets),
+    "reason": _compile_reason,
+    "thread": _matching(rf"Thread-\d+(?: \(\w+\))?|{_WORDS}"),
+    "id": _run_id,
+    "tracker_runs": _run_id,
+}
+
+
+def only_allowed(field: str, value: Any) -> Any:
+    """Returns a field's value with only the text that may be stored. Text that may not becomes empty."""
+    if isinstance(value, str):
+        return value if field in OURS else CHECKS.get(field, _nothing)(value) or ""
+    if field == "settings":
+        return _allowed_settings(value)
+    if isinstance(value, tuple | dict) and field in OURS:
+        return value
+    if isinstance(value, tuple):
+        return tuple(only_allowed(field, item) for item in value)
+    if isinstance(value, dict):
+        return {only_allowed(field, key): only_allowed(field, item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return type(value)(**{name: only_allowed(name, item) for name, item in vars(value).items()})
+    return value
+
+
+def _nothing(text: str) -> None:
+    return None
+
+
+def _allowed_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """A hyperparameter's name holds the keys of the user's dicts."""
+    return {
+        name: _TEXT_SETTINGS.get(name, _nothing)(value) if isinstance(value, str) else value
+        for name, value in settings.items()
+        if _words(name)
+    }

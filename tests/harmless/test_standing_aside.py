@@ -1,0 +1,71 @@
+"""Timing modules and searching for memory leave the user's program as it is. tests/on_off has more kinds."""
+
+import inspect
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_gpustats import watch
+from lightning_gpustats._private_api import access
+from lightning_gpustats._util.frame_locals import variables_of
+from tests.helpers import Fit, Model, loader
+
+
+class WithPart(Model):
+    def __init__(self, part):
+        super().__init__()
+        self.part = part
+
+    def loss(self, batch):
+        return super().loss(batch) + self.part(torch.ones(1, 4)).sum()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "convert",
+    [torch.jit.script, lambda part: torch.jit.trace(part, torch.ones(1, 4))],
+    ids=["script", "trace"],
+)
+def test_a_torchscript_part_is_one_row(convert):
+    summary = Fit(WithPart(convert(nn.Sequential(nn.Linear(4, 4)))), loader(6)).summary
+    assert [row.name for row in summary.modules if row.name.startswith("part")] == ["part"]
+    assert summary.settings["parameters"] == Fit(Model(), loader(6)).summary.settings["parameters"] + 20
+
+
+@pytest.mark.contained_error
+def test_a_gap_of_one_run_is_not_one_of_the_next():
+    access.lost["the model's parts"] = 0.0
+    assert "the model's parts" not in Fit(Model(), loader(2)).summary.not_measured
+
+
+@pytest.mark.parametrize("compiles_backward", [False, True])
+def test_a_model_that_compiles_inside_the_block_is_found(compiles_backward):
+    torch.compiler.reset()
+    model = torch.compile(nn.Linear(4, 4), backend="aot_eager")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    compiler = torch.compile(backend="aot_eager", fullgraph=True)
+    autograd = torch._dynamo.compiled_autograd
+    enable = getattr(autograd, "_enable", None) or autograd.enable
+    with watch() as monitor:
+        for batch in monitor.batches([torch.ones(2, 4)] * 5):
+            loss = model(batch).sum()
+            with enable(compiler) if compiles_backward else torch.enable_grad():
+                loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.compiler.reset()
+    assert monitor.summary.settings["parameters"] == 20
+
+
+def test_reading_a_frames_variables_leaves_a_dict_that_was_handed_out():
+    def handing_out(rate=0.1):
+        values = inspect.getargvalues(inspect.currentframe()).locals
+        before = dict(values)
+        variables_of(inspect.currentframe())
+        return before["rate"], values["rate"], type(values) is dict and "before" in values
+
+    def keeping(rate=0.1):
+        return [variables_of(inspect.currentframe())["rate"], variables_of(inspect.currentframe())["rate"]]
+
+    assert (handing_out(), keeping()) == ((0.1, 0.1, False), [0.1, 0.1])
