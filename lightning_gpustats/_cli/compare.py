@@ -4,9 +4,11 @@ import argparse
 import dataclasses
 import json
 import math
+from pathlib import PurePath
 
 from lightning_gpustats._cli import common
 from lightning_gpustats._outputs import comparison, comparison_text, files, life, page, runs, sweep
+from lightning_gpustats._outputs.locations import OWN_FOLDER
 from lightning_gpustats._util.errors import BadInput
 
 
@@ -40,6 +42,8 @@ def _percent(typed: str) -> float:
 
 
 def run(options: argparse.Namespace) -> int:
+    # `runs/*` also matches the folder that holds those runs' reports.
+    options.paths = [path for path in options.paths if PurePath(path).name != OWN_FOLDER] or options.paths
     if len(options.paths) == 2 and not options.csv:
         return _compare_two(options)
     if options.fail_above is not None:

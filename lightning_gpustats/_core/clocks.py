@@ -32,7 +32,11 @@ class HostClock:
         """For all of the run's objects that are freed through CUDA."""
 
     def stamp(self, ended: str = "", begun: str = "") -> Stamp | None:
-        """The moment at which the work queued so far is done, if it can be noted. It lies between labels."""
+        """The moment at which the work queued so far is done, if it can be noted.
+
+        The labels tell a GPU's streams apart: one is training's if the model's work begins on it, and only
+        the end of that work waits for them all. A label that is merely resumed has not `begun`.
+        """
         return clock.now()
 
     def has_passed(self, stamp: Stamp) -> bool:

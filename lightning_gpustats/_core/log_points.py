@@ -101,7 +101,7 @@ class LogPoints:
     def _take_times(self) -> dict[str, float]:
         """Steps that the device has not finished are carried into the next point."""
         context = self._context
-        context.tape.read()
+        context.tape.do_own_work(context.tape.read)
         if context.job.rank:
             return {}
         steady = context.ledger.steady.since(self._charted_steady)

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lightning_gpustats._core.batch_size import BatchMeter, BatchSize
@@ -132,7 +133,7 @@ class Run:
             self._sections.move_to_tape()
         self._after_batch.tell(size, step)
         if step is not None and tape.steps >= schedule.next_due:
-            schedule.run_due(tape.steps, step)
+            tape.do_own_work(partial(schedule.run_due, tape.steps, step))
         if tape.steady_since is None:
             self._refresh.tell(step)
         tape.end_batch(step, size)

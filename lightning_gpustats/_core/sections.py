@@ -18,6 +18,7 @@ from lightning_gpustats._core.tape import Tape
 from lightning_gpustats._records import option_checks
 from lightning_gpustats._util import clock as host_clock
 from lightning_gpustats._util.notices import Notices
+from lightning_gpustats._util.urls import without_secrets
 
 MAX_NAMES = 64
 PREFIX = "section/"
@@ -171,7 +172,7 @@ class SectionRecorder:
 
 def _safe_key(name: str) -> str:
     """One that TensorBoard, CSV, MLflow and W&B all take unchanged."""
-    decomposed = unicodedata.normalize("NFKD", name[:_LONGEST_KEY])
+    decomposed = unicodedata.normalize("NFKD", without_secrets(name)[:_LONGEST_KEY])
     without_accents = "".join(letter for letter in decomposed if not unicodedata.combining(letter))
     parts = [re.sub(r"[^\w-]+", "_", part, flags=re.ASCII) for part in without_accents.split("/") if part]
     return "/".join(parts)[:_LONGEST_KEY].rstrip("/")

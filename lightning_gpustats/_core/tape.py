@@ -16,6 +16,7 @@ from lightning_gpustats._core.clocks import HostClock, Stamp
 from lightning_gpustats._core.events import MAX_EVENTS
 from lightning_gpustats._core.totals import Sums, new_sums
 from lightning_gpustats._records.labels import (
+    MEASURING,
     OTHER,
     OUTSIDE_STEPS,
     PHASES,
@@ -34,6 +35,8 @@ _READ_EVERY_S = 0.25
 _MOST_UNREAD_BATCHES = 1024
 _RECENT_S = 0.0005
 """A mark this recent also serves as a step's end. The little that lies between counts in the next step."""
+_NOTABLE_S = 0.002
+"""Work of the monitor's own that takes longer is left out of the step."""
 _PAUSES = frozenset((RESTART, *OUTSIDE_STEPS))
 _PLAIN_LABELS = frozenset(PHASES)
 """Under these labels `nested` changes nothing, so `enter` skips that call."""
@@ -207,6 +210,20 @@ class Tape:
         finally:
             self.leave(label)
 
+    def do_own_work(self, work: Callable[[], object]) -> None:
+        """For work of the monitor's that may take long, as on a large model. No step is charged for that."""
+        if self.is_running:
+            self._mark(self.label, is_resumed=True)
+        work()
+        self._leave_out_if_long()
+
+    def _leave_out_if_long(self) -> None:
+        """All the time since the last mark must be the monitor's."""
+        if clock.now() - self.since > _NOTABLE_S and self.is_running and self.is_in_step:
+            resumed = self.label
+            self.label = MEASURING
+            self._mark(resumed, is_resumed=True)
+
     def is_inside(self, key: str) -> bool:
         return any(entered == key for entered, _ in self._entered)
 
@@ -272,6 +289,7 @@ class Tape:
             self._unread.append(batch)
         if len(self._stamps) >= _READ_EVERY_MARKS or self.since - self._read_at > _READ_EVERY_S:
             self.read()
+            self._leave_out_if_long()
 
     def _can_end_at_last_mark(self) -> bool:
         """Whether the last mark is recent enough to end the step too, which saves one CUDA event."""

@@ -15,7 +15,14 @@ from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from lightning_gpustats._outputs.locations import OWN_FOLDER, heartbeat_of, locate, number_of, places_for
+from lightning_gpustats._outputs.locations import (
+    OWN_FOLDER,
+    heartbeat_of,
+    hidden_in,
+    locate,
+    number_of,
+    places_beside,
+)
 from lightning_gpustats._outputs.summary import Summary
 from lightning_gpustats._records import codec
 from lightning_gpustats._records.endings import Heartbeat
@@ -90,7 +97,8 @@ def find(location: str, *, is_deep: bool = False) -> list[Found]:
         fs, top = locate(location)
         if fs.exists(top) and not fs.isdir(top):
             return [Found(fs, top, without_secrets(location))]
-        folders = list(filter(fs.isdir, [top, *places_for(top)]))
+        target = os.path.realpath(top) if isinstance(fs, LocalFileSystem) and os.path.islink(top) else top
+        folders = list(filter(fs.isdir, [top, hidden_in(top), *places_beside(target)]))
         if not folders:
             fs.info(top)  # It raises what is wrong.
             return [Found(fs, top, without_secrets(location))]

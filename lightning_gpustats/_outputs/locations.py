@@ -9,6 +9,7 @@ import fsspec
 
 OWN_FOLDER = "_gpustats"
 """transformers uploads nothing whose name begins with an underscore."""
+_MOST_LEVELS_UP = 4
 _NAME = re.compile(r"gpustats(?:-(\d{1,9}))?\.json")
 _ARCHIVES = ("zip", "tar")
 _COLONS = "\ue000"
@@ -46,22 +47,29 @@ def beside(uploaded: str, below: str = "") -> str:
     is_local = "://" not in uploaded
     top = os.path.abspath(uploaded) if is_local else uploaded.rstrip("/")
     parent, name = os.path.split(top)
-    if is_local:
-        is_closed = os.path.exists(parent) and not os.access(parent, os.W_OK)
-        has_room = name and not is_closed and not f"{os.getcwd()}{os.sep}".startswith(top + os.sep)
-    else:
-        has_room = "://" in parent
+    has_room = _has_room_beside(top) if is_local else "://" in parent
     place = posixpath.join(hidden_in(parent), name) if has_room else hidden_in(top)
     return posixpath.join(place, below) if below else place
 
 
-def places_for(folder: str) -> list[str]:
-    """Returns where else the reports of the runs in this folder may lie. It is a path on a file system."""
-    parent, name = posixpath.split(folder.rstrip("/"))
-    grandparent, parents_name = posixpath.split(parent)
-    places = [hidden_in(folder)]
-    if parent and name:
-        places.append(posixpath.join(hidden_in(parent), name))
-    if grandparent and parents_name:
-        places.append(posixpath.join(hidden_in(grandparent), parents_name, name))
+def _has_room_beside(folder: str) -> bool:
+    """What lies beside a container's volume is lost with the container."""
+    parent = os.path.dirname(folder)
+    is_closed = any(
+        os.path.exists(each) and not os.access(each, os.W_OK) for each in (parent, hidden_in(parent))
+    )
+    holds_working_folder = f"{os.getcwd()}{os.sep}".startswith(os.path.join(folder, ""))
+    return not (is_closed or holds_working_folder or os.path.ismount(folder))
+
+
+def places_beside(folder: str) -> list[str]:
+    """Returns where `beside` may have put the reports of this folder's runs, on the same file system."""
+    places = []
+    parent, below = posixpath.split(folder.rstrip("/"))
+    for _ in range(_MOST_LEVELS_UP):
+        if not (parent and below):
+            break
+        places.append(posixpath.join(hidden_in(parent), below))
+        parent, name = posixpath.split(parent)
+        below = name and posixpath.join(name, below)
     return places

@@ -20,12 +20,31 @@ def _matching(pattern: str) -> Check:
     return lambda text: text if matches(text) else None
 
 
-# A token, a hash or a key mixes its digits with its letters, or runs on for longer than a word does.
-_WORD = r"(?:[A-Za-z]{1,24}(?:\d{1,4}[A-Za-z]{0,2})?|\d{1,4})"
-_WORDS = rf"_*{_WORD}(?:[-_. ]+{_WORD}){{0,11}}_*"
-_words = _matching(_WORDS)
+_PIECE = re.compile(r"\d+|[A-Z]?[^\W\d_A-Z]+|[A-Z]+")
+_SEPARATORS = re.compile(r"[-_./ ]+|@(?=\w{1,3}$)")
+_LONGEST_NAME = 120
+
+
+def _is_word(word: str) -> bool:
+    """As "seq2seq" or "maxPositionEmbeddings" is. A token or a hash is long, and keeps changing its kind."""
+    pieces = _PIECE.findall(word)
+    if "".join(pieces) != word or any(piece.isdigit() and len(piece) > 6 for piece in pieces):
+        return False
+    if len(word) <= 16 and len(pieces) <= 4:
+        return True
+    return word.isalpha() and all(2 <= len(piece) <= 20 and not piece.isupper() for piece in pieces)
+
+
+def _words(text: str) -> str | None:
+    return text if len(text) <= _LONGEST_NAME and all(map(_is_word, _SEPARATORS.split(text))) else None
+
+
+def _thread_name(text: str) -> str | None:
+    return text if re.fullmatch(r"Thread-\d+(?: \([\w<>]+\))?", text) else _words(text)
+
+
 _version = _matching(r"(?:ROCm )?\d[\w.+-]{0,40}")
-_run_id = _matching(r"[\w-]{0,40}(?:/[\w-]{1,40})?")
+_run_id = _matching(r"[\w.-]{0,64}(?:/[\w.-]{1,64})?")
 _CARD = r" *(?:-?\d{1,3}|(?:MIG-|GPU-)+[0-9a-f/-]{1,48}|all|none|NoDevFiles)? *"
 
 _TEXT_SETTINGS: dict[str, Check] = {
@@ -41,7 +60,10 @@ _TEXT_SETTINGS: dict[str, Check] = {
 """Every other setting may only be a number or a boolean."""
 
 # Each is a form of torch.compile's reason for compiling again, and what is kept of it.
-_VARIABLE = r"(?P<name>[A-Za-z_][\w.]{0,80})(?P<item>\[)?"
+_PLAIN_KEY = r"\[(?:\d{1,3}|'[a-z_]{1,24}')\]"
+_VARIABLE = rf"(?P<name>[A-Za-z_](?:[\w.]|{_PLAIN_KEY}){{0,80}})(?P<item>\[)?"
+_CALLS = r"(?:list|hasattr|dict\.keys|___check_\w+_id)\("
+_AFTER_A_VARIABLE = r"(?(item)|(?:[,)']|$| (?:[<>]|[<>=!]=|is|in) ))"
 _REASONS = (
     (
         rf"tensor '{_VARIABLE}.*' (?P<rest>(size|stride) mismatch at index \d+\. expected \d+, actual \d+)",
@@ -53,7 +75,9 @@ _REASONS = (
     ),
     (rf"(?:\d+ [<>=!]+ )?{_VARIABLE}.*?(?P<rest>size|stride)\(\)", "the {1} of {0} changed"),
     (r"GLOBAL_STATE changed: (?P<name>[a-z_0-9]{1,40})", "the global setting {}"),
-    (rf"(?:KeyError on |not )?(?:\w+\()?{_VARIABLE}", "{} changed"),
+    (rf"len\({_VARIABLE}", "the length of {} changed"),
+    (rf"(?:___check_type_id\(|expected type of '){_VARIABLE}", "{} has another type"),
+    (rf"(?:KeyError on |not )?(?:{_CALLS})*{_VARIABLE}{_AFTER_A_VARIABLE}", "{} changed"),
 )
 
 
@@ -61,6 +85,7 @@ def _compile_reason(text: str) -> str | None:
     """Returns the variable and the kind of change, without the keys, values and source that torch quotes."""
     guard = re.sub(r"^[\d/_]+: ", "", text.partition("\n")[0].partition("  #")[0]).strip()
     guard = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", guard)
+    guard = re.sub(r"\._modules\['(\w+)'\]", r".\1", guard)
     for form, kept in _REASONS:
         if match := re.match(form, guard):
             parts = match.groupdict()
@@ -69,27 +94,30 @@ def _compile_reason(text: str) -> str | None:
     return None
 
 
-OURS = frozenset(
-    (
-        *(
-            "phase",
-            "clock",
-            "kind",
-            "line",
-            "doing",
-            "ranks",
-            "batches",
-            "operations",
-            "operation",
-            "timeline",
-        ),
-        *("out_of_memory", "dtype", "peak_dtype", "debug_modes", "allocator_mib", "gpu_was_busy"),
-        *("phases_ms", "leads_ms", "host_phases_ms", "waits_ms", "fsdp_waits_ms", "idle_by_cause_ms"),
-        *("code", "verdict", "gpu", "gpu_name", "capability", "gpus", "machine_gpus", "host"),
-        *("uuid", "board", "throttling", "events", "process_mib"),
-    )
+_OUR_LABELS = (
+    "phase",
+    "clock",
+    "kind",
+    "line",
+    "doing",
+    "code",
+    "verdict",
+    "out_of_memory",
+    "debug_modes",
+    "events",
 )
-"""The fields whose text is the monitor's own, or comes from the driver, torch or the system."""
+_KEYED_BY_OUR_LABELS = (
+    *("phases_ms", "leads_ms", "host_phases_ms", "waits_ms", "fsdp_waits_ms", "idle_by_cause_ms"),
+    *("allocator_mib", "gpu_was_busy"),
+)
+_LISTS_OF_RANKS = ("ranks", "batches")
+_FROM_TORCH = ("operation", "operations", "dtype", "peak_dtype")
+_FROM_THE_MACHINE = (
+    *("gpu", "gpus", "gpu_name", "machine_gpus", "capability", "uuid", "board", "throttling"),
+    *("host", "process_mib"),
+)
+OURS = frozenset((*_OUR_LABELS, *_KEYED_BY_OUR_LABELS, *_LISTS_OF_RANKS, *_FROM_TORCH, *_FROM_THE_MACHINE))
+"""The fields whose text is never the user's."""
 NAMES = (
     *("file", "function", "name", "type", "scope", "contents", "package", "graph_owner", "unfused_optimizer"),
     *("label", "activity", "seconds", "other_s", "stalled_s", "stall_counts", "collectives", "sections_ms"),
@@ -99,7 +127,7 @@ NAMES = (
 CHECKS: dict[str, Check] = {
     **dict.fromkeys(NAMES, without_secrets),
     "reason": _compile_reason,
-    "thread": _matching(rf"Thread-\d+(?: \(\w+\))?|{_WORDS}"),
+    "thread": _thread_name,
     "id": _run_id,
     "tracker_runs": _run_id,
 }
@@ -111,7 +139,7 @@ def only_allowed(field: str, value: Any) -> Any:
         return value if field in OURS else CHECKS.get(field, _nothing)(value) or ""
     if field == "settings":
         return _allowed_settings(value)
-    if isinstance(value, tuple | dict) and field in OURS:
+    if field == "timeline":  # It is long, and its only text is the monitor's own labels.
         return value
     if isinstance(value, tuple):
         return tuple(only_allowed(field, item) for item in value)
@@ -127,9 +155,12 @@ def _nothing(text: str) -> None:
 
 
 def _allowed_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """A hyperparameter's name holds the keys of the user's dicts."""
-    return {
-        name: _TEXT_SETTINGS.get(name, _nothing)(value) if isinstance(value, str) else value
-        for name, value in settings.items()
-        if _words(name)
-    }
+    """A hyperparameter's name holds the keys of the user's dicts. Its number is kept, so that runs differ."""
+    kept = {}
+    hidden = 0
+    for name, value in settings.items():
+        is_shown = _words(name) is not None
+        hidden += not is_shown
+        shown_value = _TEXT_SETTINGS.get(name, _nothing)(value) if isinstance(value, str) else value
+        kept[name if is_shown else f"hparams.(name left out {hidden})"] = shown_value
+    return kept

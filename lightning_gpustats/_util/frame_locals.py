@@ -36,9 +36,8 @@ def _word_at(address: int, index: int) -> int:
 
 def _is_dict_unused(frame: FrameType) -> bool:
     """Whether it has none, or only the one that we have emptied."""
-    if sys.implementation.name != "cpython" or hasattr(
-        sys, "getobjects"
-    ):  # Its objects are laid out otherwise.
+    # A build that traces references lays its objects out otherwise.
+    if sys.implementation.name != "cpython" or hasattr(sys, "getobjects"):
         return False
     globals_at, locals_at = _GLOBALS_AND_LOCALS_AT[sys.version_info[:2]]
     data = _word_at(id(frame), _FRAMES_DATA_AT) if sys.version_info >= (3, 11) else id(frame)

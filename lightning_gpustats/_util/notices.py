@@ -75,8 +75,11 @@ class Notices:
 def _described(error: Exception) -> str:
     """By its line where the user's code raised it, since its text may then hold a secret."""
     kind = type(error).__name__
-    raised_in = next(iter(frames.of_error(error)), None)
-    if raised_in is None or frames.author_of(raised_in.file, raised_in.module) != frames.USER:
+    stack = frames.of_error(error)
+    raised_in = next(
+        (frame for frame in stack if frames.author_of(frame.file, frame.module) == frames.USER), None
+    )
+    if raised_in is None:
         return f"{kind}: {error}"
     if isinstance(error, OSError) and type(error.errno) is int:
         return f"{kind}: {os.strerror(error.errno)}"

@@ -57,13 +57,12 @@ def stored(owner: object, name: str) -> Any:
             return declared.__get__(owner, kind)
         except AttributeError:  # An empty slot.
             return None
-    if declared is not None and declares(
-        type(declared), "__set__"
-    ):  # A property comes before the instance's own value.
+    # A property comes before the instance's own value.
+    if declared is not None and declares(type(declared), "__set__"):
         return None
     own = attributes(owner)
-    if name in own:
-        return own[name]
+    if dict.__contains__(own, name):  # An object may be its own __dict__.
+        return dict.__getitem__(own, name)
     return None if declared is None or declares(type(declared), "__get__") else declared
 
 

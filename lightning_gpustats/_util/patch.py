@@ -35,7 +35,7 @@ class Patch:
         """The only thread whose calls are wrapped. None after removal, and in a forked child."""
         with _changing:
             self.original = getattr(owner, name)
-            self._replaced = vars(owner).get(name)
+            self.replaced = vars(owner).get(name)
             """None where the owner only inherits the attribute."""
             _installed.append(self)
             self._put(stand_in)
@@ -51,10 +51,10 @@ class Patch:
             if self._stand_in is None:
                 return
             if self.is_outermost:
-                self._put(self._replaced)
+                self._put(self.replaced)
             for later in _installed:
-                if later._replaced is self._stand_in:
-                    later._replaced = self._replaced
+                if later.replaced is self._stand_in:
+                    later.replaced = self.replaced
                     later.original = self.original
             self._stand_in = None
             _installed.remove(self)
@@ -121,7 +121,7 @@ class MethodWrapper(_Wrapping):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the owner gets the bare method, and nothing of the run."""
-        if self._replaced is not None or getattr(self.original, "__name__", None) == self._name:
+        if self.replaced is not None or getattr(self.original, "__name__", None) == self._name:
             return functools.partial, (self.original,)
         # Methods are pickled by name, and one of Lightning's decorators loses it.
         return functools.partial, (call_class_method, self._owner, self._name)

@@ -5,7 +5,6 @@ import dataclasses
 import logging
 import os
 import tempfile
-import threading
 import typing
 from pathlib import Path
 
@@ -19,6 +18,8 @@ from lightning_gpustats import watch
 from lightning_gpustats._cli.main import main
 from lightning_gpustats._records import allowed
 from lightning_gpustats._records.report import Rank, Summary
+from lightning_gpustats._util.notices import Notices
+from lightning_gpustats._util.urls import without_secrets
 from tests.helpers import Fit, Model, loader
 
 FORMS = ("{}", "Bearer {}", "token={}", "https://data.example/a?sig={}", "s3://me:{}@bucket/a", "hf_{}")
@@ -65,7 +66,7 @@ def test_no_text_of_the_users_is_stored(gpu, monkeypatch, capsys, said, marker, 
     for name in ("HF_TOKEN", "CUDA_VISIBLE_DEVICES", "WANDB_API_KEY", "TORCH_DISTRIBUTED_DEBUG"):
         monkeypatch.setenv(name, secret)
     monkeypatch.setattr("sys.argv", ["train.py", f"--key={secret}"])
-    monkeypatch.setattr(threading.current_thread(), "name", secret)
+    assert allowed.only_allowed("thread", secret) == ""
     model = Knowing(secret, {secret: 0.7, "inner": {secret: 1}, "rate": 0.5})
     data = loader(30)
     data.prefetch_factor = secret
@@ -127,8 +128,70 @@ def test_the_list_decides_on_every_field_of_evidence_that_holds_text():
         ),
         ("0/1: KeyError on config.weights['a secret']", "config.weights[...] changed"),
         ("0/2: self.name == 'a secret'  # if self.name:", "self.name changed"),
+        ("list(dict.keys(table))[0] == 'a secret'", "table changed"),
+        ("model._modules['drop'].p == 0.1", "model.drop.p changed"),
+        ("len(batch['labels']) == 3", "the length of batch['labels'] changed"),
+        ("___check_type_id(value, 94), type=<class 'dict'>", "value has another type"),
         ("'a secret' in table", ""),
     ],
 )
 def test_of_a_reason_to_compile_only_the_variable_is_kept(reason, kept):
     assert allowed.only_allowed("reason", reason) == kept
+
+
+@pytest.mark.parametrize(
+    "reason", ["Cache line invalidated", "Duplicate tensors found", "___dict_contains('a', b)"]
+)
+def test_no_variable_is_made_up(reason):
+    assert allowed.only_allowed("reason", reason) == ""
+
+
+def test_ordinary_names_are_kept_and_tokens_are_not():
+    names = [
+        "seq2seq_lr",
+        "conv1x1_dim",
+        "2d_weight",
+        "loss/kl",
+        "recall@k",
+        "load_in_4bit",
+        "n_10000",
+        "größe",
+        "maxNumberOfPositionEmbeddings",
+    ]
+    tokens = [
+        "AKIAIOSFODNN7EXAMPLE",
+        "hf_qWeRtYuIoPaSdFgHjKlZxCvBnM",
+        "9f86d081884c7d659a2f",
+        "me@example.org",
+    ]
+    settings = {f"hparams.{name}": 1 for name in names + tokens} | {"optim": "paged_adamw_32bit"}
+    kept = {f"hparams.{name}": 1 for name in names} | {"optim": "paged_adamw_32bit"}
+    kept |= {f"hparams.(name left out {number})": 1 for number in range(1, len(tokens) + 1)}
+    assert allowed.only_allowed("settings", settings) == kept
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("https://host:443/a?sig=x@secret", "https://host:443/a"),
+        ("ftp://me:p@ss/word@host/a", "ftp://host/a"),
+        ("s3://key@bucket/a", "s3://bucket/a"),
+        ("no answer for url: /a/b?token=secret (refused)", "no answer for url: /a/b (refused)"),
+        ("http://localhost:9000/a@b/c", "http://localhost:9000/a@b/c"),
+        ("s3://bucket/run#1/a", "s3://bucket/run#1/a"),
+    ],
+)
+def test_a_url_keeps_its_place_and_loses_its_secrets(text, shown):
+    assert without_secrets(text) == shown
+
+
+@pytest.mark.contained_error
+def test_only_an_error_of_our_own_is_shown_with_its_text(said):
+    with Notices().guard("the user's"):
+        os.environ["A_SECRET_NAME"]
+    Notices().failed("ours", ValueError("its text"))
+    assert ("KeyError at" in said[0], "A_SECRET_NAME" in said[0], "its text" in said[1]) == (
+        True,
+        False,
+        True,
+    )

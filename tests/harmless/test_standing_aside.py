@@ -69,3 +69,14 @@ def test_reading_a_frames_variables_leaves_a_dict_that_was_handed_out():
         return [variables_of(inspect.currentframe())["rate"], variables_of(inspect.currentframe())["rate"]]
 
     assert (handing_out(), keeping()) == ((0.1, 0.1, False), [0.1, 0.1])
+
+
+def test_a_stateful_loader_shows_through_batches_to_a_static_check():
+    class Stateful(list):
+        def state_dict(self):
+            return {"rows": len(self)}
+
+    with watch() as monitor:
+        stateful, plain = monitor.batches(Stateful([1])), monitor.batches([1])
+    assert inspect.getattr_static(stateful, "state_dict")() == {"rows": 1}
+    assert inspect.getattr_static(plain, "state_dict", None) is None

@@ -1,8 +1,8 @@
 """Hugging Face Accelerate."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -67,8 +67,9 @@ class Accelerate(Library):
         project = str(accelerator.project_dir)
         if folder is None:
             return locations.beside(project)
-        below = os.path.relpath(folder, project)
-        return str(folder) if below.startswith("..") else locations.beside(project, below)
+        if not PurePath(folder).is_relative_to(project):
+            return str(folder)
+        return locations.beside(project, PurePath(folder).relative_to(project).as_posix())
 
     def loggers(self) -> list[Any]:
         return [self._trackers] if self._accelerator.log_with or self._accelerator.trackers else []

@@ -11,6 +11,8 @@ from torch.utils.data import DataLoader
 
 from lightning_gpustats._adapters.loop.source import Source, source_of
 from lightning_gpustats._adapters.loop.tracker import Epoch, Tracker
+from lightning_gpustats._util import passive
+from lightning_gpustats._util.pickled import call_class_method
 
 T = TypeVar("T")
 Tell = Callable[..., None]
@@ -33,6 +35,10 @@ class Batches(Generic[T]):
         self._iterable = iterable
         self._tell = tell
         self._length: int | None = None
+        # From Python 3.12, Fabric's check for these does not ask `__getattr__`.
+        for name in ("state_dict", "load_state_dict"):
+            if passive.declares(type(iterable), name):
+                vars(self)[name] = partial(call_class_method, iterable, name)
 
     def __iter__(self) -> Iterator[T]:
         source = source_of(self._iterable, self._length)
@@ -62,9 +68,15 @@ class Batches(Generic[T]):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """Other callers get our own, since they might call a method of the loader's class on us."""
+        """The loader's for Accelerate's helpers, with a warning that the loader they make is not watched.
+
+        Other callers get our own, since they might call a method of the loader's class on us.
+        """
         caller = sys._getframe(1).f_globals.get("__name__")
-        kind = type(self._iterable)
+        loader = self._iterable
+        while type(loader) is Batches:
+            loader = loader._iterable
+        kind = type(loader)
         if not (caller == _SKIPS_BATCHES or (caller == _PREPARES and issubclass(kind, DataLoader))):
             return Batches
         self._tell(Tracker.lose_loader)

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 from lightning_gpustats._util import passive
-from lightning_gpustats._util.patch import FunctionWrapper, MethodWrapper, Wrapper
+from lightning_gpustats._util.patch import FunctionWrapper, MethodWrapper, Patch, Wrapper
+from lightning_gpustats._util.pickled import call_class_method
 
 _LIBRARIES = ("transformers", "accelerate", "trl")
 
 
 class WrappedMethods:
-    """A library's method is wrapped on its class, and the user's override on the instance.
+    """A library's method is wrapped on its class. A stand-in for the user's override goes on the instance.
 
-    Either way, a shallow copy of the instance calls its own methods.
+    Either way, a shallow copy of the instance calls its own methods. Where that cannot be ensured, or the
+    user has put a function on the instance, only the library's method behind it is wrapped.
     """
 
     def __init__(self) -> None:
@@ -22,15 +24,22 @@ class WrappedMethods:
 
     def wrap(self, owner: object, name: str, wrapper: Wrapper) -> None:
         bases = passive.bases_of(type(owner))
-        home = next((base for base in bases if name in passive.members_of(base)), None)
-        if home and _is_librarys(home) and name not in vars(owner):
-            self._undo.callback(FunctionWrapper(home, name, partial(_if_owner, owner, wrapper)).remove)
+        homes = [base for base in bases if name in passive.members_of(base)]
+        librarys_home = next(filter(_is_librarys, homes), None)
+        if librarys_home is None:
             return
-        is_only_inherited = name not in vars(owner)
+        is_users_attribute = name in vars(owner) and type(vars(owner)[name]) is not MethodWrapper
+        if homes[0] is librarys_home or is_users_attribute or passive.declares(type(owner), "__copy__"):
+            self._undo.callback(
+                FunctionWrapper(librarys_home, name, partial(_if_owner, owner, wrapper)).remove
+            )
+            return
         patch = MethodWrapper(owner, name, wrapper)
         self._undo.callback(patch.remove)
-        if is_only_inherited and (root := next(filter(_is_librarys, reversed(bases)), None)):
-            self._undo.callback(FunctionWrapper(root, "__reduce_ex__", partial(_without, patch)).remove)
+        if patch.replaced is None:  # The user may give the class another method during the run.
+            patch.original = update_wrapper(partial(call_class_method, owner, name), patch.original)
+        without_ours = _without_stand_ins(librarys_home.__reduce_ex__)
+        self._undo.callback(Patch(librarys_home, "__reduce_ex__", without_ours).remove)
 
     def remove(self) -> None:
         self._undo.close()
@@ -54,10 +63,19 @@ def _if_owner(
     return wrapper(partial(function, instance), *args, **kwargs)
 
 
-def _without(patch: MethodWrapper, reduce: Callable[..., Any], instance: object, protocol: int) -> Any:
-    """Returns what a copy is made from, without our stand-in."""
-    recipe = reduce(instance, protocol)
-    if not (type(recipe) is tuple and len(recipe) > 2 and type(recipe[2]) is dict):
-        return recipe
-    state = {name: value for name, value in recipe[2].items() if value is not patch}
-    return (*recipe[:2], state, *recipe[3:])
+def _without_stand_ins(reduce: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a `__reduce_ex__` that leaves ours out of a copy, on whichever thread that is made."""
+
+    def reduce_bare(instance: object, protocol: int) -> Any:
+        recipe = reduce(instance, protocol)
+        if not (type(recipe) is tuple and len(recipe) > 2 and type(recipe[2]) is dict):
+            return recipe
+        state = dict(recipe[2])
+        for name in recipe[2]:
+            while type(state.get(name)) is MethodWrapper:
+                replaced = state.pop(name).replaced
+                if replaced is not None:
+                    state[name] = replaced
+        return (*recipe[:2], state, *recipe[3:])
+
+    return reduce_bare

@@ -9,6 +9,7 @@ from lightning_gpustats._core.collector import DONE, Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.step import Block
 from lightning_gpustats._core.tape import WARMUP_STEPS
+from lightning_gpustats._core.totals import new_sums
 from lightning_gpustats._private_api import dynamo, tensors
 from lightning_gpustats._records.modules import ModulesOfRun
 from lightning_gpustats._topics import accounting
@@ -19,9 +20,15 @@ from lightning_gpustats._topics.modules.stream_clock import ModuleClock, StreamC
 from lightning_gpustats._util.clock import Deadline
 
 STEADY_STEPS = 3
-_STEPS_BETWEEN = 4
+_MOST_STEADY_STEPS = 12
+"""Where the first ones differ, or do not cover the mean step."""
+_STEPS_BETWEEN = 7
+"""It shares no factor with a period of up to six steps, so each kind of step comes in its turn."""
+_SPARE_BATCHES = 4
+_RARE_SHARE = 0.05
+"""Of the steps. Stalls that come more often are part of the mean step."""
 _STEPS_BETWEEN_CHECKS = 8
-_MOST_TRIES = 8
+_MOST_TRIES = 17
 _COST_OF_CALL_S = 0.00025
 """To time one call of a module, forward and backward, on a slow host."""
 _MOST_COST_SHARE = 0.005
@@ -53,6 +60,7 @@ class ModuleCollector(Collector):
         self._unread: list[tuple[Stopwatch, bool]] = []
         """Each with whether its step was steady."""
         self._steady: list[Tally] = []
+        self._have_all_run = False
         self._tries = 0
         self._is_done = False
         self._record = ModulesOfRun()
@@ -70,11 +78,8 @@ class ModuleCollector(Collector):
 
     def _begin_if_due(self, step: int) -> None:
         tape = self.context.tape
-        if (
-            self._is_done
-            or self._tries >= _MOST_TRIES
-            or len(self._steady) + len(self._unread) >= STEADY_STEPS
-        ):
+        self._read()
+        if self._is_done or self._tries >= _MOST_TRIES or self._has_enough_batches():
             self._is_done = True
             return
         if not (self._has_enough_steps() and self._is_affordable()):
@@ -84,19 +89,37 @@ class ModuleCollector(Collector):
         self._tries += 1
         self._begin(step)
 
+    def _has_enough_batches(self) -> bool:
+        timed = len(self._steady) + len(self._unread)
+        is_simple = len(rows.by_kind(self._steady)) <= 1 and self._covers_the_mean_step()
+        return timed >= (STEADY_STEPS if is_simple else _MOST_STEADY_STEPS)
+
+    def _covers_the_mean_step(self) -> bool:
+        """Safe on any thread."""
+        ledger = self.context.ledger
+        steady = ledger.steady.copy()
+        if not (steady.steps and self._record.modules):
+            return True
+        stalls = ledger.stalls.tally()
+        are_stalls_rare = sum(stalls.counts.values()) <= _RARE_SHARE * steady.steps + 1
+        stalled_s = stalls.seconds if are_stalls_rare else new_sums()
+        usual_s = sum(steady.seconds[label] - stalled_s[label] for label in ("forward", "backward"))
+        return rows.covers(
+            self._record.modules, 1000 * usual_s / steady.steps, have_all_run=self._have_all_run
+        )
+
     def _has_enough_steps(self) -> bool:
         tape = self.context.tape
         steady = self.context.ledger.steady
         batches = steady.steps * tape.batches / max(1, tape.steps + 1)
         is_long = steady.steps >= accounting.MIN_LONG_STEPS and steady.total_s >= accounting.MIN_LONG_S
         unread_steps = tape.steps - WARMUP_STEPS - steady.steps
-        return is_long or batches + unread_steps > accounting.MIN_BATCHES + _STEPS_BETWEEN
+        return is_long or batches + unread_steps > accounting.MIN_BATCHES + _SPARE_BATCHES
 
     def _is_affordable(self) -> bool:
         """After its first steady one, a model of many modules waits until the run has lasted long enough."""
         if not self._tries:
             return True
-        self._read()
         if not self._steady:
             return not self._unread
         batches = self._tries + 2  # With the one in warm-up, and the next.
@@ -108,7 +131,7 @@ class ModuleCollector(Collector):
         context = self.context
         device = context.job.device
         models = weights.models_among(context.job.loop.objects())
-        if not models or device.type not in ("cpu", "cuda") or tensors.is_profiler_on():
+        if self._running or not models or device.type not in ("cpu", "cuda") or tensors.is_profiler_on():
             return
         if self._parts is None or self._tries == 1:  # The model may have changed since warm-up.
             if sharding.kind_of(context.job.loop):
@@ -137,13 +160,14 @@ class ModuleCollector(Collector):
         stopwatch = self._running
         if stopwatch is None:
             return DONE if self._is_done else None
+        tape = self.context.tape
+        if tape.steps >= WARMUP_STEPS:
+            tape.skip_step(is_measuring=True)
+        if stopwatch.needs_another_batch():
+            return None
         self._running = None
         stopwatch.stop()
-        tape = self.context.tape
-        is_steady = tape.steps >= WARMUP_STEPS
-        if is_steady:
-            tape.skip_step(is_measuring=True)
-        self._unread.append((stopwatch, is_steady))
+        self._unread.append((stopwatch, self._tries > 0))
         return None
 
     def on_steps(self, block: Block) -> bool | None:
@@ -165,6 +189,7 @@ class ModuleCollector(Collector):
                 figures = rows.Figures(
                     self._steady or [tally], max(1, round(tape.batches / max(1, tape.steps)))
                 )
+                self._have_all_run = rows.have_all_run(stopwatch.top, figures)
                 self._record = ModulesOfRun(
                     modules=rows.choose(stopwatch.top, figures),
                     module_steps=len(self._steady),
@@ -172,6 +197,8 @@ class ModuleCollector(Collector):
                 )
 
     def evidence(self) -> Iterator[ModulesOfRun]:
+        if not self._covers_the_mean_step():
+            return
         record = self._record
         steady = self.context.ledger.steady.copy()
         if steady.steps:
@@ -183,3 +210,6 @@ class ModuleCollector(Collector):
             self._running.stop()
             self._running = None
         self._read()
+        if not self._covers_the_mean_step():
+            gap = f"{self.name} (the timed steps were not like the others)"
+            self.context.notices.not_measured.append(gap)

@@ -1,9 +1,12 @@
 """From the parts' own times to a few rows: the depth that explains most, with repeated blocks folded."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median
+from typing import NamedTuple
 
 from lightning_gpustats._records.modules import OUTSIDE_MODULES, OWN_CODE, ModuleTime
 from lightning_gpustats._topics.modules.parts import Part
@@ -17,18 +20,47 @@ _MOSTLY = 2 / 3
 _ODD_ONE_OUT = 3.0
 """Blocks are not folded where one takes this many times the others' median."""
 _MOST_ROWS = 40
+MOST_MISSING_SHARE = 0.5
+"""Of the mean step's forward and backward, where some module never ran in a timed batch."""
+MOST_MISSING_SHARE_IF_ALL_RAN = 0.8
+"""A busy host slows the other steps too, and then the rows still hold."""
+_NEGLIGIBLE_MS = 1.0
+
+
+class _Counts(NamedTuple):
+    """As in `Tally`, for the mean batch."""
+
+    calls: defaultdict[Part, float]
+    operations: defaultdict[Part, float]
+    work: defaultdict[Part, float]
+    rows_read: defaultdict[Part, float]
+
+
+def by_kind(tallies: Sequence[Tally]) -> list[list[Tally]]:
+    kinds = defaultdict[frozenset[Part], list[Tally]](list)
+    for tally in tallies:
+        kinds[frozenset(tally.calls)].append(tally)
+    return list(kinds.values())
 
 
 class Figures:
-    """The medians of several batches' tallies, for a step of this many batches."""
+    """The mean of several batches' tallies, for a step of this many batches.
+
+    Modules may take turns, as a GAN's do. So the batches that call the same parts are one kind, which counts
+    by its median and by how often it came.
+    """
 
     def __init__(self, tallies: Sequence[Tally], batches: float) -> None:
-        self.latest = tallies[-1]
         self.batches = batches
-        keys = {key for tally in tallies for key in tally.seconds}
-        self.ms = {
-            key: 1000 * batches * median(tally.seconds.get(key, 0.0) for tally in tallies) for key in keys
-        }
+        self.ms = defaultdict[tuple[Owner, str], float](float)
+        self.counts = _Counts(*(defaultdict(float) for _ in _Counts._fields))
+        for kind in by_kind(tallies):
+            share = len(kind) / len(tallies)
+            for key in {key for tally in kind for key in tally.seconds}:
+                self.ms[key] += share * 1000 * batches * median(tally.seconds.get(key, 0.0) for tally in kind)
+            for name, means in self.counts._asdict().items():
+                for part, amount in getattr(kind[-1], name).items():
+                    means[part] += share * amount
 
     def own_ms(self, part: Part, phase: str) -> float:
         return self.ms.get((Owner(part), phase), 0.0) + self.heavy_ms(part) * (phase == "backward")
@@ -64,14 +96,14 @@ class Row:
                 by_key.setdefault(child.name.rpartition(".")[2], []).append(child)
         prefix = f"{self.name}." if self.name else ""
         rows = [Row(prefix + key, parts, self.figures) for key, parts in by_key.items()]
-        rows = [row for row in rows if any(self.figures.latest.calls[part] for part in row.inside)]
+        rows = [row for row in rows if any(self.figures.counts.calls[part] for part in row.inside)]
         if _are_repeats(rows):
             return [Row(f"{prefix}*", [part for row in rows for part in row.parts], self.figures)]
         return rows
 
     def record(self, *, only_own_code: bool = False) -> ModuleTime:
         counted = self.parts if only_own_code else self.inside
-        tally = self.figures.latest
+        tally = self.figures.counts
         batches = self.figures.batches
         first = self.parts[0]
         all_calls = sum(tally.calls[part] for part in counted)
@@ -88,14 +120,14 @@ class Row:
             parameters=sum(
                 {key: size for part in counted for key, size in part.weight_sizes.items()}.values()
             ),
-            calls=max((tally.calls[part] for part in weighted), default=0) or min(1, all_calls),
+            calls=math.ceil(max((tally.calls[part] for part in weighted), default=0) or min(1, all_calls)),
             inner_calls=batches * all_calls,
             operations=batches * sum(tally.operations[part] for part in counted),
             work=batches * sum(tally.work.get(part, 0.0) for part in counted),
             written_ms=round(self.ms_of(written, "forward") + self.ms_of(written, "backward"), 4),
             heavy_ms=round(sum(map(self.figures.heavy_ms, written)), 4),
             table_rows=table.table_rows,
-            rows_read=tally.rows_read[table],
+            rows_read=round(tally.rows_read[table]),
         )
         code = first.forward
         if code is None or first.is_torchs or first.is_compiled:
@@ -142,7 +174,7 @@ def choose(top: Part, figures: Figures) -> tuple[ModuleTime, ...]:
 
 
 def _is_worth_opening(row: Row, children: list[Row], total_ms: float) -> bool:
-    is_only_a_list = not any(row.figures.latest.calls[part] for part in row.parts)
+    is_only_a_list = not any(row.figures.counts.calls[part] for part in row.parts)
     is_list_of_repeats = len(children) == 1 and children[0].name.endswith("*")
     if children and (is_only_a_list or (is_list_of_repeats and row.parts[0].is_torchs)):
         return True
@@ -164,9 +196,22 @@ def _outside(parts: list[Part], figures: Figures) -> ModuleTime:
         forward_ms=round(sum(ms for (_, phase), ms in own.items() if phase == "forward"), 4),
         backward_ms=round(sum(ms for (_, phase), ms in own.items() if phase == "backward"), 4),
         parameters=sum(sum(part.weight_sizes.values()) for part in parts),
-        operations=figures.batches * sum(figures.latest.operations[part] for part in parts),
+        operations=figures.batches * sum(figures.counts.operations[part] for part in parts),
         operation=operation,
         operation_ms=round(operations_ms.get(operation, 0.0), 4),
+    )
+
+
+def covers(parts: tuple[ModuleTime, ...], usual_ms: float, *, have_all_run: bool) -> bool:
+    """Whether they hold most of the mean step's forward and backward. Otherwise other steps do other work."""
+    missing_ms = usual_ms - sum(part.total_ms for part in parts)
+    share = MOST_MISSING_SHARE_IF_ALL_RAN if have_all_run else MOST_MISSING_SHARE
+    return missing_ms <= max(share * usual_ms, _NEGLIGIBLE_MS)
+
+
+def have_all_run(top: Part, figures: Figures) -> bool:
+    return all(
+        figures.counts.calls[part] for part in _with_descendants(top) if part.weight_sizes and part.name
     )
 
 

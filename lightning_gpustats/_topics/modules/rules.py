@@ -27,7 +27,7 @@ _SCATTERING = ("Index", "Select", "Slice", "CopySlices", "Embedding", "Gather", 
 
 @rule.costly("slow_module", turn=145)
 def slow_module(run: Summary, known: Known) -> Diagnosis | None:
-    if not run.module_steps or run.rank_zero.debug_modes:
+    if not (run.module_steps and run.modules) or run.rank_zero.debug_modes:
         return None
     excess_ms, part = max(((_excess_ms(run, each), each) for each in run.modules), key=lambda pair: pair[0])
     phase = "backward" if part.backward_ms > part.forward_ms else "forward"

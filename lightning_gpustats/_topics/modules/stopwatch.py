@@ -29,6 +29,7 @@ _MOST_NODES = 50_000
 _MOST_HEAVY_NODES = 400
 _DEEPEST_CALL = 16
 """Each call that is heard adds frames to the stack, so deeper ones count as their caller's own work."""
+_FEW_NODES = 8
 HEAVY = "heavy"
 
 
@@ -103,6 +104,11 @@ class Stopwatch:
         """For the nodes that checkpointing makes again during backward. Each thread numbers its own."""
         self._is_in_one_piece = False
         """Whether the present stretch began with a module's call or a node, and has held nothing else."""
+        self._first_birth = tensors.next_birth()
+        self._has_met_an_earlier_graph = False
+        """Whether a backward was that of a forward from before the start."""
+        self._has_timed_a_backward = False
+        self._is_in_second_batch = False
         self._depth = 0
         self._backwards = 0
         self._heavy_nodes = 0
@@ -122,6 +128,14 @@ class Stopwatch:
 
     def stop(self) -> None:
         self._undo.close()
+
+    def needs_another_batch(self) -> bool:
+        """A loop that fetches between forward and backward runs this forward's backward in its next batch."""
+        is_needed = self._has_met_an_earlier_graph and not (
+            self._has_timed_a_backward or self._is_in_second_batch
+        )
+        self._is_in_second_batch = is_needed
+        return is_needed
 
     def _give_way(self) -> None:
         """A graph that was compiled through our stand-in would be compiled again once that is gone."""
@@ -216,6 +230,9 @@ class Stopwatch:
         is_inner = bool(self._backwards) and module_calls.is_in_backward()
         if self.flaw is not None or tracing.is_tracing_or_transforming():
             return original(losses, *args, **kwargs)
+        if not is_inner and self._has_seen_no_forward():
+            self._has_met_an_earlier_graph = True
+            return self._calls.unseen(partial(original, losses, *args, **kwargs))
         with ExitStack() as undo:
             begin = partial(self._begin_backward, losses, undo, is_inner=is_inner)
             if is_inner or self._tape.label == "backward":
@@ -226,6 +243,10 @@ class Stopwatch:
                 return original(losses, *args, **kwargs)
             finally:
                 self._begin_if_labelled = None
+
+    def _has_seen_no_forward(self) -> bool:
+        """No module has been called, and the only new nodes are the few that scale a loss."""
+        return not self._tally.calls and tensors.next_birth() - self._first_birth <= _FEW_NODES
 
     def _begin_backward(self, losses: Any, undo: ExitStack, *, is_inner: bool) -> None:
         outer = self._owner
@@ -250,6 +271,9 @@ class Stopwatch:
         with self._guard:  # After the gradients are done, it only waits for other ranks.
             self._switch(outer, is_counted=is_inner or tracing.is_backward_compiled())
         self._backwards -= 1
+        self._has_timed_a_backward = True
+        if self._is_in_second_batch and not is_inner:  # The forward that follows is another batch's.
+            self.stop()
 
     def _hook_nodes(self, losses: Any, hooks: ExitStack, *, is_inner: bool) -> None:
         top = self._parts.top

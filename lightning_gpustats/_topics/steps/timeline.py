@@ -17,6 +17,8 @@ MOST_POINTS = 255
 _SHARE_FOR_STOLEN_TIME = 0.001
 """Of a core, for reading it."""
 _CHANGE_OF_PACE = 0.15
+_SHARE_FOR_COUNTING = 0.01
+"""Of the run's time, at most. A model of 20,000 modules takes 60 ms to count."""
 
 
 class TimelineCollector(Collector):
@@ -31,6 +33,7 @@ class TimelineCollector(Collector):
         self._recompiles = 0
         self._trainable: int | None = None
         self._counted_at_pace_s = 0.0
+        self._may_count_at = 0.0
         self._starved_s: float | None = None
         self._stolen = host.StolenTime()
         self._stolen_due_at = 0.0
@@ -65,13 +68,17 @@ class TimelineCollector(Collector):
             self._stretches.add(stretch)
 
     def _trainable_during(self, block: Block) -> int | None:
-        """None where the count has changed. Counting is slow, so only a change of pace prompts it."""
+        """None where the count may have changed. Counting is slow, so only a change of pace prompts it."""
         steady_s = [step.total_s for step in block.steps if step.is_steady]
         if not steady_s or abs(steady_s[-1] - self._counted_at_pace_s) <= _CHANGE_OF_PACE * steady_s[-1]:
             return self._trainable
+        began_at = clock.now()
+        if began_at < self._may_count_at:
+            return None
         before = self._trainable
         self._counted_at_pace_s = steady_s[-1]
         count = sharding.count_weights(self.context.job.loop)
+        self._may_count_at = clock.now() + (clock.now() - began_at) / _SHARE_FOR_COUNTING
         self._trainable = count.trainable if count and count.trainable else None
         return self._trainable if before in (None, self._trainable) else None
 

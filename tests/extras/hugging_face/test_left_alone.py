@@ -22,11 +22,14 @@ def test_no_class_or_function_of_the_users_is_replaced(clock):
         def training_step(self, *args, **kwargs):
             return super().training_step(*args, **kwargs)
 
+        def evaluate(self, *args, **kwargs):
+            return self
+
     class Looking(transformers.TrainerCallback):
         def on_step_end(self, *args, **kwargs):
             twin = copy.copy(trainer)
             seen.append((dict(vars(Own)), dict(vars(Looking)), trainer.compute_metrics))
-            assert twin.training_step.__self__ is twin
+            assert (twin.training_step.__self__, twin.evaluate()) == (twin, twin)
 
     seen = []
     metrics = {"dev": lambda predictions: {}}

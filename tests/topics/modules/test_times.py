@@ -10,7 +10,9 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 from lightning_gpustats import watch
+from lightning_gpustats._core import sharding
 from lightning_gpustats._outputs import comparison, comparison_text, page
+from lightning_gpustats._topics.modules import collect
 from tests.helpers import Fit, host_work, loader
 from tests.topics.modules.models import Block, Holder, Part, Planted, times
 
@@ -220,3 +222,48 @@ def test_many_modules_are_timed_again_only_in_a_long_run(clock, step_ms, timed_s
         lambda model, batch: model.part(model.layers(batch)), 80, layers=layers, part=Part(step_ms / 3)
     )
     assert summary.module_steps == timed_steps
+
+
+@pytest.mark.parametrize("period", [2, 3, 5])
+@pytest.mark.parametrize("turn", [0, 1])
+def test_modules_that_take_turns_add_up_to_the_mean_step(clock, period, turn):
+    def step(model, batch):
+        head = model.big if model.global_step % period == turn else model.small
+        return head(model.trunk(batch))
+
+    summary = fit(step, 200, trunk=Part(2), small=Part(2), big=Part(10 * period))
+    assert summary.modules[0].name == "big"
+    assert summary.modules[0].forward_ms == pytest.approx(10, rel=0.3)
+
+
+def test_rows_that_miss_most_of_the_mean_step_are_left_out(clock):
+    def step(model, batch):
+        return model.big(model.trunk(batch)) if model.global_step >= 100 else model.trunk(batch)
+
+    summary = fit(step, 200, trunk=Part(2), big=Part(20))
+    assert summary.modules == ()
+    assert "time by module (the timed steps were not like the others)" in summary.not_measured
+
+
+def test_a_loop_that_fetches_between_forward_and_backward(clock):
+    model = nn.Sequential(Part(3), Part(20))
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with watch() as monitor:
+        batches = iter(monitor.batches([torch.ones(2, 2)] * 101))
+        batch = next(batches)
+        for _ in range(100):
+            loss = model(batch).sum()
+            batch = next(batches)
+            (loss / 2).backward()
+            optimizer.step()
+    assert (times(monitor.summary)["0"], times(monitor.summary)["1"]) == ((3, 6), (20, 40))
+
+
+def test_the_monitors_own_work_is_no_stall(clock, monkeypatch):
+    def slowly(function):
+        return lambda *arguments: host_work(500) or function(*arguments)
+
+    monkeypatch.setattr(collect, "Parts", slowly(collect.Parts))
+    monkeypatch.setattr(sharding, "count_weights", slowly(sharding.count_weights))
+    rank = fit(lambda model, batch: model.part(batch), 200, part=Part(2)).rank_zero
+    assert (rank.step_ms, rank.stalls) == (pytest.approx(6), ())
