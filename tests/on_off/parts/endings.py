@@ -43,8 +43,11 @@ def fail(gpu):
     raise RuntimeError("planted")
 
 
-@ERRORS.adding("KeyboardInterrupt", only_if=fails_in_step)
+@ERRORS.adding(
+    "KeyboardInterrupt", only_if=lambda program: fails_in_step(program) and program.threads == "one"
+)
 def interrupt(gpu):
+    """Ctrl-C reaches only the main thread, and on another Lightning's own handling of it fails."""
     raise KeyboardInterrupt
 
 
