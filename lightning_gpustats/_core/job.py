@@ -1,6 +1,5 @@
 """What an adapter tells the core about the user's loop."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import CodeType
@@ -94,7 +93,6 @@ class JobInfo:
     entry: CodeType | None = None
     """The function that holds the loop, where that is a library's. Its callers are never blamed."""
     loop: Loop = field(default_factory=Loop)
-    began_at: float = field(default_factory=time.monotonic)
 
     @property
     def is_device_known(self) -> bool:

@@ -44,6 +44,7 @@ class Reporter:
         self._judge = judge
         self._started = datetime.now(timezone.utc)
         self.run_id = f"{self._started:%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:8]}"
+        self.losses = access.Losses()
         self.progress = Progress(self.run_id, context.notices)
 
     def own_summary(self, steps: int, status: str, error: BaseException | None = None) -> Summary:
@@ -57,7 +58,7 @@ class Reporter:
             rank=job.rank,
             checkpoints=self.progress.checkpoints,
             error=None if error is None else type(error).__name__,
-            not_measured=(*context.notices.not_measured, *access.lost_since(job.began_at)),
+            not_measured=(*context.notices.not_measured, *self.losses.so_far()),
             **of_rank,
         )
         return Summary(

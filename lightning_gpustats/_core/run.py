@@ -288,6 +288,7 @@ class Run:
         self.context.job = replace(self.context.job, loop=Loop(), store=None)
         self.context.bulletin = Bulletin()
         self.outputs = ()
+        self._reporter.losses.end_run()
         self._reporter.parts = self._collectors
         self.points.forget_outputs()
         if os.getpid() == self._pid:

@@ -1,6 +1,7 @@
 """Makes a private name that is gone cost one measurement, and nothing else."""
 
 import functools
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,9 +32,21 @@ lost: dict[str, float] = {}
 """What could not be measured for want of a private name, and when that last happened, by time.monotonic."""
 
 
-def lost_since(moment: float) -> list[str]:
-    """An odd object in one run must leave no gap in the next."""
-    return [costs for costs, at in lost.copy().items() if at >= moment]
+_last_run_ended_at = -math.inf
+
+
+class Losses:
+    """Those of one run, from the making of its job on. An odd object in one run leaves no gap in the next."""
+
+    def __init__(self) -> None:
+        self._since = _last_run_ended_at
+
+    def so_far(self) -> list[str]:
+        return [costs for costs, at in lost.copy().items() if at > self._since]
+
+    def end_run(self) -> None:
+        global _last_run_ended_at
+        _last_run_ended_at = time.monotonic()
 
 
 def private(*, costs: str | None, otherwise: D) -> Callable[[Callable[P, T]], Callable[P, T | D]]:

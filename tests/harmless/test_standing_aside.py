@@ -1,6 +1,7 @@
 """Timing modules and searching for memory leave the user's program as it is. tests/on_off has more kinds."""
 
 import inspect
+import time
 
 import pytest
 import torch
@@ -35,7 +36,8 @@ def test_a_torchscript_part_is_one_row(convert):
 
 @pytest.mark.contained_error
 def test_a_gap_of_one_run_is_not_one_of_the_next():
-    access.lost["the model's parts"] = 0.0
+    access.lost["the model's parts"] = time.monotonic()
+    assert "the model's parts" in Fit(Model(), loader(2)).summary.not_measured
     assert "the model's parts" not in Fit(Model(), loader(2)).summary.not_measured
 
 
