@@ -121,7 +121,7 @@ class Stillness:
 
     def _note_gpu(self, standstill: Standstill) -> None:
         steady = self._context.ledger.steady.copy()
-        is_usual = standstill.still_s * steady.steps <= steady.total_s
+        is_usual = steady.steps and standstill.still_s <= steady.total_s / steady.steps
         if is_usual or len(self.gpu_was_busy) >= MOST_LISTED:
             return
         if standstill.gpu:

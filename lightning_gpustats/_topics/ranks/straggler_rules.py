@@ -98,7 +98,13 @@ def _for_want_of_a_core_s(run: Summary, rank: Rank, excess: Seconds) -> float:
     for line, span in excess.items():
         host_s = accounting.over_all_steps_s(run, rank.host_phases_ms.get(line, math.inf))
         on_host_s += max(0.0, min(span, host_s))
-    return min(rank.starved_s, on_host_s, _idle_s(run, rank))
+    return min(rank.starved_s, on_host_s, _idle_s(run, rank) - _idle_on_all_s(run))
+
+
+def _idle_on_all_s(run: Summary) -> float:
+    """A card that waits in NCCL is busy. So idle time that all cards share made none of them wait."""
+    least_s = min(_idle_s(run, rank) for rank in run.ranks)
+    return least_s if run.settings.get("gpu_collectives") == "nccl" and least_s < math.inf else 0.0
 
 
 def _idle_s(run: Summary, rank: Rank) -> float:
