@@ -14,6 +14,7 @@ STEPS = 5
 def time_every_batch(monkeypatch):
     def begin(collector, step=0):
         collector.at_step(collector.context.tape.steps + 1, lambda step: begin(collector, step))
+        collector._tries = 2  # So that each counts as a steady one.
         if not collector._running:
             collector._begin(step)
 

@@ -45,7 +45,9 @@ def test_the_timeline_merges_as_the_run_grows_and_keeps_its_events(gpu):
     assert (sum(point.steps for point in timeline), timeline[-1].step) == (1100 - 3 - 3, 1099)
     assert [point.time_s for point in timeline] == sorted(point.time_s for point in timeline)
     assert all(point.phases_ms == {"forward": 10, "backward": 20} for point in timeline if point.steps)
-    assert {point.util_pct for point in timeline} == {80, None}
+    # A reading covers its whole log interval, and the GPU idles while a checkpoint is written.
+    idler = [point for point in timeline if point.util_pct not in (80, None)]
+    assert [(point.step // 20 * 20, point.util_pct < 80) for point in idler] == [(500, True), (1000, True)]
     assert {point.mem_used_mib for point in timeline} == {10000, None}
     for event in ("validation", "checkpoint"):
         assert sum(point.events.get(event, 0) for point in timeline) == 2
