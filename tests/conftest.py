@@ -1,6 +1,5 @@
 import ctypes
 import gc
-import logging
 import math
 import multiprocessing
 import os
@@ -35,6 +34,7 @@ from lightning_gpustats._util import clock as _time
 from lightning_gpustats._util import frames, host
 from lightning_gpustats._util.notices import FAILED
 from tests import helpers
+from tests.helpers import hearing_warnings
 from tests.sim import driver as sim
 from tests.sim.cuda import FakeCuda
 from tests.sim.frameworks import forget_device_count
@@ -251,12 +251,8 @@ def live_gpu(driver, monkeypatch):
 @pytest.fixture(autouse=True)
 def said(request):
     """The monitor's warnings. One that tells of an error of ours fails a test that planted none."""
-    lines = []
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logging.getLogger("lightning_gpustats").addHandler(handler)
-    yield lines
-    logging.getLogger("lightning_gpustats").removeHandler(handler)
+    with hearing_warnings() as lines:
+        yield lines
     if not request.node.get_closest_marker("contained_error"):
         assert not [line for line in lines if FAILED in line]
         assert access.lost == {}

@@ -2,11 +2,13 @@
 
 import csv
 import json
+import logging
 import os
 import subprocess
 import sys
 import time
 from collections import defaultdict
+from contextlib import contextmanager
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -281,3 +283,14 @@ def python(*arguments, env=None, check=True):
     result = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace", timeout=280)
     assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result
+
+
+@contextmanager
+def hearing_warnings():
+    """Gives a list that fills with the monitor's warnings."""
+    lines = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("lightning_gpustats").addHandler(handler)
+    yield lines
+    logging.getLogger("lightning_gpustats").removeHandler(handler)

@@ -3,6 +3,7 @@
 from lightning_gpustats._core import weights
 from lightning_gpustats._core.job import Loop
 from lightning_gpustats._private_api import tensors
+from lightning_gpustats._util import passive
 
 FSDP1 = "FSDP1"
 FSDP2 = "FSDP2"
@@ -14,9 +15,10 @@ def kind_of(loop: Loop) -> str | None:
     """Returns FSDP1, FSDP2, DEEPSPEED or None. It walks through all the model's layers."""
     objects = loop.objects()
     models = [*weights.models_among(objects), *loop.wrappers()]
-    classes = {type(layer) for model in models for layer in weights.layers_in(model)}
+    classes = {id(type(layer)): type(layer) for model in models for layer in weights.layers_in(model)}
+    names = {passive.name_of(base) for each in classes.values() for base in passive.bases_of(each)}
     for name, kind in _BY_CLASS.items():
-        if any(base.__name__ == name for each in classes for base in each.__mro__):
+        if name in names:
             return kind
     if models:
         return None

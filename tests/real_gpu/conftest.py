@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from lightning_gpustats._util.notices import FAILED
+from tests.helpers import hearing_warnings
 from tests.real_gpu.card import PASSED, SKIPPED, Child, do_kernels_compute
 
 MOST_TELLING_FIRST = (
@@ -55,9 +56,5 @@ def said(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    lines = []
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logging.getLogger("lightning_gpustats").addHandler(handler)
-    yield lines
-    logging.getLogger("lightning_gpustats").removeHandler(handler)
+    with hearing_warnings() as lines:
+        yield lines

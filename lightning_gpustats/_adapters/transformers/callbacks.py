@@ -45,15 +45,14 @@ class TimedCallbacks:
         self._handler = trainer.callback_handler
         self._timed_events: dict[int, tuple[type, frozenset[str]]] = {}
         """By the id of a callback's class, which is kept so that the id stays its own."""
-        self._is_stock = False
         self._patch: Patch | None = None
 
     def install(self) -> None:
         stock_handler = sys.modules["transformers.trainer_callback"].CallbackHandler
         # Another library's wrapper expects the real handler, and one call for each event.
         code = getattr(stock_handler.call_event, "__code__", None)
-        self._is_stock = code is not None and code.co_filename == inspect.getfile(stock_handler)
-        self._patch = FunctionWrapper(stock_handler, "call_event", self._call_event)
+        if code is not None and code.co_filename == inspect.getfile(stock_handler):
+            self._patch = FunctionWrapper(stock_handler, "call_event", self._call_event)
 
     def remove(self) -> None:
         if self._patch:
@@ -69,7 +68,7 @@ class TimedCallbacks:
         return event in self._timed_events[id(kind)][1]
 
     def _call_event(self, original: Dispatch, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_ours = handler is self._handler and len(args) == 4 and self._is_stock
+        is_ours = handler is self._handler and len(args) == 4
         if not (is_ours and any(self._is_timed(callback, args[0]) for callback in handler.callbacks)):
             return original(handler, *args, **kwargs)
         event, arguments, state, control = args
