@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from lightning_gpustats._core.clocks import clock_for
-from lightning_gpustats._core.collector import Collector, Refusal
+from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.job import JobInfo
 from lightning_gpustats._core.ledger import Ledger
@@ -37,8 +37,6 @@ def start_run(job: JobInfo, options: Options, loggers: Sequence[Any], short_repo
     collectors: list[Collector] = []
     try:
         collectors = all_collectors(context)
-        for collector in collectors:
-            _admit(collector, notices)
         run = Run(context, collectors, _outputs(context, loggers, short_reports), _judge(context))
     except BaseException as error:
         for collector in collectors:
@@ -60,15 +58,6 @@ def all_collectors(context: Context) -> list[Collector]:
         with context.notices.guard(f"starting to measure {name}", name):
             collectors += topic.collectors(context)
     return collectors
-
-
-def _admit(collector: Collector, notices: Notices) -> None:
-    try:
-        collector.admit()
-    except Refusal:
-        raise
-    except Exception as error:  # noqa: BLE001
-        notices.failed(collector.name, error, collector.name)
 
 
 def _outputs(context: Context, loggers: Sequence[Any], short_reports: ShortReports) -> list[Output]:

@@ -1,6 +1,8 @@
 """How many samples a batch holds: the right number, or none."""
 
 import math
+from itertools import repeat
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,6 +16,7 @@ UNKNOWN = math.nan
 """A count that could not be taken. It spreads to every sum that holds it."""
 
 _MOST_SIZED_PARTS = 8
+_IS_NESTED = attrgetter("is_nested")
 _SIZES_THAT_A_BATCH_TELLS = ("num_graphs", "batch_size")
 
 _Place = tuple[int, int]
@@ -55,17 +58,17 @@ class BatchMeter:
         if self._hidden is None:
             return self._size
         with self._hidden():
-            is_tensor = issubclass(type(batch), Tensor)
-            parts = [batch] if is_tensor else contents.parts_of(batch)
-            elements = [Tensor.numel(part) if issubclass(type(part), Tensor) else -1 for part in parts]
-            is_flat = bool(elements) and -1 not in elements
             # Walking a batch is slow, so one that looks like the last at a glance is not walked.
-            glance = None
+            kind = type(batch)
+            parts = batch.values() if kind is dict else batch if kind is list or kind is tuple else (batch,)
             is_combined = loader is None and len(self._counters) > 1
-            if is_flat and type(parts[0]) is Tensor and not (is_combined or parts[0].is_nested):
-                glance = (loader, parts[0].shape, elements, is_tensor or contents.length_of(batch))
+            glance = None
+            if not is_combined and 0 < len(parts) <= _MOST_SIZED_PARTS:
+                are_plain_tensors = all(map(is_, map(type, parts), repeat(Tensor)))
+                if are_plain_tensors and not any(map(_IS_NESTED, parts)):
+                    glance = (loader, kind, list(map(Tensor.size, parts)))
             if glance is None or glance != self._glance:
-                fields = elements if is_flat else contents.elements_by_field(batch)
+                fields = contents.elements_by_field(batch)
                 self._size = BatchSize(self._count(batch, loader), tuple(fields[:_MOST_SIZED_PARTS]))
                 self._glance = glance
         return self._size

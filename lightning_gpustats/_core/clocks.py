@@ -91,6 +91,10 @@ class CudaClock(HostClock):
     def knows_only_the_default_stream(self) -> bool:
         return not self._has_met_several and DEFAULT_STREAM in self._followed
 
+    @property
+    def has_met_several_streams(self) -> bool:
+        return self._has_met_several
+
     def follow(self, stream: torch.cuda.Stream) -> None:
         followed = self._followed
         if stream.cuda_stream in followed:

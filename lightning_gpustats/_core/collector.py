@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from lightning_gpustats._core.batch_size import BatchSize
 from lightning_gpustats._core.context import Context
+from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._core.step import Block
 from lightning_gpustats._core.totals import Totals
 from lightning_gpustats._util.clock import Deadline
@@ -29,38 +30,34 @@ class Collector:
 
     def __init__(self, context: Context) -> None:
         self.context = context
+        self.guard = context.notices.guard(self.name, self.name)
+        """For its code that is called back by others."""
 
     def at_step(self, steps_done: int, call: Callable[[int], object]) -> None:
-        """Runs `call(step)` once, at the end of the first step after the run has done this many."""
-        self.context.schedule.add(steps_done, self.context.notices.guard(self.name, self.name), call)
+        """Runs `call(step)` once, at the end of the first step after the run has done this many.
+
+        It is for a reading that must be evenly spaced. Any other look belongs in `probe`.
+        """
+        self.context.schedule.add(steps_done, self.guard, call)
 
     # The start.
 
-    def admit(self) -> None:
-        """Checks that the run can start. It may block briefly, and may raise Refusal."""
-
     def start(self) -> None:
-        """The run begins."""
-
-    def begin_loop(self) -> None:
-        """The model is on its device, and the first batch is about to be fetched."""
+        """The run begins. It may block briefly, and may raise Refusal."""
 
     def meet_device(self) -> None:
         """`JobInfo.device` was not known at the start, and now is. Comes in warm-up, or as the run ends."""
 
-    # The steps. The first two cost time in every step, so prefer `on_steps` and `at_step`.
+    # The steps. The two about a batch cost time in every step, so prefer `probe` and `on_steps`.
+
+    def probe(self, probe: Probe) -> bool | None:
+        """A probe step is about to begin. The first comes with the loop, when the model is on its device."""
 
     def before_batch(self, batch: object) -> bool | None:
         """A step's batch has been loaded, and has not yet been sent to the device."""
 
     def after_batch(self, size: BatchSize, step: int | None) -> bool | None:
         """The loop has trained on a batch. `step` is None while gradients accumulate."""
-
-    def skipped_batch(self) -> None:
-        """The loop has taken a batch from the loader that it trains on, and has not trained on it."""
-
-    def refresh(self, step: int | None) -> None:
-        """Follows `after_batch` in warm-up and after any pause, when the loop's setup may have changed."""
 
     def on_steps(self, block: Block) -> bool | None:
         """The device has finished some steps, and their times are in the ledger. Comes once for many."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_gpustats._core.collector import DONE, Collector
+from lightning_gpustats._core.collector import DONE, Collector, Refusal
 from lightning_gpustats._core.output import Output
 from lightning_gpustats._util.notices import Notices
 
@@ -25,6 +25,8 @@ class Each:
             try:
                 if call(*arguments) is DONE:
                     self.calls = [pair for pair in self.calls if pair[0] is not part]
+            except Refusal:
+                raise
             except Exception as error:  # noqa: BLE001
                 self._failed(part, error)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 import torch
 
 from lightning_gpustats._core.custody import Custody
-from lightning_gpustats._util.signals import ignoring
+from lightning_gpustats._util.signals import ignoring, pass_on_if_signalled
 
 MAX_EVENTS = 4096
 
@@ -41,9 +41,14 @@ class EventPool:
 
     def have_passed(self, indices: Iterable[int]) -> bool:
         """Whether the GPU has reached all these events. Does not block."""
-        with ignoring(RuntimeError):
-            return not self.is_off_limits() and all(self.events[index].query() for index in indices)
-        return False
+        try:
+            for index in indices:
+                if self.is_off_limits() or not self.events[index].query():
+                    return False
+        except RuntimeError as error:
+            pass_on_if_signalled(error)
+            return False
+        return True
 
     def seconds_between(self, earlier: int, later: int) -> float:
         """Negative where `later` came first, on another stream. Raises unless both have passed."""

@@ -3,32 +3,26 @@
 import math
 from itertools import pairwise
 
+from lightning_gpustats._core.batch_size import BatchSize
+from lightning_gpustats._core.marks import Batch, FinishedMarks
 from lightning_gpustats._core.step import Block, Step
 from lightning_gpustats._core.step_stalls import StepStalls
 from lightning_gpustats._core.suspensions import SHORTEST_SUSPENSION_S, Suspensions
-from lightning_gpustats._core.tape import Batch, Reel, Tape
+from lightning_gpustats._core.tape import Tape
 from lightning_gpustats._core.totals import (
-    BATCHES,
     INTRA_STEP,
-    SAMPLES,
     Sums,
     Totals,
     add_to,
     add_up,
     new_sums,
 )
-from lightning_gpustats._records.labels import MEASURING, OTHER, OUTSIDE_STEPS, SUSPENDED, WARMUP
+from lightning_gpustats._records.labels import MEASURING, OTHER, OUTSIDE_STEPS, SUSPENDED, UNSPLIT, WARMUP
 from lightning_gpustats._util import clock
 
 _LONG_WAIT_S = 0.1
 _MOST_BATCHES_TOLD_APART = 1024
 """In one step. A loop that never steps must not grow for ever."""
-
-
-def _new_step() -> Step:
-    step = Step()
-    step.seconds = new_sums()
-    return step
 
 
 class Ledger:
@@ -46,8 +40,9 @@ class Ledger:
         """How many the device had not finished when the run ended. They are in no total."""
         self.stalls = StepStalls(tape.started_at)
         self.suspensions = Suspensions()
-        self.open_step = _new_step()
+        self.open_step = Step()
         """The one whose last batch has not been read."""
+        self.open_step.seconds = new_sums()
         self._tape = tape
         self._open_brackets: set[str] = set()
         self._is_closed = False
@@ -57,48 +52,61 @@ class Ledger:
         """All the time before it is warm-up."""
         self.outside[WARMUP] += clock.now() - self._tape.started_at
 
-    def fold(self, reel: Reel) -> Block:
-        labels, times, spans, batches = reel
+    def fold(self, marks: FinishedMarks) -> Block:
+        """Turns the marks into steps, and adds those to the totals. It calls nothing for a usual step."""
+        labels, times, _, spans, batches = marks
         if spans and min(spans) < 0:
-            _drop_unreadable_batches(reel)
+            _drop_unreadable_batches(marks)
         if times:
             if times[-1] - self._last_mark_at >= SHORTEST_SUSPENSION_S:
-                self._take_out_suspensions(reel)
+                self._take_out_suspensions(marks)
             self._last_mark_at = times[-1]
         labels_outside = [label for label in set(labels) if label.startswith(OUTSIDE_STEPS)]
         steps = []
+        step = self.open_step
         end = 0
         for batch in batches:
             start = end
             end += batch.marks
-            step = self.open_step
             seconds = step.seconds
             for mark in range(start, end):
                 seconds[labels[mark]] += spans[mark]
             for label in labels_outside:
-                self._move_outside(step, label)
+                if label in seconds:
+                    self._move_outside(step, label)
             if batch.brackets or self._open_brackets:
-                self._time_brackets(step, batch, reel, start)
-            _add_batch(step, batch)
+                self._time_brackets(step, batch, marks, start)
+            step.doubt_s += batch.doubt_s
+            if batch.counts or batch.unsplit_s or batch.was_suspended or not batch.has_all_marks:
+                _add_extras(step, batch)
+            if batch.size and (step.batches or batch.step is None):
+                _accumulate(step, batch.size, is_last=batch.step is not None)
+            elif batch.size:
+                step.batches = 1
+                step.samples, step.elements, _ = batch.size
             if batch.step is not None:
                 step.number = batch.step
-                if batch.is_measuring:
-                    step.is_measuring = True
+                step.is_steady = batch.is_steady
+                step.is_measuring = batch.is_measuring
                 step.ended_at = times[end - 1] if end else self._tape.since
-                self._end_step(step, is_after_warmup=batch.is_steady)
+                step.total_s = sum(seconds.values())
                 steps.append(step)
+                step = Step()
+                step.seconds = new_sums()
+        self.open_step = step
+        self._add_to_totals(steps)
         return Block(steps, labels, times, spans)
 
-    def _take_out_suspensions(self, reel: Reel) -> None:
+    def _take_out_suspensions(self, finished: FinishedMarks) -> None:
         """When one began is known only to within a tick. So a step that held one stays out of the figures."""
-        batch_of_mark = [batch for batch in reel.batches for _ in range(batch.marks)]
-        for mark, (began, ended) in enumerate(pairwise((self._last_mark_at, *reel.times))):
+        batch_of_mark = [batch for batch in finished.batches for _ in range(batch.marks)]
+        for mark, (began, ended) in enumerate(pairwise((self._last_mark_at, *finished.times))):
             if ended - began < SHORTEST_SUSPENSION_S:
                 continue
-            if span := min(self.suspensions.seconds_between(began, ended), reel.spans[mark]):
-                reel.spans[mark] -= span
+            if span := min(self.suspensions.seconds_between(began, ended), finished.spans[mark]):
+                finished.spans[mark] -= span
                 self.outside[SUSPENDED] += span
-                batch_of_mark[mark].was_suspended = not reel.labels[mark].startswith(OUTSIDE_STEPS)
+                batch_of_mark[mark].was_suspended = not finished.labels[mark].startswith(OUTSIDE_STEPS)
 
     def _move_outside(self, step: Step, label: str) -> None:
         if span := step.seconds.pop(label, 0.0):
@@ -107,7 +115,7 @@ class Ledger:
             step.outside[label] += span
             self.outside[label] += span
 
-    def _time_brackets(self, step: Step, batch: Batch, reel: Reel, start: int) -> None:
+    def _time_brackets(self, step: Step, batch: Batch, finished: FinishedMarks, start: int) -> None:
         """A bracket may stay open from one batch to the next. Time outside the steps is no part of it."""
         if step.counts is None:
             step.counts = new_sums()
@@ -115,7 +123,9 @@ class Ledger:
         for marks, name, opens in (*batch.brackets, (batch.marks, INTRA_STEP, False)):
             between = range(start + marks_done, start + marks)
             span = sum(
-                reel.spans[mark] for mark in between if not reel.labels[mark].startswith(OUTSIDE_STEPS)
+                finished.spans[mark]
+                for mark in between
+                if not finished.labels[mark].startswith(OUTSIDE_STEPS)
             )
             for open_name in self._open_brackets:
                 step.counts[open_name] += span
@@ -125,32 +135,27 @@ class Ledger:
             else:
                 self._open_brackets.discard(name)
 
-    def _end_step(self, step: Step, *, is_after_warmup: bool) -> None:
-        self.open_step = _new_step()
-        step.total_s = sum(step.seconds.values())
-        if self.first_step_s is None:
-            self.first_step_s = step.total_s
-        if step.is_measuring and self._holds_a_long_wait(step):
-            step.is_measuring = False
-            is_after_warmup = True
-        if step.is_measuring:
-            self.outside[MEASURING] += step.total_s
-            return
-        if is_after_warmup and (step.was_suspended or not step.has_all_marks):
-            self.outside[OTHER] += step.total_s  # Its time cannot be put to phases.
-            self.has_lost_steps |= not step.has_all_marks
-            return
-        step.is_steady = is_after_warmup
-        totals = self.steady if is_after_warmup else self.warmup
-        add_to(totals.seconds, step.seconds)
-        totals.add_count(SAMPLES, step.samples, step.total_s)
-        totals.counts[BATCHES] += step.batches
-        if step.counts:
-            for name, amount in step.counts.items():
-                totals.add_count(name, amount, step.total_s)
-        totals.steps += 1
-        if is_after_warmup and step.total_s > 0:
-            self.stalls.check(step)
+    def _add_to_totals(self, steps: list[Step]) -> None:
+        if steps and self.first_step_s is None:
+            self.first_step_s = steps[0].total_s
+        steady = []
+        for step in steps:
+            if step.is_measuring and self._holds_a_long_wait(step):
+                step.is_measuring = False
+                step.is_steady = True
+            if step.is_measuring:
+                step.is_steady = False
+                self.outside[MEASURING] += step.total_s
+            elif not step.is_steady:
+                self.warmup.add_steps([step])
+            elif step.was_suspended or not step.has_all_marks:
+                step.is_steady = False
+                self.outside[OTHER] += step.total_s  # Its time cannot be put to phases.
+                self.has_lost_steps |= not step.has_all_marks
+            else:
+                steady.append(step)
+        self.steady.add_steps(steady)
+        self.stalls.check(steady)
 
     def _holds_a_long_wait(self, step: Step) -> bool:
         """In a loader or a hook, where it is not our doing. It must not be lost with a timed step."""
@@ -192,31 +197,33 @@ class Ledger:
         self.outside[WARMUP if is_from_the_start else OTHER] += max(0.0, missing_s)
 
 
-def _add_batch(step: Step, batch: Batch) -> None:
-    """Adds the batch's counts and size to the step. `fold` adds its time."""
-    if not batch.has_all_marks:
-        step.has_all_marks = False
-    if batch.was_suspended:
-        step.was_suspended = True
+def _add_extras(step: Step, batch: Batch) -> None:
+    """Adds what few batches have to the step."""
+    step.has_all_marks &= batch.has_all_marks
+    step.was_suspended |= batch.was_suspended
+    if batch.unsplit_s:
+        step.seconds[UNSPLIT] += batch.unsplit_s
     if batch.counts:
         if step.counts is None:
             step.counts = new_sums()
         add_to(step.counts, batch.counts)
-    if batch.size is None:
-        return
-    step.samples += batch.size.samples
-    step.elements = add_up(step.elements, batch.size.elements) if step.batches else batch.size.elements
+
+
+def _accumulate(step: Step, size: BatchSize, *, is_last: bool) -> None:
+    """Adds one of its several batches to a step."""
+    step.samples += size.samples
+    step.elements = add_up(step.elements, size.elements) if step.batches else size.elements
     step.batches += 1
-    if batch.step is None and step.batches < _MOST_BATCHES_TOLD_APART:
+    if not is_last and step.batches < _MOST_BATCHES_TOLD_APART:
         step.data_so_far_s += (step.seconds.get("data", 0.0),)
 
 
-def _drop_unreadable_batches(reel: Reel) -> None:
+def _drop_unreadable_batches(finished: FinishedMarks) -> None:
     """One span that is wrong casts doubt on its neighbours."""
     end = 0
-    for batch in reel.batches:
+    for batch in finished.batches:
         start = end
         end += batch.marks
-        if min(reel.spans[start:end], default=0.0) < 0:
-            reel.spans[start:end] = [0.0] * batch.marks
+        if min(finished.spans[start:end], default=0.0) < 0:
+            finished.spans[start:end] = [0.0] * batch.marks
             batch.has_all_marks = False

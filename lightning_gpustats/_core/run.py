@@ -1,5 +1,6 @@
 """One run from its start to its end."""
 
+import math
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -7,18 +8,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from lightning_gpustats._core import light_steps
 from lightning_gpustats._core.batch_size import BatchMeter, BatchSize
-from lightning_gpustats._core.clocks import clock_for
+from lightning_gpustats._core.clocks import CudaClock, clock_for
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Bulletin, Context
 from lightning_gpustats._core.each import Each
 from lightning_gpustats._core.job import Loop
+from lightning_gpustats._core.light_steps import GpuEstimator
 from lightning_gpustats._core.log_points import LogPoints
+from lightning_gpustats._core.marks import FinishedMarks
 from lightning_gpustats._core.output import SHORT_RUN_S, Judged, Output, is_short
+from lightning_gpustats._core.probes import Scheduler
 from lightning_gpustats._core.ranks.channel import RankSummary
 from lightning_gpustats._core.reporter import Judge, Reporter, status_after
 from lightning_gpustats._core.sections import SectionRecorder
-from lightning_gpustats._core.tape import Reel
 from lightning_gpustats._core.totals import INTRA_STEP
 from lightning_gpustats._records.lineage import Unsaved, to_state
 from lightning_gpustats._records.report import Rank, Summary
@@ -58,8 +62,11 @@ class Run:
         self._sections = SectionRecorder(self.notices, self.tape)
         self._before_batch = self._each("before_batch")
         self._after_batch = self._each("after_batch")
-        self._skipped_batch = self._each("skipped_batch")
-        self._refresh = self._each("refresh")
+        self._on_probe = self._each("probe")
+        self._probes = Scheduler(self.tape)
+        self._estimator = GpuEstimator()
+        self._lateness_to_read_s = math.inf
+        self._light_from_step: float = 0
         self._on_steps = self._each("on_steps")
         self._tick = self._each("tick")
         self._ticker = BackgroundLoop("ticks", self._take_tick, first_rest_s=_FIRST_TICKS_S)
@@ -87,7 +94,9 @@ class Run:
     # What an adapter tells of the loop.
 
     def begin_loop(self, first_step: int = 0) -> None:
-        self._each("begin_loop").tell()
+        self._estimator.steps_in_interval = self.points.every
+        self._choose_light_steps()
+        self._on_probe.tell(self._probes.begin(0))
         self._sections.start()
         self.context.ledger.begin_loop()
         self.tape.start()
@@ -99,6 +108,7 @@ class Run:
         """For a run that began without one."""
         self.context.job = replace(self.context.job, device=device)
         self.tape.change_clock(clock_for(device, self.tape.device_clock.custody))
+        self._choose_light_steps()
         self._each("meet_device").tell()
 
     def show_batch(self, batch: object) -> bool:
@@ -126,19 +136,54 @@ class Run:
         """`step` is None while gradients accumulate. A log point stays open until `points.publish`."""
         tape = self.tape
         points = self.points
-        schedule = self.context.schedule
-        points.publish()
+        if points.open_step is not None or self.context.channel.points:
+            points.publish()
         tape.batches += 1
         if self._sections.host_s:
             self._sections.move_to_tape()
         self._after_batch.tell(size, step)
-        if step is not None and tape.steps >= schedule.next_due:
-            tape.do_own_work(partial(schedule.run_due, tape.steps, step))
-        if tape.steady_since is None:
-            self._refresh.tell(step)
+        if step is None:
+            tape.end_batch(None, size)
+            return
+
+        probes = self._probes
+        has_close_look = probes.under_way or tape.steps + 1 >= probes.due_at_steps
+        if has_close_look or tape.steps >= self.context.schedule.next_due:
+            tape.do_own_work(partial(self._look_closely, step))
         tape.end_batch(step, size)
-        if step is not None and (stopping or step >= points.due_step):
+        if tape.is_light:
+            expected_s = (tape.steps - tape.steps_at_read) * self._estimator.step_s
+            # Steps that have turned slower or quicker must not be estimated for long.
+            if abs(tape.stepped_at - tape.read_at - expected_s) > self._lateness_to_read_s:
+                self._estimator.note_change_of_pace(tape.steps)
+                self._choose_light_steps()
+                tape.read_after_batch()
+        is_next_light = not probes.under_way and tape.steps >= self._light_from_step
+        if is_next_light != tape.is_light:
+            tape.set_light(is_next_light)
+        if stopping or step >= points.due_step:
             points.after_step(step, stopping=stopping)
+
+    def _look_closely(self, step: int) -> None:
+        """Does what waits for the end of this step, and begins the next if that is a probe."""
+        steps_before = self.tape.steps
+        self._probes.end(step)
+        self.context.schedule.run_due(steps_before, step)
+        if steps_before + 1 >= self._probes.due_at_steps:
+            self._on_probe.tell(self._probes.begin(steps_before + 1))
+
+    def _choose_light_steps(self) -> None:
+        """Sets the step from which all but the probes are light. On the host's clock they lose nothing."""
+        device_clock = self.tape.device_clock
+        if not isinstance(device_clock, CudaClock):
+            return
+        estimator = self._estimator
+        self._lateness_to_read_s = estimator.lateness_to_read_s
+        # A rank's GPU may wait for another's in any phase, and only marks on the GPUs tell who is at fault.
+        is_simple = self.context.job.world_size == 1 and not device_clock.has_met_several_streams
+        self._light_from_step = (
+            estimator.light_from_step if is_simple and estimator.is_worthwhile else math.inf
+        )
 
     def end_other_batch(self) -> None:
         """One that no step trains on, such as a validation's in the middle of a fit."""
@@ -147,15 +192,20 @@ class Run:
 
     def skip_batch(self) -> None:
         """One of the training loader's, which the loop has left out."""
-        self._skipped_batch.tell()
+        self.tape.skipped_batches += 1
         self.end_other_batch()
 
     def end_epoch(self) -> None:
         self._each("end_epoch").tell()
         self.tape.batches_before_epoch = self.tape.batches
 
-    def _fold(self, reel: Reel) -> None:
-        self._on_steps.tell(self.context.ledger.fold(reel))
+    def _fold(self, marks: FinishedMarks) -> None:
+        if isinstance(self.tape.device_clock, CudaClock):
+            self._estimator.complete(marks, self.tape.steps)
+            self._choose_light_steps()
+        else:
+            light_steps.host_spans(marks)
+        self._on_steps.tell(self.context.ledger.fold(marks))
 
     # Checkpoints.
 
@@ -253,6 +303,7 @@ class Run:
                 self.context.ledger.close(clock.Deadline(DEVICE_END_S))
         finally:  # A Ctrl-C during that wait must not leave our threads running.
             self._sections.stop()
+            self._probes.end(None)
             self._ticker.join(for_collectors.left_s)
             Each(self._collectors[::-1], "stop", self.notices).tell(for_collectors, error)
             summary = self._final_summary(error, for_ranks, discard=discard)

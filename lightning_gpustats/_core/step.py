@@ -23,6 +23,8 @@ class Step:
     seconds: Sums
     """By label, on the device's clock."""
     total_s = 0.0
+    doubt_s = 0.0
+    """How much of that may have been given to the wrong label."""
     outside: Sums | None = None
     """By label, the validation, saving and warm-up that came since the step before."""
     counts: Sums | None = None

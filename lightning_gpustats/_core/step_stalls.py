@@ -1,6 +1,6 @@
 """Finds the steps that took far longer than those around them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
 from lightning_gpustats._core.step import Step
@@ -49,21 +49,33 @@ class StepStalls:
         """Of all stalls so far. Safe on any thread."""
         return self._confirmed.plus(self._in_a_row.copy())
 
-    def check(self, step: Step) -> None:
-        """Sets `stall` on a steady step that is one."""
-        own_s = step.total_s - step.seconds.get(RESTART, 0.0)
+    def check(self, steps: Iterable[Step]) -> None:
+        """Sets `stall` on those of these steady steps that are one."""
+        usual_s: list[float] = []
+        for step in steps:
+            own_s = step.total_s - step.seconds.get(RESTART, 0.0)
+            if own_s > STALL_S or self._in_a_row:
+                self._detector.learn(usual_s)
+                usual_s = []
+                if self._is_stall(step, own_s):
+                    continue
+            if step.elements != self._usual_elements:
+                self._learn_elements(step.elements)
+            if step.total_s > 0:
+                usual_s.append(own_s)
+        self._detector.learn(usual_s)
+
+    def _is_stall(self, step: Step, own_s: float) -> bool:
         if own_s > STALL_S and len(self._in_a_row) < MOST_IN_A_ROW:
             # Attention's cost grows with the square of a batch's length.
             excess_s = self._detector.excess_s(own_s, work=self._growth(step.elements) ** 2)
             if excess_s:
                 step.stall = self._describe(step, excess_s)
                 self._in_a_row.append(step.stall)
-                return
+                return True
         if self._in_a_row:
             self._end_row(own_s)
-        if step.elements != self._usual_elements:
-            self._learn_elements(step.elements)
-        self._detector.learn(own_s)
+        return False
 
     def _end_row(self, own_s: float) -> None:
         stalls = self._in_a_row
@@ -84,7 +96,7 @@ class StepStalls:
             return
         pairs = zip_longest(elements, self._usual_elements, fillvalue=0)
         self._usual_elements = tuple(
-            usual + _RECENT_WEIGHT * (size - usual) if size else usual for size, usual in pairs
+            [usual + _RECENT_WEIGHT * (size - usual) if size else usual for size, usual in pairs]
         )
 
     def _describe(self, step: Step, excess_s: float) -> Stall:

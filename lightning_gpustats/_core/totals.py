@@ -2,12 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
+from typing import TYPE_CHECKING
 
 from lightning_gpustats._records.labels import PHASES, line_of
+
+if TYPE_CHECKING:
+    from lightning_gpustats._core.step import Step
 
 Sums = defaultdict[str, float]
 new_sums: Callable[..., Sums] = partial(defaultdict, float)
@@ -17,6 +21,8 @@ SAMPLES = "samples"
 BATCHES = "batches"
 INTRA_STEP = "intra_step_s"
 """The seconds from a batch's start to its end."""
+DOUBT = "doubt_s"
+"""The seconds of light steps that may have been given to the wrong label."""
 _UNCOUNTED_S = "seconds without a count of "
 _LEAST_COUNTED_SHARE = 0.75
 
@@ -26,9 +32,9 @@ def add_to(sums: Sums, more: Mapping[str, float]) -> None:
         sums[name] += value
 
 
-def add_up(first: Sequence[float], second: Sequence[float]) -> tuple[float, ...]:
-    """Place by place. The shorter one counts as filled up with zeros."""
-    return tuple(map(sum, zip_longest(first, second, fillvalue=0)))
+def add_up(*rows: Sequence[float]) -> tuple[float, ...]:
+    """Adds them place by place. A shorter one counts as filled up with zeros."""
+    return tuple(map(sum, zip_longest(*rows, fillvalue=0)))
 
 
 def by_line(seconds: Mapping[str, float], lines: tuple[str, ...]) -> dict[str, float]:
@@ -55,6 +61,23 @@ class Totals:
             self.counts[_UNCOUNTED_S + name] += step_s
         else:
             self.counts[name] += amount
+
+    def add_steps(self, steps: Iterable["Step"]) -> None:
+        seconds = self.seconds
+        counts = self.counts
+        for step in steps:
+            for label, span in step.seconds.items():
+                seconds[label] += span
+            counts[BATCHES] += step.batches
+            counts[DOUBT] += step.doubt_s
+            if math.isnan(step.samples):
+                counts[_UNCOUNTED_S + SAMPLES] += step.total_s
+            else:
+                counts[SAMPLES] += step.samples
+            if step.counts:
+                for name, amount in step.counts.items():
+                    self.add_count(name, amount, step.total_s)
+            self.steps += 1
 
     def copy(self) -> "Totals":
         return Totals(self.steps, self.seconds.copy(), self.counts.copy())

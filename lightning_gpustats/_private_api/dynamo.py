@@ -1,7 +1,7 @@
 """torch.compile, which has no public way to tell what it compiled, or to skip one frame."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from types import CodeType
 from typing import Any, NamedTuple
@@ -31,17 +31,16 @@ class Compilation(NamedTuple):
     failure: str
 
 
-@private(costs=_RECOMPILES, otherwise=None)
-def latest_compilation() -> object:
-    """An opaque value that changes with each attempt. It is asked for after every batch."""
+@private(costs=_RECOMPILES, otherwise=())
+def compilation_log() -> Sequence[object] | None:
+    """Returns the live list that gains an opaque entry with each attempt. None until Dynamo is imported."""
     utils = _utils()
-    log = utils and utils._compilation_metrics
-    return log[-1] if log else None
+    return utils and utils._compilation_metrics  # type: ignore[no-any-return]
 
 
 @private(costs=_RECOMPILES, otherwise=())
 def compilations_since(latest: object) -> list[Compilation]:
-    """Those after the one for which `latest_compilation` gave this value."""
+    """Returns those after this entry of `compilation_log`."""
     log = list(_utils()._compilation_metrics)
     start = next((place + 1 for place, entry in enumerate(log) if entry is latest), 0)
     found = []

@@ -1,5 +1,8 @@
 """The inside of Lightning's Trainer, in either namespace. Its loops are private as a whole."""
 
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -16,9 +19,14 @@ def _loop_of(trainer: Trainer, stage: str) -> Any:
 
 
 @private(costs="the loggers' own count of steps", otherwise=None)
-def logged_step(trainer: Trainer) -> int:
-    """Where `self.log` puts the step under way. The public `global_step` counts every optimizer's steps."""
-    return trainer.fit_loop.epoch_loop._batches_that_stepped  # type: ignore[no-any-return]
+def logged_step_reader(trainer: Trainer) -> Callable[[], int]:
+    """Returns a built-in that tells where `self.log` puts the step under way.
+
+    The public `global_step` counts every optimizer's steps.
+    """
+    read = partial(attrgetter("fit_loop.epoch_loop._batches_that_stepped"), trainer)
+    read()
+    return read
 
 
 @private(costs=None, otherwise=None)

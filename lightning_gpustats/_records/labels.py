@@ -1,5 +1,7 @@
 """Every moment of a run has one label: a line of the budget, perhaps with a detail, as in "other/Timer"."""
 
+import functools
+
 WARMUP = "warmup"
 VALIDATION = "validation"
 CHECKPOINT = "checkpoint"
@@ -23,9 +25,15 @@ MEASURING = "warmup/measuring"
 SUSPENDED = "other/suspended"
 """The whole process stood still, as after Ctrl-Z."""
 
+UNSPLIT = "other/unsplit"
+"""A GPU's work in a light step that was unlike the others, so that its phase is not known."""
+
+PAUSES = frozenset((RESTART, *OUTSIDE_STEPS))
+"""The labels that interrupt the steady steps."""
 _UNDIVIDED = frozenset((WARMUP, CHECKPOINT, OWN_CALLS))
 
 
+@functools.lru_cache(maxsize=1024)
 def line_of(label: str) -> str:
     """The label's line of the budget."""
     return label.partition("/")[0]
@@ -33,7 +41,12 @@ def line_of(label: str) -> str:
 
 def hook_of(label: str) -> str:
     """The callback, logger or hook that a label names, as in "other/Timer". Empty if it names none."""
-    return label.partition(f"{OTHER}/")[2]
+    return "" if label in (SUSPENDED, UNSPLIT) else label.partition(f"{OTHER}/")[2]
+
+
+def phase_of(label: str) -> str | None:
+    """Returns the line of the budget to tell the user of. None where the phase is not known."""
+    return None if label == UNSPLIT else line_of(label)
 
 
 def nested(present: str, label: str) -> str:

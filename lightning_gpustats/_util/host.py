@@ -36,7 +36,8 @@ def resident() -> Resident:
         pages = os.read(statm, 256).split()
     finally:
         os.close(statm)
-    return Resident(*(int(pages[field]) * mmap.PAGESIZE / MIB for field in (1, 2, 5)))
+    page_mib = mmap.PAGESIZE / MIB
+    return Resident(int(pages[1]) * page_mib, int(pages[2]) * page_mib, int(pages[5]) * page_mib)
 
 
 def affinity() -> list[int]:

@@ -1,5 +1,7 @@
 """Tells the durations that lie far above the usual one."""
 
+from collections.abc import Iterable
+
 BURST_FACTOR = 1.5
 """A batch that takes this many times the mean one is a burst."""
 
@@ -18,9 +20,15 @@ class StallDetector:
         self._least_weight = least_weight
         self._count = 0
 
-    def learn(self, seconds: float) -> None:
-        self._count += 1
-        self.usual_s += max(1 / self._count, self._least_weight) * (seconds - self.usual_s)
+    def learn(self, durations: Iterable[float]) -> float:
+        """Takes these in turn. Returns what the stalls among them took beyond the usual, once learnt."""
+        excess_s = 0.0
+        for seconds in durations:
+            self._count += 1
+            self.usual_s += max(1 / self._count, self._least_weight) * (seconds - self.usual_s)
+            if seconds > self._factor * self.usual_s > 0 and seconds > self.usual_s + self._least_excess_s:
+                excess_s += seconds - self.usual_s
+        return excess_s
 
     def excess_s(self, seconds: float, work: float = 1.0) -> float:
         """What a stall took beyond the usual, and 0 for no stall. It did `work` times the usual work."""

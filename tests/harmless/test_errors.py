@@ -156,7 +156,7 @@ def test_200_fits_leave_nothing_behind(gpu, driver, smi):
 
 
 @contained
-@pytest.mark.parametrize("method", ["__init__", "admit"])
+@pytest.mark.parametrize("method", ["__init__", "start"])
 def test_a_collector_that_cannot_start_spares_the_others(gpu, monkeypatch, method):
     monkeypatch.setattr(ReadingCollector, method, None)
     summary = Fit().summary

@@ -12,13 +12,12 @@ STEPS = 5
 
 
 def time_every_batch(monkeypatch):
-    def begin(collector, step=0):
-        collector.at_step(collector.context.tape.steps + 1, lambda step: begin(collector, step))
+    def begin(collector, probe):
         collector._tries = 2  # So that each counts as a steady one.
         if not collector._running:
-            collector._begin(step)
+            collector._begin()
 
-    monkeypatch.setattr(ModuleCollector, "begin_loop", begin)
+    monkeypatch.setattr(ModuleCollector, "probe", begin)
 
 
 def loss_of(output):

@@ -7,10 +7,11 @@ from functools import partial
 
 from lightning_gpustats._adapters.lightning.methods import CHECKPOINTER, MarkedMethods, home_of
 from lightning_gpustats._adapters.lightning.namespaces import is_callback
-from lightning_gpustats._adapters.lightning.profiler import NOTHING, Reaction
+from lightning_gpustats._adapters.lightning.spans import NOTHING, Reaction
 from lightning_gpustats._core.run import Run
+from lightning_gpustats._core.tape import Move
 from lightning_gpustats._private_api.lightning import Trainer
-from lightning_gpustats._records.labels import OTHER, RESTART, WARMUP
+from lightning_gpustats._records.labels import OTHER, PAUSES, RESTART, WARMUP
 from lightning_gpustats._util.frames import LIGHTNING_PACKAGES
 from lightning_gpustats._util.patch import Action
 
@@ -32,13 +33,11 @@ _HOMES_OF_EMPTY_HOOKS = ("callbacks.callback", "core.hooks", "core.module", "cor
 
 
 class Actions:
-    def __init__(self, trainer: Trainer, run: Run, methods: MarkedMethods, after_last_hook: Action) -> None:
-        """`after_last_hook` is called once all of a training batch's hooks have run."""
+    def __init__(self, trainer: Trainer, run: Run, methods: MarkedMethods) -> None:
         self._trainer = trainer
         self._run = run
         self._tape = run.tape
         self._methods = methods
-        self._after_last_hook = after_last_hook
         self._has_batch_start = False
 
     def for_name(self, action: str) -> Reaction:
@@ -46,22 +45,21 @@ class Actions:
         options = self._run.context.options
         owner, _, hook = action.rpartition(".")
         kind, _, name = owner.removeprefix("[").partition("]")
-        start, stop = self._labelling(action, kind, name, hook) if options.times_phases else NOTHING
+        start, stop, move = self._labelling(action, kind, name, hook) if options.times_phases else NOTHING
         is_first_hook = hook.endswith("_batch_start") and not self._has_batch_start and self._tape.is_in_step
         if options.times_batches and is_first_hook:
             self._has_batch_start = True
             start = _in_turn(self._run.begin_batch, start)
-        if (kind, hook) == ("LightningModule", "on_train_batch_end"):
-            stop = _in_turn(stop, self._after_last_hook)
-        return Reaction(start, stop)
+            move = None
+        return Reaction(start, stop, move)
 
     def _labelling(self, action: str, kind: str, name: str, hook: str) -> Reaction:
         if hook in _FETCHES:
-            return Reaction(self._begin_fetch, partial(self._tape.leave, "fetch"))
+            return Reaction(self._begin_fetch, partial(self._tape.leave, "fetch"), Move("fetch", "data"))
         if action == "optimizer_step":  # Manual optimization names it so.
             return self._under("optimizer", action)
         if (kind, hook) == ("Strategy", "training_step") and (manual := self._methods.manual):
-            start, stop = self._under("forward", action)
+            start, stop, _ = self._under("forward", action)
             return Reaction(start, _in_turn(stop, manual.end_step))
         if kind == "Strategy" and hook not in ("batch_to_device", "on_train_batch_start"):
             # A name that we do not know may be a renamed step or backward, inside the optimizer's time.
@@ -110,7 +108,8 @@ class Actions:
         return self._under(None if is_stock and hook == "on_train_batch_end" else label, CHECKPOINTER)
 
     def _under(self, label: str | None, key: str) -> Reaction:
-        return Reaction(partial(self._tape.enter, label, key), partial(self._tape.leave, key))
+        move = None if label in PAUSES else Move(key, label)
+        return Reaction(partial(self._tape.enter, label, key), partial(self._tape.leave, key), move)
 
 
 def _in_turn(first: Action | None, second: Action | None) -> Action | None:

@@ -59,21 +59,23 @@ class TrainerLoop(Loop):
         self.stage = stage
         self.last_step: int | None = None
         """The last that the run was told of."""
+        self._logged_step = lightning.logged_step_reader(trainer) if stage == "fit" else None
         self._global_step = 0
         """As that step ended. It tells of accumulation where Lightning no longer does."""
 
     def next_step(self) -> int:
         """Where `self.log` puts the values of the step under way."""
-        step = lightning.logged_step(self.trainer) if self.stage == "fit" else None
-        if step is not None:
-            return step
+        if self._logged_step:
+            return self._logged_step()
         return 0 if self.last_step is None else self.last_step + 1
 
-    def take_step(self) -> int:
-        """The number of the step that has just ended."""
-        self.last_step = self.next_step()
+    def take_step(self) -> int | None:
+        """Returns the number of the step that has just ended, or None while gradients accumulate."""
         if self.trainer.accumulate_grad_batches != 1:
+            if self.is_accumulating():
+                return None
             self._global_step = self.trainer.global_step
+        self.last_step = (self._logged_step or self.next_step)()
         return self.last_step
 
     def begin(self) -> int:
@@ -92,9 +94,8 @@ class TrainerLoop(Loop):
         """A callback ahead of ours may save, or stop the run, after a step that we have not heard of."""
         if self.stage != "fit" or not lightning.is_in_last_hooks_of_batch(self.trainer):
             return 0
-        return int(
-            not self.is_accumulating() and lightning.logged_step(self.trainer) not in (None, self.last_step)
-        )
+        is_unheard = self._logged_step is not None and self._logged_step() != self.last_step
+        return int(is_unheard and not self.is_accumulating())
 
     def loaders(self) -> list[LoaderInfo]:
         return list(map(describe_loader, lightning.loaders_in_use(self.trainer, self.stage)))

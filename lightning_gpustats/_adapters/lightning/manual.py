@@ -33,7 +33,7 @@ class ManualStep:
             return
         self._is_marked = self._is_in_training_step
         if self._is_marked:
-            tape.label = "forward"
+            tape.relabel("forward")
             tape.enter("backward", _BACKWARD)
 
     def end_backward(self) -> None:
@@ -52,7 +52,7 @@ class ManualStep:
         return label == "forward" or (label == OTHER and self._may_be_forward)
 
     def _doubt_what_follows(self) -> None:
-        self._tape.label = OTHER
+        self._tape.relabel(OTHER)
         self._may_be_forward = True
 
     def _begin_engine(self, listener: object, args: Args, kwargs: Keywords) -> None:

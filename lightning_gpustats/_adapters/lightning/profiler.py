@@ -1,56 +1,30 @@
 """Listens to the Trainer's profiler. Lightning names dozens of actions to it in each step: the hot path."""
 
 import copy
+import functools
 from collections.abc import Callable
-from contextlib import ContextDecorator
-from typing import Any, NamedTuple
+from typing import Any
 
+from lightning_gpustats._adapters.lightning.spans import NOTHING, Idle, LightSpan, PassedOn, Reaction, Span
+from lightning_gpustats._core.tape import Tape
+from lightning_gpustats._private_api import dynamo
 from lightning_gpustats._util.notices import Notices
-from lightning_gpustats._util.patch import Action, Patch
+from lightning_gpustats._util.patch import Patch
 from lightning_gpustats._util.pickled import PassingListener
 
 _LIGHTNINGS_NAMES = ("[Callback]", "[Strategy]", "[Lightning", "[_", "run_training_batch", "optimizer_step")
+_MOST_CACHED_NAMES = 1024
+
+_AnySpan = Span | LightSpan | Idle
 
 
-class Reaction(NamedTuple):
-    """What to do as an action starts, and as it stops."""
+class _CachedProfile(functools.partial[Any]):
+    """`Listener.profile` behind a cache, so that a call of it runs no Python. A copy has no cache."""
 
-    start: Action | None
-    stop: Action | None
+    uncached: Callable[[str], Any]
 
-
-NOTHING = Reaction(None, None)
-
-
-class _Span(ContextDecorator):
-    """One action, as a reusable context manager. Its guard is written out, to save two calls."""
-
-    def __init__(self, name: str, reaction: Reaction, notices: Notices) -> None:
-        self._name = name
-        self._start, self._stop = reaction
-        self._notices = notices
-
-    def __enter__(self) -> str:
-        if self._start:
-            try:
-                self._start()
-            except Exception as error:  # noqa: BLE001
-                self._notices.failed("the monitor", error)
-        return self._name
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if self._stop:
-            try:
-                self._stop()
-            except Exception as own_error:  # noqa: BLE001
-                self._notices.failed("the monitor", own_error)
-
-
-class _Idle(str, ContextDecorator):
-    """An action of no interest, as most are. To enter and leave it runs no Python."""
-
-    __enter__ = str.__str__
-    __exit__ = staticmethod("".format)  # It takes any arguments, and returns something false.
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self.uncached,)
 
 
 class Listener:
@@ -59,24 +33,34 @@ class Listener:
     Only Lightning's own names are looked up. The user's pass straight on, which Dynamo can trace.
     """
 
-    def __init__(self, trainer: Any, reaction_to: Callable[[str], Reaction], notices: Notices) -> None:
+    def __init__(
+        self, trainer: Any, reaction_to: Callable[[str], Reaction], tape: Tape, notices: Notices
+    ) -> None:
         profiler = trainer.profiler
         self.profiler = profiler
         self._reaction_to = reaction_to
+        self._tape = tape
         self._notices = notices
-        self._spans: dict[str, _Span | _Idle] = {}
-        self._handed_out: dict[str, _Span | _Idle] = {}
+        self._spans: dict[str, _AnySpan] = {}
+        self._light_spans: list[LightSpan] = []
+        self._handed_out: dict[str, _AnySpan] = {}
         """Those that `profile` gives in place of the profiler's own."""
+        self._cache = functools.lru_cache(_MOST_CACHED_NAMES)(self._reusable_span)
         self._start = profiler.start
         self._stop = profiler.stop
         self._profile = profiler.profile
         self._is_listening = True
         is_patched = not {"start", "stop", "profile"}.isdisjoint(vars(profiler))
         self._does_nothing = type(profiler).__name__ == "PassThroughProfiler" and not is_patched
-        self._patches = [Patch(profiler, "start", self.start), Patch(profiler, "stop", self.stop)]
         # Under manual optimization torch.compile traces the profiler's calls, and cannot trace our spans.
-        if self._does_nothing and trainer.lightning_module.automatic_optimization:
-            self._patches.append(Patch(profiler, "profile", self.profile))
+        self._is_never_traced = trainer.lightning_module.automatic_optimization
+        self._patches = [Patch(profiler, "start", self.start), Patch(profiler, "stop", self.stop)]
+        self._profile_patch: Patch | None = None
+        """Until the first light step."""
+        if self._does_nothing and self._is_never_traced:
+            self._profile_patch = Patch(profiler, "profile", self.profile)
+            self._patches.append(self._profile_patch)
+        tape.on_lightness = self._follow_lightness
 
     def start(self, action_name: str) -> None:
         if not self._does_nothing:
@@ -106,18 +90,45 @@ class Listener:
         self._handed_out[action_name] = span
         return span
 
-    def _new_span(self, name: str) -> _Span | _Idle:
+    def _reusable_span(self, action_name: str) -> Any:
+        span = self.profile(action_name)
+        return span if action_name in self._handed_out else PassedOn(self.profiler, action_name)
+
+    def _new_span(self, name: str) -> _AnySpan:
         reaction = NOTHING
         with self._notices.guard("the monitor"):
             reaction = self._reaction_to(name)
-        span = _Span(name, reaction, self._notices) if any(reaction) else _Idle(name)
+        span: _AnySpan = Idle(name)
+        if reaction.start or reaction.stop:
+            span = full = Span(name, reaction, self._notices)
+            if reaction.move and self._is_never_traced:
+                span = LightSpan(full, name, reaction.move, self._tape)
+                self._light_spans.append(span)
         self._spans[name] = span
         return span
+
+    def _follow_lightness(self) -> None:
+        is_light = self._tape.is_light
+        for span in self._light_spans:
+            span.__enter__, span.__exit__ = span.when_light if is_light else span.when_full
+        if is_light and self._profile_patch:
+            self._cache_profile(self._profile_patch)
+            self._profile_patch = None
+
+    def _cache_profile(self, uncached: Patch) -> None:
+        # A compiled graph may have been traced through `profile`, and would be compiled again.
+        if dynamo.compiled_graphs() == 0 and uncached.is_outermost:
+            cached = _CachedProfile(self._cache)
+            cached.uncached = self.profile
+            self._patches.append(Patch(self.profiler, "profile", cached))
 
     def remove(self) -> None:
         self._is_listening = False
         self._handed_out.clear()
-        for patch in self._patches:
+        self._cache.cache_clear()
+        self._profile_patch = None
+        self._light_spans.clear()
+        for patch in reversed(self._patches):
             patch.remove()
 
     # In a pickled or copied Trainer, the listener only passes calls on.

@@ -111,8 +111,8 @@ class Session:
 
     def _listen_to_profiler(self) -> None:
         assert self._methods
-        actions = Actions(self.trainer, self.run, self._methods, after_last_hook=self._chart_if_stopping)
-        self._listener = Listener(self.trainer, actions.for_name, self.run.notices)
+        actions = Actions(self.trainer, self.run, self._methods)
+        self._listener = Listener(self.trainer, actions.for_name, self.run.tape, self.run.notices)
 
     def begin_backward(self, loss: object) -> None:
         mark_the_wait(loss, self.run.tape, self.guard)
@@ -127,30 +127,30 @@ class Session:
 
     def end_batch(self, trainer: Trainer, batch: object, loader: int | None) -> None:
         """A training batch has no `loader`. The guard is written out, since this runs in every step."""
-        try:
-            if self.is_about(trainer) and self._methods:  # The sanity check comes before the loop starts.
-                self._end_batch(batch, loader)
-        except Exception as error:  # noqa: BLE001
-            self.run.notices.failed("the monitor", error)
-
-    def _end_batch(self, batch: object, loader: int | None) -> None:
         run = self.run
-        loop = self._loop
-        if self._listener and self._listener.profiler is not self.trainer.profiler:
-            self._listener.remove()
-            self._listen_to_profiler()
-            run.tape.skip_step()  # The step in which the Trainer got another profiler has lost its phases.
-        if loader is not None and self.stage == "fit":
-            run.end_other_batch()
+        run.tape.moves += 1
+        # The sanity check comes before the loop starts.
+        if trainer is not self.trainer or self._inner_runs or not self._methods:
             return
-        step = None
-        self._has_stepped = not loop.is_accumulating()
-        if self._has_stepped:
-            step = loop.take_step()
-        size = run.measure(batch, loader)
-        if self._batches_taken is not None and not self._took_one_batch():
-            size = size.as_part()
-        run.end_batch(size, step, stopping=loader is None and self.trainer.should_stop)
+        try:
+            if self._listener and self._listener.profiler is not trainer.profiler:
+                self._follow_new_profiler(self._listener)
+            if loader is not None and self.stage == "fit":
+                run.end_other_batch()
+                return
+            step = self._loop.take_step()
+            self._has_stepped = step is not None
+            size = run.measure(batch, loader)
+            if self._batches_taken is not None and not self._took_one_batch():
+                size = size.as_part()
+            run.end_batch(size, step, stopping=loader is None and trainer.should_stop)
+        except Exception as error:  # noqa: BLE001
+            run.notices.failed("the monitor", error)
+
+    def _follow_new_profiler(self, old: Listener) -> None:
+        old.remove()
+        self._listen_to_profiler()
+        self.run.tape.skip_step()  # The step in which the Trainer got another profiler has lost its phases.
 
     def _took_one_batch(self) -> bool:
         """A step that takes `dataloader_iter` shows only the last of its batches."""
@@ -161,11 +161,6 @@ class Session:
     def end_epoch(self) -> None:
         self.run.end_epoch()
 
-    def _chart_if_stopping(self) -> None:
-        """Lightning logs the loss of the step that stops a run, and a callback after ours may be the one."""
-        if self.trainer.should_stop and self._has_stepped and self._loop.last_step is not None:
-            self.run.points.open(self._loop.last_step)
-
     def _join(
         self, output: LoggerOutput, log_metrics: Callable[..., object], *args: Any, **kwargs: Any
     ) -> object:
@@ -174,6 +169,10 @@ class Session:
         step = kwargs.get("step")
         if args or len(kwargs) != 2 or not isinstance(metrics, Mapping) or step is None:
             return log_metrics(*args, **kwargs)
+        # Lightning logs the loss of the step that stops a run, and a callback after ours may be the one.
+        if self.trainer.should_stop and self._has_stepped and step == self._loop.last_step:
+            with self.guard:
+                self.run.points.open(step)
         if step == self.run.points.open_step:
             self._publish_for_joining(step)
         return output.join(log_metrics, metrics, step)

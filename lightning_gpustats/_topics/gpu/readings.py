@@ -62,7 +62,7 @@ class ReadingCollector(Collector):
 
     # On the training thread.
 
-    def admit(self) -> None:
+    def start(self) -> None:
         job = self.context.job
         options = self.context.options
         if job.is_device_known or self.cards.chosen:

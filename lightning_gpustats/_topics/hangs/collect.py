@@ -9,7 +9,7 @@ from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.ranks.channel import Heartbeat
 from lightning_gpustats._records import codec
 from lightning_gpustats._records.hangs import Hang, HangsOfRank, HangsOfRun, Standing
-from lightning_gpustats._records.labels import line_of
+from lightning_gpustats._records.labels import phase_of
 from lightning_gpustats._topics.hangs import abort, grouping, table
 from lightning_gpustats._topics.hangs.history import History
 from lightning_gpustats._topics.hangs.standstill import Standstill
@@ -177,7 +177,7 @@ class HangWatch(Collector):
 
 
 def _standing(standstill: Standstill) -> Standing:
-    return Standing(standstill.still_s, line_of(standstill.label), standstill.place)
+    return Standing(standstill.still_s, phase_of(standstill.label), standstill.place)
 
 
 def _standstill_in(beat: Heartbeat, *, stack: bool) -> Standstill:

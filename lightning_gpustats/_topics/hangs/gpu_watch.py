@@ -10,7 +10,7 @@ import torch
 
 from lightning_gpustats._core.clocks import CudaClock
 from lightning_gpustats._core.context import Context
-from lightning_gpustats._core.tape import Position
+from lightning_gpustats._core.marks import Position
 from lightning_gpustats._topics.hangs.cuda_runtime import CudaFailure, CudaRuntime
 from lightning_gpustats._util.background import UNTIL_WOKEN, BackgroundLoop
 
@@ -63,7 +63,7 @@ class GpuWatch:
             events = clock.pool.events.copy()
             *queued, (hosts_position, _) = tape.unread_stretches()
             marks = [
-                _Mark(position, [events[index] for index in stamp if index < len(events)])
+                _Mark(position, [events[index] for index in stamp or () if index < len(events)])
                 for position, stamp in queued
             ]
             self._question = _Question(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lightning_gpustats._records import stacks
 from lightning_gpustats._records.hangs import GPU_STUCK as GPU_STUCK
 from lightning_gpustats._records.hangs import Hang, StuckRanks
-from lightning_gpustats._records.labels import BACKWARD_WAIT, line_of
+from lightning_gpustats._records.labels import BACKWARD_WAIT, phase_of
 from lightning_gpustats._topics.hangs import pairing
 from lightning_gpustats._topics.hangs.standstill import Standstill, Standstills
 from lightning_gpustats._util.units import ranges
@@ -29,7 +29,7 @@ _MEETING_LABELS = (BACKWARD_WAIT, "rank_wait")
 
 
 class Situation(NamedTuple):
-    phase: str
+    phase: str | None
     doing: str
     line: tuple[str, int] | None
     collectives: int | None
@@ -105,7 +105,7 @@ def by_situation(ranks: Standstills, *, is_any_silent: bool) -> dict[Situation, 
     for number, (rank, doing) in _as_shown(ranks, is_any_silent=is_any_silent).items():
         # A host that has run on has started collectives that are no part of this hang.
         collectives = rank.collectives if rank is ranks[number] else None
-        groups[Situation(line_of(rank.label), doing, rank.line, collectives)].append(number)
+        groups[Situation(phase_of(rank.label), doing, rank.line, collectives)].append(number)
     return dict(groups)
 
 

@@ -2,7 +2,6 @@
 
 from collections import deque
 
-from lightning_gpustats._core.batch_size import BatchSize
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._private_api import distributed
@@ -22,18 +21,15 @@ class History(Collector):
         self._is_past_backward = False
         self._collectives_after: deque[int] = deque(maxlen=_REMEMBERED_BATCHES)
 
-    def begin_loop(self) -> None:
+    def start(self) -> None:
         self.context.tape.listen(self._note_mark)
 
     def _note_mark(self, ended: str) -> None:
-        if self.context.tape.label == "backward":
+        tape = self.context.tape
+        if tape.batches + tape.skipped_batches > self._batches:
+            self._end_batch()
+        if tape.label == "backward":
             self._is_past_backward = True
-
-    def after_batch(self, size: BatchSize, step: int | None) -> None:
-        self._end_batch()
-
-    def skipped_batch(self) -> None:
-        self._end_batch()
 
     def _end_batch(self) -> None:
         self._batches += 1

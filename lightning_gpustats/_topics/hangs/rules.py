@@ -84,8 +84,9 @@ def _about_stuck_gpu(evidence: str, hang: Hang) -> Words:
         "Check dmesg for Xid errors."
     )
     if sum(group.count for group in hang.groups) == 1:
+        queuer = stuck.phase or "that step"
         return Words(
-            f"{evidence} The GPU is stuck in work that {stuck.phase} queued, unless that work takes so long.",
+            f"{evidence} The GPU is stuck in work that {queuer} queued, unless that work takes so long.",
             advice,
         )
     evidence += f" The GPU of rank {table.short(stuck.ranks)} is stuck in a kernel or a collective"

@@ -13,7 +13,7 @@ from lightning_gpustats._private_api import distributed, stack_copy, stack_signs
 from lightning_gpustats._records import stacks
 from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.hangs import moment
-from lightning_gpustats._records.labels import CHECKPOINT, OTHER, VALIDATION, WARMUP, line_of
+from lightning_gpustats._records.labels import CHECKPOINT, OTHER, UNSPLIT, VALIDATION, WARMUP, line_of
 from lightning_gpustats._topics.hangs.gpu_watch import GpuState, GpuWatch
 from lightning_gpustats._topics.hangs.history import History
 from lightning_gpustats._topics.hangs.standstill import BlockedGpu, Past, Standstill
@@ -117,7 +117,7 @@ class Stillness:
         if time.monotonic() - state.since < max(watched_s, self._describe_after_s) / 2:
             return None
         batches, order, label, step = state.waits_at
-        return BlockedGpu(label, step, (batches, order), state.is_where_host_is)
+        return BlockedGpu(label, step, (batches, order), state.is_where_host_is and label != UNSPLIT)
 
     def _note_gpu(self, standstill: Standstill) -> None:
         steady = self._context.ledger.steady.copy()

@@ -5,15 +5,12 @@ from typing import NamedTuple
 
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
-from lightning_gpustats._core.tape import WARMUP_STEPS
+from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._core.totals import new_sums
 from lightning_gpustats._records.host import HostOfRank
 from lightning_gpustats._records.labels import CHECKPOINT, COMPUTE
 from lightning_gpustats._util import clock, host
 
-_STEPS_IN_A_LOOK = 4
-_LATER_EACH_TIME = 3
-"""The next look comes when the run has made this many times its steps."""
 _COMPUTING = "computing"
 
 
@@ -29,29 +26,33 @@ def _now() -> _Moment:
 
 
 class CoreCollector(Collector):
-    """Reads the CPU's clocks at each mark, in a few steps and in every checkpoint."""
+    """Reads the CPU's clocks at each mark, in some probe steps and in every checkpoint."""
 
     name = "the use of the cores"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._last: _Moment | None = None
-        self._looks_until_steps = 0
+        self._is_probing = False
         self._wall_s = new_sums()
         self._cpu_s = new_sums()
 
-    def begin_loop(self) -> None:
-        self.at_step(WARMUP_STEPS, self._look)
+    def start(self) -> None:
         self.context.tape.pause_listeners.append(self._on_pause)
 
-    def _look(self, step: int) -> None:
-        steps = self.context.tape.steps
-        self._looks_until_steps = steps + _STEPS_IN_A_LOOK
-        self.context.tape.listen(self._on_mark)
-        self.at_step(_LATER_EACH_TIME * self._looks_until_steps, self._look)
+    def probe(self, probe: Probe) -> None:
+        if not (probe.is_steady and probe.is_thorough):
+            return
+        self._is_probing = True
+        probe.listen(self._on_mark)
+        probe.at_end(self.guard, self._end_look)
+
+    def _end_look(self, step: int) -> None:
+        self._is_probing = False
+        self._last = None
 
     def _on_pause(self, label: str) -> None:
-        if label == CHECKPOINT:
+        if label == CHECKPOINT and not self._is_probing:
             self._last = _now()
             self.context.tape.listen(self._on_mark)
 
@@ -66,7 +67,7 @@ class CoreCollector(Collector):
             # Not the whole process's time, since torch's idle threads spin for a while after their work.
             self._wall_s[ended] += now.at - last.at
             self._cpu_s[ended] += now.thread_s - last.thread_s
-        if tape.steps > self._looks_until_steps and tape.label != CHECKPOINT:
+        if not self._is_probing and tape.label != CHECKPOINT:
             self._last = None
             tape.stop_listening(self._on_mark)
 

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from lightning_gpustats._core import sharding, weights
-from lightning_gpustats._core.collector import Collector
+from lightning_gpustats._core.collector import DONE, Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.loader_info import NO_LOADER
+from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._private_api import distributed, tensors
 from lightning_gpustats._records.host import Job, SettingsOfRun, as_settings
 from lightning_gpustats._util import host, passive
@@ -30,10 +31,11 @@ class SettingsCollector(Collector):
     def start(self) -> None:
         self._note()
 
-    def begin_loop(self) -> None:
+    def probe(self, probe: Probe) -> bool:
         self._note()  # Only now are the loaders known.
         if self.context.job.stage == "fit" and self.context.job.rank == 0:
-            self.at_step(0, self._count_weights)
+            probe.at_end(self.guard, self._count_weights)
+        return DONE
 
     def meet_device(self) -> None:
         self._note()

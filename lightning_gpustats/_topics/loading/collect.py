@@ -39,7 +39,6 @@ class LoaderCollector(Collector, Workers):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._guard = context.notices.guard(self.name, self.name)
         self._tallies: list[LoaderTally] = []
         self._indices: dict[int, str] = {}
         """By the address of a live loader or iterator, its place in `_tallies`."""
@@ -57,7 +56,7 @@ class LoaderCollector(Collector, Workers):
         attributes = vars(loader)
         tally = None
         init = None
-        with self._guard:
+        with self.guard:
             tally = self._tally_for(loader)
             if tally and _is_starting_workers(attributes):
                 init = WorkerInit(attributes["worker_init_fn"], Board(attributes["num_workers"]))
@@ -70,7 +69,7 @@ class LoaderCollector(Collector, Workers):
             if init and attributes.get("worker_init_fn") is init:
                 attributes["worker_init_fn"] = init.users_function
         if tally:
-            with self._guard:
+            with self.guard:
                 self._remember(iterator, tally)
                 self._crews.follow(iterator, tally, init.board if init else None)
         return iterator

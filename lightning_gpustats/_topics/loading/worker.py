@@ -107,7 +107,7 @@ class _Agent:
 
     def _count_batch(self, fetch_s: float, cpu_s: float) -> None:
         burst_s = self._fetch_times.excess_s(fetch_s)
-        self._fetch_times.learn(fetch_s)
+        self._fetch_times.learn([fetch_s])
         add_to(self._sums, {"batches": 1, "fetch_s": fetch_s, "cpu_s": cpu_s, "burst_s": burst_s})
         add_to(self._sums, self._sections.take_host_seconds())
         if self._sums["batches"] in _BATCHES_WITH_A_COUNT_OF_THREADS:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from lightning_gpustats._core import cuda
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
+from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._core.step import Block
 from lightning_gpustats._core.tape import WARMUP_STEPS
 from lightning_gpustats._records.memory import Failure, MemoryEvidence, MemoryOfRank, Pool, Trend
@@ -41,7 +42,7 @@ class MemoryCollector(Collector):
         self._surges = Surges()
         self._is_look_wanted = False
         self._workers = WorkerMemory()
-        self._validations = Validations(context.tape, self._read, context.notices.guard(self.name, self.name))
+        self._validations = Validations(context.tape, self._read, self.guard)
         self._first_step: int | None = None
         self._first_reserved_mib: float | None = None
         self._has_workers = False
@@ -55,7 +56,7 @@ class MemoryCollector(Collector):
         self._failure: Failure | None = None
         self._at_end = MemoryOfRank()
 
-    def begin_loop(self) -> None:
+    def start(self) -> None:
         if self.context.options.report:
             self.context.tape.pause_listeners.append(self._validations.on_pause)
             self.at_step(WARMUP_STEPS, self._take_point)
@@ -82,8 +83,8 @@ class MemoryCollector(Collector):
         if self._seeks_cause:
             self._search.follow(reading)
 
-    def refresh(self, step: int | None) -> None:
-        if self._seeks_cause and self.context.tape.steps >= WARMUP_STEPS:
+    def probe(self, probe: Probe) -> None:
+        if self._seeks_cause and probe.is_steady and probe.is_thorough:
             self._has_workers = any(
                 loader.settings["num_workers"] for loader in self.context.job.loop.loaders()
             )

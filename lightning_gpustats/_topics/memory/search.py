@@ -65,7 +65,7 @@ class Search:
         return {place: mib - self._lowest.get(place, mib) for place, mib in level.items()}
 
     def _rise_share(self, level: Reading) -> float:
-        return max(mib / GROWTH_MIB[place] for place, mib in self._rise(level).items())
+        return max([mib / GROWTH_MIB[place] for place, mib in self._rise(level).items()])
 
     def _is_explained(self, level: Reading) -> bool:
         rise = self._rise(level)

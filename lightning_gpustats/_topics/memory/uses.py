@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_gpustats._core import cuda, sharding, weights
-from lightning_gpustats._core.collector import Collector
+from lightning_gpustats._core.collector import DONE, Collector
 from lightning_gpustats._core.context import Context
-from lightning_gpustats._core.tape import WARMUP_STEPS
+from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._private_api import tensors
 from lightning_gpustats._records.labels import line_of
 from lightning_gpustats._records.memory import MemoryByUse, MemoryOfRank
@@ -27,18 +27,20 @@ class UseCollector(Collector):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._guard = context.notices.guard(self.name, self.name)
         self._uses: MemoryByUse | None = None
         self._gradients_mib: float | None = None
         self._activations_mib: float | None = None
         self._before_forward_mib: float | None = None
 
-    def begin_loop(self) -> None:
-        self.at_step(WARMUP_STEPS - 3, lambda step: self.context.tape.listen(self._on_mark))
-        self.at_step(WARMUP_STEPS - 2, self._finish_looking)
+    def probe(self, probe: Probe) -> bool | None:
+        if not probe.steps_before:
+            return None
+        probe.listen(self._on_mark)
+        probe.at_end(self.guard, self._finish_looking)
+        return DONE
 
     def _on_mark(self, ended: str) -> None:
-        with self._guard:
+        with self.guard:
             begins = self.context.tape.label
             # A forward may go on after a logger's call, or a wait for other ranks.
             if begins == "forward" and self._before_forward_mib is None:
@@ -62,7 +64,6 @@ class UseCollector(Collector):
         self._before_forward_mib = None
 
     def _finish_looking(self, step: int) -> None:
-        self.context.tape.stop_listening(self._on_mark)
         self._keep(replace(self._read(), gradients=self._gradients_mib, activations=self._activations_mib))
 
     def _keep(self, uses: MemoryByUse) -> None:
@@ -95,7 +96,6 @@ class UseCollector(Collector):
         ]
 
     def stop(self, deadline: Deadline, error: BaseException | None) -> None:
-        self.context.tape.stop_listening(self._on_mark)
         if self.context.job.stage != "fit" or not exhaustion.whose_memory(error):
             return
         now = self._read()

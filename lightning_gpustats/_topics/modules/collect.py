@@ -1,12 +1,14 @@
-"""Chooses the few steps in which the model's parts are timed."""
+"""Times the model's parts in a few of the probe steps."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 from lightning_gpustats._core import sharding, weights
 from lightning_gpustats._core.batch_size import BatchSize
 from lightning_gpustats._core.collector import DONE, Collector
 from lightning_gpustats._core.context import Context
+from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._core.step import Block
 from lightning_gpustats._core.tape import WARMUP_STEPS
 from lightning_gpustats._core.totals import new_sums
@@ -22,15 +24,15 @@ from lightning_gpustats._util.clock import Deadline
 STEADY_STEPS = 3
 _MOST_STEADY_STEPS = 12
 """Where the first ones differ, or do not cover the mean step."""
-_STEPS_BETWEEN = 7
-"""It shares no factor with a period of up to six steps, so each kind of step comes in its turn."""
-_SPARE_BATCHES = 4
+_SPARE_BATCHES = 6
 _RARE_SHARE = 0.05
 """Of the steps. Stalls that come more often are part of the mean step."""
-_STEPS_BETWEEN_CHECKS = 8
 _MOST_TRIES = 17
 _COST_OF_CALL_S = 0.00025
 """To time one call of a module, forward and backward, on a slow host."""
+_COST_OF_WALK_S = 1e-5
+"""To list one module, whether it is called or not."""
+_QUICK_WALK_S = 0.02
 _MOST_COST_SHARE = 0.005
 _SHORTEST_RUN_S = 60.0
 _MOST_MODULES_IN_WARMUP = round(_MOST_COST_SHARE * _SHORTEST_RUN_S / (_COST_OF_CALL_S * (1 + STEADY_STEPS)))
@@ -53,7 +55,6 @@ class ModuleCollector(Collector):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._guard = context.notices.guard(self.name, self.name)
         self._parts: Parts | None = None
         self._clock: ModuleClock | None = None
         self._running: Stopwatch | None = None
@@ -61,33 +62,35 @@ class ModuleCollector(Collector):
         """Each with whether its step was steady."""
         self._steady: list[Tally] = []
         self._have_all_run = False
+        self._modules = 0
         self._tries = 0
+        self._calls_in_batch = 0
         self._is_done = False
         self._record = ModulesOfRun()
 
-    def begin_loop(self) -> None:
-        self.at_step(WARMUP_STEPS - 2, self._begin_in_warmup)
-        self.at_step(WARMUP_STEPS + _STEPS_BETWEEN_CHECKS, self._begin_if_due)
+    def probe(self, probe: Probe) -> bool | None:
+        if probe.steps_before == WARMUP_STEPS - 1:
+            self._begin_in_warmup()
+        if not probe.is_steady:
+            return None
+        self._read()
+        has_enough = self._tries >= _MOST_TRIES or self._has_enough_batches()
+        if self._is_done or (has_enough and not (self._unread or self._running)):
+            self._is_done = True
+            return DONE
+        if not has_enough and self._has_enough_steps() and self._is_affordable():
+            probe.is_next_wanted = True  # Steps in a row show each kind as often as it comes.
+            if not self._running:
+                self._tries += 1
+                self._begin()
+        return None
 
-    def _begin_in_warmup(self, step: int) -> None:
+    def _begin_in_warmup(self) -> None:
         """A model of many modules can afford one batch in its first minute, and a steady one tells more."""
         models = weights.models_among(self.context.job.loop.objects())
-        count = sum(1 for model in models for _ in weights.layers_in(model))
-        if count <= _MOST_MODULES_IN_WARMUP:
-            self._begin(step)
-
-    def _begin_if_due(self, step: int) -> None:
-        tape = self.context.tape
-        self._read()
-        if self._is_done or self._tries >= _MOST_TRIES or self._has_enough_batches():
-            self._is_done = True
-            return
-        if not (self._has_enough_steps() and self._is_affordable()):
-            self.at_step(tape.steps + _STEPS_BETWEEN_CHECKS, self._begin_if_due)
-            return
-        self.at_step(tape.steps + _STEPS_BETWEEN, self._begin_if_due)
-        self._tries += 1
-        self._begin(step)
+        self._modules = len(list(chain.from_iterable(map(weights.layers_in, models))))
+        if self._modules <= _MOST_MODULES_IN_WARMUP:
+            self._begin()
 
     def _has_enough_batches(self) -> bool:
         timed = len(self._steady) + len(self._unread)
@@ -117,17 +120,17 @@ class ModuleCollector(Collector):
         return is_long or batches + unread_steps > accounting.MIN_BATCHES + _SPARE_BATCHES
 
     def _is_affordable(self) -> bool:
-        """After its first steady one, a model of many modules waits until the run has lasted long enough."""
-        if not self._tries:
-            return True
-        if not self._steady:
-            return not self._unread
-        batches = self._tries + 2  # With the one in warm-up, and the next.
-        cost_s = batches * sum(self._steady[0].calls.values()) * _COST_OF_CALL_S
+        """A model of many modules waits until the run has lasted long enough."""
         tape = self.context.tape
-        return cost_s <= _MOST_COST_SHARE * max(_SHORTEST_RUN_S, tape.since - tape.started_at)
+        elapsed_s = tape.since - tape.started_at
+        if not self._tries:
+            walk_s = self._modules * _COST_OF_WALK_S
+            return walk_s <= max(_QUICK_WALK_S, _MOST_COST_SHARE * elapsed_s)
+        batches = self._tries + 2  # With the one in warm-up, and the next.
+        cost_s = batches * self._calls_in_batch * _COST_OF_CALL_S
+        return cost_s <= _MOST_COST_SHARE * max(_SHORTEST_RUN_S, elapsed_s)
 
-    def _begin(self, step: int) -> None:
+    def _begin(self) -> None:
         context = self.context
         device = context.job.device
         models = weights.models_among(context.job.loop.objects())
@@ -148,7 +151,7 @@ class ModuleCollector(Collector):
             self._clock = (
                 StreamClock(device, context.tape.device_clock) if device.type == "cuda" else ModuleClock()
             )
-        self._running = Stopwatch(self._parts, context.tape, self._clock, self._guard)
+        self._running = Stopwatch(self._parts, context.tape, self._clock, self.guard)
         self._running.start()
 
     def _give_up(self, why: str) -> None:
@@ -167,6 +170,7 @@ class ModuleCollector(Collector):
             return None
         self._running = None
         stopwatch.stop()
+        self._calls_in_batch = stopwatch.calls
         self._unread.append((stopwatch, self._tries > 0))
         return None
 

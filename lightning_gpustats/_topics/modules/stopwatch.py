@@ -129,6 +129,11 @@ class Stopwatch:
     def stop(self) -> None:
         self._undo.close()
 
+    @property
+    def calls(self) -> int:
+        """How many calls of modules it has timed."""
+        return self._tally.calls.total()
+
     def needs_another_batch(self) -> bool:
         """A loop that fetches between forward and backward runs this forward's backward in its next batch."""
         is_needed = self._has_met_an_earlier_graph and not (

@@ -1,12 +1,13 @@
 """Notes what torch.compile compiles again, and counts each step in which it works as warm-up."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from lightning_gpustats._core.batch_size import BatchSize
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
+from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._private_api import dynamo
 from lightning_gpustats._records.host import SettingsOfRun
 from lightning_gpustats._records.pauses import Compiles, PausesOfRank
@@ -23,13 +24,20 @@ class CompileCollector(Collector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._by_frame: dict[str, Compiles] = {}
+        self._log: Sequence[object] | None = None
         self._latest: object = None
 
     def start(self) -> None:
-        self._latest = dynamo.latest_compilation()
+        self._log = dynamo.compilation_log()
+        self._latest = self._log[-1] if self._log else None
+
+    def probe(self, probe: Probe) -> None:
+        self._log = dynamo.compilation_log()  # Dynamo makes it anew where it is given another limit.
 
     def after_batch(self, size: BatchSize, step: int | None) -> None:
-        latest = dynamo.latest_compilation()
+        if self._log is None:
+            self._log = dynamo.compilation_log()
+        latest = self._log[-1] if self._log else None
         if latest is self._latest:
             return
         tape = self.context.tape

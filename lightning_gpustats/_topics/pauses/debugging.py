@@ -6,13 +6,14 @@ from collections.abc import Iterator
 
 import torch
 
-from lightning_gpustats._core.collector import Collector
+from lightning_gpustats._core.collector import DONE, Collector
 from lightning_gpustats._core.context import Context
+from lightning_gpustats._core.probes import FIRST_STEPS, Probe
 from lightning_gpustats._private_api import tensors
 from lightning_gpustats._records.pauses import PausesOfRank
 
-_STEPS_OF_FIRST_LOOKS = range(16, 129, 16)
-"""These give a short run some looks. A longer one has enough from the ticks."""
+_ENOUGH_FROM_PROBES = 16
+"""Probe steps give a short run some looks. A longer one has enough from the ticks."""
 _LEAST_LOOKS = 3
 _LEAST_SHARE = 0.6
 
@@ -26,10 +27,12 @@ class DebugCollector(Collector):
         self._times_seen = Counter[str]()
         self._has_cprofile = False
 
-    def begin_loop(self) -> None:
-        self._has_cprofile = self.context.job.loop.settings().get("profiler") == "AdvancedProfiler"
-        for steps_done in _STEPS_OF_FIRST_LOOKS:
-            self.at_step(steps_done, lambda step: self.tick())
+    def probe(self, probe: Probe) -> bool | None:
+        if not probe.steps_before:
+            self._has_cprofile = self.context.job.loop.settings().get("profiler") == "AdvancedProfiler"
+        if probe.steps_before >= FIRST_STEPS:  # A schedule of the user's may profile the first few.
+            self.tick()
+        return DONE if self._looks >= _ENOUGH_FROM_PROBES else None
 
     def tick(self) -> None:
         if self.context.tape.is_steady:

@@ -1,6 +1,7 @@
 """Times the garbage collections that walk old objects. Whichever thread sets one off, all stand still."""
 
 import gc
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
@@ -31,7 +32,7 @@ class GcPauseCollector(Collector):
         """When the collection under way began, and the collector's counts then."""
         self._collections = LineTimes()
 
-    def begin_loop(self) -> None:
+    def start(self) -> None:
         """Adds two callbacks, which together log each start and stop of a collection.
 
         They are made of built-ins alone. A Ctrl-C or an alarm that came during a collection would have its
@@ -45,7 +46,7 @@ class GcPauseCollector(Collector):
             iter(arguments.popitem, None),
             iter(clock.now, None),
             iter(gc.get_count, None),
-            map(attrgetter("label", "is_steady"), repeat(self.context.tape)),
+            map(attrgetter("is_steady"), repeat(self.context.tape)),
             strict=True,
         )
         # The second is getattr, which reads the property "start" or "stop". Reading it logs one entry.
@@ -55,8 +56,9 @@ class GcPauseCollector(Collector):
         gc.callbacks += self._callbacks
 
     def on_steps(self, block: Block) -> None:
-        while self._log:
-            (phase, about), at, counts, (label, is_steady) = self._log.popleft()
+        while self._log and block.times and self._log[0][1] <= block.times[-1]:
+            (phase, about), at, counts, is_steady = self._log.popleft()
+            label = block.labels[bisect_left(block.times, at)]
             if phase == "start":
                 self._began = (at, counts)
             elif about["generation"] and is_steady and self._began and label != MEASURING:

@@ -38,7 +38,6 @@ class TraceCollector(Collector):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._guard = context.notices.guard(self.name, self.name)
         self._tries_left = _MOST_TRIES
         self._steps_left: int | None = None
         """In the try under way, with the one in which the profiler warms up."""
@@ -49,12 +48,12 @@ class TraceCollector(Collector):
         self._trace: Trace | None = None
         self._before = Totals()
 
-    def begin_loop(self) -> None:
+    def start(self) -> None:
         self.context.tape.pause_listeners.append(self._on_pause)
 
     def _on_pause(self, label: str) -> None:
         """A validation, a checkpoint or a new epoch may fork, and is no steady step."""
-        with self._guard:
+        with self.guard:
             self._end_try()
 
     def after_batch(self, size: BatchSize, step: int | None) -> bool | None:
@@ -102,7 +101,7 @@ class TraceCollector(Collector):
                 self._say_why_not(obstacle or "it goes into the report, and report=False")
                 return
             self._folder = self._folder or Path(tempfile.mkdtemp(prefix="gpustats-"))
-            self._capture = Capture(context.tape, self._guard, str(self._folder / "raw.json"), self._end_try)
+            self._capture = Capture(context.tape, self.guard, str(self._folder / "raw.json"), self._end_try)
             self._capture.begin(context.job.device)
 
     def _say_why_not(self, why: str) -> None:
@@ -123,7 +122,7 @@ class TraceCollector(Collector):
         with self.context.tape.under(MEASURING):
             has_trace = capture.end(is_wanted=is_wanted and has_steps)
         if has_trace:
-            self._explainer = BackgroundLoop("trace", self._explain, guard=self._guard)
+            self._explainer = BackgroundLoop("trace", self._explain, guard=self.guard)
             self._explainer.start()
 
     def _explain(self) -> None:

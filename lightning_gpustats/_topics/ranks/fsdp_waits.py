@@ -1,10 +1,9 @@
-"""Times how long this rank's GPU waits for FSDP's collectives, in a few steps.
+"""Times how long this rank's GPU waits for FSDP's collectives, in the probe steps.
 
 FSDP runs them on streams of its own, all through forward and backward. They cost time only where the stream
 that computes has to wait for one of those. The rank that waits least is the one that the others wait for.
 """
 
-import random
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain, starmap
@@ -16,8 +15,8 @@ from lightning_gpustats._core import sharding
 from lightning_gpustats._core.collector import DONE, Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.events import EventPool
+from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._core.step import Block
-from lightning_gpustats._core.tape import WARMUP_STEPS
 from lightning_gpustats._private_api import module_calls
 from lightning_gpustats._private_api.access import Site
 from lightning_gpustats._records.ranks import WaitsOfRank
@@ -26,8 +25,6 @@ from lightning_gpustats._util.patch import Patch
 from lightning_gpustats._util.signals import ignoring
 
 _MOST_STEPS = 32
-_LONGEST_GAP_SHARE = 0.125
-"""Of the steps so far. So the timed steps that are kept span most of a run of any length."""
 
 
 class _TimedStep(NamedTuple):
@@ -41,8 +38,6 @@ class FsdpWaitCollector(Collector):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._guard = context.notices.guard(self.name, self.name)
-        self._gaps = random.Random(0)  # Every rank draws the same steps.
         self._pool: EventPool | None = None
         self._patch: Patch | None = None
         self._computing_stream = 0
@@ -51,29 +46,26 @@ class FsdpWaitCollector(Collector):
         self._waits_ms: deque[tuple[int, float]] = deque(maxlen=_MOST_STEPS)
         self._is_needed = True
 
-    def begin_loop(self) -> None:
-        self.at_step(WARMUP_STEPS - 1, self._begin_if_needed)
-
-    def _begin_if_needed(self, step: int) -> None:
+    def probe(self, probe: Probe) -> bool | None:
         job = self.context.job
-        is_fit_on_gpu = job.stage == "fit" and job.device.type == "cuda"
-        self._is_needed = is_fit_on_gpu and sharding.kind_of(job.loop) in (sharding.FSDP1, sharding.FSDP2)
-        if self._is_needed:
+        if not probe.is_steady:
+            return None
+        if self._pool is None:
+            is_fit_on_gpu = job.stage == "fit" and job.device.type == "cuda"
+            self._is_needed = is_fit_on_gpu and sharding.kind_of(job.loop) in (sharding.FSDP1, sharding.FSDP2)
+            if not self._is_needed:
+                return DONE
             self._pool = EventPool(self.context.tape.device_clock.custody)
-            self._begin(step)
-
-    def _begin(self, step: int) -> None:
-        self._computing_stream = torch.cuda.current_stream(self.context.job.device).cuda_stream
+        self._computing_stream = torch.cuda.current_stream(job.device).cuda_stream
         self._waits = []
-        self.at_step(self.context.tape.steps + 1, self._end)
+        probe.at_end(self.guard, self._end)
         # Backward waits on autograd's thread.
         self._patch = module_calls.on_any_thread(Site(torch.cuda.Stream, "wait_event"), self._wait)
+        return None
 
     def _end(self, step: int) -> None:
         self._remove_patch()
         self._unread.append(_TimedStep(step, self._waits))
-        steps_done = self.context.tape.steps
-        self.at_step(steps_done + self._gaps.randint(0, int(_LONGEST_GAP_SHARE * steps_done)), self._begin)
 
     def _remove_patch(self) -> None:
         if self._patch:
@@ -90,7 +82,7 @@ class FsdpWaitCollector(Collector):
         return result
 
     def _record(self, stream: torch.cuda.Stream) -> list[int] | None:
-        with self._guard, ignoring(RuntimeError):
+        with self.guard, ignoring(RuntimeError):
             if self._pool and not self._pool.is_off_limits():
                 return self._pool.record([stream])
         return None

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from lightning_gpustats._core.collector import Collector
+from lightning_gpustats._core.collector import DONE, Collector
 from lightning_gpustats._core.context import Context
+from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._core.tape import WARMUP_STEPS
 from lightning_gpustats._core.totals import new_sums
 from lightning_gpustats._private_api import distributed, tensors
@@ -16,30 +17,29 @@ class MeetingCollector(Collector):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._guard = context.notices.guard(self.name, self.name)
         self._so_far = 0
         self._by_label = new_sums()
         self._first_batch = 0
         self._for_buffers = 0
         """DDP sends these as a forward begins. A wait there is for work that other labels show."""
 
-    def begin_loop(self) -> None:
-        if self.context.job.stage == "fit":
-            self.at_step(WARMUP_STEPS, self._begin_counting)
-
-    def _begin_counting(self, step: int) -> None:
+    def probe(self, probe: Probe) -> bool | None:
+        """It goes on through all later steps, since one rare collective is enough to hide a wait."""
+        if probe.steps_before <= WARMUP_STEPS:
+            return None
         so_far = distributed.collectives_so_far()
-        if so_far is None:
-            return
+        if so_far is None or self.context.job.stage != "fit":
+            return DONE
         self._so_far = so_far
         self._first_batch = self.context.tape.batches
         with tensors.hidden():
             for model in self.context.job.loop.ddp_models():
                 self._for_buffers += len({buffer.dtype for buffer in model.buffers()})
         self.context.tape.listen(self._count)
+        return DONE
 
     def _count(self, ended: str) -> None:
-        with self._guard:
+        with self.guard:
             so_far = distributed.collectives_so_far() or self._so_far
             if so_far > self._so_far and not ended.startswith(OUTSIDE_STEPS):
                 self._by_label[ended] += so_far - self._so_far

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import attrgetter
 from statistics import median
 
 from lightning_gpustats._core.step import Block
@@ -44,7 +45,7 @@ class Leads:
         ahead_s = [device_s - host_at for device_s, host_at in zip(reached_s, block.times, strict=True)]
         self._least_s = min(self._least_s + _DRIFT * (block.times[-1] - self._last_at), *ahead_s)
         leads_s = [each - self._least_s for each in ahead_s]
-        if block.steps and all(step.is_steady for step in block.steps):
+        if block.steps and all(map(attrgetter("is_steady"), block.steps)):
             self._note(block, leads_s)
         self._last_at = block.times[-1]
         return leads_s

@@ -7,8 +7,9 @@ from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
-from lightning_gpustats._core.collector import Collector
+from lightning_gpustats._core.collector import DONE, Collector
 from lightning_gpustats._core.context import Context
+from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._core.sampling.line_times import LineTimes, Spot
 from lightning_gpustats._core.step import Block, Step
 from lightning_gpustats._core.suspensions import SHORTEST_SUSPENSION_S
@@ -52,7 +53,7 @@ class LineCollector(Collector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._metrics = Metrics()
-        self._sampler = Sampler(context, self._metrics, context.notices.guard(self.name, self.name))
+        self._sampler = Sampler(context, self._metrics, self.guard)
         self._placed: deque[_Placed] = deque(maxlen=_MOST_SAMPLES_IN_A_STEP)
         self._all = LineTimes()
         self._stalled = LineTimes()
@@ -69,8 +70,9 @@ class LineCollector(Collector):
     def start(self) -> None:
         self._sampler.loop.start()
 
-    def begin_loop(self) -> None:
+    def probe(self, probe: Probe) -> bool:
         self._metrics.learn_names(self.context.job.loop.objects())
+        return DONE
 
     def tick(self) -> None:
         self._sampler.look_if_overlong()

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping
 from lightning_gpustats._core import sections
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
-from lightning_gpustats._core.totals import BATCHES, INTRA_STEP, SAMPLES, Sums, Totals
+from lightning_gpustats._core.totals import BATCHES, DOUBT, INTRA_STEP, SAMPLES, Sums, Totals
 from lightning_gpustats._records.labels import (
-    OTHER,
     OUTSIDE_STEPS,
     PHASES,
     RESTART,
@@ -18,6 +17,7 @@ from lightning_gpustats._records.labels import (
 from lightning_gpustats._records.steps import StepsOfRank, StepsOfRun
 from lightning_gpustats._util.clock import Deadline
 
+_MOST_DOUBT = 0.1
 _CLOCKS = {"cuda": "device", "cpu": "host", "meta": "host"}
 
 
@@ -52,7 +52,11 @@ class PhaseCollector(Collector):
     def _breakdown(self, steady: Totals) -> dict[str, float]:
         phases_ms = steady.phases_ms()
         values = {"time/step_ms": sum(phases_ms.values())}
+        # A light step that was unlike the others tells only its wait for data.
+        is_split_known = steady.counts[DOUBT] <= _MOST_DOUBT * steady.total_s
         for phase in self._charted_phases():
+            if not (is_split_known or phase == "data"):
+                continue
             values[f"time/{phase}_ms"] = phases_ms[phase]
         if samples_per_s := steady.rate(SAMPLES):
             values["time/samples_per_s"] = samples_per_s
@@ -99,9 +103,7 @@ class PhaseCollector(Collector):
             sections_ms=_sections_ms(steady),
             samples_per_s=steady.rate(SAMPLES),
             seconds=self._without_unfinished_step(seconds, steady),
-            other_s={
-                hook_of(label): span for label, span in seconds.items() if label.startswith(f"{OTHER}/")
-            },
+            other_s={hook_of(label): span for label, span in seconds.items() if hook_of(label)},
             restart_s=seconds.get(RESTART, 0.0),
             suspended_s=suspended_s,
         )

@@ -52,7 +52,7 @@ def callback_heavy(run: Summary, known: Known) -> Diagnosis | None:
     seconds = {
         label: span
         for label, span in in_hooks.items()
-        if label.startswith(OTHER) or hook_of(label) in loggers
+        if (label.startswith(OTHER) and hook_of(label)) or hook_of(label) in loggers
     }
     lost_s = sum(seconds.values())
     if not (seconds and accounting.is_large(run, lost_s)):

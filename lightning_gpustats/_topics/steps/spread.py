@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise
 
 import numpy
 
@@ -34,10 +33,7 @@ class SpreadCollector(Collector):
         durations = [step.total_s for step in steady if step.total_s > 0]
         self._bins.update([round(_BINS_PER_E * math.log(seconds)) for seconds in durations])
         self._longest_s = max([self._longest_s, *durations])
-        for step in steady:
-            for wait_s in _waits_for_batches(step):
-                self._data_waits.learn(wait_s)
-                self._data_bursts_s += self._data_waits.excess_s(wait_s)
+        self._data_bursts_s += self._data_waits.learn(_waits_for_batches(steady))
 
     def evidence(self) -> Iterator[StepsOfRank]:
         stalls = self.context.ledger.stalls.tally()
@@ -60,9 +56,12 @@ class SpreadCollector(Collector):
         return 1000 * min(math.exp(numbers[place] / _BINS_PER_E), self._longest_s)
 
 
-def _waits_for_batches(step: Step) -> list[float]:
+def _waits_for_batches(steps: list[Step]) -> list[float]:
     """Bursts are counted by batch, since they average out in a step of many."""
-    data_s = step.seconds.get("data", 0.0)
-    if not step.data_so_far_s:
-        return [data_s]
-    return [later - earlier for earlier, later in pairwise((0.0, *step.data_so_far_s, data_s))]
+    waits_s = []
+    for step in steps:
+        before_s = 0.0
+        for so_far_s in (*step.data_so_far_s, step.seconds.get("data", 0.0)):
+            waits_s.append(so_far_s - before_s)
+            before_s = so_far_s
+    return waits_s

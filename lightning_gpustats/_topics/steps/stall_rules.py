@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.hangs import GPU_STUCK, Hang
-from lightning_gpustats._records.labels import OTHER, hook_of, line_of
+from lightning_gpustats._records.labels import OTHER, UNSPLIT, hook_of, phase_of
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._records.stacks import GC_COLLECT
 from lightning_gpustats._topics import accounting, blame, phrases, rule
@@ -66,14 +66,14 @@ def stalls(run: Summary, known: Known) -> Diagnosis | None:
     found = _Stalls(
         number=number,
         lost_s=lost_s,
-        phase=line_of(label),
+        phase=phase_of(label),
         steps=[stall.step for stall in listed],
         times_s=[stall.time_s for stall in listed],
         hook=hook_of(label),
         are_collections=_are_collections(rank, seconds, number),
         rank=culprit.rank if culprit and len(culprits) == 1 < run.rank_count else None,
         is_rank_unknown=culprit is None,
-        was_gpu_busy=bool(stalled_rank.was_gpu_busy(rank, label)),
+        was_gpu_busy=label == UNSPLIT or bool(stalled_rank.was_gpu_busy(rank, label)),
     )
     where = _places(run, rank, seconds, found)
     # What rank zero lost by waiting for another is explained too.
@@ -106,7 +106,7 @@ def _unexplained_stalls(run: Summary, rank: Rank, known: Known, *, whose: bool |
     seconds = {}
     for label, span in rank.stalled_s.items():
         explained_s = known.explained.get(label, 0.0)
-        is_a_habit = label.startswith(f"{OTHER}/") and rank.stall_counts.get(label, 0) > MOST_IN_A_CALLBACK
+        is_a_habit = hook_of(label) and rank.stall_counts.get(label, 0) > MOST_IN_A_CALLBACK
         if span > 1.5 * explained_s and not is_a_habit and stalled_rank.is_own(run, rank, label) is whose:
             seconds[label] = span - explained_s
     if not known.framework.marks_everything:  # There it is a validation or a save that was not announced.
@@ -185,7 +185,7 @@ def _period(marks: Sequence[float]) -> float | None:
 
 
 def _words(run: Summary, found: _Stalls, *, has_line: bool, has_period: bool = True) -> Words:
-    evidence = f"{count(found.number, 'stall')} in {found.hook or found.phase}"
+    evidence = f"{count(found.number, 'stall')} in {found.hook or found.phase or 'work on the GPU'}"
     if found.rank is not None:
         evidence += f" on rank {found.rank}"
     evidence += f" took {phrases.cost(run, found.lost_s)}"

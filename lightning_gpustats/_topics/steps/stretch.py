@@ -1,7 +1,6 @@
 """Sums over neighbouring steps, which make one point of the timeline."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from lightning_gpustats._core.step import Step
 from lightning_gpustats._core.totals import add_to, add_up, by_line, new_sums
@@ -12,12 +11,8 @@ _READINGS = ("util_pct", "mem_used_mib", "power_w", "sm_clock_mhz", "processes",
 _EVENTS = (VALIDATION, CHECKPOINT, "recompile", "stall")
 
 
-class Mean(NamedTuple):
-    total: float = 0.0
-    readings: float = 0
-
-    def plus(self, other: "Mean") -> "Mean":
-        return Mean(self.total + other.total, self.readings + other.readings)
+Mean = tuple[float, float]
+"""A total, and how many readings are in it."""
 
 
 class Stretch:
@@ -40,21 +35,26 @@ class Stretch:
         self.seconds = new_sums()
         """By label, less the stalls."""
 
-    def add_step(self, step: Step) -> None:
-        self.ended_at = step.ended_at
-        self.last_step = step.number
-        if step.outside:
-            self.add_pauses(step.outside)
-        if not step.is_steady:
-            return
-        self.elements = add_up(self.elements, step.elements) if self.steps else step.elements
-        self.steps += 1
-        self.samples += step.samples
-        add_to(self.seconds, step.seconds)
-        if step.stall:
-            self.seconds[line_of(step.stall.label)] -= step.stall.seconds
-            self.stalled_s += step.stall.seconds
-            self.add_events("stall", 1)
+    def add_steps(self, steps: Sequence[Step]) -> None:
+        self.ended_at = steps[-1].ended_at
+        self.last_step = steps[-1].number
+        seconds = self.seconds
+        sizes = [self.elements]
+        for step in steps:
+            if step.outside:
+                self.add_pauses(step.outside)
+            if not step.is_steady:
+                continue
+            self.steps += 1
+            self.samples += step.samples
+            sizes.append(step.elements)
+            for label, span in step.seconds.items():
+                seconds[label] += span
+            if step.stall:
+                seconds[line_of(step.stall.label)] -= step.stall.seconds
+                self.stalled_s += step.stall.seconds
+                self.add_events("stall", 1)
+        self.elements = add_up(*sizes)
 
     def add_pauses(self, outside: Mapping[str, float]) -> None:
         """Several validations or saves within a stretch count as one."""
@@ -65,10 +65,7 @@ class Stretch:
         self.events = {**self.events, name: self.events.get(name, 0) + count}
 
     def add_readings(self, values: Mapping[str, float]) -> None:
-        means = dict(self.means)
-        for name in values.keys() & _READINGS:
-            means[name] = means.get(name, Mean()).plus(Mean(values[name], 1))
-        self.means = means
+        self.means = _merged(self.means, {name: (values[name], 1) for name in values.keys() & _READINGS})
 
     def plus(self, later: "Stretch") -> "Stretch":
         both = Stretch()
@@ -85,9 +82,7 @@ class Stretch:
         both.events = self.events
         for name, count in later.events.items():
             both.add_events(name, count)
-        both.means = {**self.means, **later.means}
-        for name in self.means.keys() & later.means.keys():
-            both.means[name] = self.means[name].plus(later.means[name])
+        both.means = _merged(self.means, later.means)
         return both
 
     @property
@@ -97,33 +92,35 @@ class Stretch:
     def as_point(self, run_started_at: float) -> TimelinePoint:
         seconds = self.seconds.copy()
         restart_s = seconds.pop(RESTART, 0.0)
-        phases_ms = {phase: self._per_step_ms(span) for phase, span in by_line(seconds, PHASES).items()}
+        to_ms = 1000 / max(self.steps, 1)
+        phases_ms = {phase: round(to_ms * span, 3) for phase, span in by_line(seconds, PHASES).items()}
         sizes = [round(elements / self.steps) for elements in self.elements if elements]
-        processes = self._mean_of("processes")
+        means = {name: round(total / count, 1) for name, (total, count) in self.means.items() if count > 0}
         return TimelinePoint(
             time_s=round(max(0.0, self.ended_at - run_started_at), 3),
             step=self.last_step,
             steps=self.steps,
             phases_ms={phase: ms for phase, ms in phases_ms.items() if ms > 0},
-            stall_ms=self._per_step_ms(self.stalled_s + restart_s),
-            starved_ms=self._per_step_ms(self.starved_s),
+            stall_ms=round(to_ms * (self.stalled_s + restart_s), 3),
+            starved_ms=round(to_ms * self.starved_s, 3),
             trainable=self.trainable,
             batch_elements=sizes[0] if sizes else None,
             other_elements=tuple(sizes[1:]),
-            util_pct=self._mean_of("util_pct"),
-            mem_used_mib=self._mean_of("mem_used_mib"),
-            power_w=self._mean_of("power_w"),
-            sm_clock_mhz=self._mean_of("sm_clock_mhz"),
-            gpu_processes=round(processes) if processes else None,
-            host_mib=self._mean_of("host_mib"),
-            host_cpu_pct=self._mean_of("host_cpu_pct"),
+            util_pct=means.get("util_pct"),
+            mem_used_mib=means.get("mem_used_mib"),
+            power_w=means.get("power_w"),
+            sm_clock_mhz=means.get("sm_clock_mhz"),
+            gpu_processes=round(means.get("processes", 0)) or None,
+            host_mib=means.get("host_mib"),
+            host_cpu_pct=means.get("host_cpu_pct"),
             samples=round(self.samples / self.steps, 2) if self.samples > 0 else None,
             events={name: self.events[name] for name in _EVENTS if self.events.get(name)},
         )
 
-    def _per_step_ms(self, seconds: float) -> float:
-        return round(1000 * seconds / max(self.steps, 1), 3)
 
-    def _mean_of(self, name: str) -> float | None:
-        mean = self.means.get(name)
-        return round(mean.total / mean.readings, 1) if mean and mean.readings > 0 else None
+def _merged(first: Mapping[str, Mean], second: Mapping[str, Mean]) -> dict[str, Mean]:
+    means = dict(first)
+    for name, (total, readings) in second.items():
+        total_before, readings_before = means.get(name, (0.0, 0))
+        means[name] = (total_before + total, readings_before + readings)
+    return means

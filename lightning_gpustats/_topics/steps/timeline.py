@@ -4,8 +4,9 @@ import time
 from collections.abc import Iterator
 
 from lightning_gpustats._core import sharding
-from lightning_gpustats._core.collector import Collector
+from lightning_gpustats._core.collector import DONE, Collector
 from lightning_gpustats._core.context import Context
+from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._core.step import Block
 from lightning_gpustats._records.steps import StepsOfRun
 from lightning_gpustats._topics.steps.stretch import Mean, Stretch
@@ -16,8 +17,13 @@ MOST_POINTS = 255
 """Odd, so that all the points pair up when there is one too many."""
 _SHARE_FOR_STOLEN_TIME = 0.001
 """Of a core, for reading it."""
+_SHORTEST_POINT_S = 0.04
+"""Points for single steps that are much shorter would cost more than those steps' marks."""
 _CHANGE_OF_PACE = 0.15
-_SHARE_FOR_COUNTING = 0.01
+_RECENT_STEPS = 8
+"""The quickest of these tells the pace, so that one slow step prompts nothing."""
+_QUICK_COUNT_S = 0.002
+_SHARE_FOR_COUNTING = 0.001
 """Of the run's time, at most. A model of 20,000 modules takes 60 ms to count."""
 
 
@@ -39,6 +45,12 @@ class TimelineCollector(Collector):
         self._stolen_due_at = 0.0
         self._cpu_read = (clock.process_cpu_s(), clock.now())
 
+    def probe(self, probe: Probe) -> bool | None:
+        if not probe.steps_before:
+            return None
+        self._count_trainable()  # In warm-up, to learn whether the model is too large to count often.
+        return DONE
+
     def tick(self) -> None:
         if time.monotonic() < self._stolen_due_at:
             return
@@ -50,37 +62,53 @@ class TimelineCollector(Collector):
         if not block.steps:
             return
         self._take_news()
+        if self._stretches.stride == 1:
+            self._widen_for_short_steps()
         trainable = self._trainable_during(block)
         host_memory = None
-        for step in block.steps:
+        steps = block.steps
+        while steps:
             stretch = self._open
             stretch.trainable = trainable if stretch.trainable == trainable or not stretch.steps else None
-            stretch.add_step(step)
-            self._steps_in_open += 1
+            room = self._stretches.stride - self._steps_in_open
+            stretch.add_steps(steps[:room])
+            self._steps_in_open += min(room, len(steps))
+            steps = steps[room:]
             if self._steps_in_open < self._stretches.stride:
-                continue
-            if host_memory is None:  # The host is read once for a block, and only if a point ends in it.
-                host_memory = {"host_mib": Mean(host.resident().mib, 1), "host_cpu_pct": self._cpu()}
-                stretch.starved_s = self._newly_starved_s()
-            stretch.means = {**stretch.means, **host_memory} if stretch.means else host_memory
+                break
             self._open = Stretch()
             self._steps_in_open = 0
+            if host_memory is None:  # The host is read once for a block, and only if a point ends in it.
+                host_memory = {"host_mib": (host.resident().mib, 1.0), "host_cpu_pct": self._cpu()}
+                stretch.starved_s = self._newly_starved_s()
+            stretch.means = {**stretch.means, **host_memory} if stretch.means else host_memory
             self._stretches.add(stretch)
+
+    def _widen_for_short_steps(self) -> None:
+        steady = self.context.ledger.steady
+        if steady.steps >= _RECENT_STEPS and steady.total_s > 0:
+            self._stretches.stride = max(1, int(_SHORTEST_POINT_S * steady.steps / steady.total_s))
 
     def _trainable_during(self, block: Block) -> int | None:
         """None where the count may have changed. Counting is slow, so only a change of pace prompts it."""
         steady_s = [step.total_s for step in block.steps if step.is_steady]
-        if not steady_s or abs(steady_s[-1] - self._counted_at_pace_s) <= _CHANGE_OF_PACE * steady_s[-1]:
+        pace_s = min(steady_s[-_RECENT_STEPS:], default=self._counted_at_pace_s)
+        if abs(pace_s - self._counted_at_pace_s) <= _CHANGE_OF_PACE * pace_s:
             return self._trainable
-        began_at = clock.now()
-        if began_at < self._may_count_at:
+        if clock.now() < self._may_count_at:
             return None
         before = self._trainable
-        self._counted_at_pace_s = steady_s[-1]
-        count = sharding.count_weights(self.context.job.loop)
-        self._may_count_at = clock.now() + (clock.now() - began_at) / _SHARE_FOR_COUNTING
-        self._trainable = count.trainable if count and count.trainable else None
+        self._counted_at_pace_s = pace_s
+        self._count_trainable()
         return self._trainable if before in (None, self._trainable) else None
+
+    def _count_trainable(self) -> None:
+        began_at = clock.now()
+        count = sharding.count_weights(self.context.job.loop)
+        self._trainable = count.trainable if count and count.trainable else None
+        took_s = clock.now() - began_at
+        if took_s > _QUICK_COUNT_S:
+            self._may_count_at = clock.now() + took_s / _SHARE_FOR_COUNTING
 
     def _take_news(self) -> None:
         bulletin = self.context.bulletin
@@ -95,7 +123,7 @@ class TimelineCollector(Collector):
         """Since it was last asked, weighted by that time."""
         cpu_before_s, before = self._cpu_read
         self._cpu_read = (clock.process_cpu_s(), clock.now())
-        return Mean(100 * (self._cpu_read[0] - cpu_before_s), self._cpu_read[1] - before)
+        return 100 * (self._cpu_read[0] - cpu_before_s), self._cpu_read[1] - before
 
     def _newly_starved_s(self) -> float:
         # A step needs two cores in turn: the training thread's, and that of the worker that it waits for.

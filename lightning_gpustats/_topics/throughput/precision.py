@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_gpustats._core.batch_size import BatchSize
 from lightning_gpustats._core.collector import DONE, Collector
 from lightning_gpustats._core.context import Context
-from lightning_gpustats._core.tape import WARMUP_STEPS
+from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._private_api import dynamo
 from lightning_gpustats._util.clock import Deadline
 from lightning_gpustats._util.patch import FunctionWrapper, Patch
@@ -53,51 +52,46 @@ def fastest(amounts: Mapping[str, float], least_share: float) -> str | None:
 
 
 class PrecisionCollector(Collector):
-    """Goes by the precision setting. Where that is fp32 or unknown, it watches one batch for autocast."""
+    """Goes by the precision setting. Where that is fp32 or unknown, it watches a probe step for autocast."""
 
     name = "the dtype in use"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.dtype: str | None = None
-        self._is_due = context.job.device.type == "cuda" or not context.job.is_device_known
         self._patch: Patch | None = None
 
-    def meet_device(self) -> None:
-        self._is_due = self.context.job.device.type == "cuda"
-
-    def before_batch(self, batch: object) -> bool | None:
-        if self._is_due and self.context.tape.steps >= WARMUP_STEPS:
-            self._is_due = False
-            self._look()
-        return None if self._is_due else DONE
-
-    def _look(self) -> None:
+    def probe(self, probe: Probe) -> bool | None:
+        if not probe.is_steady:
+            return None
+        if self.context.job.device.type != "cuda":
+            return DONE
         setting = self.context.job.loop.settings().get("precision")
         self.dtype = _BY_SETTING.get(str(setting).partition("-")[0])
         if self.dtype:
-            return
+            return DONE
         if dynamo.compiled_graphs() == 0:
             self._note_autocast()  # The whole loop may lie inside one.
             self._patch = FunctionWrapper(torch.autocast, "__enter__", self._enter_autocast)
+            probe.at_end(self.guard, self._end_look)
         elif setting and (of_weights := self._of_weights()) not in ("fp32", "tf32"):
             self.dtype = of_weights  # A compiled graph may hide an autocast.
+        return DONE
 
     def _enter_autocast(self, enter: Callable[[Any], Any], autocast: Any) -> Any:
         entered = enter(autocast)
-        with self.context.notices.guard(self.name, self.name):
-            self._note_autocast()
+        with self.guard:
+            if self.context.tape.is_in_step:
+                self._note_autocast()
         return entered
 
     def _note_autocast(self) -> None:
         if torch.is_autocast_enabled("cuda"):
             self.dtype = _BY_AUTOCAST.get(torch.get_autocast_dtype("cuda"))
 
-    def after_batch(self, size: BatchSize, step: int | None) -> bool | None:
-        if self._patch:
-            self._remove_patch()
-            self.dtype = self.dtype or self._of_weights()
-        return None if self._is_due else DONE
+    def _end_look(self, step: int) -> None:
+        self._remove_patch()
+        self.dtype = self.dtype or self._of_weights()
 
     def stop(self, deadline: Deadline, error: BaseException | None) -> None:
         self._remove_patch()

@@ -8,7 +8,7 @@ import torch
 from lightning_gpustats._core import cuda
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
-from lightning_gpustats._core.tape import WARMUP_STEPS
+from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._core.totals import Totals
 from lightning_gpustats._records.throughput import Throughput, ThroughputOfRank
 from lightning_gpustats._topics.throughput import peaks
@@ -29,9 +29,11 @@ class RateCollector(Collector):
         self._setup = Throughput()
         """The fields that are no rates. Only the training thread may ask CUDA, so they are noted there."""
 
-    def refresh(self, step: int | None) -> None:
-        if self.context.tape.steps < WARMUP_STEPS:
-            return
+    def probe(self, probe: Probe) -> None:
+        if probe.is_steady and probe.is_thorough:
+            probe.at_end(self.guard, self._note_setup)
+
+    def _note_setup(self, step: int) -> None:
         dtype = self._flops.dtype or self._precision.dtype
         given_peak = self.context.options.peak_tflops
         peak = (given_peak or self._peak_of_card(dtype)) if self._flops.is_on else None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.job import Plan
+from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._core.step import Block
 from lightning_gpustats._core.totals import by_line
 from lightning_gpustats._records.labels import CHECKPOINT, OUTSIDE_STEPS, VALIDATION
@@ -51,13 +52,21 @@ class RemainingCollector(Collector):
         super().__init__(context)
         self._plan = Plan()
         self._planned_at = 0.0
+        self._has_epoch_ended = False
         self._validations = _Pauses()
         self._checkpoints = _Pauses()
 
-    def refresh(self, step: int | None) -> None:
-        if step is not None:
-            self._plan = self.context.job.loop.plan(step + 1 - self.context.job.step_origin)
-            self._planned_at = clock.now()
+    def probe(self, probe: Probe) -> None:
+        if probe.is_thorough or self._has_epoch_ended:
+            self._has_epoch_ended = False
+            probe.at_end(self.guard, self._ask_for_plan)
+
+    def end_epoch(self) -> None:
+        self._has_epoch_ended = True  # Only now may an epoch's length be known.
+
+    def _ask_for_plan(self, step: int) -> None:
+        self._plan = self.context.job.loop.plan(step + 1 - self.context.job.step_origin)
+        self._planned_at = clock.now()
 
     def on_steps(self, block: Block) -> None:
         for step in block.steps:
