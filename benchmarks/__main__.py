@@ -36,7 +36,7 @@ _OTHERS = {
         [sys.executable, "-m", "benchmarks.diagnosis"], cwd=rig.ROOT, env=_ENVIRONMENT, check=True
     ),
 }
-PARTS = ("peers", "short", "driver", *_OTHERS)
+PARTS = ("peers", "minute", "driver", *_OTHERS)
 
 
 def main() -> None:
@@ -53,8 +53,8 @@ def main() -> None:
         print(rig.describe(driver))
         if "peers" in options.only:
             overhead.against_peers(options.turns, with_traceml=wants_traceml and traceml_peer.is_installed())
-        if "short" in options.only:
-            overhead.in_short_runs(options.turns)
+        if "minute" in options.only:
+            overhead.in_a_minute(options.turns)
         if "driver" in options.only and driver:  # A real driver cannot be slowed.
             overhead.against_a_slow_driver(driver, options.turns)
         for part, measure in _OTHERS.items():

@@ -23,11 +23,12 @@ STEP_S, SECONDS = 0.02, 120
 
 
 class _Rows(Dataset[torch.Tensor]):
-    def __init__(self, delay_s: float) -> None:
+    def __init__(self, count: int, delay_s: float) -> None:
+        self.count = count
         self.delay_s = delay_s
 
     def __len__(self) -> int:
-        return round(SECONDS / (STEP_S + self.delay_s))
+        return self.count
 
     def __getitem__(self, index: int) -> torch.Tensor:
         time.sleep(self.delay_s)
@@ -62,14 +63,23 @@ def _trainer(folder: str, *callbacks: pl.Callback) -> pl.Trainer:
     )
 
 
+def threads_pct(step_s: float, delay_s: float, seconds: float) -> dict[str, float]:
+    """Returns each thread's share of a core, over a fit with this step and this wait for data."""
+    clock = _ThreadClock()
+    model = rig.Empty(1, lambda: None)
+    model.kernel_s = step_s
+    rows = _Rows(round(seconds / (step_s + delay_s)), delay_s)
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        _trainer(folder, GPUStatsMonitor(), clock).fit(model, DataLoader(rows))
+    return clock.pct
+
+
 def threads() -> None:
     print(f"\nThe monitor's other threads over {SECONDS} s of 20 ms steps, in percent of a core")
     for name, delay_s, target in (("healthy", 0.0, 0.5), ("with a slow loader", STEP_S, 2)):
-        clock, model = _ThreadClock(), rig.Empty(1, lambda: time.sleep(STEP_S))
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            _trainer(folder, GPUStatsMonitor(), clock).fit(model, DataLoader(_Rows(delay_s)))
-        parts = ", ".join(f"{thread} {pct:.2f}" for thread, pct in sorted(clock.pct.items()))
-        print(f"  {name:<28}{sum(clock.pct.values()):6.2f}   target: at most {target}  ({parts})")
+        shares = threads_pct(STEP_S, delay_s, SECONDS)
+        parts = ", ".join(f"{thread} {pct:.2f}" for thread, pct in sorted(shares.items()))
+        print(f"  {name:<28}{sum(shares.values()):6.2f}   target: at most {target}  ({parts})")
 
 
 class _Predicting(rig.Empty):

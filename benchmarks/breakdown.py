@@ -11,14 +11,14 @@ from unittest import mock
 
 from benchmarks import background, rig
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._adapters.lightning.profiler import _Span
+from lightning_gpustats._adapters.lightning.spans import Span
 from lightning_gpustats._core.log_points import LogPoints
 from lightning_gpustats._core.tape import Tape
 from lightning_gpustats._outputs.loggers import LoggerOutput
 
 INTERVALS, STEPS, WARMUP_INTERVALS = 300, 50, 20
 _PARTS = {
-    "placing marks": [(_Span, "__enter__"), (_Span, "__exit__")],
+    "placing marks": [(Span, "__enter__"), (Span, "__exit__"), (Tape, "_catch_up")],
     "ending a batch": [(GPUStatsMonitor, "on_train_batch_end")],
     "reading marks": [(Tape, "read")],
     "the log point": [(LogPoints, "open"), (LogPoints, "_take_times"), (LoggerOutput, "write")],

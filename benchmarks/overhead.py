@@ -1,5 +1,7 @@
 """Time added to each step of an empty model, beside other monitors."""
 
+import math
+import operator
 import statistics
 import subprocess
 from functools import partial
@@ -9,13 +11,18 @@ import lightning.pytorch as pl
 import torch
 from lightning.pytorch.callbacks import DeviceStatsMonitor
 
-from benchmarks import rig, traceml_peer
+from benchmarks import background, rig, traceml_peer
 from benchmarks.turns import Player, fastest_tenth, take, train, train_afresh
 from lightning_gpustats import GPUStatsMonitor
 from tests.sim.driver import Driver
 
-BLOCKS = 5
-SHORT_RUN_STEPS = 400
+BLOCKS = 20
+_STUDENTS_T = 2.09
+SHORT_RUN_STEPS = 150
+"""They hold the first steps, which are all fully marked."""
+MINUTES_STEP_S = 0.01
+DEFAULTS = {"enable_progress_bar": True, "enable_checkpointing": True}
+OURS = "GPUStatsMonitor"
 BARE, TRACEML, TRACEML_OFF = "bare", "TraceML (CPU)", "bare, under TraceML's launcher"
 
 
@@ -41,24 +48,28 @@ class BlockingSmi(pl.Callback):
 
 
 class Added:
-    """Microseconds over the bare Trainer, by the fastest tenth of all turns, and of each block."""
+    """Microseconds over the bare Trainer: by the mean of all turns, and by their fastest tenth."""
 
     def __init__(self, times: list[float], bare: list[float]) -> None:
-        size = len(times) // BLOCKS
-        spans = [slice(start, start + size) for start in range(0, BLOCKS * size, size)]
-        self.blocks = [fastest_tenth(times[span]) - fastest_tenth(bare[span]) for span in spans]
-        self.us = fastest_tenth(times) - fastest_tenth(bare)
-        self.mean_us = statistics.mean(times) - statistics.mean(bare)
+        size = max(1, len(times) // BLOCKS)
+        extra = list(map(operator.sub, times, bare))
+        # Neighbouring turns share the machine's mood, so whole blocks of them count as one observation.
+        self.blocks = [statistics.mean(extra[start : start + size]) for start in range(0, len(extra), size)]
+        self.mean_us = statistics.mean(extra)
+        self.fastest_us = fastest_tenth(times) - fastest_tenth(bare)
+
+    @property
+    def margin_us(self) -> float:
+        """Half of the mean's 95% interval."""
+        return _STUDENTS_T * statistics.stdev(self.blocks) / math.sqrt(len(self.blocks))
 
     def __str__(self) -> str:
-        spread = f"{min(self.blocks):.0f} to {max(self.blocks):.0f}"
-        return f"{self.us:6.0f} us  ({spread}; mean of all turns {self.mean_us:.0f})"
+        return f"{self.mean_us:6.0f} +- {self.margin_us:.0f} us  (fastest tenth {self.fastest_us:.0f})"
 
     def share_of(self, other: "Added") -> str:
-        shares = [ours / theirs for ours, theirs in zip(self.blocks, other.blocks, strict=True)]
-        means = self.mean_us / other.mean_us
-        spread = f"{min(shares):.3f} to {max(shares):.3f}"
-        return f"{self.us / other.us:6.3f}     ({spread}; of the means {means:.3f})"
+        share = self.mean_us / other.mean_us
+        margin = math.hypot(self.margin_us, share * other.margin_us) / abs(other.mean_us)
+        return f"{share:6.3f} +- {margin:.3f}  (fastest tenth {self.fastest_us / other.fastest_us:.3f})"
 
 
 def measure(title: str, players: dict[str, Player], turns: int, steps: int = 50) -> dict[str, Added]:
@@ -82,10 +93,8 @@ def _each_alone(*callbacks: pl.Callback, **options: Any) -> dict[str, Player]:
     return {BARE: partial(train, **options), **alone}
 
 
-def _print_share(added: dict[str, Added], peer: str, target: float) -> None:
-    print(
-        f"  {f'ours / {peer}':<28}{added['GPUStatsMonitor'].share_of(added[peer])}  target: at most {target}"
-    )
+def _print_share(added: dict[str, Added], peer: str, target: str) -> None:
+    print(f"  {f'ours / {peer}':<28}{added[OURS].share_of(added[peer])}  target: {target}")
 
 
 def against_peers(turns: int, *, with_traceml: bool) -> None:
@@ -95,29 +104,39 @@ def against_peers(turns: int, *, with_traceml: bool) -> None:
         peers[TRACEML] = partial(traceml_peer.play, traced=True)
         peers[TRACEML_OFF] = partial(traceml_peer.play, traced=False)
     usual = measure("log_every_n_steps=50", peers, turns)
-    _print_share(usual, "DeviceStatsMonitor", 0.167)
+    _print_share(usual, "DeviceStatsMonitor", "1/6 by the fastest tenth")
     if with_traceml:
-        _print_share(usual, TRACEML, 0.6)
+        _print_share(usual, TRACEML, "0.6")
     dense = {"log_every_n_steps": 1}
-    defaults = {"enable_progress_bar": True, "enable_checkpointing": True}
     for title, options in (
-        ("log_every_n_steps=50, with the progress bar and checkpoints", defaults),
+        ("log_every_n_steps=50, with the progress bar and checkpoints", DEFAULTS),
+        ("The same, with a kernel of 3 ms in each step", DEFAULTS | {"kernel_s": 0.003}),
         ("log_every_n_steps=1", dense),
-        ("log_every_n_steps=1, with the progress bar and checkpoints", dense | defaults),
+        ("log_every_n_steps=1, with the progress bar and checkpoints", dense | DEFAULTS),
     ):
         players = _each_alone(GPUStatsMonitor(), DeviceStatsMonitor(), **options)
         is_dense = "log_every_n_steps" in options
-        added = measure(title, players, turns // 2, steps=10 if is_dense else 50)
-        _print_share(added, "DeviceStatsMonitor", 0.067 if is_dense else 0.167)
+        added = measure(title, players, turns // 4 if is_dense else turns, steps=10 if is_dense else 50)
+        _print_share(added, "DeviceStatsMonitor", "0.03" if is_dense else "1/4 by the means")
 
 
-def in_short_runs(turns: int) -> None:
-    players: dict[str, Player] = {BARE: partial(train_afresh, make_callbacks=list)}
-    for kind in (GPUStatsMonitor, DeviceStatsMonitor):
-        players[kind.__name__] = partial(train_afresh, make_callbacks=lambda kind=kind: [kind()])
+def in_a_minute(turns: int) -> None:
+    """Adds up the three things that a run of a minute pays for."""
+    afresh: dict[str, Player] = {
+        BARE: partial(train_afresh, make_callbacks=list),
+        OURS: partial(train_afresh, make_callbacks=lambda: [GPUStatsMonitor()]),
+    }
     title = f"A new fit of {SHORT_RUN_STEPS} steps each time, with its start and its report"
-    added = measure(title, players, max(BLOCKS, turns // 5), steps=SHORT_RUN_STEPS)
-    _print_share(added, "DeviceStatsMonitor", 0.167)
+    start_and_end = measure(title, afresh, max(BLOCKS, turns // 10), steps=SHORT_RUN_STEPS)[OURS]
+    players = _each_alone(GPUStatsMonitor(), kernel_s=MINUTES_STEP_S, **DEFAULTS)
+    in_steps = measure("Steps of 10 ms, with the progress bar and checkpoints", players, turns // 2)[OURS]
+    parts_s = {
+        "the start and the end": start_and_end.mean_us * SHORT_RUN_STEPS / 1e6,
+        "the steps": in_steps.mean_us * 60 / MINUTES_STEP_S / 1e6,
+        "other threads' CPU": 60 * sum(background.threads_pct(MINUTES_STEP_S, 0.0, 60).values()) / 100,
+    }
+    parts = ", ".join(f"{name} {1000 * seconds:.0f} ms" for name, seconds in parts_s.items())
+    print(f"\nAdded to a minute of 10 ms steps: {sum(parts_s.values()) / 60:.2%}  target: 1%  ({parts})")
 
 
 def against_a_slow_driver(driver: Driver, turns: int) -> None:

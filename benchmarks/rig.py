@@ -20,6 +20,7 @@ import pynvml
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from tests.real_gpu.card import Card
 from tests.sim import driver as sim
 from tests.sim.cuda import FakeCuda
 
@@ -49,6 +50,12 @@ class StoppableClock:
 
 CLOCK = StoppableClock()
 """The simulated GPU's."""
+_card = Card()
+
+
+def launch(seconds: float) -> None:
+    """Queues a kernel that takes this long."""
+    _card.work(seconds)
 
 
 def use_gpu(folder: Path) -> sim.Driver | None:
@@ -63,7 +70,7 @@ def use_gpu(folder: Path) -> sim.Driver | None:
     driver.delay(0, **LATENCIES)
     driver.set_card(0, util=80)  # The empty model launches nothing, and an idle card is sampled more often.
     driver.set(smi_latency=SMI_LATENCY_S)
-    FakeCuda(clock=CLOCK).install()
+    _card.stand_in = FakeCuda(clock=CLOCK).install()
     return driver
 
 
@@ -87,6 +94,7 @@ class Empty(pl.LightningModule):
     """One weight. It calls `tick` every `every` steps, which needs no callback."""
 
     offset = 0
+    kernel_s = 0.0
 
     def __init__(self, every: int, tick: Callable[[], object]) -> None:
         super().__init__()
@@ -96,6 +104,8 @@ class Empty(pl.LightningModule):
     def training_step(self, batch: torch.Tensor, batch_idx: int) -> torch.Tensor:
         if batch_idx % self.every == self.offset:
             self.tick()
+        if self.kernel_s:
+            launch(self.kernel_s)
         loss = (self.weight * batch).sum()
         self.log("loss", loss)
         return loss

@@ -7,12 +7,16 @@ import os
 import statistics
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from benchmarks import rig
+from lightning_gpustats._core.clocks import CudaClock
 from lightning_gpustats._util import clock
 
 _START_TURNS = 2  # These hold the Trainer's start, and are dropped.
@@ -46,25 +50,45 @@ class Baton:
         self._own, self._following = (os.open(seat.pipe(offset), os.O_RDWR) for offset in (0, 1))
         self._times: list[float] = []
         self._began = 0.0
+        self._pauses_s: deque[float] = deque()
         clock.now = rig.CLOCK.now
+        if torch.cuda.Event.__module__.startswith("torch"):
+            self._hide_pauses_from_cuda()
         os.read(self._own, 1)
+
+    def _hide_pauses_from_cuda(self) -> None:
+        """A real GPU's clock cannot be stopped, so each pause is taken out of the span that holds it."""
+        spans_of = CudaClock.spans
+        pauses_s = self._pauses_s
+
+        def spans_without_pauses(device_clock: CudaClock, stamps: Any) -> list[float]:
+            spans = spans_of(device_clock, stamps)
+            while pauses_s and max(spans, default=0.0) >= pauses_s[0]:
+                place = next(place for place, span in enumerate(spans) if span >= pauses_s[0])
+                spans[place] -= pauses_s.popleft()
+            return spans
+
+        CudaClock.spans = spans_without_pauses
 
     def end_turn(self) -> None:
         """The monitor's clock stands still, so that it sees one unbroken run."""
         self._times.append(1e6 * (time.perf_counter() - self._began) / self._seat.steps)
+        behind_s = time.perf_counter() - rig.CLOCK.now()
         with rig.CLOCK.stopped():
             os.write(self._following, b".")
             os.read(self._own, 1)
+        self._pauses_s.append(time.perf_counter() - rig.CLOCK.now() - behind_s)
         self._began = time.perf_counter()
 
     def finish(self) -> None:
         self._seat.result.write_text(json.dumps(self._times[_START_TURNS:]))
 
 
-def train(seat: Seat, **options: Any) -> None:
+def train(seat: Seat, kernel_s: float = 0.0, **options: Any) -> None:
     baton = Baton(seat)
     model = rig.Empty(seat.steps, baton.end_turn)
     model.offset = seat.steps // 2
+    model.kernel_s = kernel_s
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
         rig.fit(model, baton.total_steps, **options)
     baton.finish()

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from lightning_gpustats._core.batch_size import BatchSize
 from lightning_gpustats._core.marks import Batch, FinishedMarks
-from lightning_gpustats._core.step import Block, Step
+from lightning_gpustats._core.step import Step
 from lightning_gpustats._core.step_stalls import StepStalls
 from lightning_gpustats._core.suspensions import SHORTEST_SUSPENSION_S, Suspensions
 from lightning_gpustats._core.tape import Tape
@@ -52,7 +52,7 @@ class Ledger:
         """All the time before it is warm-up."""
         self.outside[WARMUP] += clock.now() - self._tape.started_at
 
-    def fold(self, marks: FinishedMarks) -> Block:
+    def fold(self, marks: FinishedMarks) -> list[Step]:
         """Turns the marks into steps, and adds those to the totals. It calls nothing for a usual step."""
         labels, times, _, spans, batches = marks
         if spans and min(spans) < 0:
@@ -95,7 +95,7 @@ class Ledger:
                 step.seconds = new_sums()
         self.open_step = step
         self._add_to_totals(steps)
-        return Block(steps, labels, times, spans)
+        return steps
 
     def _take_out_suspensions(self, finished: FinishedMarks) -> None:
         """When one began is known only to within a tick. So a step that held one stays out of the figures."""

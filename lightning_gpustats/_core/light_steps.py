@@ -34,6 +34,7 @@ _STEPS_TO_LEARN_AGAIN = 2
 _UNSPLIT_SHARE = 0.25
 """Of a usual step. Less time than this beyond the estimate is spread over the labels that queue work."""
 _RECENT_WEIGHT = 0.05
+_MOST_PATIENCE = 8.0
 _CAUGHT_UP_S = 0.0001
 """A GPU that passes a mark this soon after the host has placed it had nothing queued."""
 _DRIFT = 5e-5
@@ -60,6 +61,8 @@ class GpuEstimator:
     def __init__(self) -> None:
         self.step_s = 0.0
         """The usual step of late."""
+        self.is_allowed = False
+        """Whether this run may have light steps at all."""
         self.steps_in_interval = _MOST_STEPS_IN_WINDOW
         self.light_from_step: float = OPENING_STEPS
         """How many steps must be done before the next may be light."""
@@ -76,29 +79,34 @@ class GpuEstimator:
         self._open_step_s = 0.0
         self._surprised_at_step = 0
         self._recent_error_s = 0.0
+        self._patience = 1.0
+        """It grows while changes of pace turn out to be the host's noise, which the marks show anyway."""
 
     @property
     def is_worthwhile(self) -> bool:
-        return 0 < self.step_s < LONG_STEP_S and self.steps_in_interval >= LEAST_STEPS_IN_INTERVAL
+        return self.is_allowed and 0 < self.step_s < LONG_STEP_S
 
     @property
     def lateness_to_read_s(self) -> float:
         """Light steps that together take this much more or less than usual are read at once."""
-        return TOLERANCE * self._window * self.step_s
+        return self._patience * TOLERANCE * self._window * self.step_s
 
     @property
     def _window(self) -> int:
         return min(self.steps_in_interval, _MOST_STEPS_IN_WINDOW)
 
-    def complete(self, marks: FinishedMarks, steps_done: int) -> None:
+    def complete(self, marks: FinishedMarks, steps_done: int) -> dict[int, float]:
         """Fills in the spans of the marks that the GPU has not timed, and learns from the others.
 
-        `steps_done` counts those on the host, which may be further on than these marks.
+        `steps_done` counts those on the host, which may be further on. It returns when the GPU
+        began each stretch between two stamps, by the place of its first mark, on the host's clock.
         """
         if not marks.times:
-            return
-        kinds = list(pairwise(("", *marks.labels)))
+            return {}
         passed_at = self._follow_gpu(marks)
+        if not self.is_allowed and len(marks.stamped) == len(marks.times):
+            return passed_at
+        kinds = list(pairwise(("", *marks.labels)))
         window = self._window
         is_off = False
         end = 0
@@ -118,6 +126,7 @@ class GpuEstimator:
                     error_s = batch.doubt_s
                 elif self._is_worth_learning(batch, marks.labels[first:end]):
                     error_s = self._check_and_learn(marks, kinds, passed_at, range(first, end))
+                    error_s = max(0.0, error_s - batch.stamping_s)
 
             self._open_step_s += batch_s
             self._recent_error_s += error_s
@@ -134,10 +143,13 @@ class GpuEstimator:
                     self.step_s += (step_s - self.step_s) * (_RECENT_WEIGHT if self.step_s else 1)
                 self._open_step_s = 0.0
         if is_off:
+            self._patience = 1.0
             self._learn_again(steps_done)
+        return passed_at
 
     def note_change_of_pace(self, steps_done: int) -> None:
         """Where the host waits for the GPU within a step, a light step cannot show whose time has changed."""
+        self._patience = min(2 * self._patience, _MOST_PATIENCE)
         if self._may_wait and steps_done >= self.light_from_step + self._window:
             self._learn_again(steps_done)
 
@@ -145,10 +157,7 @@ class GpuEstimator:
         self.light_from_step = max(self.light_from_step, steps_done + _STEPS_TO_LEARN_AGAIN)
 
     def _follow_gpu(self, marks: FinishedMarks) -> dict[int, float]:
-        """Returns when the GPU began each stretch, by the place of its first mark, on the host's clock.
-
-        The GPU passes no mark before the host has placed it, which ties the two clocks together.
-        """
+        """The GPU passes no mark before the host has placed it, which ties the two clocks together."""
         passed_at = marks.times[0] if self._passed_at is None else self._passed_at
         by_place = {0: passed_at}
         for place in marks.stamped:
@@ -165,27 +174,33 @@ class GpuEstimator:
         measured_s = spans[places[-1]]
         if len(places) == 1 or measured_s < 0:
             return
+        times = marks.times
+        usual_work_s = self._work_s
         passed_at = began_at
         working = []
         all_work_s = 0.0
         unknown_s = 0.0
         for place in places:
-            kind = kinds[place]
-            span = max(marks.times[place] - passed_at, 0.0)
-            if work_s := self._work_s.get(kind):
+            work_s = usual_work_s.get(kinds[place], 0.0)
+            span = times[place] - passed_at
+            if span < work_s:
+                span = work_s
+            passed_at += span
+            if work_s:
                 working.append((place, work_s))
                 all_work_s += work_s
-                span = max(span, work_s)
-            passed_at += span
-            if span > self.step_s and kind in self._may_wait:  # It may be any of the work before it.
+            if span > self.step_s and kinds[place] in self._may_wait:  # It may be any of the work before it.
                 unknown_s += span
                 span = 0.0
             spans[place] = span
 
         rest_s = measured_s - (passed_at - began_at)
-        batch.doubt_s += abs(rest_s) + unknown_s
-        if rest_s > _UNSPLIT_SHARE * self.step_s:
+        if 0 <= rest_s <= batch.stamping_s:  # As where the thread lost its core just before the event.
+            spans[places[-1]] += rest_s
+            rest_s = 0.0
+        elif rest_s > _UNSPLIT_SHARE * self.step_s:
             unknown_s += rest_s
+            rest_s = 0.0
         elif all_work_s > abs(rest_s):
             for place, work_s in working:
                 spans[place] += rest_s * work_s / all_work_s
@@ -193,12 +208,13 @@ class GpuEstimator:
             spans[longest] += rest_s
         else:
             _stretch_to(spans, places, measured_s - unknown_s)
+        batch.doubt_s += abs(rest_s) + unknown_s
         batch.unsplit_s += unknown_s
 
     def _is_worth_learning(self, batch: Batch, labels: Sequence[str]) -> bool:
         """Whether a light step could be like this batch."""
         is_usual = batch.is_steady or (batch.step is None and self.step_s > 0 and not batch.is_measuring)
-        if not (is_usual and batch.has_all_marks and batch.size and self.step_s < LONG_STEP_S):
+        if not (is_usual and batch.size and self.step_s < LONG_STEP_S):
             return False
         return PAUSES.isdisjoint(labels)
 

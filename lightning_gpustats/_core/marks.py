@@ -42,6 +42,8 @@ class Batch:
     """Whether some of its marks were placed on the host alone."""
     unsplit_s = 0.0
     """The GPU's time in it that belongs to none of its marks, since its label is not known."""
+    stamping_s = 0.0
+    """How long the host took to place its marks on the device. Their times there may be late by this much."""
     doubt_s = 0.0
     """How much of its time may have been given to the wrong label."""
 

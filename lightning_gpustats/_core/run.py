@@ -23,6 +23,7 @@ from lightning_gpustats._core.probes import Scheduler
 from lightning_gpustats._core.ranks.channel import RankSummary
 from lightning_gpustats._core.reporter import Judge, Reporter, status_after
 from lightning_gpustats._core.sections import SectionRecorder
+from lightning_gpustats._core.step import Block
 from lightning_gpustats._core.totals import INTRA_STEP
 from lightning_gpustats._records.lineage import Unsaved, to_state
 from lightning_gpustats._records.report import Rank, Summary
@@ -94,7 +95,6 @@ class Run:
     # What an adapter tells of the loop.
 
     def begin_loop(self, first_step: int = 0) -> None:
-        self._estimator.steps_in_interval = self.points.every
         self._choose_light_steps()
         self._on_probe.tell(self._probes.begin(0))
         self._sections.start()
@@ -178,12 +178,12 @@ class Run:
         if not isinstance(device_clock, CudaClock):
             return
         estimator = self._estimator
-        self._lateness_to_read_s = estimator.lateness_to_read_s
         # A rank's GPU may wait for another's in any phase, and only marks on the GPUs tell who is at fault.
         is_simple = self.context.job.world_size == 1 and not device_clock.has_met_several_streams
-        self._light_from_step = (
-            estimator.light_from_step if is_simple and estimator.is_worthwhile else math.inf
-        )
+        estimator.steps_in_interval = self.points.every
+        estimator.is_allowed = is_simple and self.points.every >= light_steps.LEAST_STEPS_IN_INTERVAL
+        self._lateness_to_read_s = estimator.lateness_to_read_s
+        self._light_from_step = estimator.light_from_step if estimator.is_worthwhile else math.inf
 
     def end_other_batch(self) -> None:
         """One that no step trains on, such as a validation's in the middle of a fit."""
@@ -200,12 +200,14 @@ class Run:
         self.tape.batches_before_epoch = self.tape.batches
 
     def _fold(self, marks: FinishedMarks) -> None:
+        gpu_began_at = {}
         if isinstance(self.tape.device_clock, CudaClock):
-            self._estimator.complete(marks, self.tape.steps)
+            gpu_began_at = self._estimator.complete(marks, self.tape.steps)
             self._choose_light_steps()
         else:
             light_steps.host_spans(marks)
-        self._on_steps.tell(self.context.ledger.fold(marks))
+        steps = self.context.ledger.fold(marks)
+        self._on_steps.tell(Block(steps, marks.labels, marks.times, marks.spans, marks.batches, gpu_began_at))
 
     # Checkpoints.
 

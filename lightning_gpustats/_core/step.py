@@ -1,8 +1,9 @@
 """Steps as they are read from the tape, and handed to the collectors."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from lightning_gpustats._core.marks import Batch
 from lightning_gpustats._core.totals import Sums
 from lightning_gpustats._records.steps import Stall
 
@@ -38,7 +39,7 @@ class Step:
 
 
 class Block(NamedTuple):
-    """What one reading of the tape brought. The last three fields have an entry for each mark."""
+    """What one reading of the tape brought. The labels, times and spans are one for each mark."""
 
     steps: list[Step]
     """Those that ended in it."""
@@ -48,3 +49,6 @@ class Block(NamedTuple):
     """When the host placed it."""
     spans: Sequence[float]
     """That label's seconds on the device."""
+    batches: Sequence[Batch]
+    gpu_began_at: Mapping[int, float]
+    """On the host's clock, by the place of each mark that follows a stamped one. Empty without a GPU."""

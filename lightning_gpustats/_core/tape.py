@@ -226,13 +226,16 @@ class Tape:
         entered = self._entered
         unread = self._unread
         batch = self._batch
+        is_light = self.is_light
         for (key, label, leaves), at in moves:
             present = self._label
             if not leaves:
                 entered.append((key, present))
-            elif not self.is_light:  # A pause has begun inside it, whose end must be marked on the device.
+            elif not is_light:  # A pause has begun inside it, whose end must be marked on the device.
                 self.leave(key)
                 continue
+            elif entered and entered[-1][0] == key:
+                label = entered.pop()[1]
             else:
                 while key in map(_KEY, entered):
                     left, label = entered.pop()
@@ -281,6 +284,7 @@ class Tape:
         elif is_placed:
             stamp = self.device_clock.stamp(ended, "" if is_resumed else label)
             is_placed = stamp is not None
+            batch.stamping_s += clock.now() - now
         if not is_placed:
             batch.has_all_marks = False
             return False

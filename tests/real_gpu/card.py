@@ -25,13 +25,13 @@ SKIPPED = "skipped: "
 class Card:
     def __init__(self, stand_in=None):
         self.is_real = stand_in is None
-        self._stand_in = stand_in
+        self.stand_in = stand_in
         self._cycles_per_s = None
 
     def work(self, seconds):
         """Queues one kernel on the current device. On a card, the first call also waits for the device."""
-        if self._stand_in:
-            self._stand_in.launch(seconds)
+        if self.stand_in:
+            self.stand_in.launch(seconds)
             return
         self._cycles_per_s = self._cycles_per_s or _cycles_per_s()
         torch.cuda._sleep(max(1, int(seconds * self._cycles_per_s)))
@@ -44,8 +44,8 @@ class Card:
         return mark
 
     def has_context(self, index):
-        if self._stand_in:
-            return index in self._stand_in.contexts
+        if self.stand_in:
+            return index in self.stand_in.contexts
         return torch._C._cuda_hasPrimaryContext(index)
 
     def utilization(self):
@@ -59,15 +59,15 @@ class Card:
 
     def trip_an_assert(self):
         """Raises as the host does when it next waits for a kernel that has failed."""
-        if self._stand_in:
-            self._stand_in.broken = True
+        if self.stand_in:
+            self.stand_in.broken = True
             raise RuntimeError("CUDA error: device-side assert triggered")
         beyond_the_end = torch.tensor([5], device="cuda")
         torch.zeros(1, device="cuda")[beyond_the_end].item()
 
     def on_two_ranks(self, function):
         """Calls `function(rank)` in two processes with a card each. This one must not have used CUDA."""
-        backend = "gloo" if self._stand_in else "nccl"
+        backend = "gloo" if self.stand_in else "nccl"
 
         def as_rank(rank, meeting_place):
             torch.cuda.set_device(rank)

@@ -19,10 +19,10 @@ _SHARE_FOR_STOLEN_TIME = 0.001
 """Of a core, for reading it."""
 _SHORTEST_POINT_S = 0.04
 """Points for single steps that are much shorter would cost more than those steps' marks."""
+_READ_HOST_EVERY_S = 0.2
 _CHANGE_OF_PACE = 0.15
 _RECENT_STEPS = 8
 """The quickest of these tells the pace, so that one slow step prompts nothing."""
-_QUICK_COUNT_S = 0.002
 _SHARE_FOR_COUNTING = 0.001
 """Of the run's time, at most. A model of 20,000 modules takes 60 ms to count."""
 
@@ -36,6 +36,8 @@ class TimelineCollector(Collector):
         self._open = Stretch()
         self._steps_in_open = 0
         self._gpu_reading = context.bulletin.gpu_reading
+        self._of_host: dict[str, Mean] = {}
+        """The latest reading, which several points may share."""
         self._recompiles = 0
         self._trainable: int | None = None
         self._counted_at_pace_s = 0.0
@@ -65,7 +67,6 @@ class TimelineCollector(Collector):
         if self._stretches.stride == 1:
             self._widen_for_short_steps()
         trainable = self._trainable_during(block)
-        host_memory = None
         steps = block.steps
         while steps:
             stretch = self._open
@@ -78,10 +79,10 @@ class TimelineCollector(Collector):
                 break
             self._open = Stretch()
             self._steps_in_open = 0
-            if host_memory is None:  # The host is read once for a block, and only if a point ends in it.
-                host_memory = {"host_mib": (host.resident().mib, 1.0), "host_cpu_pct": self._cpu()}
+            if clock.now() - self._cpu_read[1] >= _READ_HOST_EVERY_S or not self._of_host:
+                self._of_host = {"host_mib": (host.resident().mib, 1.0), "host_cpu_pct": self._cpu()}
                 stretch.starved_s = self._newly_starved_s()
-            stretch.means = {**stretch.means, **host_memory} if stretch.means else host_memory
+            stretch.means = {**stretch.means, **self._of_host} if stretch.means else self._of_host
             self._stretches.add(stretch)
 
     def _widen_for_short_steps(self) -> None:
@@ -107,8 +108,7 @@ class TimelineCollector(Collector):
         count = sharding.count_weights(self.context.job.loop)
         self._trainable = count.trainable if count and count.trainable else None
         took_s = clock.now() - began_at
-        if took_s > _QUICK_COUNT_S:
-            self._may_count_at = clock.now() + took_s / _SHARE_FOR_COUNTING
+        self._may_count_at = clock.now() + took_s / _SHARE_FOR_COUNTING
 
     def _take_news(self) -> None:
         bulletin = self.context.bulletin
