@@ -102,6 +102,8 @@ class Empty(pl.LightningModule):
         self.every, self.tick = every, tick
 
     def training_step(self, batch: torch.Tensor, batch_idx: int) -> torch.Tensor:
+        if self.kernel_s:  # Or the GPU would work on while another Trainer has its turn.
+            batch.item()
         if batch_idx % self.every == self.offset:
             self.tick()
         if self.kernel_s:

@@ -9,13 +9,14 @@ A light step has all its marks too, but only the last is placed on the device. T
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import compress
 from operator import itemgetter
-from typing import NamedTuple
 
 from lightning_gpustats._core.batch_size import BatchSize
 from lightning_gpustats._core.clocks import HostClock, Stamp
 from lightning_gpustats._core.events import MAX_EVENTS
 from lightning_gpustats._core.marks import Batch, Bracket, FinishedMarks, Position, UnreadMarks
+from lightning_gpustats._core.moves import Entered, Move, outcome_of
 from lightning_gpustats._core.totals import new_sums
 from lightning_gpustats._records.labels import (
     MEASURING,
@@ -37,7 +38,7 @@ _READ_EVERY_S = 0.25
 _READ_LIGHT_EVERY_S = 1.0
 
 _RECENT_S = 0.0005
-"""A mark this recent also serves as a step's end. The little that lies between counts in the next step."""
+"""A mark this recent also serves as a step's end, or as the start of the monitor's own work."""
 _NOTABLE_S = 0.002
 """Work of the monitor's own that takes longer is left out of the step."""
 
@@ -47,14 +48,6 @@ _PLAIN_LABELS = frozenset(PHASES)
 _KEY = itemgetter(0)
 
 Listener = Callable[[str], object]
-
-
-class Move(NamedTuple):
-    """A call of `enter` or `leave` that an adapter has put off."""
-
-    key: str
-    label: str | None = None
-    leaves: bool = False
 
 
 class Tape:
@@ -95,8 +88,7 @@ class Tape:
         self._label = WARMUP
         self._since = self.started_at
         self._mark_listeners: tuple[Listener, ...] = ()
-        self._entered: list[tuple[str | None, str]] = []
-        """For each `enter` that has not been left: its key, and the label to go back to."""
+        self._entered: list[Entered] = []
         self._batch = Batch()
         self._unread = UnreadMarks()
         self._is_step_skipped = False
@@ -221,52 +213,36 @@ class Tape:
 
     def _catch_up(self) -> None:
         """Makes the moves that were put off, at their own times."""
-        moves = self.put_off.copy()
+        if not self.put_off:
+            return
+        moves, times = zip(*self.put_off, strict=True)
         del self.put_off[: len(moves)]
-        entered = self._entered
+        if not self.is_light:  # A pause has begun inside these, whose end must be marked on the device.
+            for move in moves:
+                self.leave(move.key)
+            return
+        ended, places_a_mark, self._label, entered = outcome_of(self._label, tuple(self._entered), moves)
+        self._entered[:] = entered
+        if not ended:
+            return
         unread = self._unread
         batch = self._batch
-        is_light = self.is_light
-        for (key, label, leaves), at in moves:
-            present = self._label
-            if not leaves:
-                entered.append((key, present))
-            elif not is_light:  # A pause has begun inside it, whose end must be marked on the device.
-                self.leave(key)
-                continue
-            elif entered and entered[-1][0] == key:
-                label = entered.pop()[1]
-            else:
-                while key in map(_KEY, entered):
-                    left, label = entered.pop()
-                    if left == key:
-                        break
-            if not label or label == present:
-                continue
-            self._label = label
-            self._since = at
-            if len(unread.stamps) > MAX_EVENTS:
-                batch.has_all_marks = False
-                continue
-            unread.labels.append(present)
-            unread.times.append(at)
-            unread.stamps.append(None)
-            batch.marks += 1
-            batch.is_light = True
+        mark_times = list(compress(times, places_a_mark))
+        self._since = mark_times[-1]
+        if len(unread.stamps) > MAX_EVENTS:
+            batch.has_all_marks = False
+            return
+        unread.labels += ended
+        unread.times += mark_times
+        unread.stamps += [None] * len(ended)
+        batch.marks += len(ended)
+        batch.is_light = True
 
     def _open_labels(self) -> list[str]:
         """Returns the label of the last mark, and then those of the moves that were put off."""
-        labels = [self._label]
-        entered = self._entered.copy()
-        for (key, label, leaves), _ in self.put_off.copy():
-            if not leaves:
-                entered.append((key, labels[-1]))
-            while leaves and key in map(_KEY, entered):
-                left, label = entered.pop()
-                if left == key:
-                    break
-            labels.append(label or labels[-1])
-        return labels
+        moves = tuple(map(_KEY, self.put_off.copy()))
+        outcome = outcome_of(self._label, tuple(self._entered), moves)
+        return [*outcome.ended, outcome.label]
 
     def _mark(self, label: str, *, is_resumed: bool = False, on_device: bool = False) -> bool:
         """Ends the present label, and begins this one. Tells whether the mark could be placed."""
@@ -300,7 +276,7 @@ class Tape:
         """Runs work of the monitor's that may take long, as on a large model. No step is charged for it."""
         if self.put_off:
             self._catch_up()
-        if self.is_running:
+        if self.is_running and clock.now() - self._since > _RECENT_S:
             self._mark(self._label, is_resumed=True)
         work()
         self._leave_out_if_long()

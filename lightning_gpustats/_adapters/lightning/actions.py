@@ -8,8 +8,8 @@ from functools import partial
 from lightning_gpustats._adapters.lightning.methods import CHECKPOINTER, MarkedMethods, home_of
 from lightning_gpustats._adapters.lightning.namespaces import is_callback
 from lightning_gpustats._adapters.lightning.spans import NOTHING, Reaction
+from lightning_gpustats._core.moves import Move
 from lightning_gpustats._core.run import Run
-from lightning_gpustats._core.tape import Move
 from lightning_gpustats._private_api.lightning import Trainer
 from lightning_gpustats._records.labels import OTHER, PAUSES, RESTART, WARMUP
 from lightning_gpustats._util.frames import LIGHTNING_PACKAGES

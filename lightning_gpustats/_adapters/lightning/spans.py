@@ -7,7 +7,8 @@ from itertools import repeat
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from lightning_gpustats._core.tape import Move, Tape
+from lightning_gpustats._core.moves import Move
+from lightning_gpustats._core.tape import Tape
 from lightning_gpustats._util import clock
 from lightning_gpustats._util.notices import Notices
 from lightning_gpustats._util.patch import Action
@@ -68,7 +69,7 @@ class LightSpan(ContextDecorator):
     def __init__(self, full: Span, name: str, move: Move, tape: Tape) -> None:
         self.when_full = (full.__enter__, full.__exit__)
         entering = zip(_noting(move, tape), repeat(name))
-        leaving = _noting(move._replace(label=None, leaves=True), tape)
+        leaving = _noting(Move(move.key, leaves=True), tape)
         self.when_light = (map(itemgetter(1), entering).__next__, _advancing_for_any_arguments(leaving))
         self.__enter__, self.__exit__ = self.when_light if tape.is_light else self.when_full
 
