@@ -24,11 +24,13 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from lightning_gpustats._core.sampling import outside_torch
 from lightning_gpustats._private_api import access
 from lightning_gpustats._topics.gpu.driver.nvidia import locate
 from lightning_gpustats._topics.gpu.driver.poller import GpuPoller
 from lightning_gpustats._topics.gpu.readings import ReadingCollector
 from lightning_gpustats._topics.memory import roots
+from lightning_gpustats._topics.pauses.gil import GilCollector
 from lightning_gpustats._topics.stacks.lines import LineCollector
 from lightning_gpustats._util import clock as _time
 from lightning_gpustats._util import frames, host
@@ -93,6 +95,7 @@ def driver(built, bare_machine, monkeypatch):
     state = sim.Driver(built / "state")
     state.reset()
     use_library(monkeypatch, built / "lib" / "libnvidia-ml.so.1")
+    monkeypatch.setattr(helpers.Rig, "driver", state)
     state.references = ctypes.CDLL(str(built / "lib" / "libnvidia-ml.so.1")).simReferences
     yield state
     state.set(hang=0)
@@ -156,6 +159,7 @@ def clock(request, monkeypatch):
     monkeypatch.setattr(host, "starved_s", lambda *thread: 0.0)
     monkeypatch.setattr(host.StolenTime, "read", lambda self: 0.0)
     monkeypatch.setattr(LineCollector, "start", lambda probe: None)
+    monkeypatch.setattr(GilCollector, "tick", lambda collector: None)
     monkeypatch.setattr(ReadingCollector, "prepare", lambda *arguments: None)
     monkeypatch.setattr(_time, "now", virtual.now)
     monkeypatch.setattr(_time, "process_cpu_s", lambda: 0.0)  # Planted time is time asleep.
@@ -186,6 +190,11 @@ def sampled(clock, monkeypatch):
         is_rig = module in (__name__, helpers.__name__) or module.startswith("tests.sim.")
         return frames.PLUMBING if is_rig else author_of(file, module)
 
+    def is_outside_torch(stack):
+        """The stack ends in the rig's own frames, which stand for whatever takes the time."""
+        return {"torch_work", "wait", "wait_for_device"}.isdisjoint(frame.function for frame in stack)
+
+    monkeypatch.setattr(outside_torch, "is_outside", is_outside_torch)
     monkeypatch.setattr(clock, "sleep", sleep)
     monkeypatch.setattr(frames, "author_of", author_of_tests_too)
     monkeypatch.setattr(LineCollector, "start", lambda collector: samplers.append(collector._sampler))
@@ -235,8 +244,15 @@ def cuda(clock, monkeypatch):
 
 @pytest.fixture
 def gpu(driver, cuda):
-    """A machine whose driver and CUDA both work."""
+    """A machine whose driver and CUDA both work. A busy card reads 80%, plus its index."""
     return cuda
+
+
+@pytest.fixture
+def true_gpu(gpu, driver):
+    """A busy card reads 100%, so that the account has nothing but what a test has planted."""
+    driver.set_card(0, busy_util=100)
+    return gpu
 
 
 @pytest.fixture

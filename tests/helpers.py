@@ -31,6 +31,7 @@ class Rig:
 
     clock = RealClock
     gpu = None
+    driver = None
 
 
 def host_work(ms):
@@ -38,12 +39,17 @@ def host_work(ms):
         Rig.clock.sleep(ms / 1000)  # asleep
 
 
+def torch_work(ms):
+    """The host's time inside torch, as in launching kernels."""
+    host_work(ms)
+
+
 def device_work(ms):
     """Queued on the GPU where there is one."""
     if Rig.gpu:
         Rig.gpu.launch(ms / 1000)
     else:
-        host_work(ms)
+        torch_work(ms)
 
 
 def wait_for_device():

@@ -1,4 +1,4 @@
-"""The model, data and Trainer that cases start from. Sleeps stand for a GPU, a disk or a network."""
+"""The model, data and Trainer that cases start from. Sleeps stand for kernels, a disk or a network."""
 
 import io
 import os
@@ -26,6 +26,17 @@ MIB = 2**20
 def folder():
     """Each run's child has a temporary folder of its own."""
     return Path(tempfile.gettempdir())
+
+
+class Kernel(torch.autograd.Function):
+    @staticmethod
+    def forward(context, seconds):
+        time.sleep(seconds)
+
+
+def compute(seconds):
+    """The model's own work, as a custom operation. A bare sleep in a step would be work outside torch."""
+    Kernel.apply(seconds)
 
 
 def sample():
@@ -65,7 +76,7 @@ class Net(pl.LightningModule):
         self.extra, self.gpu_s = extra, gpu_s
 
     def forward(self, inputs):
-        time.sleep(self.gpu_s)
+        compute(self.gpu_s)
         return self.layers(inputs)
 
     def training_step(self, batch, batch_idx):

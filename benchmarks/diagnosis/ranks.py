@@ -8,7 +8,7 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from benchmarks.diagnosis.case import planted
-from benchmarks.diagnosis.kit import Net, fit, loader, loop
+from benchmarks.diagnosis.kit import Net, compute, fit, loader, loop
 
 HANG_AFTER_S = 1.5
 
@@ -29,7 +29,7 @@ def one_rank_has_a_slow_disk(cured):
 @planted("straggler", "backward", rank=0, cure="GPU|card|rank")
 def one_rank_is_slow_in_backward(cured):
     def slow_kernel(gradient):
-        time.sleep(0.025 if rank() == 0 and not cured else 0.002)  # the cause
+        compute(0.025 if rank() == 0 and not cured else 0.002)  # the cause
 
     fit(Net(lambda module, batch_idx, logits, _: logits.register_hook(slow_kernel)), loader(75), ranks=2)
 
@@ -73,7 +73,7 @@ def slow_network(cured):
 def ranks_draw_different_lengths(cured):
     def attend(module, batch_idx, logits, labels):
         is_long = (batch_idx + (0 if cured else rank())) % 2
-        time.sleep(0.035 if is_long else 0.002)
+        compute(0.035 if is_long else 0.002)
 
     fit(Net(attend, gpu_s=0.004), loader(80), ranks=2)
 

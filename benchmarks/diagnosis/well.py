@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 
 from benchmarks.diagnosis.case import healthy
-from benchmarks.diagnosis.kit import CLASSES, Net, OnGpu, fit, folder, loader, loop, simulated_gpu
+from benchmarks.diagnosis.kit import CLASSES, Net, OnGpu, compute, fit, folder, loader, loop, simulated_gpu
 from benchmarks.diagnosis.memory import floats
 
 
@@ -30,12 +30,12 @@ def short_epochs():
 
 @healthy
 def varying_lengths():
-    fit(Net(lambda *_: time.sleep(random.lognormvariate(-4.6, 0.8)), gpu_s=0.003), loader(150))
+    fit(Net(lambda *_: compute(random.lognormvariate(-4.6, 0.8)), gpu_s=0.003), loader(150))
 
 
 @healthy
 def lengths_in_sorted_buckets():
-    fit(Net(lambda module, batch_idx, *_: time.sleep(0.001 * (batch_idx % 25)), gpu_s=0.004), loader(150))
+    fit(Net(lambda module, batch_idx, *_: compute(0.001 * (batch_idx % 25)), gpu_s=0.004), loader(150))
 
 
 @healthy
@@ -120,6 +120,6 @@ def simulated_gpu_hides_its_loader():
 def backbone_is_unfrozen_halfway():
     def unfreeze(module, batch_idx, logits, labels):
         module.layers[0].requires_grad_(batch_idx >= 100)
-        time.sleep(0.02 * (batch_idx > 100))
+        compute(0.02 * (batch_idx > 100))
 
     fit(Net(unfreeze, gpu_s=0.01), loader(200))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from lightning_gpustats._core.job import JobInfo
 from lightning_gpustats._core.ledger import Ledger
 from lightning_gpustats._core.ranks.channel import RankChannel
+from lightning_gpustats._core.sampling.call_tree import CallTree
 from lightning_gpustats._core.tape import Tape
 from lightning_gpustats._records.hangs import Standing
 from lightning_gpustats._records.lineage import Unsaved
@@ -50,6 +51,8 @@ class Bulletin:
     recompiles: int = 0
     workers: Workers = field(default_factory=Workers)
     standstill: Standing | None = None
+    other_threads: CallTree = field(default_factory=CallTree)
+    """The CPU time of the program's threads, but for the training thread."""
 
     # These are safe on any thread.
     summary: Callable[[], Summary | None] = lambda: None

@@ -95,17 +95,17 @@ class GpuEstimator:
     def _window(self) -> int:
         return min(self.steps_in_interval, _MOST_STEPS_IN_WINDOW)
 
-    def complete(self, marks: FinishedMarks, steps_done: int) -> dict[int, float]:
+    def complete(self, marks: FinishedMarks, steps_done: int) -> float | None:
         """Fills in the spans of the marks that the GPU has not timed, and learns from the others.
 
         `steps_done` counts those on the host, which may be further on. It returns when the GPU
-        began each stretch between two stamps, by the place of its first mark, on the host's clock.
+        began the first span, on the host's clock.
         """
         if not marks.times:
-            return {}
+            return None
         passed_at = self._follow_gpu(marks)
         if not self.is_allowed and len(marks.stamped) == len(marks.times):
-            return passed_at
+            return passed_at[0]
         kinds = list(pairwise(("", *marks.labels)))
         window = self._window
         is_off = False
@@ -145,7 +145,7 @@ class GpuEstimator:
         if is_off:
             self._patience = 1.0
             self._learn_again(steps_done)
-        return passed_at
+        return passed_at[0]
 
     def note_change_of_pace(self, steps_done: int) -> None:
         """Where the host waits for the GPU within a step, a light step cannot show whose time has changed."""

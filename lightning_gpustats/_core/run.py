@@ -200,14 +200,14 @@ class Run:
         self.tape.batches_before_epoch = self.tape.batches
 
     def _fold(self, marks: FinishedMarks) -> None:
-        gpu_began_at = {}
+        gpu_began_at = None
         if isinstance(self.tape.device_clock, CudaClock):
             gpu_began_at = self._estimator.complete(marks, self.tape.steps)
             self._choose_light_steps()
         else:
             light_steps.host_spans(marks)
         steps = self.context.ledger.fold(marks)
-        self._on_steps.tell(Block(steps, marks.labels, marks.times, marks.spans, marks.batches, gpu_began_at))
+        self._on_steps.tell(Block(steps, marks.labels, marks.times, marks.spans, gpu_began_at))
 
     # Checkpoints.
 

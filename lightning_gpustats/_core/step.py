@@ -1,9 +1,8 @@
 """Steps as they are read from the tape, and handed to the collectors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from lightning_gpustats._core.marks import Batch
 from lightning_gpustats._core.totals import Sums
 from lightning_gpustats._records.steps import Stall
 
@@ -49,6 +48,5 @@ class Block(NamedTuple):
     """When the host placed it."""
     spans: Sequence[float]
     """That label's seconds on the device."""
-    batches: Sequence[Batch]
-    gpu_began_at: Mapping[int, float]
-    """On the host's clock, by the place of each mark that follows a stamped one. Empty without a GPU."""
+    gpu_began_at: float | None
+    """When the GPU began the first of these spans, on the host's clock. None without a GPU."""

@@ -19,6 +19,7 @@ new_sums: Callable[..., Sums] = partial(defaultdict, float)
 # The names in `Totals.counts` that the core fills in.
 SAMPLES = "samples"
 BATCHES = "batches"
+TOKENS = "tokens"
 INTRA_STEP = "intra_step_s"
 """The seconds from a batch's start to its end."""
 DOUBT = "doubt_s"

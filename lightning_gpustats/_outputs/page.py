@@ -5,8 +5,18 @@ import re
 from importlib import resources
 from typing import Any
 
-from lightning_gpustats._outputs import comparison_text, plots, rank_table, rows, sweep, trace_rows
+from lightning_gpustats._outputs import (
+    account_rows,
+    call_paths,
+    comparison_text,
+    plots,
+    rank_table,
+    rows,
+    sweep,
+    trace_rows,
+)
 from lightning_gpustats._outputs.comparison import Comparison
+from lightning_gpustats._records.findings import names_a_finding
 from lightning_gpustats._records.labels import BUDGET
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._records.trace import Trace
@@ -90,6 +100,9 @@ def _environment() -> Any:
     )
     environment.globals.update(
         style_sheet=Markup(_read("report.css")),
+        account_rows=account_rows,
+        call_paths=call_paths,
+        names_a_finding=names_a_finding,
         colour=_colour,
         comparison_text=comparison_text,
         hang_table=hang_table,

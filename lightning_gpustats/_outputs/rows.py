@@ -2,7 +2,7 @@
 
 from statistics import mean
 
-from lightning_gpustats._records.findings import Finding
+from lightning_gpustats._records.findings import Finding, names_a_finding
 from lightning_gpustats._records.modules import OUTSIDE_MODULES, ModuleTime
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._topics.phrases import LEAST_SHOWN_MIB
@@ -180,7 +180,7 @@ def _trace(run: Summary) -> list[str]:
     trace = run.trace
     if trace is None:
         return []
-    first = trace.findings[0] if trace.findings else None
+    first = trace.findings[0] if names_a_finding(trace.verdict, trace.findings) else None
     words = [trace.verdict + ".", *((first.evidence, first.advice) if first else (trace.seen,))]
     words += [f"{hint.evidence} {hint.advice}" for hint in trace.hints[:1]]
     return [" ".join(filter(None, (*words, *trace.not_measured)))]

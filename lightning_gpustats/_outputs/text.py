@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from lightning_gpustats._outputs import layout, rows
-from lightning_gpustats._records.findings import Finding, Hint, Place
+from lightning_gpustats._outputs import account_rows, layout, rows
+from lightning_gpustats._records.findings import Finding, Hint, Place, names_a_finding
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._topics import phrases
 from lightning_gpustats._topics.hangs import table
@@ -27,10 +27,14 @@ _MOST_PLACES = 3
 
 
 def render(run: Summary, *, saved_as: str | None = None, max_lines: int | None = None) -> str:
-    """With `max_lines`, long rows are cut, and the findings and hints that do not fit are only named."""
+    """With `max_lines`, long rows are cut, and the faults and hints that do not fit are only named.
+
+    The account then holds all losses but the verdict in short, and comes on top of those lines.
+    """
     is_brief = max_lines is not None
     head = _row("gpustats", rows.headline(run), is_brief)
-    if not run.findings:
+    has_named_verdict = names_a_finding(run.verdict, run.findings)
+    if not has_named_verdict:
         verdict = ". ".join(filter(None, (run.verdict or "no findings", run.seen)))
         head += layout.wrap("Verdict", plain(verdict), _MOST_LINES_OF_ROW["Verdict"] if is_brief else None)
         head += _where(run, run.seen_where[:_MOST_PLACES] if is_brief else run.seen_where)
@@ -39,9 +43,16 @@ def render(run: Summary, *, saved_as: str | None = None, max_lines: int | None =
         figures += _row(title, parts, is_brief)
     saved = layout.under("Saved as", [plain(path) for path in (saved_as, rows.trace_file(run)) if path])
 
+    in_short = run.account.notable_losses if run.account and is_brief else ()
+    told = [
+        finding
+        for place, finding in enumerate(run.findings)
+        if finding not in in_short or (place == 0 and has_named_verdict)
+    ]
     room = math.inf if max_lines is None else max_lines - len(head + figures + saved)
-    findings, hints = _findings_and_hints(run, room)
-    return "\n".join(head + findings + figures + hints + saved)
+    findings, hints = _findings_and_hints(run, told, room, has_named_verdict=has_named_verdict)
+    account = account_rows.lines(run.account, told, with_rank=run.rank_count > 1)
+    return "\n".join(head + findings + account + figures + hints + saved)
 
 
 def _shares_of_time(run: Summary) -> list[str]:
@@ -52,11 +63,13 @@ def _shares_of_time(run: Summary) -> list[str]:
     return shares
 
 
-def _findings_and_hints(run: Summary, room: float) -> tuple[list[str], list[str]]:
+def _findings_and_hints(
+    run: Summary, told: list[Finding], room: float, *, has_named_verdict: bool
+) -> tuple[list[str], list[str]]:
     """The lines of each. The verdict always shows, if need be without its end."""
     findings: list[str] = []
     hints: list[str] = []
-    notes: list[Finding | Hint] = [*run.findings, *run.hints]
+    notes: list[Finding | Hint] = [*told, *run.hints]
     for place, note in enumerate(notes):
         left = room - len(findings + hints)
         if place < len(notes) - 1:
@@ -65,7 +78,7 @@ def _findings_and_hints(run: Summary, room: float) -> tuple[list[str], list[str]
             title = "Hint"
             lines = layout.wrap(title, plain(f"{note.evidence} {note.advice}"))
         else:
-            title = "Also" if place else "Verdict"
+            title = "Verdict" if has_named_verdict and not place else "Also"
             lines = _finding(run, note, title, left)
         into = hints if isinstance(note, Hint) else findings
         if len(lines) <= left:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from lightning_gpustats._outputs import layout, rows, trace_rows
-from lightning_gpustats._records.findings import Finding
+from lightning_gpustats._outputs import account_rows, layout, rows, trace_rows
+from lightning_gpustats._records.findings import Finding, names_a_finding
 from lightning_gpustats._records.trace import Trace, TraceRank
 from lightning_gpustats._topics import phrases
 from lightning_gpustats._util.units import WIDTH, count, plain
@@ -32,13 +32,12 @@ def render(trace: Trace) -> str:
 
 
 def _verdict(trace: Trace) -> list[str]:
-    if not trace.findings:
-        return layout.wrap("Verdict", plain(". ".join(filter(None, (trace.verdict, trace.seen)))))
-    first, *others = trace.findings
-    lines = _finding("Verdict", first)
-    for finding in others:
-        lines += _finding("Also", finding)
-    return lines
+    lines = []
+    if not names_a_finding(trace.verdict, trace.findings):
+        lines = layout.wrap("Verdict", plain(". ".join(filter(None, (trace.verdict, trace.seen)))))
+    for finding in trace.findings:
+        lines += _finding("Also" if lines else "Verdict", finding)
+    return lines + account_rows.lines(trace.account, trace.findings)
 
 
 def _finding(title: str, finding: Finding) -> list[str]:

@@ -9,6 +9,7 @@ built-in calls that is itself run by a built-in, and no bytecode runs from the f
 """
 
 import ast
+import ctypes
 import functools
 import gc
 import operator
@@ -41,6 +42,10 @@ _METHODS_WITH_RECEIVER = tuple(f" {name}>" for name in ("__iter__", "__next__", 
 # filelock installs one as soon as a model is downloaded.
 _PLACE = re.compile(r"file (?P<file>.*), line (?P<number>-?\d+), code (?P<function>.*)>", re.DOTALL)
 
+_code_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("PyFrame_GetCode", ctypes.pythonapi))
+"""The same as `f_code`, without the audit hooks."""
+_FRAMES_WITH_INSTRUCTION = 4
+
 # From Python 3.12 on, the collector too runs only between bytecodes.
 _COLLECTS_AS_IT_ALLOCATES = sys.version_info < (3, 12)
 
@@ -49,6 +54,7 @@ NOT_PYTHONS_THREADS = ("Dummy-", "pt_autograd")
 _MOST_ABOVE_BACKWARD = 4
 
 _one_at_a_time = threading.Lock()
+_not_autograds: set[int] = set()
 
 
 @private(costs="lines of code", otherwise=())
@@ -73,14 +79,23 @@ def _of_backward() -> list[Frame]:
 
     That thread is not Python's own, and has frames only while it runs one of those.
     """
+    stacks = [list(_copy_of(thread)) for thread in _foreign_threads() - _not_autograds]
+    return next((stack for stack in stacks if frames.blame(stack)), [])
+
+
+@private(costs=None, otherwise=None)
+def note_foreign_threads() -> None:
+    """Call it outside any backward. A thread that has frames then is none of autograd's."""
+    _not_autograds.update(_foreign_threads())
+
+
+def _foreign_threads() -> set[int]:
+    """Returns those that run Python now, though `threading` has not started them."""
     running: list[int] = []
     with _one_at_a_time:
         _run_without_bytecode([_fill(running, chain.from_iterable(starmap(sys._current_frames, [()])))], [])
-    pythons_own = {
-        each.ident for each in threading.enumerate() if not each.name.startswith(NOT_PYTHONS_THREADS)
-    }
-    stacks = [list(_copy_of(thread)) for thread in running if thread not in pythons_own]
-    return next((stack for stack in stacks if frames.blame(stack)), [])
+    pythons_own = [each for each in threading.enumerate() if not each.name.startswith(NOT_PYTHONS_THREADS)]
+    return set(running) - {each.ident for each in pythons_own}
 
 
 class _Copy:
@@ -94,7 +109,8 @@ class _Copy:
         self._modules: list[object] = []
         self._has_receiver: list[bool] = []
         self._receivers: list[tuple[Any, ...]] = []
-        self._innermost: list[tuple[CodeType, int]] = []
+        self._codes: list[CodeType] = []
+        self._offsets: list[int] = []
 
     def steps(self, thread: int) -> tuple[list[Step], list[Step]]:
         """Those that read the stack, and those that let go of it."""
@@ -126,21 +142,23 @@ class _Copy:
             _fill(variables, map(attrgetter("f_locals"), compress(held, self._has_receiver))),
             _fill(selves, map(methodcaller("get", "self", _Copy), variables)),
             _fill(self._receivers, receivers),
+            _fill(self._codes, map(_code_of, islice(held, _FRAMES_WITH_INSTRUCTION))),
+            _fill(self._offsets, map(attrgetter("f_lasti"), islice(held, _FRAMES_WITH_INSTRUCTION))),
         ]
-        if not _may_have_audit_hooks():
-            reading.append(_fill(self._innermost, map(attrgetter("f_code", "f_lasti"), islice(held, 1))))
         return reading, [selves.clear, variables.clear, held.clear]
 
     def frames(self) -> Iterator[Frame]:
         receivers = starmap(Receiver, self._receivers)
+        instructions = zip(self._codes, self._offsets, strict=True)
         for depth, text in enumerate(self._texts):
+            instruction = next(instructions, None)
             file, number, function = _place(text.partition(", ")[2])
-            if depth == 0 and not number and self._innermost:
+            if instruction and not number:
                 # Threads often switch at a loop's jump back, which has no line before Python 3.13.
-                number = frames.line_before(*self._innermost[0])
+                number = frames.line_before(*instruction)
             module = self._modules[depth]
             receiver = next(receivers) if self._has_receiver[depth] else None
-            yield Frame(file, number, function, module if type(module) is str else "", receiver)
+            yield Frame(file, number, function, module if type(module) is str else "", receiver, instruction)
 
 
 def _fill(column: list[Any], values: Iterable[Any]) -> Step:
@@ -161,15 +179,6 @@ def _run_without_bytecode(reading: list[Step], letting_go: list[Step]) -> None:
         deque(chain(map(call, reading), last_steps), maxlen=0)
     finally:
         deque(last_steps, maxlen=0)  # Some are left only after an error.
-
-
-def _may_have_audit_hooks() -> bool:
-    """`sys.audit` checks its argument only where there is a hook to call. The newest Pythons always do."""
-    try:
-        sys.audit(None)  # type: ignore[arg-type]
-    except TypeError:
-        return True
-    return False
 
 
 @functools.lru_cache(maxsize=4096)

@@ -18,6 +18,10 @@ UNITS_OF_WORK = (("torch.nn.modules.module", "_call_impl"), (DATA_LOADER, "__nex
 """The modules and the functions that every call of a model, and every fetch of a batch, passes through."""
 
 
+CUSTOM_OPERATIONS = ("torch.autograd.function", "torch._ops", "torch._library", "torch.overrides")
+"""How the modules' names begin through which torch runs an operation that someone else has written."""
+
+
 class Sign(NamedTuple):
     activity: str
     module: str
@@ -42,14 +46,12 @@ ACTIVITIES = (
         stacks.RESTORE, "checkpoint_connector", ("_restore_modules_and_callbacks", "restore_training_state")
     ),
     Sign(stacks.SANITY_CHECK, "trainer.trainer", (SANITY_CHECK,)),
+    Sign(stacks.FREES_CACHE, "torch.cuda.memory", ("empty_cache",)),
 )
 """Where a stack shows several, the first here wins."""
 
 CALLERS_OF_SAMPLER = ("_next_index", "_reset", "__init__")
 """In the DataLoader's module."""
-
-COLLECTING_HELPER = "utilities.memory"
-"""The end of the name of Lightning's module that calls gc.collect for the user."""
 
 LOGGED_VALUE = "_ResultMetric"
 """The class of the metric in which Lightning keeps each logged number."""

@@ -51,7 +51,7 @@ _TEXT_SETTINGS: dict[str, Check] = {
     **dict.fromkeys(("callbacks", "loggers", "strategy", "profiler", "ddp_comm_hook"), without_secrets),
     **dict.fromkeys(("gpu", "torch_architectures", "backend"), without_secrets),
     **dict.fromkeys(("accelerator", "gpu_collectives", "precision", "matmul_precision"), _words),
-    **dict.fromkeys(("optim", "eval_strategy", "save_strategy"), _words),
+    **dict.fromkeys(("optim", "eval_strategy", "save_strategy", "train_sampling_strategy"), _words),
     **dict.fromkeys(("python", "torch", "torch_cuda", "lightning", "transformers"), _version),
     **dict.fromkeys(("driver", "driver_cuda"), _version),
     **dict.fromkeys(("devices", "cpu_affinity", "val_check_interval"), _matching(r"[\d,:. -]*")),
@@ -121,6 +121,7 @@ OURS = frozenset((*_OUR_LABELS, *_KEYED_BY_OUR_LABELS, *_LISTS_OF_RANKS, *_FROM_
 NAMES = (
     *("file", "function", "name", "type", "scope", "contents", "package", "graph_owner", "unfused_optimizer"),
     *("label", "activity", "seconds", "other_s", "stalled_s", "stall_counts", "collectives", "sections_ms"),
+    "gil_waits_s",
     *("metric_options", "evidence", "advice", "seen", "not_measured"),
 )
 """Those that hold names of files, functions, classes, modules, variables and sections."""

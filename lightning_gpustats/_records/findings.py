@@ -5,6 +5,8 @@ from dataclasses import dataclass
 HEALTHY = "no bottleneck found"
 UNDECIDED = "not enough to tell"
 """How a verdict begins where the evidence does not bear one."""
+NOTABLE_SHARE = 0.025
+"""A smaller loss is only in the stored account. This one is shown as 3%."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,32 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Account:
+    """Where each second went. The model's own work, the unexplained time and the losses add up."""
+
+    total_s: float
+    useful_s: float
+    unexplained_s: float
+    losses: tuple[Finding, ...] = ()
+    """Largest first, however small."""
+
+    def share(self, seconds: float | None) -> float:
+        return (seconds or 0.0) / self.total_s if self.total_s > 0 else 0.0
+
+    @property
+    def notable_losses(self) -> tuple[Finding, ...]:
+        return tuple(loss for loss in self.losses if self.share(loss.lost_s) >= NOTABLE_SHARE)
+
+
+@dataclass(frozen=True)
 class Hint:
     """Something worth trying in a run that may be healthy."""
 
     code: str
     evidence: str
     advice: str
+
+
+def names_a_finding(verdict: str, findings: tuple[Finding, ...]) -> bool:
+    """A run may have findings and still be undecided, where more of its time is unexplained."""
+    return bool(findings) and not verdict.startswith(UNDECIDED)

@@ -1,9 +1,9 @@
 """What an adapter says about its kind of loop, so that nothing else needs to ask which kind it has."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from lightning_gpustats._records.cures import Advice, Change, Cure, Part, Remedy
 from lightning_gpustats._records.host import Settings
 
 NO_BATCH_SEEN = "step times (no batch was seen)"
@@ -48,9 +48,19 @@ class Framework:
     cures_for_callbacks: Mapping[str, str] = field(default_factory=dict)
     """For its own that may be slow, by the end of the class's name. The first that fits is given."""
     own_names: Mapping[str, str] = field(default_factory=dict)
-    """By the name of a setting in the rules, which is torch's or Lightning's."""
+    """By the name of a setting in a `Change`."""
+    remedies: Mapping[str, Callable[[Settings], str | None]] = field(default_factory=dict)
+    """By the name of a `Remedy`. Each gives None where the framework's own way does not fit the run."""
 
-    def reword(self, text: str) -> str:
-        for name, own_name in self.own_names.items():
-            text = re.sub(rf"(?<![\w.]){re.escape(name)}(?!\w)", own_name, text)
-        return text
+    def word(self, advice: Advice, settings: Settings) -> str:
+        return "".join(self._word_part(part, settings) for part in Cure(advice).parts)
+
+    def _word_part(self, part: Part, settings: Settings) -> str:
+        if isinstance(part, Remedy):
+            own_way = self.remedies.get(part.name)
+            return (own_way(settings) if own_way else None) or part.otherwise
+        if isinstance(part, Change):
+            to = "" if part.to is None else f"={part.to}"
+            now = "" if part.now is None else f" (now {part.now})"
+            return self.own_names.get(part.name, part.name) + to + now
+        return part

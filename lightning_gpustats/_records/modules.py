@@ -25,11 +25,13 @@ class ModuleTime:
     operations: float = 0.0
     """That autograd recorded."""
     work: float = 0.0
-    """What its shapes explain: FLOPs, with an allowance for each element that it reads or writes."""
+    """Of torch's linear layers and convolutions in it: FLOPs, with an allowance for each element."""
+    known_ms: float = 0.0
+    """The part of its time in those layers."""
     written_ms: float = 0.0
     """The part of its time in modules that are neither torch's own nor compiled."""
     heavy_ms: float = 0.0
-    """The part of that in the backward of matrix products, convolutions, attention and losses."""
+    """Only in the reports of 0.3.0."""
     operation: str = ""
     """Outside every module: the costliest operation in backward."""
     operation_ms: float = 0.0
@@ -55,3 +57,5 @@ class ModulesOfRun:
     """How many steady steps they are the median of. With none, they are of the last step of warm-up."""
     drops_padding: bool = False
     """Whether the model packs its sequences, so that padding costs it little."""
+    fetch_calls_model: bool = False
+    """Whether fetching a batch runs a part of the model, as a rollout does."""

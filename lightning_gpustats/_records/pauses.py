@@ -1,6 +1,6 @@
 """What held the training thread up unseen: garbage, compiling, other threads and debugging."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.stacks import Hotspot
@@ -28,7 +28,7 @@ class GilHolder:
 
     thread: str
     share: float
-    """Of the looks at steady steps."""
+    """Of a core, which it used during the steady steps."""
     place: Place
 
 
@@ -38,5 +38,7 @@ class PausesOfRank:
     """Of garbage. The activity is "explicit" or "automatic", and `samples` counts the full collections."""
     compiles: tuple[Compiles, ...] = ()
     gil_holder: GilHolder | None = None
+    gil_waits_s: dict[str, float] = field(default_factory=dict)
+    """By label, how long the training thread waited for that thread."""
     debug_modes: tuple[str, ...] = ()
     """Of "anomaly", "launch_blocking", "profiler" and "cprofile"."""

@@ -6,7 +6,7 @@
 from dataclasses import dataclass
 
 from lightning_gpustats._records.endings import EndingOfRank
-from lightning_gpustats._records.findings import Finding, Hint, Place
+from lightning_gpustats._records.findings import Account, Finding, Hint, Place
 from lightning_gpustats._records.gpu import Gpu, GpuOfRank, GpusOfRun
 from lightning_gpustats._records.hangs import HangsOfRank, HangsOfRun
 from lightning_gpustats._records.host import HostOfRank, SettingsOfRun
@@ -17,7 +17,7 @@ from lightning_gpustats._records.memory import MemoryOfRank
 from lightning_gpustats._records.modules import ModulesOfRun
 from lightning_gpustats._records.pauses import PausesOfRank
 from lightning_gpustats._records.ranks import WaitsOfRank
-from lightning_gpustats._records.stacks import StacksOfRank
+from lightning_gpustats._records.stacks import StacksOfRank, StacksOfRun
 from lightning_gpustats._records.steps import StepsOfRank, StepsOfRun
 from lightning_gpustats._records.throughput import ThroughputOfRank, ThroughputOfRun
 from lightning_gpustats._records.trace import TraceOfRun
@@ -49,7 +49,9 @@ class Rank(
 
 
 @dataclass(frozen=True)
-class Summary(ModulesOfRun, TraceOfRun, StepsOfRun, HangsOfRun, ThroughputOfRun, GpusOfRun, SettingsOfRun):
+class Summary(
+    StacksOfRun, ModulesOfRun, TraceOfRun, StepsOfRun, HangsOfRun, ThroughputOfRun, GpusOfRun, SettingsOfRun
+):
     """What a whole job measured, and the verdict on it."""
 
     format: int
@@ -62,10 +64,12 @@ class Summary(ModulesOfRun, TraceOfRun, StepsOfRun, HangsOfRun, ThroughputOfRun,
     budget_s: dict[str, float]
     """Rank zero's wall time, by line."""
     lineage: Lineage = Lineage()
+    account: Account | None = None
+    """None where no step was timed, and in a hang."""
     findings: tuple[Finding, ...] = ()
     verdict: str = ""
     seen: str = ""
-    """With no finding: what took the time."""
+    """What follows a verdict that names no finding."""
     seen_where: tuple[Place, ...] = ()
     hints: tuple[Hint, ...] = ()
     not_measured: tuple[str, ...] = ()

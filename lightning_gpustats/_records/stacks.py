@@ -15,12 +15,11 @@ HYPERPARAMETERS = "hyperparameters"
 RESTORE = "restore"
 SANITY_CHECK = "sanity check"
 GC_COLLECT = "gc.collect"
-
-# Kinds: what the text of a line inside forward, backward or the optimizer shows that it does.
-SYNCS = "sync"
-ON_HOST = "host"
 FREES_CACHE = "empty_cache"
-IN_LOOP = "loop"
+OUTSIDE_TORCH = "outside torch"
+"""Plain Python, or a library that does not use torch. Only a stack with none of the others has it."""
+
+TRAINING_THREAD = "training thread"
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,28 @@ class Hotspot:
     seconds: float = 0.0
     samples: int = 0
     kind: str = ""
-    """Only on a GPU."""
+    """Only in the reports of 0.3.0."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One node of the tree of call paths. A root is a thread, and the training thread's hold its phases."""
+
+    parent: int | None
+    """A place in the same tuple, before this one."""
+    seconds: float
+    """With those of its children. For the training thread its wall time, and for another its CPU time."""
+    function: str = ""
+    """Or the phase, which has no file."""
+    file: str = ""
+    line: int = 0
+    thread: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StacksOfRun:
+    call_paths: tuple[Call, ...] = ()
+    """Rank zero's, from the run's start to its end."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +64,7 @@ class StacksOfRank:
     waiting_hotspots: tuple[Hotspot, ...] = ()
     """Where the host stood while the GPU worked."""
     idle_hotspots: tuple[Hotspot, ...] = ()
-    """Where the host worked, inside a step's compute, once the GPU's queue had run empty."""
+    """Only in the reports of 0.3.0."""
     leads_ms: dict[str, float] = field(default_factory=dict)
     """By phase, how far the host is ahead of the GPU at its end."""
     host_phases_ms: dict[str, float] = field(default_factory=dict)

@@ -37,6 +37,8 @@ class TimelinePoint:
     """The size of the batches' first field, summed over a step."""
     other_elements: tuple[float, ...] = ()
     """The same of their next few fields."""
+    tokens: float | None = None
+    """The real ones in a mean step."""
     util_pct: float | None = None
     mem_used_mib: float | None = None
     power_w: float | None = None

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from lightning_gpustats._records.findings import Finding, Hint, Place
+from lightning_gpustats._records.findings import Account, Finding, Hint, Place
 
 LOADER = "loader"
 SYNC = "sync"
@@ -96,6 +96,8 @@ class Trace:
     seen_where: tuple[Place, ...] = ()
     not_measured: tuple[str, ...] = ()
     """Whole sentences."""
+    account: Account | None = None
+    """Of the GPU's time in one file: the one that gave the verdict, or else the one that computed least."""
 
     @property
     def rank_count(self) -> int:

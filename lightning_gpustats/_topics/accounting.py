@@ -4,24 +4,24 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
+from lightning_gpustats._account.claims import Seconds, spread
 from lightning_gpustats._records import stacks
+from lightning_gpustats._records.findings import Account
 from lightning_gpustats._records.gpu import UTILIZATION_PERIOD_S, Gpu
-from lightning_gpustats._records.labels import BACKWARD_WAIT, COMPUTE, VALIDATION, WARMUP, line_of
+from lightning_gpustats._records.labels import BACKWARD_WAIT, COMPUTE, UNSPLIT, VALIDATION, WARMUP, line_of
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._records.stacks import Hotspot
-from lightning_gpustats._topics.rule import Seconds
 
 WAITING = (BACKWARD_WAIT, "rank_wait")
 """The labels under which a rank waits for the others."""
-FOR_A_STRAGGLER = "waiting for a straggler"
-"""Stands for a label in `Diagnosis.explains`, since that wait may lie in any phase."""
 
 LARGE_SHARE = 0.2
-"""A part is large at this share of the time after warm-up."""
-# Lightning's own work takes a few tenths of a millisecond, which is a large share of a toy's step.
-# So a large part must also be long: in each step, or in all.
-LARGE_MS_PER_STEP = 1.0
-LARGE_S = 30.0
+"""Of the time after warm-up. Where noise could make a smaller figure, a rule asks for this much."""
+# The framework's own work takes a few tenths of a millisecond, which is a large share of a toy's step.
+TOY_LOSS_MS = 1.0
+TOY_UNEXPLAINED_MS = 2.0
+"""These two are for each step. In all, each must also stay below TOY_S."""
+TOY_S = 30.0
 
 # Enough evidence is this many steady batches in this many steps.
 MIN_BATCHES = 50
@@ -39,9 +39,10 @@ SPREAD_READINGS = 8
 
 NO_LEAD_SHARE = 0.02
 """Of a step. On real GPUs, host-bound runs lead by under 1%, and all others by 7% or more."""
-# Compute is the limit where it fills this share of the time, and the card is this busy.
-LIMITING_SHARE = 0.8
-LIMITING_PCT = 70.0
+LIMITING_SHARE = 0.7
+"""Compute is the limit where the model's own work fills this share of the time."""
+SURELY_IDLE_PCT = 40.0
+"""At this utilization or less, the host's own times in the phases are not checked."""
 
 MOSTLY_WAITING_CORES = 0.3
 """Work that needs less of a core than this mostly waits, as for a disk."""
@@ -74,31 +75,32 @@ def can_judge_steps(run: Summary) -> bool:
     return is_timed(run) and has_enough_steps(run)
 
 
+def after_warmup(run: Summary) -> dict[str, float]:
+    """Returns the time that the account covers: rank zero's, by label."""
+    return {label: span for label, span in run.rank_zero.seconds.items() if not label.startswith(WARMUP)}
+
+
 def share(run: Summary, seconds: float) -> float:
     """Of the time after warm-up."""
-    after_warmup_s = run.wall_s - run.budget_s.get(WARMUP, 0.0) - run.rank_zero.suspended_s
-    return seconds / after_warmup_s if after_warmup_s > 0 else 0.0
+    total_s = sum(after_warmup(run).values())
+    return seconds / total_s if total_s > 0 else 0.0
+
+
+def is_toy(run: Summary, account: Account) -> bool:
+    """Whether all that is not the model's own work is too short to be worth changing."""
+    lost_s = account.total_s - account.useful_s - account.unexplained_s
+    are_losses_short = lost_s < min(TOY_S, over_all_steps_s(run, TOY_LOSS_MS))
+    return are_losses_short and account.unexplained_s < min(TOY_S, over_all_steps_s(run, TOY_UNEXPLAINED_MS))
 
 
 def is_large(run: Summary, seconds: float, least_share: float = LARGE_SHARE) -> bool:
-    is_long = seconds >= min(LARGE_S, over_all_steps_s(run, LARGE_MS_PER_STEP))
+    is_long = seconds >= min(TOY_S, over_all_steps_s(run, TOY_LOSS_MS))
     return can_judge_steps(run) and share(run, seconds) >= least_share and is_long
 
 
 def compute_ms(rank: Rank) -> float:
     """Forward, backward and the optimizer, in the mean step."""
     return sum(rank.phases_ms.get(phase, 0.0) for phase in COMPUTE)
-
-
-def compute_share(run: Summary) -> float:
-    own = run.rank_zero
-    return compute_ms(own) / own.step_ms if own.step_ms > 0 else 0.0
-
-
-def waiting_share(rank: Rank) -> float:
-    """Of the mean step, the wait for other ranks that could be timed."""
-    waiting_ms = (rank.backward_wait_ms or 0.0) + rank.phases_ms.get("rank_wait", 0.0)
-    return waiting_ms / rank.step_ms if rank.step_ms > 0 else 0.0
 
 
 def local_ranks(run: Summary) -> int:
@@ -168,16 +170,41 @@ def is_host_the_limit(run: Summary) -> bool:
 
 
 def is_compute_the_limit(run: Summary) -> bool:
-    """On any device. On a GPU, the card must be busy with it too."""
-    own = run.rank_zero
-    compute_s = over_all_steps_s(run, compute_ms(own) - (own.backward_wait_ms or 0.0))
-    if not can_judge_steps(run) or share(run, compute_s) < LIMITING_SHARE:
+    """On any device. On a GPU, the card must have been read."""
+    account = run.account
+    if not (account and can_judge_steps(run) and account.share(account.useful_s) >= LIMITING_SHARE):
         return False
-    gpu = run.gpu_of(own)
+    gpu = run.gpu_of(run.rank_zero)
     is_shared = any(finding.code == "gpu_shared" for finding in run.findings)  # The load may be another's.
-    return run.clock == "host" or (
-        gpu is not None and (gpu.util_pct or 0.0) >= LIMITING_PCT and not is_shared
-    )
+    return run.clock == "host" or (gpu is not None and gpu.util_pct is not None and not is_shared)
+
+
+def without_kernels_s(run: Summary, rank: Rank, seconds: Seconds) -> float | None:
+    """For how much of these seconds of the model's phases the GPU ran no kernel. None if that is unknown."""
+    gpu = run.gpu_of(rank)
+    util_pct = gpu.util_pct if gpu and is_util_sure(run, gpu) else sure_util_pct(run)
+    if util_pct is None:
+        return None
+    # No reading that holds a loader's restart counts.
+    busy_s = (rank.steady_steps * rank.step_ms / 1000 - rank.restart_s) * util_pct / 100
+    if run.settings.get("gpu_collectives") == "nccl":  # A card that waits in NCCL reads as busy.
+        busy_s -= sum(rank.seconds.get(label, 0.0) for label in WAITING)
+    return max(0.0, _in_models_phases_s(seconds) - max(0.0, busy_s))
+
+
+def idle_in_compute_s(run: Summary, rank: Rank, seconds: Seconds) -> float | None:
+    """The part of `without_kernels_s` in which the GPU waited for the host."""
+    idle_s = without_kernels_s(run, rank, seconds)
+    if idle_s is None or not rank.host_phases_ms:
+        return idle_s
+    if idle_s >= (1 - SURELY_IDLE_PCT / 100) * _in_models_phases_s(seconds):
+        return idle_s
+    # The GPU can have waited for the host in these phases only for as long as the host was in them.
+    return min(idle_s, rank.steady_steps * sum(rank.host_phases_ms.values()) / 1000)
+
+
+def _in_models_phases_s(seconds: Seconds) -> float:
+    return sum(seconds.get(label, 0.0) for label in (*COMPUTE, UNSPLIT))
 
 
 def total_s(spots: Iterable[Hotspot]) -> float:
@@ -202,58 +229,37 @@ def own_seconds(rank: Rank) -> dict[str, float]:
     return {label: span - waiting_s[label] for label, span in rank.seconds.items() if label not in WAITING}
 
 
-def unexplained(run: Summary, explained: Seconds, *starts: str) -> dict[str, float]:
-    """Rank zero's own seconds that no earlier finding explains, under the labels that begin with these."""
-    return {
-        label: max(0.0, _surely_own_s(run, label, span) - explained.get(label, 0.0))
-        for label, span in own_seconds(run.rank_zero).items()
-        if label.startswith(starts)
-    }
-
-
-def _surely_own_s(run: Summary, label: str, span: float) -> float:
-    """On a GPU a collective returns at once, and the wait for it shows on no stack."""
-    collectives = run.rank_zero.collectives.get(label)
-    if run.clock != "device" or not collectives:
-        return span
-    if collectives >= EVERY_STEP:  # The ranks may take turns at waiting there.
-        return 0.0
-    return min([span, *(rank.seconds.get(label, 0.0) for rank in run.ranks if rank.seconds)])
-
-
-def not_hidden_by_gpu(run: Summary, rank: Rank, spots: Iterable[Hotspot]) -> dict[str, float]:
+def not_hidden_by_gpu(run: Summary, rank: Rank, spots: Iterable[Hotspot], left: Seconds) -> dict[str, float]:
     """By label, what these pauses of the host cost. During a GPU's work, at most the GPU's idle time."""
-    idle_s = math.inf
-    if run.clock == "device":
-        util_pct = sure_util_pct(run)
-        # The GPU has idled for as long as the other phases took, and that cannot be claimed again.
-        idle_share = 0.0 if util_pct is None else max(0.0, compute_share(run) - util_pct / 100)
-        idle_s = steady_s(run) * idle_share
+    idle_s = idle_in_compute_s(run, rank, left) if run.clock == "device" else math.inf
     seconds = defaultdict[str, float](float)
     for spot in spots:
         span = spot.seconds
-        # Without readings, a collection idles a GPU that has caught up. A metric may only wait for it.
-        is_metric = spot.activity.startswith((stacks.METRIC, stacks.SYNC_DIST))
-        is_exposed = is_host_the_limit(run) if is_metric else has_no_lead(run, spot.label)
-        if spot.label in COMPUTE and is_exposed and sure_util_pct(run) is None:
-            seconds[spot.label] += span
-            continue
         is_in_validation_step = spot.label == VALIDATION and not spot.activity.endswith(".compute()")
-        if spot.label in COMPUTE or is_in_validation_step:
+        is_beside_gpu_work = spot.label in COMPUTE or is_in_validation_step
+        if is_beside_gpu_work and idle_s is not None:
             span = min(span, idle_s)
             idle_s -= span
+        elif is_beside_gpu_work:
+            # Without readings, a collection idles a GPU that has caught up. A metric may only wait for it.
+            is_metric = spot.activity.startswith((stacks.METRIC, stacks.SYNC_DIST))
+            is_exposed = is_host_the_limit(run) if is_metric else has_no_lead(run, spot.label)
+            span *= is_exposed and spot.label in COMPUTE
         seconds[spot.label] += span
-    return {label: min(span, rank.seconds.get(label, 0.0)) for label, span in seconds.items()}
+    return {label: min(span, left.get(label, 0.0)) for label, span in seconds.items()}
+
+
+def waited_for(run: Summary, rank: Rank, lost_s: float, left: Seconds) -> dict[str, float]:
+    """By label, where rank zero spent what another rank lost: wherever it took longer than that rank."""
+    longer = {label: span - rank.seconds.get(label, 0.0) for label, span in left.items()}
+    waiting = spread(lost_s, {label: left[label] for label in WAITING if longer.get(label, 0.0) > 0})
+    elsewhere = {label: span for label, span in longer.items() if label not in WAITING}
+    return waiting | spread(lost_s - sum(waiting.values()), elsewhere)
 
 
 def seconds_in_line(rank: Rank, line: str | None) -> dict[str, float]:
     """By label, within one line of the budget."""
     return {label: span for label, span in rank.seconds.items() if line_of(label) == line}
-
-
-def spread(seconds: float, over: Seconds) -> dict[str, float]:
-    """Divides the seconds among labels, in proportion to their own."""
-    return {label: seconds * span / sum(over.values()) for label, span in over.items() if span > 0}
 
 
 def largest(seconds: Seconds) -> str:

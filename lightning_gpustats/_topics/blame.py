@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from lightning_gpustats._account.claims import Message, Seconds
 from lightning_gpustats._records import stacks
 from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.labels import RESTART, WARMUP
@@ -12,11 +13,12 @@ from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._records.stacks import Hotspot
 from lightning_gpustats._topics import phrases
 from lightning_gpustats._topics.accounting import MIN_SAMPLES, WAITING, total_s, total_samples
-from lightning_gpustats._topics.rule import Seconds, Words
 
 MOST_PLACES = 5
 LEAST_SHARE = 0.05
 LEAST_SHARE_IN_LIBRARY = 0.2
+_LEAST_SAMPLES_OUTSIDE_TORCH = 3
+_PLAIN = ("", stacks.OUTSIDE_TORCH)
 
 
 class _Part(NamedTuple):
@@ -40,6 +42,27 @@ def lines_under(rank: Rank, *starts: str) -> tuple[Place, ...]:
         if spot.label.startswith(starts) and spot.label not in WAITING and spot.activity != stacks.COLLECTIVE
     ]
     return places(rank, spots)
+
+
+def outside_torch(rank: Rank, *labels: str) -> list[Hotspot]:
+    """Returns the lines under these labels that ran no operation of torch's. Empty where too few show."""
+    spots = [spot for spot in rank.hotspots if spot.label in labels and spot.activity == stacks.OUTSIDE_TORCH]
+    return spots if total_samples(spots) >= _LEAST_SAMPLES_OUTSIDE_TORCH else []
+
+
+def share_of_what_is_left(rank: Rank, spots: Iterable[Hotspot], left: Seconds) -> dict[str, float]:
+    """By label, these lines' time. A cause that was found before may have been these very lines."""
+    seconds = defaultdict[str, float](float)
+    for spot in spots:
+        seconds[spot.label] += spot.seconds
+    for label in seconds:
+        # Time with an activity of its own, such as a metric's, is known to be other time.
+        apart_s = total_s(
+            spot for spot in rank.hotspots if spot.label == label and spot.activity not in _PLAIN
+        )
+        claimed_s = rank.seconds.get(label, 0.0) - left.get(label, 0.0)
+        seconds[label] = min(left.get(label, 0.0), seconds[label] - max(0.0, claimed_s - apart_s))
+    return {label: span for label, span in seconds.items() if span > 0}
 
 
 def places(rank: Rank, hotspots: Iterable[Hotspot], least_samples: int = MIN_SAMPLES) -> tuple[Place, ...]:
@@ -82,7 +105,7 @@ def _parts_of(rank: Rank, spot: Hotspot) -> list[_Part]:
     return [_Part(line, line.seconds / total_s(theirs), workers) for line in theirs]
 
 
-def about_gpu_sync(run: Summary, lost: Seconds) -> Words:
+def about_gpu_sync(run: Summary, lost: Seconds) -> Message:
     """Sentences to add where a GPU sync, such as `.item()`, keeps this time from hiding behind compute.
 
     Each begins with a space. They are empty where no such sync was seen.
@@ -98,13 +121,13 @@ def about_gpu_sync(run: Summary, lost: Seconds) -> Words:
     ]
     worst = max(syncs, key=lambda spot: spot.seconds, default=None)
     if worst is None or worst.seconds < sum(lost.values()) / 5:
-        return Words("", "")
+        return Message("", "")
     if worst.file:
         where = f"at {worst.file}:{worst.line}"
         advice = " Also keep .item() and .cpu() out of most steps there."
     else:
         where = "in the progress bar"
         advice = " Also log without prog_bar=True."
-    return Words(
+    return Message(
         f" The host waits for the GPU {where}, so this work cannot run while the GPU computes.", advice
     )

@@ -11,6 +11,10 @@ from lightning_gpustats._topics.headroom import batch_that_fits
 from lightning_gpustats._util.units import count, duration, memory, millis
 
 LEAST_SHOWN_MIB = 0.5
+CURE_FOR_HOST_WORK = (
+    "Move that work out of the step: drop it, do it less often or once beforehand, or leave it to the "
+    "DataLoader's workers."
+)
 _INSTALLED = re.compile(r"(?:site|dist)-packages[\\/]")
 
 

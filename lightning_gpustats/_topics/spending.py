@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from lightning_gpustats._records.findings import Finding
 from lightning_gpustats._records.report import Summary
 
 
@@ -16,15 +17,18 @@ def add(run: Summary, price_per_gpu_hour: float | None) -> Summary:
         gpu_hours = hours(seconds)
         return None if gpu_hours is None or price_per_gpu_hour is None else gpu_hours * price_per_gpu_hour
 
-    findings = [
-        replace(finding, lost_gpu_hours=hours(finding.lost_s), lost_cost=cost(finding.lost_s))
-        for finding in run.findings
-    ]
+    def priced(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
+        return tuple(
+            replace(finding, lost_gpu_hours=hours(finding.lost_s), lost_cost=cost(finding.lost_s))
+            for finding in findings
+        )
+
     return replace(
         run,
         gpu_hours=hours(run.wall_s),
         cost=cost(run.wall_s),
-        findings=tuple(findings),
+        findings=priced(run.findings),
+        account=run.account and replace(run.account, losses=priced(run.account.losses)),
         job_tokens_per_s=_job_tokens_per_s(run),
         remaining_s=run.remaining_s if run.status == "running" and not (run.standstill or run.hang) else None,
     )

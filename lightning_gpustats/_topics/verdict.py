@@ -1,18 +1,20 @@
-"""Runs every topic's rules, and ranks their findings into a verdict."""
+"""Asks every rule about a run, and gives the run its account and its verdict."""
 
-import pkgutil
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import replace
-from importlib import import_module
+from functools import partial
 from typing import TypeVar
 
+from lightning_gpustats._account.books import Books
+from lightning_gpustats._account.claims import Claim, Doubt
+from lightning_gpustats._account.verdict import conclude, is_mostly_useful
 from lightning_gpustats._core.output import Judged
-from lightning_gpustats._records.findings import HEALTHY, UNDECIDED, Finding, Hint
+from lightning_gpustats._records.findings import HEALTHY, Account, Finding, Hint
 from lightning_gpustats._records.framework import Framework
+from lightning_gpustats._records.labels import COMPUTE, UNSPLIT
 from lightning_gpustats._records.report import Summary
-from lightning_gpustats._topics import TOPICS, healthy, rule, spending
-from lightning_gpustats._topics.rule import Diagnosis, Known, Rule, RuleBook, Words
+from lightning_gpustats._topics import accounting, order, phrases, spending
+from lightning_gpustats._topics.rule import Rule, RuleContext
 from lightning_gpustats._util.notices import Notices
 
 T = TypeVar("T")
@@ -21,91 +23,99 @@ MOST_HINTS = 3
 _GAP_AFTER_ERROR = "some findings"
 
 
-def _load_rules() -> None:
-    """A rule adds itself to its book as its file is imported."""
-    for topic in TOPICS:
-        package = import_module(f"{__package__}.{topic}")
-        for module in pkgutil.iter_modules(package.__path__):
-            if module.name.endswith("rules"):
-                import_module(f"{package.__name__}.{module.name}")
-
-
-_load_rules()
-
-
 class Judge:
     """One rule's bug costs a warning, and spares the other rules."""
 
     def __init__(
         self, framework: Framework, notices: Notices, price_per_gpu_hour: float | None = None
     ) -> None:
-        self._known = Known(framework)
+        self._context = RuleContext(framework)
         self._notices = notices
         self._guard = notices.guard("judging the run", _GAP_AFTER_ERROR)
         self._price = price_per_gpu_hour
 
     def __call__(self, run: Summary) -> Judged:
-        """The summary with its findings, verdict, hints and cost."""
-        gaps = [gap for _, gap in self._answers(rule.gap, run)]
-        diagnoses = [*self._answers(rule.grave, run), *self._losses_of_time(run)]
-        findings = tuple(self._as_finding(each.code, diagnosis) for each, diagnosis in diagnoses)
-        urgent = tuple(
-            finding for finding, (each, _) in zip(findings, diagnoses, strict=True) if each.is_urgent
+        """Returns the summary with its account, findings, verdict, hints and cost."""
+        word = partial(self._context.framework.word, settings=run.settings)
+        seconds = accounting.after_warmup(run) if accounting.is_timed(run) and not run.hang else {}
+        books = Books(seconds, own_work=(*COMPUTE, UNSPLIT), word=word)
+        faults, urgent = self._faults(run, books)
+        if not run.hang:  # Its time would swamp every share.
+            urgent += self._enter_losses(run, books)
+        account = books.account()
+        verdict = conclude(
+            books,
+            faults=faults,
+            is_toy=accounting.is_toy(run, account),
+            against_any_verdict=self._first_doubt(run, order.AGAINST_ANY_VERDICT),
+            against_health=self._first_doubt(run, order.AGAINST_HEALTH),
         )
+        if not verdict.findings and (doubt := self._overriding_doubt(run)):
+            verdict = conclude(books, against_any_verdict=doubt)
 
-        run = replace(run, findings=findings)
-        run = replace(run, verdict=findings[0].code) if findings else self._without_findings(run)
-        hints = [Hint(each.code, *self._reworded(words)) for each, words in self._answers(rule.hint, run)]
-        with self._guard:
-            run = spending.add(run, self._price)
-        gaps += self._notices.not_measured
         run = replace(
             run,
-            hints=tuple(hints[:MOST_HINTS]),
-            not_measured=tuple(dict.fromkeys((*run.not_measured, *gaps))),
+            account=account if account.total_s and run.rank_zero.steady_steps else None,
+            findings=verdict.findings,
+            verdict=verdict.text,
+            seen=_about_health(run, account) if verdict.text == HEALTHY else "",
+            seen_where=verdict.where,
         )
-        return Judged(run, urgent)
-
-    def _answers(self, book: RuleBook[T], run: Summary) -> Iterator[tuple[Rule[T], T]]:
-        for each in book.rules:
-            if (answer := self._ask(each, run, self._known)) is not None:
-                yield each, answer
-
-    def _ask(self, each: Rule[T], run: Summary, known: Known) -> T | None:
+        hints = [
+            Hint(code, message.evidence, word(message.advice))
+            for code, rule in order.HINTS
+            if (message := self._ask(rule, run))
+        ]
+        gaps = [gap for rule in order.GAPS if (gap := self._ask(rule, run))]
         with self._guard:
-            return each.check(run, known)
+            run = spending.add(run, self._price)
+        not_measured = dict.fromkeys((*run.not_measured, *gaps, *self._notices.not_measured))
+        run = replace(run, hints=tuple(hints[:MOST_HINTS]), not_measured=tuple(not_measured))
+        return Judged(run, tuple(urgent))
+
+    def _ask(self, rule: Rule[T], run: Summary, context: RuleContext | None = None) -> T | None:
+        with self._guard:
+            return rule(run, context or self._context)
         return None
 
-    def _losses_of_time(self, run: Summary) -> list[tuple[Rule[Diagnosis], Diagnosis]]:
-        """The costliest first."""
-        if run.hang:  # Its time would swamp every share.
-            return []
-        shown = []
-        explained = defaultdict[str, float](float)
-        for each in rule.costly.rules:
-            diagnosis = self._ask(each, run, self._known._replace(explained=dict(explained)))
-            if diagnosis is None:
-                continue
-            if diagnosis.is_shown:
-                shown.append((each, diagnosis))
-            for label, seconds in diagnosis.explains.items():
-                explained[label] += seconds
-        return sorted(shown, key=lambda entry: -(entry[1].lost_s or 0.0))
+    def _faults(self, run: Summary, books: Books) -> tuple[list[Finding], list[Finding]]:
+        """Returns them all, and the urgent ones."""
+        faults = []
+        urgent = []
+        for code, rule in order.FAULTS:
+            if claim := self._ask(rule, run):
+                faults.append(books.as_finding(code, claim, claim.lost_s))
+                urgent += faults[-1:] if rule in order.URGENT else []
+        return faults, urgent
 
-    def _without_findings(self, run: Summary) -> Summary:
+    def _enter_losses(self, run: Summary, books: Books) -> list[Finding]:
+        """Returns the urgent findings."""
+        found: set[str] = set()
+        context = self._context._replace(left=books.left, claimed=books.claimed, found=found)
+        urgent = []
+        for code, rule in order.LOSSES:
+            shown_before = len(books.always_shown)
+            answer = self._ask(rule, run, context)
+            books.enter(code, answer)
+            if isinstance(answer, Claim):
+                found.add(code)
+            if rule in order.URGENT:
+                urgent += books.always_shown[shown_before:]
+        return urgent
+
+    def _first_doubt(self, run: Summary, rules: Iterable[Rule[Doubt]]) -> Doubt | None:
+        return next(filter(None, (self._ask(rule, run) for rule in rules)), None)
+
+    def _overriding_doubt(self, run: Summary) -> Doubt | None:
         if _GAP_AFTER_ERROR in self._notices.not_measured:
-            return replace(run, verdict=f"{UNDECIDED}: some of the checks failed")
-        with self._guard:  # One guard for all, since a doubt that could not be checked still stands.
-            for each in rule.doubt.rules:
-                if doubt := each.check(run, self._known):
-                    return replace(run, verdict=f"{UNDECIDED}: {doubt.text}", seen_where=doubt.where)
-            seen = healthy.what_took_the_time(run)
-            return replace(run, verdict=HEALTHY, seen=seen.text, seen_where=seen.where)
-        return replace(run, verdict=UNDECIDED)
+            return Doubt("some of the checks failed")
+        return self._first_doubt(run, order.WHILE_IT_RUNS)
 
-    def _as_finding(self, code: str, found: Diagnosis) -> Finding:
-        evidence, advice = self._reworded(found.words)
-        return Finding(code, evidence, advice, found.lost_s, found.rank, found.phase, found.step, found.where)
 
-    def _reworded(self, words: Words) -> Words:
-        return words._replace(advice=self._known.framework.reword(words.advice))
+def _about_health(run: Summary, account: Account) -> str:
+    share = f"{account.share(account.useful_s):.0%} of the time"
+    if not is_mostly_useful(account):
+        return f"The model's own work takes {share}, and the rest is too short to be worth changing."
+    if run.clock == "device":
+        return f"The GPU was the limit: it did the model's own work for {share}.{phrases.suggest_trace(run)}"
+    return f"The model's own work takes {share}, on the CPU."

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from lightning_gpustats._records.trace import UNKNOWN
 from lightning_gpustats._traces.evidence import Evidence
 from lightning_gpustats._traces.rules import LARGE, part_of_total
 from lightning_gpustats._util.units import count, millis
@@ -10,7 +9,6 @@ from lightning_gpustats._util.units import count, millis
 _FEWEST_KERNELS = 20
 _LEAST_BUSY_MS = 1.0
 _MISSING_SHARE = 0.1
-_HEALTHY_COMPUTE_SHARE = 0.5
 
 
 def against_any_verdict(file: Evidence) -> str | None:
@@ -34,22 +32,12 @@ def against_any_verdict(file: Evidence) -> str | None:
 
 def against_health(file: Evidence) -> str | None:
     """Why a file without findings may still not be called healthy."""
-    unknown_ms = file.idle_from(UNKNOWN).ms
-    if file.share(unknown_ms) >= LARGE:
-        return f"the GPU was idle for {part_of_total(file, unknown_ms)}, and the trace has no launch calls"
     wait_ms = file.start.only_loader_wait_ms
     if wait_ms >= LARGE * (wait_ms + (file.figures.total_ms or 0.0)):
         return (
             f"the only batch took {millis(wait_ms)} to load, before any GPU work, "
             "and only more steps would show whether each does"
         )
-    if file.share(file.figures.communication_ms) >= LARGE:
-        return (
-            f"collectives took {part_of_total(file, file.figures.communication_ms or 0.0)}, "
-            "but neither one late rank nor the transfers explain that"
-        )
-    if file.share(file.figures.compute_ms) < _HEALTHY_COMPUTE_SHARE:
-        return "the GPU computed for less than half of the time, but no one cause stands out"
     return None
 
 

@@ -4,22 +4,22 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
-from lightning_gpustats._records.findings import Finding
+from lightning_gpustats._account.claims import Claim, Message
+from lightning_gpustats._records.findings import NOTABLE_SHARE
 from lightning_gpustats._records.trace import QUEUED, UNKNOWN
 from lightning_gpustats._traces import names, rules, waiting
 from lightning_gpustats._traces.evidence import Evidence
-from lightning_gpustats._traces.rules import LARGE, part_of_total
+from lightning_gpustats._traces.rules import COMMUNICATION, LARGE, part_of_total
 from lightning_gpustats._traces.waiting import Waits
 from lightning_gpustats._util.units import count, millis
 
-_STRAGGLER_SHARE = 0.1
-"""Over several steps. One step may be chance, so there it takes a LARGE share."""
+STRAGGLER_SHARE = 0.1
+"""From this share on it is a finding in any job. In one step it may be chance, so there it must be LARGE."""
 _EXPLAINING_SHARE = 0.5
-_HOST_BOUND = ("gpu_underused", "input_bound", "slow_start")
 _NOT_GRADIENTS = ("SendRecv", "AllGather", "ReduceScatter", "Broadcast")
 
 
-def straggler(files: Sequence[Evidence], waits: dict[int, Waits]) -> Finding | None:
+def straggler(files: Sequence[Evidence], waits: dict[int, Waits]) -> Claim | None:
     """The rank that waits least holds up the others. Ranks that are late in turn all wait alike."""
     compared = [file for file in files if file.figures.rank in waits]
     if len(compared) < 2:
@@ -28,8 +28,8 @@ def straggler(files: Sequence[Evidence], waits: dict[int, Waits]) -> Finding | N
     others = [file for file in compared if file is not late]
     rank = late.figures.rank
     lost_ms = statistics.median(waits[file.figures.rank].lasting for file in others) - waits[rank].lasting
-    needed = _STRAGGLER_SHARE if (late.figures.steps or 0) > 1 else LARGE
-    if statistics.median(file.share(lost_ms) for file in others) < needed:
+    share = statistics.median(file.share(lost_ms) for file in others)
+    if share < (NOTABLE_SHARE if (late.figures.steps or 0) > 1 else LARGE):
         return None
 
     evidence = (
@@ -54,7 +54,14 @@ def straggler(files: Sequence[Evidence], waits: dict[int, Waits]) -> Finding | N
     else:
         reason, advice = rules.explain_idle(late, cause)
         evidence += f" On it, an extra {millis(excess[cause])} {reason}."
-    return Finding("straggler", evidence, advice, lost_ms / 1000, rank, "rank_wait", where=where)
+    return Claim(
+        Message(evidence, advice),
+        {COMMUNICATION: lost_ms / 1000},
+        rank=rank,
+        phase="rank_wait",
+        where=where,
+        is_always_a_finding=share >= STRAGGLER_SHARE,
+    )
 
 
 def _excess_over(others: Sequence[Evidence], late: Evidence) -> dict[str, float]:
@@ -71,7 +78,7 @@ def _own_times(file: Evidence) -> dict[str, float]:
     return {"compute": file.figures.compute_ms or 0.0, "copies": file.figures.copy_ms or 0.0, **times}
 
 
-def communication_bound(files: Sequence[Evidence], waits: dict[int, Waits]) -> Finding | None:
+def communication_bound(files: Sequence[Evidence], waits: dict[int, Waits]) -> Claim | None:
     """It must hold on every rank. Where it holds on only some, those are waiting for the others."""
 
     def transfer_ms(file: Evidence) -> float:
@@ -83,7 +90,7 @@ def communication_bound(files: Sequence[Evidence], waits: dict[int, Waits]) -> F
 
     file = min(files, key=lambda each: each.share(transfer_ms(each)))
     lost_ms = transfer_ms(file)
-    if file.share(lost_ms) < LARGE:
+    if lost_ms <= 0 or not file.collectives:
         return None
     has_all_waits = bool(waits) and len(waits) >= (file.job.world_size or 0)
     if not has_all_waits and _is_held_up_by_its_host(file):
@@ -96,11 +103,14 @@ def communication_bound(files: Sequence[Evidence], waits: dict[int, Waits]) -> F
         evidence += " Waiting for late ranks is not counted in that."
     else:
         evidence += " That may include waiting for a late rank, which only a trace of every rank would show."
-    return Finding("communication_bound", evidence, _cure(file), lost_ms / 1000)
+    return Claim(Message(evidence, _cure(file)), {COMMUNICATION: lost_ms / 1000})
 
 
 def _is_held_up_by_its_host(file: Evidence) -> bool:
-    return any(finding.code in _HOST_BOUND for finding in rules.findings_of(file))
+    return (
+        file.share(sum(idle.ms for cause, idle in file.idle.items() if cause not in (QUEUED, UNKNOWN)))
+        >= LARGE
+    )
 
 
 def _cure(file: Evidence) -> str:

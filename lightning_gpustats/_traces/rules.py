@@ -1,16 +1,22 @@
-"""The findings that one file can show by itself. Each rule has its thresholds and its words beside it."""
+"""The losses that one file can show by itself. Each rule has its thresholds and its words beside it."""
 
-from lightning_gpustats._records.findings import Finding
-from lightning_gpustats._records.trace import LAUNCH, LOADER, OTHER_HOST, PAGEABLE_COPY, SETUP, SYNC
+from lightning_gpustats._account.claims import Claim, Doubt, Message, Seconds, spread
+from lightning_gpustats._records.trace import LAUNCH, LOADER, OTHER_HOST, PAGEABLE_COPY, SETUP, SYNC, UNKNOWN
 from lightning_gpustats._traces import names
 from lightning_gpustats._traces.evidence import Evidence
 from lightning_gpustats._traces.gaps import COMPILING
 from lightning_gpustats._util.units import count, millis
 
+# The labels of a trace's account are these three, and the causes of its idle time.
+COMPUTE = "compute"
+COMMUNICATION = "communication"
+COPIES = "copies"
+
 LARGE = 0.2
-"""The share of the total time from which one cause is a finding."""
-UNDERUSED = 0.35
-"""The same for the host's causes together. It is higher, since the profiler itself slows the host."""
+"""Of the total time. Where noise could make a smaller figure, a rule asks for this much."""
+PROFILERS_SHARE = 0.15
+"""The profiler slows each launch, and may by itself idle the GPU for this share of the time."""
+_HOSTS_CAUSES = (SYNC, SETUP, LAUNCH, OTHER_HOST, PAGEABLE_COPY)
 _SLOW_START_SHARE = 0.25
 _MOST_WORK_BEFORE_SETUP = 2 / 3
 _FIRST_STEP_FACTOR = 3
@@ -24,19 +30,14 @@ _SYNC_NAMES = {
 }
 
 
-def findings_of(file: Evidence) -> list[Finding]:
-    found = [each for each in (_slow_start(file), _input_bound(file), _transfer_bound(file)) if each]
-    codes = {finding.code for finding in found}
-    if "slow_start" in codes:  # The rest of the host's work is then that of a warm-up too.
-        return found
-    unexplained = [SYNC, SETUP, LAUNCH, OTHER_HOST]
-    if "input_bound" not in codes:
-        unexplained.append(LOADER)
-    if "transfer_bound" not in codes:
-        unexplained.append(PAGEABLE_COPY)
-    if underused := _gpu_underused(file, unexplained):
-        found.append(underused)
-    return found
+def seconds_of(file: Evidence) -> dict[str, float]:
+    figures = file.figures
+    busy_ms = {COMPUTE: figures.compute_ms, COMMUNICATION: figures.communication_ms, COPIES: figures.copy_ms}
+    return {label: (ms or 0.0) / 1000 for label, ms in (busy_ms | figures.idle_by_cause_ms).items()}
+
+
+def _left_of(left: Seconds, *labels: str) -> dict[str, float]:
+    return {label: left[label] for label in labels if left.get(label, 0.0) > 0}
 
 
 def part_of_total(file: Evidence, ms: float) -> str:
@@ -44,7 +45,7 @@ def part_of_total(file: Evidence, ms: float) -> str:
     return f"{millis(ms)} of {millis(file.figures.total_ms or 0.0)} ({file.share(ms):.0%})"
 
 
-def _slow_start(file: Evidence) -> Finding | None:
+def slow_start(file: Evidence, left: Seconds) -> Claim | None:
     setup = file.idle_from(SETUP)
     start = file.start
     first_step_excess_ms = start.first_step_idle_ms - start.usual_step_idle_ms
@@ -67,18 +68,23 @@ def _slow_start(file: Evidence) -> Finding | None:
     else:
         return None
     advice = "Record later steps, with torch.profiler.schedule(wait=5, warmup=2, active=3)."
-    return Finding("slow_start", evidence, advice, lost_ms / 1000, phase="warmup", where=setup.where)
+    seconds = spread(lost_ms / 1000, _left_of(left, SETUP))
+    seconds |= spread(
+        lost_ms / 1000 - sum(seconds.values()), _left_of(left, SYNC, LAUNCH, OTHER_HOST, LOADER)
+    )
+    return Claim(Message(evidence, advice), seconds, phase="warmup", where=setup.where)
 
 
-def _input_bound(file: Evidence) -> Finding | None:
-    loader = file.idle_from(LOADER)
-    if file.share(loader.ms) < LARGE:
+def input_bound(file: Evidence, left: Seconds) -> Claim | None:
+    seconds = _left_of(left, LOADER)
+    if not seconds:
         return None
-    evidence = f"The GPU was idle for {part_of_total(file, loader.ms)} while the host waited for batches."
+    lost_ms = 1000 * seconds[LOADER]
+    evidence = f"The GPU was idle for {part_of_total(file, lost_ms)} while the host waited for batches."
     if _loads_without_workers(file):
         evidence += " The DataLoader has no workers."
-    advice = _loader_cure(file)
-    return Finding("input_bound", evidence, advice, loader.ms / 1000, phase="data", where=loader.where)
+    where = file.idle_from(LOADER).where
+    return Claim(Message(evidence, _loader_cure(file)), seconds, phase="data", where=where)
 
 
 def _loads_without_workers(file: Evidence) -> bool:
@@ -97,17 +103,17 @@ def _loader_cure(file: Evidence) -> str:
     return "Load the batches ahead of the step, as a DataLoader with num_workers does."
 
 
-def _transfer_bound(file: Evidence) -> Finding | None:
+def transfer_bound(file: Evidence, left: Seconds) -> Claim | None:
     staging = file.idle_from(PAGEABLE_COPY)
     lost_ms = sum(file.transfers_ms.values()) + staging.ms
-    if file.share(lost_ms) < LARGE or not file.transfers_ms:
+    if not file.transfers_ms:
         return None
     evidence = (
         f"Copies between the host and the GPU took {part_of_total(file, lost_ms)}, with no kernel running. "
         f"The costliest kind is {_shortened(_costliest_copy(file))}."
     )
-    advice = _transfer_cure(file)
-    return Finding("transfer_bound", evidence, advice, lost_ms / 1000, phase="transfer", where=staging.where)
+    seconds = {COPIES: sum(file.transfers_ms.values()) / 1000, PAGEABLE_COPY: staging.ms / 1000}
+    return Claim(Message(evidence, _transfer_cure(file)), seconds, phase="transfer", where=staging.where)
 
 
 def _costliest_copy(file: Evidence) -> str:
@@ -123,20 +129,39 @@ def _transfer_cure(file: Evidence) -> str:
     return "Send fewer bytes, such as uint8 images that are converted on the GPU."
 
 
-def _gpu_underused(file: Evidence, causes: list[str]) -> Finding | None:
-    lost_ms = sum(file.idle_from(cause).ms for cause in causes)
-    cause = max(causes, key=lambda each: file.idle_from(each).ms)
-    largest = file.idle_from(cause)
-    # Unlike the cost of launching, that of these causes is not the profiler's doing.
-    is_large_alone = cause != LAUNCH and file.share(largest.ms) >= LARGE
-    if file.share(lost_ms) < UNDERUSED and not is_large_alone:
+def cost_of_profiling(file: Evidence, left: Seconds) -> Doubt:
+    launching_ms = file.idle_from(LAUNCH).ms
+    text = (
+        f"the GPU waited for launches for {part_of_total(file, launching_ms)}, "
+        "much of which may be the profiler's own cost"
+    )
+    return Doubt(text, {LAUNCH: PROFILERS_SHARE * (file.figures.total_ms or 0.0) / 1000})
+
+
+def gpu_underused(file: Evidence, left: Seconds) -> Claim | None:
+    seconds = _left_of(left, *_HOSTS_CAUSES)
+    if not seconds:
         return None
+    cause = max(seconds, key=seconds.__getitem__)
     reason, advice = explain_idle(file, cause)
     evidence = (
-        f"The GPU waited for the host for {part_of_total(file, lost_ms)}. "
-        f"Of that, {millis(largest.ms)} {reason}."
+        f"The GPU waited for the host for {part_of_total(file, 1000 * sum(seconds.values()))}. "
+        f"Of that, {millis(1000 * seconds[cause])} {reason}."
     )
-    return Finding("gpu_underused", evidence, advice, lost_ms / 1000, where=largest.where)
+    return Claim(Message(evidence, advice), seconds, where=file.idle_from(cause).where)
+
+
+def idle_without_launches(file: Evidence, left: Seconds) -> Doubt:
+    idle = part_of_total(file, file.idle_from(UNKNOWN).ms)
+    return Doubt(f"the GPU was idle for {idle}, and the trace has no launch calls", _left_of(left, UNKNOWN))
+
+
+def unexplained_collectives(file: Evidence, left: Seconds) -> Doubt:
+    text = (
+        f"collectives took {part_of_total(file, file.figures.communication_ms or 0.0)}, "
+        "but neither one late rank nor the transfers explain that"
+    )
+    return Doubt(text, _left_of(left, COMMUNICATION))
 
 
 def explain_idle(file: Evidence, cause: str) -> tuple[str, str]:

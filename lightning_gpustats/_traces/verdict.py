@@ -1,19 +1,39 @@
-"""Runs the rules on every file, and ranks their findings into a verdict."""
+"""Keeps an account of every file, and merges their verdicts into one."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from lightning_gpustats._records.findings import HEALTHY, UNDECIDED, Finding, Hint
+from lightning_gpustats._account.books import Books
+from lightning_gpustats._account.claims import Claim, Doubt, Seconds
+from lightning_gpustats._account.verdict import Verdict, conclude
+from lightning_gpustats._records.findings import HEALTHY, UNDECIDED, Account, Finding, Hint
 from lightning_gpustats._records.trace import Trace, TraceRank
 from lightning_gpustats._traces import doubts, hints, rank_rules, rules, waiting
 from lightning_gpustats._traces.evidence import Evidence
 from lightning_gpustats._traces.waiting import Waits
 from lightning_gpustats._util.units import count, millis, ranges
 
-_BUSY_SHARE = 0.75
+LOSSES: tuple[tuple[str, Callable[[Evidence, Seconds], Claim | Doubt | None]], ...] = (
+    ("slow_start", rules.slow_start),
+    ("input_bound", rules.input_bound),
+    ("transfer_bound", rules.transfer_bound),
+    ("", rules.cost_of_profiling),
+    ("gpu_underused", rules.gpu_underused),
+    ("", rules.idle_without_launches),
+    ("", rules.unexplained_collectives),
+)
+"""In order, after the two about the whole job. One with no code only ever sets time aside."""
+_OF_THE_JOB = ("straggler", "communication_bound")
 _MOST_FILES_NAMED = 3
+
+
+class _Judged(NamedTuple):
+    file: Evidence
+    account: Account
+    verdict: Verdict
 
 
 class Judge:
@@ -24,42 +44,63 @@ class Judge:
         self._is_one_job = waiting.are_ranks_of_one_job(files)
         self._sound = [file for file in self._files if not doubts.against_any_verdict(file)]
         self._waits = waiting.compare(self._sound) if self._is_one_job else {}
+        self._straggler = rank_rules.straggler(self._sound, self._waits) if self._is_one_job else None
+        self._communication = None
+        if self._is_one_job and self._sound:
+            self._communication = rank_rules.communication_bound(self._sound, self._waits)
 
     def explanation(self) -> Trace:
-        findings = self._findings()
+        judged = [self._judge(file) for file in self._sound]
+        findings = self._findings(judged)
+        has_verdict = any(not each.verdict.text.startswith((HEALTHY, UNDECIDED)) for each in judged)
+        verdict = findings[0].code if has_verdict else self._verdict_without_findings(judged)
+        shown = self._to_show(judged, verdict)
         return Trace(
-            verdict=findings[0].code if findings else self._verdict_without_findings(),
+            verdict=verdict,
             findings=findings,
             hints=self._hints(),
             ranks=tuple(_with_waits(file.figures, self._waits) for file in self._files),
-            seen="" if findings else self._seen(),
-            not_measured=tuple(self._not_measured(has_findings=bool(findings))),
+            seen="" if has_verdict else self._seen(shown, verdict),
+            not_measured=tuple(self._not_measured(has_findings=has_verdict)),
+            account=shown and shown.account,
         )
 
-    def _findings(self) -> tuple[Finding, ...]:
+    def _judge(self, file: Evidence) -> _Judged:
+        # A copy within the GPU is the model's own work. The rules claim those to and from the host.
+        books = Books(rules.seconds_of(file), own_work=(rules.COMPUTE, rules.COPIES), word=str)
+        if self._straggler and self._straggler.rank != file.figures.rank:
+            books.enter("straggler", self._straggler)
+        alone = None if self._is_one_job else rank_rules.communication_bound([file], {})
+        books.enter("communication_bound", self._communication or alone)
+        for code, rule in LOSSES:
+            books.enter(code, rule(file, books.left))
+        doubt = doubts.against_health(file)
+        return _Judged(file, books.account(), conclude(books, against_health=Doubt(doubt) if doubt else None))
+
+    def _findings(self, judged: list[_Judged]) -> tuple[Finding, ...]:
         """The costliest first. A straggler leads, since it explains what is found on that rank."""
         by_code = defaultdict[str, list[tuple[Evidence, Finding]]](list)
-        for file in self._sound:
-            own = rules.findings_of(file)
-            if not self._is_one_job and (alone := rank_rules.communication_bound([file], {})):
-                own.append(alone)
-            for finding in own:
+        for file, _, verdict in judged:
+            for finding in verdict.findings:
                 by_code[finding.code].append((file, finding))
         findings = [self._merged(found) for found in by_code.values()]
-        if self._is_one_job and self._sound:
-            of_the_job = (rank_rules.straggler, rank_rules.communication_bound)
-            findings += filter(None, (rule(self._sound, self._waits) for rule in of_the_job))
         return tuple(sorted(findings, key=lambda each: (each.code != "straggler", -(each.lost_s or 0.0))))
 
     def _merged(self, found: list[tuple[Evidence, Finding]]) -> Finding:
         """One finding for all the files that have it, in the words of the worst."""
         worst, finding = max(found, key=lambda entry: entry[1].lost_s or 0.0)
-        if len(self._files) == 1:
+        if len(self._files) == 1 or (self._is_one_job and finding.code in _OF_THE_JOB):
             return finding
         evidence = self._about(worst, finding.evidence)
         if others := [file for file, _ in found if file is not worst]:
             evidence += f" This was also found on {self._name(others)}."
         return replace(finding, evidence=evidence, rank=worst.figures.rank)
+
+    def _to_show(self, judged: list[_Judged], verdict: str) -> _Judged | None:
+        having_it = [each for each in judged if any(loss.code == verdict for loss in each.verdict.findings)]
+        return min(
+            having_it or judged, key=lambda each: each.account.share(each.account.useful_s), default=None
+        )
 
     def _hints(self) -> tuple[Hint, ...]:
         """Each from the first file that has it."""
@@ -69,19 +110,24 @@ class Judge:
                 by_code.setdefault(hint.code, replace(hint, evidence=self._about(file, hint.evidence)))
         return tuple(by_code.values())
 
-    def _verdict_without_findings(self) -> str:
-        for doubt_about in (doubts.against_any_verdict, doubts.against_health):
-            doubted = [file for file in self._files if doubt_about(file)]
-            if len(doubted) == len(self._files):
-                return f"{UNDECIDED}: {doubt_about(doubted[0])}"
-            if doubted:
-                return f"{UNDECIDED}: on {self._name(doubted[:1])}, {doubt_about(doubted[0])}"
-        return HEALTHY
+    def _verdict_without_findings(self, judged: list[_Judged]) -> str:
+        doubted = [(file, doubt) for file in self._files if (doubt := doubts.against_any_verdict(file))]
+        doubted = doubted or [
+            (file, verdict.text.partition(": ")[2]) for file, _, verdict in judged if verdict.text != HEALTHY
+        ]
+        if not doubted:
+            return HEALTHY
+        file, doubt = doubted[0]
+        if len(doubted) == len(self._files):
+            return f"{UNDECIDED}: {doubt}"
+        return f"{UNDECIDED}: on {self._name([file])}, {doubt}"
 
-    def _seen(self) -> str:
-        if self._sound:
-            return self._about(self._sound[0], _how_busy(self._sound[0]))
-        return self._about(self._files[0], _loader_on_the_host(self._files[0]))
+    def _seen(self, shown: _Judged | None, verdict: str) -> str:
+        if shown is None:
+            return self._about(self._files[0], _loader_on_the_host(self._files[0]))
+        share = shown.account.share(shown.account.useful_s)
+        limit = "The GPU was the limit: it" if verdict == HEALTHY else "The GPU"
+        return self._about(shown.file, f"{limit} computed for {share:.0%} of the time.")
 
     def _about(self, file: Evidence, words: str) -> str:
         """Says which file the words are about, where there are several."""
@@ -137,17 +183,6 @@ def _with_waits(figures: TraceRank, waits: dict[int, Waits]) -> TraceRank:
         figures,
         waited_ms=round(sum(for_rank.values(), 0.0), 6),
         waited_for=max(for_rank, key=for_rank.__getitem__, default=None),
-    )
-
-
-def _how_busy(file: Evidence) -> str:
-    compute = file.share(file.figures.compute_ms)
-    if compute >= _BUSY_SHARE:
-        return f"The GPU was the limit: it computed for {compute:.0%} of the time."
-    return (
-        f"The GPU computed for {compute:.0%} of the time. Communication took "
-        f"{file.share(file.figures.communication_ms):.0%}, copies {file.share(file.figures.copy_ms):.0%} and "
-        f"idling {file.share(file.figures.idle_ms):.0%}."
     )
 
 

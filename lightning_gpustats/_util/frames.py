@@ -5,10 +5,13 @@ import os
 import sys
 import sysconfig
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import dropwhile, takewhile
 from traceback import walk_tb
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
+
+from lightning_gpustats._util import passive
 
 Line = tuple[str, int, str]
 """File, line number and function."""
@@ -45,17 +48,42 @@ class Frame(NamedTuple):
     function: str
     module: str
     receiver: Receiver | None = None
+    instruction: tuple[CodeType, int] | None = None
+    """Its code, and the offset that it stands at. Only a sampled stack's innermost frames have it."""
 
     @property
     def line(self) -> Line:
         return self.file, self.number, self.function
 
 
+def package_of(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def is_framework(module: str) -> bool:
+    """Whether it is torch's, Lightning's or ours."""
+    package = package_of(module)
+    return package in FRAMEWORKS or (package == "lightning_gpustats" and "demo" not in module)
+
+
+@functools.lru_cache(maxsize=4096)
+def imports_torch(module: str) -> bool:
+    """Whether a library's module has torch, or one of its modules or classes, among its globals."""
+    found = sys.modules.get(module)
+    for value in passive.attributes(found).copy().values() if found else ():
+        if issubclass(type(value), ModuleType):
+            home = passive.attributes(value).get("__name__")
+        else:
+            home = passive.stored(value, "__module__") if issubclass(type(value), type) else None
+        if type(home) is str and package_of(home) == "torch":
+            return True
+    return False
+
+
 @functools.lru_cache(maxsize=4096)
 def author_of(file: str, module: str) -> str:
     """Whose code this is: the USER's, a LIBRARY's, or PLUMBING, which is torch, Lightning, Python and us."""
-    package = module.partition(".")[0]
-    if package in FRAMEWORKS or (package == "lightning_gpustats" and "demo" not in module):
+    if is_framework(module):
         return PLUMBING
     if "site-packages" in file or "dist-packages" in file:
         return LIBRARY
@@ -91,16 +119,21 @@ def of_error(error: BaseException, entry: CodeType | None = None) -> list[Frame]
     return inside(reversed(stack), entry)
 
 
-def blame(stack: Iterable[Frame]) -> Line | None:
-    """The innermost line of the user's own; failing that, of a library other than torch and Lightning."""
-    library = None
+def blame(stack: Sequence[Frame]) -> Line | None:
+    """Returns the line that explains a stack: the innermost of the user's own, or else one of a library."""
     for frame in stack:
-        author = author_of(frame.file, frame.module)
-        if author == USER:
+        if author_of(frame.file, frame.module) == USER:
             return frame.line if frame.number else None
-        if author == LIBRARY and library is None and frame.number:
-            library = frame.line
-    return library
+    # The innermost calls that a framework has made, as of a library's sampler or data set.
+    outward = dropwhile(lambda frame: author_of(frame.file, frame.module) != LIBRARY, stack)
+    calls = takewhile(lambda frame: not is_framework(frame.module), outward)
+    in_libraries = [
+        frame for frame in calls if author_of(frame.file, frame.module) == LIBRARY and frame.number
+    ]
+    # Code that deals with torch is the one to change, and not the parser or the array that it calls.
+    dealing_with_torch = [frame for frame in in_libraries if imports_torch(frame.module)]
+    chosen = dealing_with_torch[:1] or in_libraries[-1:]
+    return chosen[0].line if chosen else None
 
 
 def shown(file: str) -> str:

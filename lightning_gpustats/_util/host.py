@@ -88,6 +88,25 @@ def starved_s(native_id: int | str | None = None) -> float:
     return scheduling(native_id).starved_s
 
 
+def sleeps(native_id: int | None = None) -> int:
+    """How often a thread has given up its core to wait. 0 where the system does not tell."""
+    if sys.platform != "linux":
+        return 0
+    if native_id is None:
+        import resource  # Windows has none.
+
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    with ignoring(OSError, ValueError, IndexError):
+        status = Path(f"/proc/self/task/{native_id}/status").read_bytes()
+        return int(status.partition(b"\nvoluntary_ctxt_switches:")[2].split()[0])
+    return 0
+
+
+def starved_of_all_threads_s() -> float:
+    """Slow where there are many."""
+    return sum(starved_s(thread.name) for thread in Path("/proc/self/task").glob("*"))
+
+
 class StolenTime:
     """How long a virtual machine's host has withheld the mean core, from the first reading to the last."""
 

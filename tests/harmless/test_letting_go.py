@@ -69,8 +69,7 @@ def test_a_loop_that_is_only_ever_seen_at_its_jump_back_has_a_line():
             frame.number for frame in stack_copy.of_thread(thread.ident) if frame.function == "spin"
         )
     assert numbers
-    if not stack_copy._may_have_audit_hooks():
-        assert numbers <= set(range(spin.__code__.co_firstlineno, spin.__code__.co_firstlineno + 4))
+    assert numbers <= set(range(spin.__code__.co_firstlineno, spin.__code__.co_firstlineno + 4))
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)

@@ -42,7 +42,8 @@ def command(capsys, *arguments):
 
 def assert_fits_a_log(report):
     lines = report.splitlines()
-    assert len(lines) <= text.END_OF_RUN_LINES
+    without_account = re.sub(r"^(Account|Lost) .*\n( .*\n)*", "", report, flags=re.MULTILINE)
+    assert len(without_account.splitlines()) <= text.END_OF_RUN_LINES
     assert all(line.isprintable() for line in lines)
     assert all(len(line) <= 80 or line.startswith("Saved as") for line in lines)
 

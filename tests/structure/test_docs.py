@@ -14,7 +14,7 @@ from lightning_gpustats._outputs import files
 from lightning_gpustats._records.labels import PHASES
 from lightning_gpustats._records.metrics import METRICS
 from lightning_gpustats._records.options import GROUPS
-from lightning_gpustats._topics import rule, verdict  # noqa: F401  (It loads the rules.)
+from lightning_gpustats._topics import order
 from tests.adapters.test_lightning_cli import lightning_cli
 from tests.helpers import ROOT, Model, loader
 
@@ -61,7 +61,7 @@ def test_the_keys_and_their_groups():
 
 
 def test_the_findings():
-    codes = {each.code for each in (*rule.grave.rules, *rule.costly.rules)} | {"killed"}  # Readers give that.
+    codes = {code for code, _ in (*order.FAULTS, *order.LOSSES) if code} | {"killed"}  # Readers give that.
     sections = dict(re.findall(r"^### (\w+)\n(.*?)(?=^#|\Z)", page("docs/findings.md"), re.M | re.S))
     assert set(sections) == set(codes)
     for code, words in sections.items():

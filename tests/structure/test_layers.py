@@ -9,7 +9,18 @@ from tests.helpers import ROOT, python
 from tests.structure.source import PACKAGE, TREES, imports_in
 
 LAYERS = [
-    *("_util", "_records", "_traces", "_private_api", "_core", "_topics", "_outputs", "_adapters", "_cli"),
+    *(
+        "_util",
+        "_records",
+        "_account",
+        "_traces",
+        "_private_api",
+        "_core",
+        "_topics",
+        "_outputs",
+        "_adapters",
+        "_cli",
+    ),
     *("_entry_point.py", "__init__.py", "__main__.py"),
 ]
 REPORT = str(ROOT / "tests" / "stored" / "gpustats-format-1.json")
@@ -32,7 +43,7 @@ def test_the_list_of_topics_names_every_folder():
 
 def test_no_topic_imports_another():
     for path, tree in TREES.items():
-        if path.parts[0] == "_topics":
+        if path.parts[0] == "_topics" and path.name != "order.py":  # It lists their rules.
             imported = {name for layer, name, *_ in own_imports(tree) if layer == "_topics"}
             assert imported.intersection(TOPICS) <= {path.parts[1]}, path
 
@@ -70,7 +81,7 @@ def test_nothing_asks_which_front_end_it_has():
         "from lightning_gpustats._entry_point import callbacks; assert callbacks() == []",
         f"from lightning_gpustats._cli.main import main; assert main(['report', {REPORT!r}]) == 0",
         f"from lightning_gpustats._cli.main import main; assert main(['compare', *[{REPORT!r}] * 2]) == 0",
-        "from lightning_gpustats._topics import rule, verdict; assert rule.costly.rules",
+        "from lightning_gpustats._topics import order, verdict; assert order.LOSSES",
     ],
     ids=["the entry point", "report", "compare", "the rules"],
 )

@@ -31,6 +31,8 @@ def test_the_text(capsys):
         "           workers.",
         "  Where    100% data.py:12 in __getitem__",
         "  Try      Set the DataLoader's num_workers (now 0) to the number of free cores.",
+        "Account    own work 40%, input_bound 60%, so it could be at most 2.5 times as",
+        "           fast",
         "GPU time   100 ms, compute 40%, idle 60%",
         "Idle       the loader 60.0 ms",
         "Operators   40.0 ms      4 calls  aten::mm",

@@ -67,7 +67,7 @@ def small_kernels(host_ms):
 def test_one_pass_that_the_host_launches_too_slowly():
     (finding,) = small_kernels(host_ms=0.09).findings
     assert finding.code == "gpu_underused"
-    assert "(80%)" in finding.evidence
+    assert "(65%)" in finding.evidence  # Of 80% in all. The rest may be the profiler's.
     assert "launching 200 kernels" in finding.evidence
     assert finding.advice.startswith("Compile")
 

@@ -11,6 +11,32 @@ def _saving(settings: Settings) -> str:
     )
 
 
+def _less_padding(settings: Settings) -> str | None:
+    cures = []
+    if settings.get("packing") is False:
+        cures.append("packing=True")
+    if settings.get("train_sampling_strategy") == "random":
+        cures.append('train_sampling_strategy="group_by_length"')
+    elif settings.get("group_by_length") is False:
+        cures.append("group_by_length=True")
+    return f"Set {', or '.join(cures)}." if cures else None
+
+
+def _quicker_resume(settings: Settings) -> str | None:
+    if not settings.get("resumed_at_step") or settings.get("ignore_data_skip") is not False:
+        return None
+    return (
+        "To resume, the Trainer loads again every batch that it has trained on. Set ignore_data_skip=True, "
+        "if the data may start from its beginning."
+    )
+
+
+def _using_spare_memory(settings: Settings) -> str | None:
+    if not settings.get("gradient_checkpointing"):
+        return None
+    return "Try gradient_checkpointing=False (now True), which spares a second forward, and watch the memory."
+
+
 TRANSFORMERS = Framework(
     name="transformers",
     monitor_name="watch",
@@ -36,9 +62,14 @@ TRANSFORMERS = Framework(
         "persistent_workers": "dataloader_persistent_workers",
         "prefetch_factor": "dataloader_prefetch_factor",
         "batch_size": "per_device_train_batch_size",
-        "the validation batch size": "per_device_eval_batch_size",
         "accumulate_grad_batches": "gradient_accumulation_steps",
         "log_every_n_steps": "logging_steps",
-        "AdamW(..., fused=True)": 'optim="adamw_torch_fused"',
+    },
+    remedies={
+        "the validation batch size": lambda settings: "per_device_eval_batch_size",
+        "a fused AdamW": lambda settings: 'optim="adamw_torch_fused"',
+        "less padding": _less_padding,
+        "a quicker resume": _quicker_resume,
+        "using spare memory": _using_spare_memory,
     },
 )

@@ -23,6 +23,11 @@ Trainer = Any
 STAGES = {"train": "fit", "evaluate": "validate", "predict": "predict"}
 """By the Trainer's method."""
 _HYPERPARAMETERS = ("learning_rate", "weight_decay", "warmup_steps", "max_grad_norm", "seed")
+_WAYS_TO_SAVE_TIME = (
+    *("packing", "train_sampling_strategy", "group_by_length"),
+    *("ignore_data_skip", "gradient_checkpointing"),
+)
+"""Arguments of which a release, or a kind of Trainer, has some."""
 _UPLOADERS = ("CometCallback", "DagsHubCallback", "DVCLiveCallback")
 """They may upload all of `output_dir`, whatever a name begins with."""
 
@@ -59,6 +64,7 @@ class TrainerLoop(Loop):
     def __init__(self, trainer: Trainer, *, is_training: bool) -> None:
         self._trainer = trainer
         self._is_training = is_training
+        self._resumed_at_step: int | None = None
 
     def loaders(self) -> list[LoaderInfo]:
         handler = self._trainer.callback_handler
@@ -106,6 +112,8 @@ class TrainerLoop(Loop):
         args = trainer.args
         state = trainer.state
         by_steps = _word(args.eval_strategy) == "steps"
+        if self._resumed_at_step is None and trainer.is_in_train:
+            self._resumed_at_step = state.global_step
         return {
             **accelerator.settings_of(trainer.accelerator),
             "max_epochs": args.num_train_epochs,
@@ -117,6 +125,8 @@ class TrainerLoop(Loop):
             "save_steps": state.save_steps,
             "compiled": bool(args.torch_compile),
             "optim": _word(args.optim),
+            "resumed_at_step": self._resumed_at_step or None,
+            **{name: getattr(args, name) for name in _WAYS_TO_SAVE_TIME if hasattr(args, name)},
             "callbacks": ", ".join(type(each).__name__ for each in trainer.callback_handler.callbacks),
             "loggers": ", ".join(type(each).__name__ for each in trackers_of(trainer)),
             "transformers": sys.modules["transformers"].__version__,

@@ -27,6 +27,7 @@ class Marks:
         self._hooks = Hooks(self, run.notices)
         self._methods = WrappedMethods()
         self._size = BatchSize()
+        self._most_samples: int = trainer.args.train_batch_size
         self._is_first_fetch = True
         """Of a pass over a loader, which starts its workers."""
         self._is_between_eval_batches = not self._is_fit
@@ -110,6 +111,9 @@ class Marks:
     def _show(self, batch: object) -> None:
         self._run.show_batch(batch)
         self._size = self._run.measure(batch)
+        # GRPO's loader gives a whole generation's prompts each time, and a step trains on one slice of them.
+        if self._is_fit and self._size.samples > self._most_samples:
+            self._size = self._size.as_part()
         if self._run.context.options.times_batches:
             self._run.begin_batch()
 

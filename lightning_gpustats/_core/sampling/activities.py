@@ -1,11 +1,11 @@
 """What a stack is doing, read from the frames of torch, Lightning and torchmetrics in it."""
 
 import functools
-import linecache
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from lightning_gpustats._core.sampling.outside_torch import callee_of
 from lightning_gpustats._private_api import stack_signs
 from lightning_gpustats._records import stacks
 from lightning_gpustats._util import frames
@@ -28,7 +28,7 @@ class Sighting(NamedTuple):
 def describe(stack: Sequence[Frame], name_loader: Namer, name_metric: Namer = lambda _: None) -> Sighting:
     """`name_loader` is asked about a loader or its iterator."""
     for depth, frame in enumerate(stack[:_MOST_ABOVE_COLLECT]):
-        if _calls_collector(frame, is_innermost=depth == 0):
+        if callee_of(frame) == ("gc", "collect"):
             return Sighting(stacks.GC_COLLECT, frames.blame(stack[depth:]))
     depths = _outermost_depths(stack)
     activity = next((each for each in _BY_PRECEDENCE if each in depths), "")
@@ -43,14 +43,6 @@ def describe(stack: Sequence[Frame], name_loader: Namer, name_metric: Namer = la
     if activity == stacks.LOADER:  # A loop's own `for batch in ...` is not what makes its loader slow.
         return _describe_loader(stack[:depth], name_loader(receiver) if receiver else None)
     return Sighting(activity, frames.blame(stack))
-
-
-def _calls_collector(frame: Frame, *, is_innermost: bool) -> bool:
-    is_lightnings_helper = frame.module.endswith(stack_signs.COLLECTING_HELPER)
-    if frames.author_of(frame.file, frame.module) == frames.PLUMBING and not is_lightnings_helper:
-        return False
-    call = "collect(" if is_innermost else "gc.collect("
-    return call in linecache.getline(frame.file, frame.number)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -13,8 +13,8 @@ import random
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 
 from lightning_gpustats._util.background import BackgroundLoop
 
@@ -51,19 +51,6 @@ class _ShortInterval:
             if not self._users:
                 self._put_back()
 
-    @contextmanager
-    def lifted(self) -> Iterator[None]:
-        """Puts the usual interval back for a moment, even during a burst."""
-        with self._lock:
-            is_short = self._users and abs(sys.getswitchinterval() - _SHORT_INTERVAL_S) < 2e-6
-            if is_short:
-                self._put_back()
-            try:
-                yield
-            finally:
-                if is_short:
-                    sys.setswitchinterval(_SHORT_INTERVAL_S)
-
     def _put_back(self) -> None:
         if abs(sys.getswitchinterval() - _SHORT_INTERVAL_S) < 2e-6:  # Otherwise the user has set their own.
             sys.setswitchinterval(self._usual_s + 1e-7)  # It is cut off at whole microseconds.
@@ -76,7 +63,6 @@ class _ShortInterval:
 
 
 _short_interval = _ShortInterval()
-usual_switch_interval = _short_interval.lifted
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_short_interval.after_fork)
 

@@ -1,13 +1,12 @@
 """The finding that an error ended the run."""
 
+from lightning_gpustats._account.claims import Claim, Message
 from lightning_gpustats._records.report import Summary
-from lightning_gpustats._topics import rule
-from lightning_gpustats._topics.rule import Diagnosis, Known, Words
+from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._util.units import count
 
 
-@rule.grave("crash", turn=55)
-def crash(run: Summary, known: Known) -> Diagnosis | None:
+def crash(run: Summary, context: RuleContext) -> Claim | None:
     if any(rank.out_of_memory for rank in run.ranks):
         return None
     crashes = [(rank.crash, rank) for rank in run.ranks if rank.crash]
@@ -17,14 +16,14 @@ def crash(run: Summary, known: Known) -> Diagnosis | None:
     has_ranks = run.rank_count > 1
     when = f"after {count(run.steps, 'step')}" if run.steps else "before its first step"
     if first.is_about_another_rank:
-        words = Words(
+        words = Message(
             f"Rank {rank.rank} lost its connection to another rank, {when}.",
             "Read the other ranks' logs: the first error is in one of them.",
         )
-        return Diagnosis(words, step=first.step)
-    words = Words(
+        return Claim(words, step=first.step)
+    words = Message(
         f"{rank.error} ended {f'rank {rank.rank}' if has_ranks else 'the run'} {when}.",
         "Read the error's message in the job's own log. It is not stored here, since it may hold a secret.",
     )
     where = (first.place,) if first.place else ()
-    return Diagnosis(words, rank=rank.rank if has_ranks else None, step=first.step, where=where)
+    return Claim(words, rank=rank.rank if has_ranks else None, step=first.step, where=where)

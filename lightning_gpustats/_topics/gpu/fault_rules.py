@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 
+from lightning_gpustats._account.claims import Claim, Message
 from lightning_gpustats._records.framework import Cause
 from lightning_gpustats._records.gpu import Gpu
 from lightning_gpustats._records.report import Rank, Summary
-from lightning_gpustats._topics import accounting, rule
+from lightning_gpustats._topics import accounting
 from lightning_gpustats._topics.gpu import unusable
-from lightning_gpustats._topics.rule import Diagnosis, Known, Words
+from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._util.units import count, memory
 
 MIN_READINGS = 2
@@ -23,47 +24,43 @@ SLOT_POWERED_W = 75
 FOREIGN_MIB = 512
 
 
-@rule.grave("gpu_unsupported", turn=20, is_urgent=True)
-def gpu_unsupported(run: Summary, known: Known) -> Diagnosis | None:
+def gpu_unsupported(run: Summary, context: RuleContext) -> Claim | None:
     architectures = str(run.settings.get("torch_architectures") or "").split()
     for rank in run.ranks:
         if cause := unusable.why_no_kernels(rank.gpu_name or "The GPU", rank.capability or "", architectures):
-            return Diagnosis(Words(f"{cause.problem}.", cause.fix), rank=rank.rank)
+            return Claim(Message(f"{cause.problem}.", cause.fix), rank=rank.rank)
     return None
 
 
-@rule.grave("gpu_fault", turn=30)  # It is not urgent, since the card's own rank has warned of it.
-def gpu_lost(run: Summary, known: Known) -> Diagnosis | None:
+def gpu_lost(run: Summary, context: RuleContext) -> Claim | None:
     lost = [gpu for gpu in run.gpus if gpu.lost]
     if not lost:
         return None
     first, *others = lost
     more = f", and {len(others)} more" if others else ""
-    words = Words(
+    words = Message(
         f"The driver lost {first.label} ({first.uuid}){more}.",
         "Look for Xid errors in dmesg. The card needs a reset, or the machine a reboot.",
     )
-    return Diagnosis(words, rank=_rank_on(run, first))
+    return Claim(words, rank=_rank_on(run, first))
 
 
-@rule.grave("gpu_fault", turn=50, is_urgent=True)
-def ecc_errors(run: Summary, known: Known) -> Diagnosis | None:
+def ecc_errors(run: Summary, context: RuleContext) -> Claim | None:
     gpu = max(run.gpus, key=lambda gpu: gpu.ecc_uncorrected or 0, default=None)
     if gpu is None or not gpu.ecc_uncorrected:
         return None
-    words = Words(
+    words = Message(
         f"{gpu.label} ({gpu.uuid}) had {gpu.ecc_uncorrected:g} uncorrected ECC errors during this run.",
         "Resume from an earlier checkpoint on another card, and report this one. Results may be corrupt.",
     )
-    return Diagnosis(words, rank=_rank_on(run, gpu))
+    return Claim(words, rank=_rank_on(run, gpu))
 
 
 def _rank_on(run: Summary, gpu: Gpu) -> int | None:
     return next((rank.rank for rank in run.ranks if rank.gpu == gpu.uuid), None)
 
 
-@rule.grave("gpu_not_used", turn=60, is_urgent=True)
-def gpu_not_used(run: Summary, known: Known) -> Diagnosis | None:
+def gpu_not_used(run: Summary, context: RuleContext) -> Claim | None:
     job = next((job for job in run.jobs if job.gpus_requested is not None), None)
     if run.settings.get("accelerator") != "cpu" or not (run.machine_gpus or (job and job.gpus_requested)):
         return None
@@ -80,12 +77,12 @@ def gpu_not_used(run: Summary, known: Known) -> Diagnosis | None:
         run.machine_gpus,
     )
     if not causes and run.machine_gpus:
-        causes = [known.framework.chose_the_cpu]
+        causes = [context.framework.chose_the_cpu]
     elif not causes:
         causes = [Cause("no NVIDIA driver answers here", "Run `lightning-gpustats doctor` inside the job.")]
     problems = "; ".join(cause.problem for cause in causes)
     evidence = f"Training is on the CPU, and {' and '.join(although)}: {problems}."
-    return Diagnosis(Words(evidence, " ".join(cause.fix for cause in causes)))
+    return Claim(Message(evidence, " ".join(cause.fix for cause in causes)))
 
 
 def _as_text(run: Summary, setting: str) -> str | None:
@@ -93,22 +90,20 @@ def _as_text(run: Summary, setting: str) -> str | None:
     return None if value is None else str(value)
 
 
-@rule.grave("thermal_throttling", turn=90, is_urgent=True)
-def thermal_throttling(run: Summary, known: Known) -> Diagnosis | None:
+def thermal_throttling(run: Summary, context: RuleContext) -> Claim | None:
     found = _most_throttled(run, "thermal")
     if found is None:
         return None
     gpu, rank = found
     heat = f", at up to {gpu.temp_peak_c:.0f} C" if gpu.temp_peak_c else ""
-    words = Words(
+    words = Message(
         f"Heat held {_about_clocks(gpu, 'thermal')}{heat}.",
         f"Check the fans and airflow of {rank.host}, or move the job to another card.",
     )
-    return Diagnosis(words, rank=rank.rank)
+    return Claim(words, rank=rank.rank)
 
 
-@rule.grave("power_throttling", turn=110)
-def power_throttling(run: Summary, known: Known) -> Diagnosis | None:
+def power_throttling(run: Summary, context: RuleContext) -> Claim | None:
     found = _most_throttled(run, "power")
     if found is None:
         return None
@@ -119,7 +114,7 @@ def power_throttling(run: Summary, known: Known) -> Diagnosis | None:
         advice = (
             f"Restore the card's default limit: nvidia-smi -pl {default} (now {gpu.power_limit_w:.0f} W)."
         )
-    return Diagnosis(Words(f"Lack of power held {_about_clocks(gpu, 'power')}.", advice), rank=rank.rank)
+    return Claim(Message(f"Lack of power held {_about_clocks(gpu, 'power')}.", advice), rank=rank.rank)
 
 
 def _most_throttled(run: Summary, cause: str) -> tuple[Gpu, Rank] | None:
@@ -152,8 +147,7 @@ def _about_clocks(gpu: Gpu, cause: str) -> str:
     )
 
 
-@rule.grave("gpu_shared", turn=100)
-def gpu_shared(run: Summary, known: Known) -> Diagnosis | None:
+def gpu_shared(run: Summary, context: RuleContext) -> Claim | None:
     by_host = defaultdict(list)
     for rank in run.ranks:
         by_host[rank.host].append(rank)
@@ -162,12 +156,12 @@ def gpu_shared(run: Summary, known: Known) -> Diagnosis | None:
         if sum(foreign_mib) < FOREIGN_MIB:
             continue
         others = "1 other process" if len(foreign_mib) == 1 else f"{len(foreign_mib)} other processes"
-        words = Words(
+        words = Message(
             f"{others} held at least {memory(sum(foreign_mib))} of {gpu.label}. "
             "The card's readings include that use.",
             f"See nvidia-smi on {rank.host}, and give this run a card of its own.",
         )
-        return Diagnosis(words, rank=rank.rank)
+        return Claim(words, rank=rank.rank)
     return None
 
 

@@ -1,106 +1,107 @@
-"""The finding that the GPU waits for the host inside a step, with the cause that its lines show."""
+"""The time inside a step in which the GPU waits for the host, with its cause where that was observed."""
 
-from collections import defaultdict
-from typing import NamedTuple
+from dataclasses import replace
 
+from lightning_gpustats._account.claims import Claim, Doubt, Message, spread
 from lightning_gpustats._records import stacks
-from lightning_gpustats._records.labels import COMPUTE
+from lightning_gpustats._records.cures import Change, Cure
+from lightning_gpustats._records.labels import COMPUTE, OTHER
 from lightning_gpustats._records.modules import ModuleTime
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._records.stacks import Hotspot
-from lightning_gpustats._topics import accounting, blame, phrases, rule
-from lightning_gpustats._topics.rule import Diagnosis, Known, Words
+from lightning_gpustats._topics import accounting, blame, phrases
+from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._util.units import millis
 
-IDLE_SHARE = 0.25
-"""Of the step. Healthy runs on real GPUs idle for up to 17%."""
-UNDERUSED_PCT = 40.0
-"""At this utilization or less, the host's own times in the phases are not checked."""
-COMPUTE_SHARE = 0.5
 CAUSE_SHARE = 0.4
-"""Of the idle time. The lines of one kind must take this much to be called its cause."""
+"""Of the idle time. What the host was seen to do must take this much to be called its cause."""
 REPEATED_CALLS = 32
 """Of one module in one batch. Fewer may be layers that share their weights."""
 _LEAST_SAMPLES = 8
 
 
-class _Idle(NamedTuple):
-    evidence: str
-    lost_s: float | None
-    spots: list[Hotspot]
-    """Where the host stood meanwhile."""
+def gpu_underused(run: Summary, context: RuleContext) -> Claim | Doubt | None:
+    own = run.rank_zero
+    if run.clock != "device":
+        return None
+    in_compute = context.left_of(*COMPUTE)
+    idle_s = accounting.idle_in_compute_s(run, own, context.left)
+    if own.debug_modes:
+        return Doubt("a debug mode slows the host", spread(idle_s or 0.0, in_compute))
+    if idle_s is None and _is_host_the_limit(run, context):
+        return _without_a_size(run)
+
+    # Between the phases, the tape has charged only the time that the GPU did not hide.
+    between = blame.outside_torch(own, OTHER)
+    seconds = spread(idle_s or 0.0, in_compute) | blame.share_of_what_is_left(own, between, context.left)
+    lost_s = sum(seconds.values())
+    if lost_s <= 0:
+        return None
+    evidence = (
+        f"The GPU waits for the host for {phrases.of_each_step(run, lost_s)}: {phrases.cost(run, lost_s)}."
+    )
+    if (util_pct := accounting.sure_util_pct(run)) is not None:
+        evidence += f" It ran a kernel {util_pct:.0f}% of the time."
+    if seconds.get(OTHER, 0.0) > lost_s / 2:
+        return _claim(run, evidence, _HOST_WORK, between, seconds)
+    return _claim(run, evidence, *_cause(run, idle_s or 0.0), seconds)
 
 
-@rule.costly("gpu_underused", turn=150)
-def gpu_underused(run: Summary, known: Known) -> Diagnosis | None:
-    if run.clock != "device" or not accounting.can_judge_steps(run) or run.rank_zero.debug_modes:
-        return None
-    if accounting.compute_share(run) < COMPUTE_SHARE:
-        return None
-    has_readings = accounting.sure_util_pct(run) is not None
-    idle = _by_readings(run) if has_readings else _by_lines(run) or _by_leads(run)
-    if idle is None:
-        return None
-    # No cure of these helps where the host is busy with something that has been named.
-    explained_s = sum(known.explained.get(label, 0.0) for label in (*COMPUTE, accounting.FOR_A_STRAGGLER))
-    if explained_s > (idle.lost_s or accounting.steady_s(run) * IDLE_SHARE) / 2:
-        return None
-    cause, spots = _cause(run, idle)
+def _is_host_the_limit(run: Summary, context: RuleContext) -> bool:
+    """No cure of ours helps where the host is busy with something that has been named."""
+    left_s = sum(context.left_of(*COMPUTE).values())
+    claimed_s = sum(context.claimed.get(label, 0.0) for label in COMPUTE)
+    is_most = accounting.is_large(run, left_s, least_share=0.5) and claimed_s < left_s / 4
+    return is_most and accounting.is_host_the_limit(run)
+
+
+def _without_a_size(run: Summary) -> Claim:
+    """The leads show that the host is the limit, and not how much that costs."""
+    own = run.rank_zero
+    evidence = (
+        f"The host never gets more than {millis(max(own.leads_ms.values()))} ahead of the GPU, "
+        f"in a step of {millis(own.step_ms)}: the GPU waits for it."
+    )
+    claim = _claim(run, evidence, *_cause(run, accounting.total_s(_in_compute(run))), {})
+    return replace(claim, is_always_a_finding=True)
+
+
+def _claim(
+    run: Summary, evidence: str, cause: Message, spots: list[Hotspot], seconds: dict[str, float]
+) -> Claim:
     where = blame.places(run.rank_zero, spots)
-    advice = cause.advice + ("" if where else phrases.suggest_trace(run))
     phase = max(spots, key=lambda spot: spot.seconds).label if where else None
-    return Diagnosis(Words(idle.evidence + cause.evidence, advice), idle.lost_s, phase=phase, where=where)
+    return Claim(Message(evidence + cause.evidence, cause.advice), seconds, phase=phase, where=where)
+
+
+def unproven_gpu_work(run: Summary, context: RuleContext) -> Doubt | None:
+    own = run.rank_zero
+    if run.clock != "device":
+        return None
+    idle_s = accounting.without_kernels_s(run, own, context.left)
+    if idle_s is not None:
+        text = f"the GPU ran no kernel for {phrases.cost(run, idle_s)}, though the host kept ahead of it"
+        return Doubt(text, spread(idle_s, context.left_of(*COMPUTE)))
+
+    # Without readings, only a phase that leaves work in the GPU's queue is known to have kept it busy.
+    busy = {phase for phase in own.leads_ms if not accounting.has_no_lead(run, phase)}
+    if "backward" in busy:  # A forward launches as quickly, and a sync at its end only hides that.
+        busy.add("forward")
+    spots = blame.outside_torch(own, *busy)
+    seconds = context.left_of(*set(COMPUTE) - busy) | blame.share_of_what_is_left(own, spots, context.left)
+    text = (
+        f"the GPU may have idled for {phrases.cost(run, sum(seconds.values()))}, "
+        "and its utilization was not read often enough to tell"
+    )
+    return Doubt(text, seconds, blame.places(own, spots))
 
 
 def _in_compute(run: Summary) -> list[Hotspot]:
     return [
         spot
         for spot in run.rank_zero.hotspots
-        if spot.label in COMPUTE and spot.activity != stacks.COLLECTIVE
+        if spot.label in COMPUTE and spot.activity in ("", stacks.OUTSIDE_TORCH, stacks.FREES_CACHE)
     ]
-
-
-def _by_readings(run: Summary) -> _Idle | None:
-    own = run.rank_zero
-    util_pct = accounting.sure_util_pct(run) or 0.0
-    compute = accounting.compute_share(run)
-    idle_share = compute - util_pct / 100
-    # The GPU can have waited for the host in these phases only for as long as the host was in them.
-    is_host_there = sum(own.host_phases_ms.values()) >= idle_share * own.step_ms / 2
-    if idle_share < IDLE_SHARE or not (is_host_there or util_pct <= UNDERUSED_PCT):
-        return None
-    evidence = (
-        f"Forward, backward and the optimizer fill {compute:.0%} of the step, "
-        f"yet the GPU ran a kernel only {util_pct:.0f}% of the time: it waits for the host."
-    )
-    return _Idle(evidence, accounting.steady_s(run) * idle_share, _in_compute(run))
-
-
-def _by_lines(run: Summary) -> _Idle | None:
-    spots = list(run.rank_zero.idle_hotspots)
-    lost_s = accounting.total_s(spots)
-    has_samples = accounting.total_samples(spots) >= accounting.MIN_SAMPLES
-    if not (has_samples and accounting.is_large(run, lost_s, IDLE_SHARE)):
-        return None
-    evidence = (
-        f"The GPU's queue runs empty while the host works, for up to {phrases.of_each_step(run, lost_s)}."
-    )
-    return _Idle(evidence, lost_s, spots)
-
-
-def _by_leads(run: Summary) -> _Idle | None:
-    """It shows that the host is the limit, and not how much that costs."""
-    spots = _in_compute(run)
-    waits = [spot for spot in spots if spot.kind == stacks.SYNCS]
-    mostly_waits = accounting.total_s(waits) > CAUSE_SHARE * accounting.total_s(spots)
-    if mostly_waits or not accounting.is_host_the_limit(run):
-        return None
-    lead_ms = max(run.rank_zero.leads_ms.values())
-    evidence = (
-        f"The host never gets more than {millis(lead_ms)} ahead of the GPU, in a step of "
-        f"{millis(run.rank_zero.step_ms)}: the GPU waits for it."
-    )
-    return _Idle(evidence, None, spots)
 
 
 def _is_for_each_sample(run: Summary, part: ModuleTime) -> bool:
@@ -115,43 +116,36 @@ def _is_in_a_loop(run: Summary, part: ModuleTime) -> bool:
     return part.calls >= REPEATED_CALLS or is_once_a_sample
 
 
-def _cause(run: Summary, idle: _Idle) -> tuple[Words, list[Hotspot]]:
-    """The evidence begins with a space, or is empty. Time at a sync is only a wait, so that comes last."""
-    by_kind = defaultdict[str, list[Hotspot]](list)
-    for spot in idle.spots:
-        by_kind[spot.kind].append(spot)
-    least_s = CAUSE_SHARE * (idle.lost_s or accounting.total_s(idle.spots))
-    large = {kind for kind, spots in by_kind.items() if accounting.total_s(spots) >= least_s > 0}
-    repeated = next((part for part in run.modules if _is_in_a_loop(run, part)), None)
-    compiling = "" if run.settings.get("compiled") else " torch.compile may help too."
+_HOST_WORK = Message(" The host is busy outside torch.", phrases.CURE_FOR_HOST_WORK)
+_FREEING = Message(
+    " Freeing the allocator's cache makes it wait, and the memory is then allocated anew.",
+    "Remove that call of torch.cuda.empty_cache(), or make it once an epoch.",
+)
 
-    if stacks.FREES_CACHE in large:
-        words = Words(
-            " Freeing the allocator's cache makes it wait, and the memory is then allocated anew.",
-            "Remove that call of torch.cuda.empty_cache(), or make it once an epoch.",
-        )
-        return words, by_kind[stacks.FREES_CACHE]
-    if stacks.ON_HOST in large:
-        words = Words(
-            " The host is busy with work of its own.",
-            "Move that work into the DataLoader's workers, or do it once beforehand, or on the GPU.",
-        )
-        return words, by_kind[stacks.ON_HOST]
-    if stacks.IN_LOOP in large or (repeated and stacks.SYNCS not in large):
-        evidence = " The host launches many tiny operations, from a Python loop."
+
+def _cause(run: Summary, idle_s: float) -> tuple[Message, list[Hotspot]]:
+    """Returns it with its lines. The evidence begins with a space, or is empty."""
+    spots = _in_compute(run)
+    for activity, cause in ((stacks.FREES_CACHE, _FREEING), (stacks.OUTSIDE_TORCH, _HOST_WORK)):
+        doing = [spot for spot in spots if spot.activity == activity]
+        if accounting.total_s(doing) >= CAUSE_SHARE * idle_s > 0:
+            return cause, doing
+
+    compiling = "" if run.settings.get("compiled") else " torch.compile may help too."
+    if repeated := next((part for part in run.modules if _is_in_a_loop(run, part)), None):
+        evidence = f" {repeated.name} is called {repeated.calls:,.0f} times for each batch."
         advice = "Replace the loop by operations on the whole batch."
-        if repeated:
-            evidence += f" {repeated.name} is called {repeated.calls:,.0f} times for each batch."
-        if repeated and _is_for_each_sample(run, repeated):
+        if _is_for_each_sample(run, repeated):
             advice += " A larger batch would not help."
-        words = Words(evidence, advice + compiling)
-        return words, by_kind[stacks.IN_LOOP] or idle.spots
-    if stacks.SYNCS in large:
-        words = Words(
-            " The host stops at a sync, and the GPU then idles until more work is launched.",
-            "Keep that value on the GPU, and read it only every few steps.",
-        )
-        return words, by_kind[stacks.SYNCS]
+        return Message(evidence, advice + compiling), spots
+
     size = run.settings.get("batch_size")
-    larger = f"Raise batch_size (now {size})." if size else "Use larger batches."
-    return Words("", f"{larger}{phrases.larger_batch(run)}{compiling}"), idle.spots
+    larger = Cure("raise ", Change("batch_size", now=size)) if size else Cure("use larger batches")
+    way_to_a_trace = "See the trace for the cause." if run.trace else "To see the cause, set trace_steps=3."
+    cure = Cure(
+        f"{way_to_a_trace} If that line reads a value, as .item() does, keep the value on the GPU. "
+        "If it is a loop, replace it by operations on the whole batch. If the operations are just small, ",
+        larger,
+        f".{phrases.larger_batch(run)}{compiling}",
+    )
+    return Message("", cure), spots

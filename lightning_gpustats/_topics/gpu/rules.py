@@ -1,28 +1,25 @@
 """The doubts and the gaps that the GPU's readings leave."""
 
+from lightning_gpustats._account.claims import Doubt
 from lightning_gpustats._records.report import Summary
-from lightning_gpustats._topics import accounting, rule
-from lightning_gpustats._topics.gpu.idle_rules import UNDERUSED_PCT
-from lightning_gpustats._topics.rule import Known, Remark
+from lightning_gpustats._topics import accounting
+from lightning_gpustats._topics.rule import RuleContext
 
 
-@rule.doubt(turn=80)
-def low_utilization(run: Summary, known: Known) -> Remark | None:
+def low_utilization(run: Summary, context: RuleContext) -> Doubt | None:
     """Low readings that prove nothing still forbid calling the run healthy."""
     read = [gpu.any_util_pct for gpu, _ in accounting.cards_in_use(run) if gpu.any_util_pct is not None]
-    if not read or max(read) > UNDERUSED_PCT or accounting.sure_util_pct(run) is not None:
+    if not read or max(read) > accounting.SURELY_IDLE_PCT or accounting.sure_util_pct(run) is not None:
         return None
     when = "too seldom, or just after an epoch's start or a pause"
-    return Remark(f"utilization was only {max(read):.0f}%, but was read {when}")
+    return Doubt(f"utilization was only {max(read):.0f}%, but was read {when}")
 
 
-@rule.gap(turn=10)
-def steady_utilization(run: Summary, known: Known) -> str | None:
+def steady_utilization(run: Summary, context: RuleContext) -> str | None:
     is_lacking = run.gpus and run.clock == "device" and not any(gpu.util_readings for gpu in run.gpus)
     return "utilization in steady steps" if is_lacking else None
 
 
-@rule.gap(turn=40)
-def other_processes(run: Summary, known: Known) -> str | None:
+def other_processes(run: Summary, context: RuleContext) -> str | None:
     is_lacking = run.gpus and run.settings.get("backend") == "nvidia-smi"
     return "other processes on the GPU (it takes NVML)" if is_lacking else None

@@ -1,10 +1,11 @@
 """The finding that the job has stopped moving."""
 
+from lightning_gpustats._account.claims import Claim, Doubt, Message
 from lightning_gpustats._records.hangs import Hang, Mismatch
 from lightning_gpustats._records.report import Summary
-from lightning_gpustats._topics import blame, rule
+from lightning_gpustats._topics import blame
 from lightning_gpustats._topics.hangs import grouping, pairing, table
-from lightning_gpustats._topics.rule import Diagnosis, Known, Remark, Words
+from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._util.units import duration
 
 _CURES = {
@@ -27,14 +28,13 @@ _CURE_FOR_A_MISMATCH = (
 _MOST_LISTED = 3
 
 
-@rule.grave("hang", turn=40)
-def hang(run: Summary, known: Known) -> Diagnosis | None:
+def hang(run: Summary, context: RuleContext) -> Claim | None:
     found = run.hang
     if not (found and found.groups):
         return None
-    return Diagnosis(
+    return Claim(
         _words(found),
-        found.still_s,
+        lost_s=found.still_s,
         rank=found.odd_rank,
         phase=found.groups[0].phase,
         step=found.step,
@@ -42,13 +42,13 @@ def hang(run: Summary, known: Known) -> Diagnosis | None:
     )
 
 
-def _words(hang: Hang) -> Words:
+def _words(hang: Hang) -> Message:
     first, *others = hang.groups
     at_step = "" if hang.step is None else f" at step {hang.step}"
     evidence = f"No progress for {duration(hang.still_s)}{at_step}."
     mismatch = hang.mismatch
     if mismatch and mismatch.kind == pairing.SKIPPED_BACKWARD:
-        return Words(
+        return Message(
             f"{evidence} Rank {mismatch.ranks} made {mismatch.backwards:,} backward passes in "
             f"{mismatch.batches:,} batches, and the others wait for those that it skipped.",
             "Skip a batch on all ranks or on none: agree on it with an all_reduce first, "
@@ -59,25 +59,27 @@ def _words(hang: Hang) -> Words:
     if hang.batches and first.doing not in (grouping.SILENT, grouping.WORKER_DIED):
         lengths = [f"{batches:,} on rank {ranks}" for ranks, batches in hang.batches.items()]
         evidence += f" Ranks have different numbers of batches: {'; '.join(lengths[:_MOST_LISTED])}."
-        return Words(evidence, "Give every rank the same number.")
+        return Message(evidence, "Give every rank the same number.")
     if others and first.doing in (grouping.SYNC_DIST, grouping.COLLECTIVE) and _is_suspect(hang):
         advice = _MAKE_THE_SAME_CALLS
         if first.doing == grouping.SYNC_DIST:
             advice += " For one rank's value, drop sync_dist."
         evidence += f" Rank {first.ranks} is in a collective that the others skipped."
-        return Words(evidence + _about_collectives(hang), advice)
+        return Message(evidence + _about_collectives(hang), advice)
     if mismatch:
-        return Words(evidence + _about_mismatch(mismatch) + _about_collectives(hang), _CURE_FOR_A_MISMATCH)
+        return Message(evidence + _about_mismatch(mismatch) + _about_collectives(hang), _CURE_FOR_A_MISMATCH)
     if first.doing == grouping.SILENT:
         evidence += f" Rank {first.ranks} {first.doing}."
     elif first.doing == grouping.WORKER_DIED:
         evidence += f" Rank {first.ranks}: {first.doing}."
     elif first.doing not in grouping.OWN_FAULTS:
         evidence += _about_collectives(hang)
-    return Words(evidence, _CURES.get(first.doing, _CURE_WHERE_ALL_WAIT))
+        if _about_collectives(hang) or len({group.place for group in hang.groups if group.place}) > 1:
+            return Message(evidence, _CURE_FOR_A_MISMATCH)
+    return Message(evidence, _CURES.get(first.doing, _CURE_WHERE_ALL_WAIT))
 
 
-def _about_stuck_gpu(evidence: str, hang: Hang) -> Words:
+def _about_stuck_gpu(evidence: str, hang: Hang) -> Message:
     stuck = hang.groups[0]
     advice = (
         "Run with CUDA_LAUNCH_BLOCKING=1, so that the host stops at the line whose kernel does not end. "
@@ -85,12 +87,14 @@ def _about_stuck_gpu(evidence: str, hang: Hang) -> Words:
     )
     if sum(group.count for group in hang.groups) == 1:
         queuer = stuck.phase or "that step"
-        return Words(
+        return Message(
             f"{evidence} The GPU is stuck in work that {queuer} queued, unless that work takes so long.",
             advice,
         )
     evidence += f" The GPU of rank {table.short(stuck.ranks)} is stuck in a kernel or a collective"
-    return Words(f"{evidence} that {stuck.phase} queued.", f"{advice} NCCL_DEBUG=INFO tells of the network.")
+    return Message(
+        f"{evidence} that {stuck.phase} queued.", f"{advice} NCCL_DEBUG=INFO tells of the network."
+    )
 
 
 def _is_suspect(hang: Hang) -> bool:
@@ -124,6 +128,5 @@ def _about_collectives(hang: Hang) -> str:
     return text
 
 
-@rule.doubt(turn=5)
-def standing_still(run: Summary, known: Known) -> Remark | None:
-    return Remark(run.standstill.doubt, run.standstill.places) if run.standstill else None
+def standing_still(run: Summary, context: RuleContext) -> Doubt | None:
+    return Doubt(run.standstill.doubt, where=run.standstill.places) if run.standstill else None

@@ -1,41 +1,40 @@
 """Hints about how the job is set up."""
 
+from lightning_gpustats._account.claims import Message
+from lightning_gpustats._records.cures import Cure, Remedy
 from lightning_gpustats._records.labels import VALIDATION
 from lightning_gpustats._records.report import Summary
-from lightning_gpustats._topics import accounting, rule
-from lightning_gpustats._topics.rule import Known, Words
+from lightning_gpustats._topics import accounting
+from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._util.units import count
 
 VALIDATION_SHARE = 0.05
 SMALLER_BATCH_FACTOR = 4
 
 
-@rule.hint("data_parallel", turn=2)
-def data_parallel(run: Summary, known: Known) -> Words | None:
+def data_parallel(run: Summary, context: RuleContext) -> Message | None:
     gpus = run.settings.get("data_parallel_gpus")
     if not gpus:
         return None
-    return Words(
+    return Message(
         f"One process drives {gpus} GPUs through DataParallel, which copies the model to each in every step.",
         "Start one process for each GPU, with DistributedDataParallel.",
     )
 
 
-@rule.hint("gloo_between_gpus", turn=4)
-def gloo_between_gpus(run: Summary, known: Known) -> Words | None:
+def gloo_between_gpus(run: Summary, context: RuleContext) -> Message | None:
     settings = run.settings
     cards = {rank.gpu for rank in run.ranks}
     # NCCL cannot serve two ranks on one card.
     if settings.get("gpu_collectives") != "gloo" or len(cards) < max(2, len(run.ranks)):
         return None
-    return Words(
+    return Message(
         "The GPUs exchange their gradients through gloo, which copies them to the host and back.",
         "Use the nccl backend, unless this is Windows.",
     )
 
 
-@rule.hint("unused_gpus", turn=6)
-def unused_gpus(run: Summary, known: Known) -> Words | None:
+def unused_gpus(run: Summary, context: RuleContext) -> Message | None:
     """Only a scheduler's grant shows that the cards are this job's, and not a neighbour's."""
     job = run.jobs[0] if run.jobs else None
     drives_several = run.settings.get("data_parallel_gpus") or run.settings.get("gpus_with_weights")
@@ -44,14 +43,13 @@ def unused_gpus(run: Summary, known: Known) -> Words | None:
     held = int(job.gpus_requested)
     if drives_several or run.rank_count >= held:
         return None
-    return Words(
+    return Message(
         f"The {job.kind} job holds {count(held, 'GPU')}, and this run trains on {run.rank_count}.",
         "Use the others, or ask for fewer, unless other runs share the job.",
     )
 
 
-@rule.hint("small_validation_batch", turn=35)
-def small_validation_batch(run: Summary, known: Known) -> Words | None:
+def small_validation_batch(run: Summary, context: RuleContext) -> Message | None:
     size = run.settings.get("batch_size")
     sizes = [
         loader.settings.get("batch_size") for loader in run.rank_zero.loaders if loader.line == VALIDATION
@@ -66,7 +64,8 @@ def small_validation_batch(run: Summary, known: Known) -> Words | None:
         or share < VALIDATION_SHARE
     ):
         return None
-    return Words(
+    return Message(
         f"Validation takes {share:.0%} of the time, in batches of {smallest}, though training's hold {size}.",
-        f"Raise the validation batch size to {size} or more, since it keeps nothing for backward.",
+        Cure("Raise ", Remedy("the validation batch size", "the validation batch size"))
+        + f" to {size} or more, since it keeps nothing for backward.",
     )

@@ -1,25 +1,34 @@
 """The words for each cause of a slow loader. Their evidence follows a finding's own first sentence."""
 
+from dataclasses import replace
+
+from lightning_gpustats._account.claims import Message
+from lightning_gpustats._records.cures import Advice, Change, Cure
 from lightning_gpustats._records.labels import VALIDATION
 from lightning_gpustats._records.loading import Loader
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._topics import accounting, phrases
 from lightning_gpustats._topics.accounting import MOSTLY_WAITING_CORES
 from lightning_gpustats._topics.loading.causes import Cause, SlowLoader, cores_of_a_worker
-from lightning_gpustats._topics.rule import Words
 from lightning_gpustats._util.units import count, duration, millis
 
+_PERSISTENT = Change("persistent_workers", True)
 _NO_SPARE_CORE = " Loading needs a CPU core, and forward and backward already keep every core busy."
 
 
-def explain(run: Summary, slow: SlowLoader | None) -> Words:
+def explain(run: Summary, slow: SlowLoader | None) -> Message:
     """The evidence begins with a space, or is empty."""
+    if run.fetch_calls_model and (slow is None or slow.loader.line == "data"):
+        return Message(
+            " Fetching a batch runs the model, of which a worker would have only a frozen copy.",
+            "Keep it in the training process, and make that line cheaper, or do more samples at once there.",
+        )
     if slow is None and len(run.rank_zero.loaders) > 1:
-        return Words(
+        return Message(
             " No one loader stood out.", "Give each slow loader more workers, or make its samples cheaper."
         )
     if slow is None:
-        return Words("", "Load batches ahead in other processes, or make each cheaper.")
+        return Message("", "Load batches ahead in other processes, or make each cheaper.")
     loader = slow.loader
     cores = run.settings.get("cpu_cores")
     workers = loader.settings.get("num_workers")
@@ -27,69 +36,83 @@ def explain(run: Summary, slow: SlowLoader | None) -> Words:
     keeping_up = f" Its workers keep up, at {millis(loader.fetch_ms or 0.0)} a batch each"
     match slow.cause:
         case Cause.SAMPLER:
-            return Words(
+            return Message(
                 " Most of it was in the sampler, which the training process runs, with workers or without.",
                 "Make the sampler cheaper: compute what it needs once, or with NumPy.",
             )
+        case Cause.CHEAP:
+            return Message(
+                " A worker would take as long to hand a batch over.",
+                f"Index whole batches at once{which}, as with __getitems__, or keep the data in one tensor.",
+            )
+        case Cause.STREAM:
+            return Message(
+                " It is a stream, whose data each further worker would repeat unless it is split.",
+                f"Make each sample cheaper{which}. Or first give each worker a shard of its own "
+                "(get_worker_info), and only then add workers.",
+            )
         case Cause.RESTARTS:
-            return Words(
+            return Message(
                 f" Starting the loader each time took {duration(slow.restart_s)}.",
                 _fewer_restarts(run, slow),
             )
         case Cause.THREADS:
-            return Words(
+            return Message(
                 f" Each of {workers} workers keeps {loader.worker_threads} threads busy, on {cores:g} cores.",
                 "Give each worker one thread: torch.set_num_threads(1) or cv2.setNumThreads(0) in "
                 "worker_init_fn, and OMP_NUM_THREADS=1. If that gains little, make each sample cheaper.",
             )
         case Cause.TRAINING_PROCESS:
-            return Words(
+            return Message(
                 " Most of it ran in the training process, where workers cannot take it over.",
                 "Make that line cheaper, or move its work into the data set or collate_fn, "
                 "which workers run.",
             )
         case Cause.BURSTS:
-            return Words(
+            return Message(
                 f"{keeping_up}, but some batches take far longer.",
-                f"Raise prefetch_factor{phrases.now(loader.settings.get('prefetch_factor'))}{which}.",
+                Cure(
+                    "Raise ",
+                    Change("prefetch_factor", now=loader.settings.get("prefetch_factor")),
+                    f"{which}.",
+                ),
             )
         case Cause.HANDING_OVER:
-            return Words(
+            return Message(
                 f"{keeping_up}, so the time goes in handing batches over.", _quicker_handover(run, slow)
             )
         case Cause.UNEVEN:
-            return Words(
+            return Message(
                 f" One of its {workers} workers loaded {loader.busiest_share:.0%} of the batches.",
                 f"Give each worker an equal part{which}, as by splitting the data into more shards.",
             )
         case Cause.FEW_WORKERS if workers and cores_of_a_worker(run.rank_zero, loader) < MOSTLY_WAITING_CORES:
-            return Words(
+            return Message(
                 " Its workers mostly wait, as for a disk or a network.",
                 _more_workers(run, slow),
             )
         case Cause.FEW_WORKERS:
-            return Words("", _more_workers(run, slow))
+            return Message("", _more_workers(run, slow))
         case Cause.TORCH_HAS_THE_CORES:
             threads = int(accounting.cores_of_rank(run)) - slow.better_workers
-            return Words(
+            return Message(
                 _NO_SPARE_CORE,
-                f"Set num_workers={slow.better_workers} (now {workers}) together with "
-                f"torch.set_num_threads({threads}), so that each has cores of its own."
-                + _about_streams(loader),
+                Cure("Set ", Change("num_workers", slow.better_workers, now=workers))
+                + f" together with torch.set_num_threads({threads}), so that each has cores of its own.",
             )
         case Cause.COSTLY_SAMPLES if (
             run.clock != "device" and accounting.spare_cores(run) < accounting.A_FREE_CORE
         ):
-            return Words(
+            return Message(
                 f"{_NO_SPARE_CORE} More workers would only slow them down.",
                 "Make each sample cheaper, for example by preparing the data once beforehand. "
                 "Or get more cores.",
             )
         case Cause.COSTLY_SAMPLES:
-            advice = f"Make each sample cheaper{which}, or get more cores."
+            advice = Cure(f"Make each sample cheaper{which}, or get more cores.")
             if workers and run.rank_zero.epochs > 1 and not loader.settings.get("persistent_workers"):
-                advice += " If the data set has a cache, keep it with persistent_workers=True."
-            return Words(_about_cores(run, slow), advice)
+                advice += Cure(" If the data set has a cache, keep it with ", _PERSISTENT, ".")
+            return Message(_about_cores(run, slow), advice)
 
 
 def _which(run: Summary, loader: Loader) -> str:
@@ -102,17 +125,9 @@ def _which(run: Summary, loader: Loader) -> str:
     return f" for the {kind} loader ({loader.name})"
 
 
-def _about_streams(loader: Loader) -> str:
-    """More workers on a stream that is not split repeat its data, and nothing shows whether it is."""
-    if loader.is_stream:
-        return " It is a stream: check that each worker reads only its own part (get_worker_info)."
-    return ""
-
-
-def _more_workers(run: Summary, slow: SlowLoader) -> str:
-    loader = slow.loader
-    advice = f"Set num_workers={slow.better_workers} (now {loader.settings.get('num_workers')})"
-    return f"{advice}{_which(run, loader)}.{phrases.saving(slow.saved_s)}{_about_streams(loader)}"
+def _more_workers(run: Summary, slow: SlowLoader) -> Cure:
+    change = Change("num_workers", slow.better_workers, now=slow.loader.settings.get("num_workers"))
+    return Cure("Set ", change, f"{_which(run, slow.loader)}.{phrases.saving(slow.saved_s)}")
 
 
 def _about_cores(run: Summary, slow: SlowLoader) -> str:
@@ -124,7 +139,7 @@ def _about_cores(run: Summary, slow: SlowLoader) -> str:
     return f"{text}."
 
 
-def _fewer_restarts(run: Summary, slow: SlowLoader) -> str:
+def _fewer_restarts(run: Summary, slow: SlowLoader) -> Advice:
     loader = slow.loader
     which = _which(run, loader)
     is_persistent = loader.settings.get("persistent_workers")
@@ -138,18 +153,27 @@ def _fewer_restarts(run: Summary, slow: SlowLoader) -> str:
         return (
             f"Make the first batch cheaper{which}, or each pass longer. Its workers are persistent already."
         )
-    return f"Set persistent_workers=True (now False){which}.{phrases.saving(slow.restart_s)}"
+    return Cure("Set ", replace(_PERSISTENT, now=False), f"{which}.{phrases.saving(slow.restart_s)}")
 
 
-def _quicker_handover(run: Summary, slow: SlowLoader) -> str:
+def _quicker_handover(run: Summary, slow: SlowLoader) -> Advice:
     loader = slow.loader
     which = _which(run, loader)
     loading_s = (loader.fetch_ms or 0.0) * run.rank_zero.steady_batches / 1000
     if loading_s < slow.waited_s / 2:
-        return (
-            f"Set num_workers=0 (now {loader.settings.get('num_workers')}){which}, since loading costs less. "
-            "DataLoader then takes no persistent_workers or prefetch_factor."
+        return Cure(
+            "Set ",
+            Change("num_workers", 0, now=loader.settings.get("num_workers")),
+            f"{which}, since loading costs less. DataLoader then takes no ",
+            Change("persistent_workers"),
+            " or ",
+            Change("prefetch_factor"),
+            ".",
         )
     if run.clock == "device" and not loader.settings.get("pin_memory"):
-        return f"Set pin_memory=True (now False){which}, so that another thread receives the batches."
+        return Cure(
+            "Set ",
+            Change("pin_memory", True, now=False),
+            f"{which}, so that another thread receives the batches.",
+        )
     return "Put fewer and larger tensors in a batch, and fewer Python objects."

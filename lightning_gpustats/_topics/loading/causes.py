@@ -5,12 +5,12 @@ from collections import defaultdict
 from enum import Enum, auto
 from typing import NamedTuple
 
+from lightning_gpustats._account.claims import Seconds
 from lightning_gpustats._records import stacks
 from lightning_gpustats._records.labels import RESTART
 from lightning_gpustats._records.loading import Loader
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._topics import accounting, blame
-from lightning_gpustats._topics.rule import Seconds
 
 BUSY_CORES_SHARE = 0.6
 """A worker that is on a core for this share of its time needs a core to itself."""
@@ -24,6 +24,8 @@ UNEVEN_FACTOR = 1.6
 """One worker loads this many times its part of the batches."""
 WORTH_SHARING = 0.75
 """Cores are moved from torch's threads to workers only where that should cut a step to this share."""
+HANDOVER_MS = 1.0
+"""To get a batch from a worker takes about this long."""
 _MOST_CORES = 1024
 _MOST_WAITING_WORKERS_PER_CORE = 4
 _SPARE_SUPPLY = 1.2
@@ -32,6 +34,8 @@ _SPARE_SUPPLY = 1.2
 
 class Cause(Enum):
     SAMPLER = auto()
+    CHEAP = auto()
+    STREAM = auto()
     RESTARTS = auto()
     THREADS = auto()
     TRAINING_PROCESS = auto()
@@ -86,6 +90,10 @@ def slow_loader(run: Summary, line: str, seconds: Seconds) -> SlowLoader | None:
         cause = Cause.BURSTS if _burst_s(own, [loader]) > waited_s / 2 else Cause.HANDING_OVER
     elif (loader.busiest_share or 0.0) * workers >= UNEVEN_FACTOR:
         cause = Cause.UNEVEN
+    elif loader.is_stream:
+        cause = Cause.STREAM
+    elif not workers and line == "data" and waited_s < own.steady_batches * HANDOVER_MS / 1000:
+        cause = Cause.CHEAP
     elif _has_room_for_a_worker(run, loader, workers):
         cause = Cause.FEW_WORKERS
         better_workers, saved_s = _more_workers(run, loader, workers)

@@ -2,15 +2,17 @@
 
 from typing import NamedTuple
 
+from lightning_gpustats._account.claims import Claim, Message
+from lightning_gpustats._records.cures import Advice, Change, Cure
 from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.framework import Framework
 from lightning_gpustats._records.labels import CHECKPOINT, COMPUTE, OTHER, VALIDATION
 from lightning_gpustats._records.memory import Failure, Owner
 from lightning_gpustats._records.report import Rank, Summary
-from lightning_gpustats._topics import phrases, rule
+from lightning_gpustats._topics import phrases
 from lightning_gpustats._topics.memory import holder_words
 from lightning_gpustats._topics.memory.growth_rules import DURING, growth_of
-from lightning_gpustats._topics.rule import Diagnosis, Known, Words
+from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._util.units import count, memory
 
 FRAGMENTED_SHARE = 0.2
@@ -39,8 +41,7 @@ class _Card(NamedTuple):
     """Whether torch met its cap, on a card with more room."""
 
 
-@rule.grave("out_of_memory", turn=10)
-def out_of_memory(run: Summary, known: Known) -> Diagnosis | None:
+def out_of_memory(run: Summary, context: RuleContext) -> Claim | None:
     rank = next((rank for rank in run.ranks if rank.out_of_memory), None)
     if rank is None:
         return None
@@ -57,7 +58,7 @@ def out_of_memory(run: Summary, known: Known) -> Diagnosis | None:
         evidence += f", at batch {failure.batch:,},"
     evidence += f" after {count(run.steps, 'step')}.{card.evidence}"
 
-    advice = _cure(run, known.framework, failure.phase, is_on_gpu=is_on_gpu)
+    advice = _cure(run, context.framework, failure.phase, is_on_gpu=is_on_gpu)
     largest = max(uses, key=uses.__getitem__, default="activations")
     are_activations_known = "activations" in uses or failure.phase == "optimizer"
     if failure.phase in COMPUTE and are_activations_known and largest in _CURES_BY_USE:
@@ -67,21 +68,21 @@ def out_of_memory(run: Summary, known: Known) -> Diagnosis | None:
         evidence += f" {holder_words.named(holder)} held {memory(held_mib)}."
         advice = holder_words.cure_for(holder, failure.phase)
     if card.is_fragmented:
-        advice = f"Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, against fragmentation. {advice}"
+        advice = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, against fragmentation. " + advice
     growth = growth_of(run, rank)
     has_grown = growth is not None and growth.is_on_gpu == is_on_gpu
     if has_grown and holder:
         advice += " See memory_growth too."
     elif has_grown:
-        advice = f"Stop the growth of memory first (see memory_growth). Failing that: {advice}"
+        advice = "Stop the growth of memory first (see memory_growth). Failing that: " + advice
     elif card.is_capped:
-        advice = f"Raise that cap, if the rest of the card is yours to use. Failing that: {advice}"
+        advice = "Raise that cap, if the rest of the card is yours to use. Failing that: " + advice
     elif card.is_crowded:
-        advice = f"See with nvidia-smi what else holds the card, and free it. Failing that: {advice}"
+        advice = "See with nvidia-smi what else holds the card, and free it. Failing that: " + advice
 
     where = (Place(failure.file, failure.line, failure.function, rank=rank.rank),) if failure.file else ()
-    return Diagnosis(
-        Words(evidence, advice), rank=rank.rank, phase=failure.phase, step=failure.step, where=where
+    return Claim(
+        Message(evidence, advice), rank=rank.rank, phase=failure.phase, step=failure.step, where=where
     )
 
 
@@ -133,14 +134,14 @@ def _state_of_card(run: Summary, rank: Rank) -> _Card:
     return _Card(evidence, is_fragmented, others >= OTHERS_SHARE * gpu.mem_usable_mib, is_capped)
 
 
-def _cure(run: Summary, framework: Framework, phase: str | None, *, is_on_gpu: bool) -> str:
+def _cure(run: Summary, framework: Framework, phase: str | None, *, is_on_gpu: bool) -> Advice:
     size = run.settings.get("batch_size")
-    smaller = f"Lower batch_size (now {size})" if size else "Use smaller batches"
+    smaller = Cure("Lower ", Change("batch_size", now=size)) if size else Cure("Use smaller batches")
     if phase == VALIDATION or run.stage != "fit":
-        smaller = "Use smaller validation batches" if run.stage == "fit" else smaller
+        smaller = Cure("Use smaller validation batches") if run.stage == "fit" else smaller
         outputs = "outputs on the GPU" if is_on_gpu else "outputs"
-        cure = f"{smaller}, and keep no {outputs} between them."
-        return " ".join(filter(None, (cure, framework.validate_without_gradients)))
+        further = f" {framework.validate_without_gradients}" if framework.validate_without_gradients else ""
+        return smaller + f", and keep no {outputs} between them.{further}"
     if phase == CHECKPOINT:
         return "Save the weights alone, or a sharded checkpoint, so that less is gathered at once."
     if phase == OTHER:
@@ -149,10 +150,11 @@ def _cure(run: Summary, framework: Framework, phase: str | None, *, is_on_gpu: b
         return "Try foreach=False, an 8-bit optimizer, or sharding (FSDP): the optimizer's state may not fit."
     if not is_on_gpu:
         workers = run.settings.get("num_workers")
-        return f"{smaller}, or use fewer workers (now num_workers={workers})." if workers else f"{smaller}."
+        fewer = Cure(", or use fewer workers (now ", Change("num_workers", workers), ")")
+        return Cure(smaller, fewer if workers else "", ".")
     if phase == "data":
-        return f"Let the data set return CPU tensors. {smaller}."
+        return Cure("Let the data set return CPU tensors. ", smaller, ".")
     if phase == "transfer":
-        return f"{smaller}, or copy only what the step needs."
+        return smaller + ", or copy only what the step needs."
     mixed = f", use {framework.use_bf16}" if run.settings.get("precision") == "32-true" else ""
-    return f"{smaller} and accumulate gradients{mixed}, or checkpoint activations."
+    return smaller + f" and accumulate gradients{mixed}, or checkpoint activations."

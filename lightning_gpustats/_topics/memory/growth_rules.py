@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
+from lightning_gpustats._account.claims import Claim, Message
 from lightning_gpustats._records.labels import CHECKPOINT, OTHER, VALIDATION
 from lightning_gpustats._records.memory import WorkersClimb
 from lightning_gpustats._records.report import Rank, Summary
-from lightning_gpustats._topics import rule
 from lightning_gpustats._topics.memory import holder_words
 from lightning_gpustats._topics.memory.climbs import OWNER_SHARE, Climb, Memory, is_gradual
-from lightning_gpustats._topics.rule import Diagnosis, Known, Words
+from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._util.units import count, duration, memory, number
 
 # The workers must have gained this much in all, and this much each.
@@ -32,11 +32,10 @@ DURING = {
 
 class Growth(NamedTuple):
     is_on_gpu: bool
-    diagnosis: Diagnosis
+    diagnosis: Claim
 
 
-@rule.grave("memory_growth", turn=80, is_urgent=True)
-def memory_growth(run: Summary, known: Known) -> Diagnosis | None:
+def memory_growth(run: Summary, context: RuleContext) -> Claim | None:
     for rank in run.ranks:
         if growth := growth_of(run, rank):
             return growth.diagnosis
@@ -53,7 +52,7 @@ def growth_of(run: Summary, rank: Rank) -> Growth | None:
     return Growth(False, diagnosis) if diagnosis else None
 
 
-def _in_process(held: Memory) -> Diagnosis | None:
+def _in_process(held: Memory) -> Claim | None:
     run = held.run
     climb = held.climb()
     if climb is None:
@@ -89,7 +88,7 @@ def _in_process(held: Memory) -> Diagnosis | None:
     if held.is_first_epoch and not (owner and owner.kind in _NEVER_EMPTIED):
         evidence += " No second epoch has shown whether it is freed."
         advice += " If it is freed after each epoch, and fits until then, you need not act."
-    return Diagnosis(Words(evidence, advice), rank=held.rank.rank, phase=phase, step=_first_step(held, climb))
+    return Claim(Message(evidence, advice), rank=held.rank.rank, phase=phase, step=_first_step(held, climb))
 
 
 def _first_step(held: Memory, climb: Climb) -> int | None:
@@ -106,7 +105,7 @@ def _can_wait(held: Memory, steps_left: float | None) -> bool:
     return steps_left is None or steps_left > 1.5 * to_epochs_end
 
 
-def _in_workers(held: Memory) -> Diagnosis | None:
+def _in_workers(held: Memory) -> Claim | None:
     """Workers that start afresh in each epoch still cost all this in each."""
     rank = held.rank
     climb = rank.memory.workers
@@ -119,12 +118,12 @@ def _in_workers(held: Memory) -> Diagnosis | None:
     # Workers that live on may only be filling a cache, which the second epoch will show.
     if held.run.settings.get("persistent_workers") and _is_filling(held, climb, steps_left):
         return None
-    words = Words(
+    words = Message(
         f"The own memory of {count(climb.workers, 'DataLoader worker')} {_climbed(climb.mib, climb.steps)}.",
         "Replace any large Python list or dict in the data set by a NumPy array or a tensor: a forked "
         "worker copies every object that it reads. Otherwise look for a cache in __getitem__.",
     )
-    return Diagnosis(words, rank=rank.rank, phase="data", step=climb.first_step)
+    return Claim(words, rank=rank.rank, phase="data", step=climb.first_step)
 
 
 def _is_filling(held: Memory, climb: WorkersClimb, steps_left: float | None) -> bool:

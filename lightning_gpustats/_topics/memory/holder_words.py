@@ -1,15 +1,15 @@
 """What to say of whatever holds growing memory, and what to do about it."""
 
+from lightning_gpustats._account.claims import Message
 from lightning_gpustats._records.labels import VALIDATION
 from lightning_gpustats._records.memory import Owner
-from lightning_gpustats._topics.rule import Words
 from lightning_gpustats._util.units import count
 
-NO_HOLDER = Words(
+NO_HOLDER = Message(
     " No Python object was seen to grow with it.",
     "Run a native memory profiler, such as memray: it may lie in a C library or in the allocator.",
 )
-NO_HOLDER_ON_GPU = Words(
+NO_HOLDER_ON_GPU = Message(
     NO_HOLDER.evidence, "Take a snapshot with torch.cuda.memory, to see which line allocates it."
 )
 
@@ -26,27 +26,27 @@ def items_of(owner: Owner) -> str:
     return count(owner.items, noun)
 
 
-def about(owner: Owner, phase: str | None) -> Words:
+def about(owner: Owner, phase: str | None) -> Message:
     """The evidence begins with a space."""
     name = owner.name
     if owner.kind == "graph":
         variable = name.partition(" ")[0]
-        return Words(
+        return Message(
             f" The autograd graph of {name} keeps growing.", f"Call .detach() on {variable} after each step."
         )
     if owner.kind == "metric":
-        return Words(
+        return Message(
             f" The state of the metric {named(owner)} keeps growing.",
             f"Call {name}.reset() after each epoch, or use a metric of fixed size (thresholds=).",
         )
     if owner.kind == "cycle":
-        return Words(
+        return Message(
             f" The itertools.cycle in the variable {named(owner)} has saved {items_of(owner)}, "
             "to repeat them.",
             "Replace itertools.cycle(loader) by a generator function: `while True: yield from loader`.",
         )
     if owner.kind == "cache":
-        return Words(
+        return Message(
             f" The cache of the function {named(owner)} has grown to {items_of(owner)}.",
             f"Give {name} a small maxsize, with functools.lru_cache.",
         )
@@ -55,7 +55,7 @@ def about(owner: Owner, phase: str | None) -> Words:
     else:
         evidence = f" The {owner.kind} {named(owner)} has grown to {items_of(owner)}"
         evidence += ", which still hold their graph." if owner.holds_graph else ", with no graph."
-    return Words(evidence, cure_for(owner, phase))
+    return Message(evidence, cure_for(owner, phase))
 
 
 def cure_for(owner: Owner, phase: str | None) -> str:

@@ -198,10 +198,12 @@ class ModuleCollector(Collector):
                     modules=rows.choose(stopwatch.top, figures),
                     module_steps=len(self._steady),
                     drops_padding=tally.drops_padding,
+                    fetch_calls_model=tally.fetch_calls_model or self._record.fetch_calls_model,
                 )
 
     def evidence(self) -> Iterator[ModulesOfRun]:
         if not self._covers_the_mean_step():
+            yield ModulesOfRun(fetch_calls_model=self._record.fetch_calls_model)
             return
         record = self._record
         steady = self.context.ledger.steady.copy()

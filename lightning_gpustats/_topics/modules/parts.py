@@ -13,6 +13,7 @@ from lightning_gpustats._util import passive
 
 _MOST_PARTS = 900
 """Each takes a few CUDA events in a timed batch. Of a larger model, the deepest levels are left out."""
+_OF_KNOWN_WORK = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 @dataclass(eq=False)
@@ -22,10 +23,10 @@ class Part:
     children: list["Part"] = field(default_factory=list)
     weight_sizes: dict[int, int] = field(default_factory=dict)
     """By id, the elements of its own weights, and of those inside it that have no part."""
-    matrices: list[tuple[int, ...]] = field(default_factory=list)
-    """The shapes of its weights with two or more dimensions, but for embeddings."""
+    kernel: tuple[int, ...] = ()
+    """The shape of its weight, if it is one of torch's own linear layers or convolutions."""
     table_rows: int = 0
-    """Of an embedding that gets a dense gradient."""
+    """Of an embedding that gets a dense gradient, and shares its weight with no other part."""
     is_compiled: bool = False
     is_torchs: bool = False
     forward: CodeType | None = None
@@ -39,6 +40,7 @@ class Parts:
         """Why the model cannot be timed."""
         self._by_id: dict[int, Part | None] = {}
         """None for a module that is known, and has no part of its own."""
+        self._by_weight: dict[int, Part] = {}
         for model in models:
             self._add_model(model, "" if len(models) == 1 and not dynamo.is_compiled(model) else None)
 
@@ -105,6 +107,7 @@ class Parts:
         if passive.is_a(module, nn.DataParallel):
             self.obstacle = "DataParallel runs the model on other threads"
         is_table = passive.is_a(module, (nn.Embedding, nn.EmbeddingBag))
+        is_whole_part = part.module is not None and part.module() is module
         with tensors.hidden():
             for weight in tensors.weights_of(module):
                 if passive.is_a(weight, nn.parameter.UninitializedParameter):
@@ -113,8 +116,13 @@ class Parts:
                 shape = tuple(Tensor.size(weight))
                 if is_table and weight.requires_grad and not passive.stored(module, "sparse"):
                     part.table_rows = max(part.table_rows, shape[0])
-                elif len(shape) > 1 and not is_table:
-                    part.matrices.append(shape)
+                elif (
+                    len(shape) > 1 and is_whole_part and any(type(module) is kind for kind in _OF_KNOWN_WORK)
+                ):
+                    part.kernel = shape
+                first_user = self._by_weight.setdefault(id(weight), part)
+                if first_user is not part:  # As with a tied head, which needs the whole gradient anyway.
+                    first_user.table_rows = part.table_rows = 0
 
 
 def _type_of(module: Any) -> str:

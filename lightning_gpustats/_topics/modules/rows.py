@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from lightning_gpustats._records.modules import OUTSIDE_MODULES, OWN_CODE, ModuleTime
 from lightning_gpustats._topics.modules.parts import Part
-from lightning_gpustats._topics.modules.stopwatch import HEAVY, Owner, Tally
+from lightning_gpustats._topics.modules.stopwatch import Owner, Tally
 from lightning_gpustats._util import frames
 
 WORTH_OPENING = 0.25
@@ -63,10 +63,7 @@ class Figures:
                     means[part] += share * amount
 
     def own_ms(self, part: Part, phase: str) -> float:
-        return self.ms.get((Owner(part), phase), 0.0) + self.heavy_ms(part) * (phase == "backward")
-
-    def heavy_ms(self, part: Part) -> float:
-        return self.ms.get((Owner(part, HEAVY), "backward"), 0.0)
+        return self.ms.get((Owner(part), phase), 0.0)
 
 
 @dataclass
@@ -110,6 +107,7 @@ class Row:
         # One activation or dropout is often used in several places, which is no loop.
         weighted = [part for part in counted if part.weight_sizes or part.children]
         written = [part for part in counted if not (part.is_torchs or part.is_compiled)]
+        known = [part for part in counted if part.kernel]
         table = max(counted, key=lambda part: self.figures.own_ms(part, "backward"))
         record = ModuleTime(
             name=(self.name or first.type) + OWN_CODE if only_own_code else self.name or first.type,
@@ -125,7 +123,7 @@ class Row:
             operations=batches * sum(tally.operations[part] for part in counted),
             work=batches * sum(tally.work.get(part, 0.0) for part in counted),
             written_ms=round(self.ms_of(written, "forward") + self.ms_of(written, "backward"), 4),
-            heavy_ms=round(sum(map(self.figures.heavy_ms, written)), 4),
+            known_ms=round(self.ms_of(known, "forward") + self.ms_of(known, "backward"), 4),
             table_rows=table.table_rows,
             rows_read=round(tally.rows_read[table]),
         )
@@ -238,6 +236,6 @@ def _shrunk(part: ModuleTime, forward: float, backward: float) -> ModuleTime:
         forward_ms=round(forward_ms, 3),
         backward_ms=round(backward_ms, 3),
         written_ms=round(overall * part.written_ms, 3),
-        heavy_ms=round(backward * part.heavy_ms, 3),
+        known_ms=round(overall * part.known_ms, 3),
         operation_ms=round(backward * part.operation_ms, 3),
     )

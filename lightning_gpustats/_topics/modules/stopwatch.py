@@ -26,11 +26,9 @@ from lightning_gpustats._util.patch import Action
 
 _MOST_MARKS = 4000
 _MOST_NODES = 50_000
-_MOST_HEAVY_NODES = 400
 _DEEPEST_CALL = 16
 """Each call that is heard adds frames to the stack, so deeper ones count as their caller's own work."""
 _FEW_NODES = 8
-HEAVY = "heavy"
 
 
 class Owner(NamedTuple):
@@ -38,7 +36,7 @@ class Owner(NamedTuple):
 
     part: Part
     operation: str = ""
-    """In backward: its name outside every module, and inside one HEAVY or nothing."""
+    """Its name, in the backward of what lies outside every module."""
 
 
 class Stretch(NamedTuple):
@@ -57,6 +55,7 @@ class Tally:
         self.work = defaultdict[Part, float](float)
         self.rows_read = Counter[Part]()
         self.drops_padding = False
+        self.fetch_calls_model = False
 
 
 class _NodeOwners:
@@ -111,7 +110,6 @@ class Stopwatch:
         self._is_in_second_batch = False
         self._depth = 0
         self._backwards = 0
-        self._heavy_nodes = 0
         self._begin_if_labelled: Action | None = None
         self._undo = ExitStack()
         self._calls = module_calls.Interception(self._call, self._is_ours)
@@ -225,6 +223,7 @@ class Stopwatch:
             inputs = work.shapes_in(arguments)
             self._tally.work[part] += work.of_call(part, inputs, work.shapes_in(result))
         self._tally.calls[part] += 1
+        self._tally.fetch_calls_model |= bool(part.weight_sizes) and self._tape.label.startswith("data")
         if part.table_rows and inputs:
             self._tally.rows_read[part] += math.prod(inputs[0])
 
@@ -292,7 +291,7 @@ class Stopwatch:
             part = births.part_of(node)
             is_outside = part is top or not part.name
             name = node.name()
-            owner = Owner(part, name if is_outside else self._kind_of(name, part))
+            owner = Owner(part, name if is_outside else "")
             self._tally.drops_padding |= any(sign in name for sign in work.DROPPING_PADDING)
             self._tally.operations[part] += 1
             is_first = count == 0 and not is_inner
@@ -300,14 +299,6 @@ class Stopwatch:
             # The next node may run on another stream, or wait for one, so its start is not this one's end.
             if self._clock.has_several_streams and _is_last_of_its_part(node, births):
                 hooks.callback(node.register_hook(self._end_node).remove)
-
-    def _kind_of(self, name: str, part: Part) -> str:
-        """Heavy operations in a module's own code are timed apart, since its shapes may not show them."""
-        is_heavy = not part.is_torchs and any(sign in name for sign in work.HEAVY_OPERATIONS)
-        if not is_heavy or self._heavy_nodes >= _MOST_HEAVY_NODES:
-            return ""
-        self._heavy_nodes += 1
-        return HEAVY
 
     def _begin_node(self, owner: Owner, is_first: bool, gradients: object) -> None:
         with self._guard:

@@ -1,4 +1,4 @@
-"""About how much work a call's shapes explain. It errs high, since too little makes a false finding."""
+"""The arithmetic of a call of one of torch's linear layers or convolutions. No other part's is known."""
 
 import math
 
@@ -10,8 +10,6 @@ from lightning_gpustats._util import passive
 
 FLOPS_OF_ELEMENT = 200
 """To read or write one takes about as long as this many FLOPs of a large matrix product."""
-HEAVY_OPERATIONS = ("Mm", "mmBackward", "Convolution", "Attention", "Softmax", "Loss", "Rnn", "Fft", "Linalg")
-"""In the names of autograd's nodes. Their time is the model's real work, whatever the module's shapes."""
 DROPPING_PADDING = ("PackPaddedSequence", "Varlen", "IndexFirstAxis", "NestedTensor")
 _DEEPEST = 2
 
@@ -27,22 +25,10 @@ def shapes_in(value: object, depth: int = 0) -> list[Shape]:
 
 
 def of_call(part: Part, inputs: list[Shape], outputs: list[Shape]) -> float:
-    """Without that of the parts that it calls."""
-    elements = sum(map(math.prod, (*inputs, *outputs)))
-    largest = max((*inputs, *outputs), key=math.prod, default=())
-    flops = 0.0
-    for matrix in part.matrices:
-        elements += math.prod(matrix)
-        is_convolution = len(matrix) > 2
-        positions = max((_positions(shape, is_convolution) for shape in (*inputs, *outputs)), default=1)
-        flops += 2 * math.prod(matrix) * positions
-    may_attend = not part.is_torchs or "Attention" in part.type
-    if may_attend and len(largest) > 2:  # Attention compares every position with every other.
-        flops += 4 * math.prod(largest) * max(largest[-2], math.prod(largest[2:]) * (len(largest) > 3))
+    """Returns its FLOPs, with an allowance for the elements that it reads and writes. 0 if not known."""
+    if not (part.kernel and inputs and outputs):
+        return 0.0
+    channels, *for_each_channel = part.kernel
+    flops = 2 * math.prod(outputs[0]) * math.prod(for_each_channel)
+    elements = math.prod(inputs[0]) + math.prod(outputs[0]) + channels * math.prod(for_each_channel)
     return flops + FLOPS_OF_ELEMENT * elements
-
-
-def _positions(shape: Shape, is_convolution: bool) -> float:
-    if len(shape) < 2:
-        return 1
-    return math.prod(shape) / max(1, shape[1] if is_convolution else shape[-1])

@@ -1,26 +1,66 @@
-"""Finds another thread that holds Python's GIL, and so slows every line of the training thread."""
+"""Follows the program's other threads: where they run, and how long training waits for the GIL.
+
+A thread that waits for the GIL sleeps, for up to Python's switch interval at a time. So the wait is the
+training thread's time off its core, as far as its own sleeps and another thread's turns can account for it.
+"""
 
 import sys
 import threading
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
-from lightning_gpustats._core.sampling import bursts
+from lightning_gpustats._core.probes import Probe
+from lightning_gpustats._core.sampling.call_tree import path_of
+from lightning_gpustats._core.totals import new_sums
 from lightning_gpustats._private_api import stack_copy
 from lightning_gpustats._records.findings import Place
+from lightning_gpustats._records.labels import OUTSIDE_STEPS
 from lightning_gpustats._records.pauses import GilHolder, PausesOfRank
-from lightning_gpustats._util import frames, host
+from lightning_gpustats._util import clock, frames, host
 
-BUSY_CORES = 0.5
-LEAST_LOOKS = 5
-LEAST_SHARE = 0.6
-_NAP_S = 0.0005
-_NAPS = 3
+BUSY_CORES = 0.02
+"""A thread that uses less can cost no notable share of the time."""
+_WAIT_FOR_EACH_SECOND_RUN = 3.0
+"""To hand the GIL over and back takes time too, which matters where a thread runs in short turns."""
+_MOST_THREADS = 64
 _MOST_LINES = 100
 _NOT_THE_USERS = ("gpustats-", *stack_copy.NOT_PYTHONS_THREADS)
+
+
+class _Moment(NamedTuple):
+    """Of the training thread."""
+
+    at: float
+    runnable_s: float
+    sleeps: int
+
+
+class _Stretches(NamedTuple):
+    """Of the training thread's time under one label."""
+
+    number: int = 0
+    wall_s: float = 0.0
+    asleep_s: float = 0.0
+    sleeps: int = 0
+
+    def plus(self, began: _Moment, ended: _Moment) -> "_Stretches":
+        wall_s = ended.at - began.at
+        asleep_s = max(0.0, wall_s - (ended.runnable_s - began.runnable_s))
+        sleeps = ended.sleeps - began.sleeps
+        return _Stretches(
+            self.number + 1, self.wall_s + wall_s, self.asleep_s + asleep_s, self.sleeps + sleeps
+        )
+
+    def share_waiting(self, wait_s: float) -> float:
+        """Sleeps that are far longer than a wait for the GIL show that each stretch has one of its own."""
+        waiting_s = self.asleep_s
+        if waiting_s > 2 * wait_s * self.sleeps:
+            waiting_s = wait_s * max(0, self.sleeps - self.number)
+        return waiting_s / self.wall_s if self.wall_s > 0 else 0.0
 
 
 class GilCollector(Collector):
@@ -29,64 +69,102 @@ class GilCollector(Collector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._training_thread = threading.current_thread()
-        self._read_at = 0.0
-        self._running_s: dict[int | None, float] = {}
-        """By native id, as last read."""
-        self._looks = 0
-        self._sightings = Counter[tuple[str, frames.Line]]()
+        self._switch_interval_s = sys.getswitchinterval()
+        # The other threads, as the ticks find them.
+        self._read_at = time.monotonic()
+        self._last_read: dict[int | None, tuple[float, int]] = {}
+        """By native id: its time on a core, and its sleeps."""
+        self._is_any_busy = False
+        self._steady_s = 0.0
+        self._most_wait_s = 0.0
+        """What they can have cost in that time."""
+        self._running_s = defaultdict[tuple[str, frames.Line], float](float)
+        # The training thread, by label, in the probe steps that came while one was busy.
+        self._last_mark: _Moment | None = None
+        self._by_label: dict[str, _Stretches] = {}
 
     def tick(self) -> None:
-        if not (self.context.options.stacks and self.context.tape.steady_since):
+        if not self.context.options.stacks:
             return
-        suspect = self._busy_thread()
-        if suspect is None or suspect.ident is None:
-            self._looks += 1
-            return
-        # A busy thread may be in C code that has let the GIL go. Then ours gets it at once.
-        with bursts.usual_switch_interval():
-            is_held = _is_gil_held()
-        if is_held is None:
-            return
-        self._looks += 1
-        line = frames.blame(stack_copy.of_thread(suspect.ident)) if is_held else None
-        if line and len(self._sightings) < _MOST_LINES:
-            self._sightings[suspect.name, line] += 1
-
-    def _busy_thread(self) -> threading.Thread | None:
-        """The one that has kept a core busy since the last tick, while the training thread has not."""
-        threads = [each for each in threading.enumerate() if not each.name.startswith(_NOT_THE_USERS)]
-        if len(threads) < 2:
-            return None
-        before = self._running_s
         span_s = time.monotonic() - self._read_at
-        self._read_at = time.monotonic()
-        self._running_s = {each.native_id: host.scheduling(each.native_id).running_s for each in threads}
-        busy = [
-            each
-            for each in threads
-            if self._running_s[each.native_id] - before.get(each.native_id, float("inf"))
-            > BUSY_CORES * span_s
-        ]
-        return busy[0] if busy and self._training_thread not in busy else None
+        self._read_at += span_s
+        is_steady = self.context.tape.is_steady
+        self._steady_s += span_s * is_steady
+        before = self._last_read
+        self._last_read = {}
+        is_any_busy = False
+        for thread in self._other_threads():
+            running_s = host.scheduling(thread.native_id).running_s
+            running_before_s, sleeps_before = before.get(thread.native_id, (running_s, 0))
+            ran_s = running_s - running_before_s
+            is_busy = ran_s > BUSY_CORES * span_s
+            sleeps = host.sleeps(thread.native_id) if ran_s or not sleeps_before else sleeps_before
+            self._last_read[thread.native_id] = (running_s, sleeps)
+            line = self._look_at(thread, ran_s) if ran_s > 0 else None
+            if is_busy and is_steady and line:
+                is_any_busy = True
+                self._note_suspect(thread.name, line, ran_s, sleeps - sleeps_before)
+        self._is_any_busy = is_any_busy
+
+    def _other_threads(self) -> list[threading.Thread]:
+        others = [each for each in threading.enumerate() if each is not self._training_thread]
+        return [each for each in others if not each.name.startswith(_NOT_THE_USERS)][:_MOST_THREADS]
+
+    def _look_at(self, thread: threading.Thread, ran_s: float) -> frames.Line | None:
+        stack = stack_copy.of_thread(thread.ident or 0)
+        if not stack:
+            return None
+        self.context.bulletin.other_threads.add(path_of(stack, thread.name), ran_s)
+        return frames.blame(stack) or stack[0].line
+
+    def _note_suspect(self, name: str, line: frames.Line, ran_s: float, sleeps: int) -> None:
+        """A thread that works without the GIL is never asked for it, and so seldom sleeps."""
+        most_wait_s = min(_WAIT_FOR_EACH_SECOND_RUN * ran_s, sleeps * self._switch_interval_s)
+        self._most_wait_s += most_wait_s
+        if (name, line) in self._running_s or len(self._running_s) < _MOST_LINES:
+            self._running_s[name, line] += min(ran_s, most_wait_s)
+
+    def probe(self, probe: Probe) -> None:
+        if self._is_any_busy:
+            self._last_mark = None
+            probe.listen(self._on_mark)
+
+    def _on_mark(self, ended: str) -> None:
+        before = self._last_mark
+        now = self._last_mark = _Moment(clock.now(), clock.thread_cpu_s() + host.starved_s(), host.sleeps())
+        if before is None or ended.startswith(OUTSIDE_STEPS):
+            return
+        self._by_label[ended] = self._by_label.get(ended, _Stretches()).plus(before, now)
+
+    def _waits_s(self) -> dict[str, float]:
+        """By label."""
+        by_label = self._by_label.copy()
+        # An optimizer has nothing but the GIL to wait for, so it tells how long one wait is.
+        plain = by_label.get("optimizer") or by_label.get("forward")
+        if not (plain and plain.sleeps and self._steady_s):
+            return {}
+        # A few stray sleeps, as for our own threads, must not pass for its usual ones.
+        wait_s = min(plain.asleep_s / max(plain.sleeps, 2 * plain.number), self._switch_interval_s)
+        steady = self.context.ledger.steady.copy()
+        waits_s = {
+            label: steady.seconds[label] * each.share_waiting(wait_s) for label, each in by_label.items()
+        }
+        all_s = sum(waits_s.values())
+        most_s = steady.total_s * self._most_wait_s / self._steady_s
+        return {label: span * min(1.0, most_s / all_s) for label, span in waits_s.items() if span > 0}
 
     def evidence(self) -> Iterator[PausesOfRank]:
-        sightings = self._sightings.copy()
-        total = sightings.total()
-        if total < max(LEAST_LOOKS, LEAST_SHARE * self._looks):
+        waits_s = self._waits_s()
+        running_s = self._running_s.copy()
+        if not (waits_s and running_s):
             return
-        (name, (file, number, function)), _ = sightings.most_common(1)[0]
+        by_thread = new_sums()
+        for (name, _), span in running_s.items():
+            by_thread[name] += span
+        thread = max(by_thread, key=by_thread.__getitem__)
+        _, (file, number, function) = max(
+            (key for key in running_s if key[0] == thread), key=running_s.__getitem__
+        )
         place = Place(frames.shown(file), number, function, rank=self.context.job.rank)
-        yield PausesOfRank(gil_holder=GilHolder(name, round(total / self._looks, 2), place))
-
-
-def _is_gil_held() -> bool | None:
-    """Whether we get it back only once Python forces a switch. None where those come too often."""
-    interval_s = sys.getswitchinterval()
-    began = time.monotonic()
-    starved_before_s = host.starved_s()
-    for _ in range(_NAPS):
-        time.sleep(_NAP_S)
-    waited_s = time.monotonic() - began - _NAPS * _NAP_S - (host.starved_s() - starved_before_s)
-    if min(interval_s, sys.getswitchinterval()) < 2 * _NAP_S:
-        return None
-    return waited_s >= _NAPS * interval_s / 2
+        holder = GilHolder(thread, round(min(1.0, by_thread[thread] / self._steady_s), 2), place)
+        yield PausesOfRank(gil_holder=holder, gil_waits_s=waits_s)

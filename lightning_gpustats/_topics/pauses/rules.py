@@ -1,12 +1,16 @@
 """Findings about causes that hide inside a phase: compiling, garbage, other threads and debugging."""
 
+from collections.abc import Callable, Iterable
+
+from lightning_gpustats._account.claims import Claim, Message, Seconds
 from lightning_gpustats._records import stacks
 from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.labels import WARMUP, line_of
 from lightning_gpustats._records.pauses import Compiles
-from lightning_gpustats._records.report import Summary
-from lightning_gpustats._topics import accounting, blame, phrases, rule
-from lightning_gpustats._topics.rule import Diagnosis, Known, Words
+from lightning_gpustats._records.report import Rank, Summary
+from lightning_gpustats._records.stacks import Hotspot
+from lightning_gpustats._topics import accounting, blame, phrases
+from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._util.frames import FRAMEWORKS
 from lightning_gpustats._util.units import count, duration
 
@@ -14,57 +18,62 @@ MIN_RECOMPILES = 4
 """A validation and the short last batches make a healthy function compile again up to three times."""
 RECOMPILE_SHARE = 0.1
 RECOMPILE_S = 1.0
-GARBAGE_SHARE = 0.1
 MIN_COLLECTIONS = 3
-UNHARMED_PCT = 90.0
-"""A GPU that is this busy does not wait for the training thread."""
 
 _PLUMBING = tuple(f"{package}/" for package in (*FRAMEWORKS, "lightning_gpustats"))
 _DEBUG_MODES = {
-    "anomaly": Words(
+    "anomaly": Message(
         "Anomaly detection", "Remove detect_anomaly=True and torch.autograd.set_detect_anomaly(True)."
     ),
-    "launch_blocking": Words("CUDA_LAUNCH_BLOCKING=1", "Unset CUDA_LAUNCH_BLOCKING."),
-    "profiler": Words("torch's profiler", "Give the profiler a schedule of a few steps, or remove it."),
-    "cprofile": Words("cProfile", "Remove profiler='advanced'."),
+    "launch_blocking": Message("CUDA_LAUNCH_BLOCKING=1", "Unset CUDA_LAUNCH_BLOCKING."),
+    "profiler": Message("torch's profiler", "Give the profiler a schedule of a few steps, or remove it."),
+    "cprofile": Message("cProfile", "Remove profiler='advanced'."),
 }
 
 
-@rule.grave("debug_mode", turn=120)
-def debug_mode(run: Summary, known: Known) -> Diagnosis | None:
+def debug_mode(run: Summary, context: RuleContext) -> Claim | None:
     modes = dict.fromkeys(mode for rank in run.ranks for mode in rank.debug_modes)
     if not (modes and accounting.can_judge_steps(run)):
         return None
     each = [_DEBUG_MODES[mode] for mode in modes if mode in _DEBUG_MODES]
     names = ", ".join(words.evidence for words in each)
-    advice = " ".join(words.advice for words in each)
-    return Diagnosis(Words(f"On for the whole run, slowing every step: {names}.", advice))
+    advice = " ".join(str(words.advice) for words in each)
+    return Claim(Message(f"On for the whole run, slowing every step: {names}.", advice))
 
 
-@rule.costly("gil_contention", turn=5)
-def gil_contention(run: Summary, known: Known) -> Diagnosis | None:
-    """It slows whichever phase runs the most Python, so no other finding about a phase can be trusted."""
-    rank = next((rank for rank in run.ranks if rank.gil_holder), None)
-    is_gpu_busy = (accounting.sure_util_pct(run) or 0.0) >= UNHARMED_PCT
-    if rank is None or rank.gil_holder is None or is_gpu_busy or not accounting.can_judge_steps(run):
-        return None
+def gil_contention(run: Summary, context: RuleContext) -> Claim | None:
+    rank = _most_paused(run, lambda rank: sum(rank.gil_waits_s.values()))
     holder = rank.gil_holder
+    if holder is None:
+        return None
+    waits = [Hotspot(label, seconds=span) for label, span in rank.gil_waits_s.items()]
+    seconds = _cost_to_rank_zero(run, rank, waits, context)
+    lost_s = sum(seconds.values())
+    if lost_s <= 0:
+        return None
     who = f"The thread {holder.thread!r}" if holder.thread else "Another thread"
-    words = Words(
-        f"{who} held Python's GIL in {holder.share:.0%} of the samples. "
-        "The training thread has to wait for it after each call of torch.",
-        "Move that thread's work to another process, or have it sleep when it has nothing to do.",
+    message = Message(
+        f"{who} keeps taking Python's GIL, and the training thread waits for it after its calls of torch: "
+        f"{phrases.cost(run, lost_s)}.",
+        "Move that thread's work to another process, or have it sleep longer when it has nothing to do.",
     )
-    return Diagnosis(
-        words,
-        rank=rank.rank if len(run.ranks) > 1 else None,
-        where=(holder.place,),
-        explains={**run.rank_zero.seconds, accounting.FOR_A_STRAGGLER: run.wall_s},
-    )
+    return Claim(message, seconds, rank=rank.rank if len(run.ranks) > 1 else None, where=(holder.place,))
 
 
-@rule.costly("recompiling", turn=10)
-def recompiling(run: Summary, known: Known) -> Diagnosis | None:
+def _most_paused(run: Summary, paused_s: Callable[[Rank], float]) -> Rank:
+    """Where all pause alike, it is rank zero, whose time the account has."""
+    worst = max(run.ranks, key=paused_s, default=run.rank_zero)
+    return worst if paused_s(worst) > 2 * paused_s(run.rank_zero) else run.rank_zero
+
+
+def _cost_to_rank_zero(run: Summary, rank: Rank, pauses: Iterable[Hotspot], context: RuleContext) -> Seconds:
+    if rank is run.rank_zero:
+        return accounting.not_hidden_by_gpu(run, rank, pauses, context.left)
+    lost_s = sum(accounting.not_hidden_by_gpu(run, rank, pauses, rank.seconds).values())
+    return accounting.waited_for(run, rank, lost_s, context.left)
+
+
+def recompiling(run: Summary, context: RuleContext) -> Claim | None:
     compiles = run.rank_zero.compiles
     lost_s = sum(each.seconds for each in compiles)
     is_costly = lost_s >= max(RECOMPILE_S, RECOMPILE_SHARE * run.wall_s)
@@ -79,13 +88,13 @@ def recompiling(run: Summary, known: Known) -> Diagnosis | None:
     for each in sorted(compiles, key=lambda each: -each.seconds):
         share = round(each.seconds / lost_s, 3) if lost_s else None
         where.append(Place(each.file, each.line, each.function, share, rank=0))
-    return Diagnosis(
+    return Claim(
         _about_recompiles(harmful[0]),
-        lost_s,
+        lost_s=lost_s,
         phase=WARMUP,
         step=harmful[0].step,
         where=tuple(where),
-        explains={WARMUP: lost_s},
+        is_always_a_finding=True,
     )
 
 
@@ -95,7 +104,7 @@ def _is_plumbing(compiles: Compiles) -> bool:
     return from_package.startswith(_PLUMBING)
 
 
-def _about_recompiles(worst: Compiles) -> Words:
+def _about_recompiles(worst: Compiles) -> Message:
     evidence = f"torch.compile compiled {worst.function} again {count(worst.recompiles, 'time')}"
     evidence += ", then met its limit and runs it uncompiled." if worst.hit_limit else "."
     if worst.reason:
@@ -106,16 +115,15 @@ def _about_recompiles(worst: Compiles) -> Words:
         advice = "Keep that value out of the compiled function, or pass a number as a tensor."
     else:
         advice = "Keep what changes out of the compiled function. TORCH_LOGS=recompiles shows each reason."
-    return Words(evidence, advice)
+    return Message(evidence, advice)
 
 
-@rule.costly("garbage_collection", turn=20)
-def garbage_collection(run: Summary, known: Known) -> Diagnosis | None:
-    rank = max(run.ranks, key=lambda rank: accounting.total_s(rank.collections), default=run.rank_zero)
-    seconds = accounting.not_hidden_by_gpu(run, rank, rank.collections)
+def garbage_collection(run: Summary, context: RuleContext) -> Claim | None:
+    rank = _most_paused(run, lambda rank: accounting.total_s(rank.collections))
+    seconds = _cost_to_rank_zero(run, rank, rank.collections, context)
     lost_s = sum(seconds.values())
     full = accounting.total_samples(rank.collections)
-    if full < MIN_COLLECTIONS or not accounting.is_large(run, lost_s, GARBAGE_SHARE):
+    if full < MIN_COLLECTIONS or lost_s <= 0:
         return None
     total_s = accounting.total_s(rank.collections)
     explicit_s = accounting.total_s(spot for spot in rank.collections if spot.activity == "explicit")
@@ -129,11 +137,10 @@ def garbage_collection(run: Summary, known: Known) -> Diagnosis | None:
             "Call gc.freeze() after the first step, and raise gc.set_threshold(). Keep big lists in arrays."
         )
         calls = []
-    return Diagnosis(
-        Words(evidence, advice),
-        lost_s,
+    return Claim(
+        Message(evidence, advice),
+        seconds,
         rank=rank.rank if len(run.ranks) > 1 else None,
-        phase=line_of(accounting.largest(seconds)),
+        phase=line_of(max(rank.collections, key=lambda spot: spot.seconds).label),
         where=blame.places(rank, calls, least_samples=2),
-        explains=seconds,
     )

@@ -1,7 +1,6 @@
 """How long this rank waits for the others, and for a free core."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
@@ -48,9 +47,7 @@ class WaitCollector(Collector):
                 self._steps_to_skip = self._waits_ms.stride - 1
 
     def _starved_s(self) -> float:
-        """Of all this process's threads."""
-        threads = Path("/proc/self/task").glob("*")
-        return sum(host.starved_s(thread.name) for thread in threads) + self._stolen.read()
+        return host.starved_of_all_threads_s() + self._stolen.read()
 
     def values(self, steady: Totals, warmup: Totals) -> Mapping[str, float]:
         wait_ms = _backward_wait_ms(steady)

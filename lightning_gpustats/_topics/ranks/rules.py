@@ -3,21 +3,21 @@
 from statistics import mean, median
 from typing import NamedTuple
 
-from lightning_gpustats._records.labels import hook_of
+from lightning_gpustats._account.claims import Claim, Doubt, Message, spread
+from lightning_gpustats._records import stacks
+from lightning_gpustats._records.cures import Advice, Change, Cure
+from lightning_gpustats._records.labels import COMPUTE, hook_of
 from lightning_gpustats._records.report import Summary
-from lightning_gpustats._topics import accounting, phrases, rule
+from lightning_gpustats._topics import accounting, blame, phrases
 from lightning_gpustats._topics.ranks.straggler_rules import (
     MIN_COMMON_STEPS,
     hiding_places,
     steps_with_fsdp_waits,
     timed_ranks,
 )
-from lightning_gpustats._topics.rule import Diagnosis, Known, Remark, Words
+from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._util.units import count, duration, millis
 
-LEAST_WAIT_MS = 5.0
-"""Meeting costs even two ranks on one host a few milliseconds."""
-DOUBTFUL_WAIT_SHARE = 0.3
 STALL_SHARE = 0.02
 """Below this share of a rank's time, stalls are the jitter of any loader."""
 
@@ -50,85 +50,107 @@ def _starved_s(run: Summary) -> float:
     return sum(sorted(rank.starved_s for rank in run.ranks)[-2:])
 
 
-def _cost_if_large(run: Summary, wait_ms: float, explained_s: float = 0.0) -> float | None:
-    lost_s = accounting.over_all_steps_s(run, wait_ms)
-    is_large = accounting.is_large(run, lost_s - explained_s - _starved_s(run))
-    return lost_s if is_large and wait_ms >= LEAST_WAIT_MS else None
+def waits_on_a_crowded_host(run: Summary, context: RuleContext) -> Doubt | None:
+    waiting = context.left_of(*accounting.WAITING)
+    wait_ms = 1000 * sum(waiting.values()) / max(1, run.rank_zero.steady_steps)
+    text = (
+        f"ranks wait for each other for {millis(wait_ms)} of a step, "
+        f"and waited {duration(_starved_s(run))} for a free core"
+    )
+    return Doubt(text, spread(_starved_s(run), waiting))
 
 
-@rule.costly("communication_bound", turn=70)
-def communication_bound(run: Summary, known: Known) -> Diagnosis | None:
+def communication_bound(run: Summary, context: RuleContext) -> Claim | None:
     waits = _waits(run)
-    # The reductions of self.log(sync_dist=True) have a finding of their own.
-    explained_s = known.explained.get("rank_wait", 0.0)
-    lost_s = _cost_if_large(run, waits.of_last_ms, explained_s) if waits else None
-    if not (waits and lost_s):
+    if waits is None:
+        return None
+    seconds = spread(accounting.over_all_steps_s(run, waits.of_last_ms), context.left_of(*accounting.WAITING))
+    lost_s = sum(seconds.values())
+    if lost_s <= 0:
         return None
     evidence = (
         f"Even the last rank to arrive waits {millis(waits.of_last_ms)} "
         f"of each {millis(run.rank_zero.step_ms)} step for the gradients: {phrases.cost(run, lost_s)}."
     )
     batches = run.settings.get("accumulate_grad_batches")
-    cures = ["Accumulate gradients under no_sync()"]
+    cure = Cure("Accumulate gradients under no_sync()")
     if type(batches) is int:
-        cures = [f"Set accumulate_grad_batches={4 * batches} (now {batches})"]
+        cure = Cure(
+            "Set ",
+            Change("accumulate_grad_batches", 4 * batches, now=batches),
+            ", if a larger step suits training",
+        )
     if not run.settings.get("ddp_comm_hook"):
-        cures.append("compress the gradients with DDP's fp16_compress_hook")
+        cure += ", compress the gradients with DDP's fp16_compress_hook"
     if run.settings.get("nodes") == 1:
-        cures.append("or check the links between the cards (nvidia-smi topo -m)")
+        cure += ", or check the links between the cards (nvidia-smi topo -m)."
     else:
-        cures.append("or check that NCCL uses the fast network between nodes")
-    return Diagnosis(Words(evidence, f"{', '.join(cures)}."), lost_s, phase="backward")
+        cure += ", or check that NCCL uses the fast network between nodes."
+    return Claim(Message(evidence, cure), seconds, phase="backward")
 
 
-@rule.costly("uneven_ranks", turn=80)
-def uneven_ranks(run: Summary, known: Known) -> Diagnosis | None:
+def uneven_ranks(run: Summary, context: RuleContext) -> Claim | None:
     ranks = timed_ranks(run)
-    if not ranks or run.stage != "fit" or accounting.FOR_A_STRAGGLER in known.explained:
+    if not ranks or run.stage != "fit":
         return None
     if waits := _waits(run):
         wait_ms = waits.beyond_ms
     else:  # Only the wait between steps is seen.
         wait_ms = median(rank.phases_ms.get("rank_wait", 0.0) for rank in ranks)
-    lost_s = _cost_if_large(run, wait_ms, sum(known.explained.values()))
-    if not lost_s:
+    # The mean rank's wait for what earlier rules have found is no wait for ranks that take turns.
+    found_s = sum(context.claimed.get(label, 0.0) for label in accounting.WAITING)
+    found_s -= accounting.over_all_steps_s(run, waits.of_last_ms if waits else 0.0)
+    lost_s = accounting.over_all_steps_s(run, wait_ms) - max(0.0, found_s)
+    seconds = spread(lost_s, context.left_of(*accounting.WAITING))
+    lost_s = sum(seconds.values())
+    if lost_s <= 0:
         return None
+    advice: Advice
     evidence = (
         f"Ranks take turns being last, and on average each waits {millis(wait_ms)} of a "
         f"{millis(run.rank_zero.step_ms)} step for the others: {phrases.cost(run, lost_s)}."
     )
     if mean(rank.stall_s for rank in ranks) > lost_s / 3:
         evidence += " Their loaders stall in turn."
-        advice = "Raise num_workers and prefetch_factor, to ride stalls out."
+        advice = Cure("Raise ", Change("prefetch_factor"), ", to ride stalls out.")
     else:
         advice = "Give the ranks equal work in each step: group batches by length, or pack them to one size."
-    return Diagnosis(Words(evidence, advice), lost_s)
+    return Claim(Message(evidence, advice), seconds)
 
 
-@rule.doubt(turn=50)
-def ranks_were_not_heard(run: Summary, known: Known) -> Remark | None:
+def waits_inside_other_phases(run: Summary, context: RuleContext) -> Doubt | None:
+    """A callback or a validation must not be charged for the time in which it waited for another rank."""
+    seconds = {
+        label: context.left.get(label, 0.0) - _surely_own_s(run, label, own_s)
+        for label, own_s in accounting.own_seconds(run.rank_zero).items()
+    }
+    waits = {label: span for label, span in seconds.items() if span > 0}
+    if not waits:
+        return None
+    label = accounting.largest(waits)
+    where = blame.places(run.rank_zero, accounting.doing(run.rank_zero, stacks.COLLECTIVE))
+    return Doubt(_about_meeting_in([label]), waits, where)
+
+
+def _surely_own_s(run: Summary, label: str, span: float) -> float:
+    """On a GPU a collective returns at once, and the wait for it shows on no stack."""
+    collectives = run.rank_zero.collectives.get(label)
+    if run.clock != "device" or not collectives or label in COMPUTE:
+        return span
+    if collectives >= accounting.EVERY_STEP:  # The ranks may take turns at waiting there.
+        return 0.0
+    return min([span, *(rank.seconds.get(label, 0.0) for rank in run.ranks if rank.seconds)])
+
+
+def ranks_were_not_heard(run: Summary, context: RuleContext) -> Doubt | None:
     if absent := set(run.missing_ranks) - {rank.rank for rank in run.ranks}:
-        return Remark(f"{count(len(absent), 'rank')} sent no figures")
+        return Doubt(f"{count(len(absent), 'rank')} sent no figures")
     if run.stage != "fit" and run.missing_ranks and run.status != "running":
-        return Remark(f"{count(len(run.missing_ranks), 'rank')} had not finished when rank zero did")
+        return Doubt(f"{count(len(run.missing_ranks), 'rank')} had not finished when rank zero did")
     return None
 
 
-@rule.doubt(turn=60)
-def ranks_wait(run: Summary, known: Known) -> Remark | None:
-    """A long wait that was no finding, as where the host is short of cores."""
-    wait_ms = sum(_waits(run) or ())
-    waited_s = accounting.over_all_steps_s(run, wait_ms)
-    if wait_ms < LEAST_WAIT_MS or not accounting.is_large(run, waited_s, DOUBTFUL_WAIT_SHARE):
-        return None
-    text = f"ranks wait for each other for {millis(wait_ms)} of a step"
-    if _starved_s(run) >= 0.1:
-        text += f", and waited {duration(_starved_s(run))} for a free core"
-    return Remark(text)
-
-
-@rule.doubt(turn=70)
-def loaders_stall(run: Summary, known: Known) -> Remark | None:
+def loaders_stall(run: Summary, context: RuleContext) -> Doubt | None:
     """Every rank waits out every other's stall. Where backward hides that, only a bound on it is known."""
     ranks = timed_ranks(run)
     if run.stage != "fit" or not ranks or _waits(run):
@@ -138,25 +160,23 @@ def loaders_stall(run: Summary, known: Known) -> Remark | None:
     at_most_s = min(sum(stalls_s), stalls_s[0] + accounting.over_all_steps_s(run, meeting_ms))
     if median(stalls_s) < STALL_SHARE * accounting.steady_s(run) or not accounting.is_large(run, at_most_s):
         return None
-    return Remark(
-        f"the loaders stall now and then, which may have cost the ranks up to {duration(at_most_s)}"
-    )
+    return Doubt(f"the loaders stall now and then, which may have cost the ranks up to {duration(at_most_s)}")
 
 
-@rule.doubt(turn=75)
-def ranks_meet_inside_a_phase(run: Summary, known: Known) -> Remark | None:
+def ranks_meet_inside_a_phase(run: Summary, context: RuleContext) -> Doubt | None:
     labels = hiding_places(run) if timed_ranks(run) else []
-    if not labels:
-        return None
+    return Doubt(_about_meeting_in(labels)) if labels else None
+
+
+def _about_meeting_in(labels: list[str]) -> str:
     places = " and ".join(hook_of(label) or label for label in labels)
-    return Remark(
+    return (
         f"the ranks run collectives inside {places}, where a slow rank or a slow network cannot be told "
         "from the model's own work"
     )
 
 
-@rule.gap(turn=20)
-def wait_in_backward(run: Summary, known: Known) -> str | None:
+def wait_in_backward(run: Summary, context: RuleContext) -> str | None:
     is_timed = run.rank_zero.backward_wait_ms is not None or steps_with_fsdp_waits(run)
     is_hidden = len(run.ranks) > 1 and run.stage == "fit" and not is_timed
     return "a rank slow in backward (all-reduce hides it)" if is_hidden else None

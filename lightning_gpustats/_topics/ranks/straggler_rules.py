@@ -7,9 +7,12 @@ more work of its own, while the others spend that time where ranks meet.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from statistics import median
 
+from lightning_gpustats._account.claims import Claim, Message, Seconds, spread
 from lightning_gpustats._records import stacks
+from lightning_gpustats._records.findings import NOTABLE_SHARE
 from lightning_gpustats._records.labels import (
     BUDGET,
     CHECKPOINT,
@@ -20,8 +23,8 @@ from lightning_gpustats._records.labels import (
     line_of,
 )
 from lightning_gpustats._records.report import Rank, Summary
-from lightning_gpustats._topics import accounting, blame, rule
-from lightning_gpustats._topics.rule import Diagnosis, Known, Seconds, Words
+from lightning_gpustats._topics import accounting, blame
+from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._util.units import duration, millis
 
 _NEVER_WAITING = ("data", "transfer")
@@ -43,14 +46,22 @@ def timed_ranks(run: Summary) -> list[Rank]:
     return ranks if len(ranks) > 1 else []
 
 
-@rule.costly("straggler", turn=50)
-def straggler(run: Summary, known: Known) -> Diagnosis | None:
+def straggler(run: Summary, context: RuleContext) -> Claim | None:
     if not timed_ranks(run):
         return None
     # The surest labels come first. In the last try, one rank's wait may cancel another's work.
-    choices: list[Choice] = [_is_never_waiting, _without_collectives(run), lambda label: True]
-    found = (_straggler_in(is_chosen, run, known) for is_chosen in choices)
-    return next(filter(None, found), None) or _idlest_card(run, known) or _waited_for_in_fsdp(run)
+    tries: list[tuple[Choice, float]] = [
+        (_is_never_waiting, NOTABLE_SHARE),
+        (_without_collectives(run), NOTABLE_SHARE),
+        (lambda label: True, accounting.LARGE_SHARE if hiding_places(run) else NOTABLE_SHARE),
+    ]
+    found = [_straggler_in(is_chosen, least_share, run, context) for is_chosen, least_share in tries]
+    found += [_idlest_card(run, context), _waited_for_in_fsdp(run, context)]
+    claims = list(filter(None, found))
+    most_s = max((claim.lost_s or 0.0 for claim in claims), default=0.0)
+    claim = next((claim for claim in claims if (claim.lost_s or 0.0) >= most_s / 2), None)
+    # Rank zero's account may not show all that another rank loses.
+    return claim and replace(claim, is_always_a_finding=accounting.is_large(run, claim.lost_s or 0.0))
 
 
 def _is_never_waiting(label: str) -> bool:
@@ -65,28 +76,43 @@ def _without_collectives(run: Summary) -> Choice:
     )
 
 
-def _straggler_in(is_chosen: Choice, run: Summary, known: Known) -> Diagnosis | None:
+def _straggler_in(is_chosen: Choice, least_share: float, run: Summary, context: RuleContext) -> Claim | None:
     rank, excess = _slowest(run, is_chosen)
-    lost_s = sum(excess.values())
     phase = max(excess, key=excess.__getitem__, default="")
-    explained_s = sum(span for label, span in known.explained.items() if line_of(label) == phase)
-    if not accounting.is_large(run, lost_s - _for_want_of_a_core_s(run, rank, excess) - explained_s):
+    claimed_s = sum(
+        span
+        for label, span in context.claimed.items()
+        if line_of(label) == phase or label in accounting.WAITING
+    )
+    lost_s = sum(excess.values()) - claimed_s
+    if run.stage != "fit":  # Nobody waits for it, so only a large one is a finding.
+        least_share = accounting.LARGE_SHARE
+    if not accounting.is_large(run, lost_s - _for_want_of_a_core_s(run, rank, excess), least_share):
         return None
     in_phase = accounting.seconds_in_line(rank, phase)
     labels = {label: span for label, span in in_phase.items() if span > 0 and is_chosen(label)}
-    explains = accounting.spread(excess[phase], labels) if rank.rank == 0 else {}
-    explains[accounting.FOR_A_STRAGGLER] = lost_s
+    if rank.rank == 0:
+        seconds = spread(lost_s, context.left_of(*labels))
+    else:
+        seconds = _waits_for(run, rank, lost_s, context) if run.stage == "fit" else {}
     # Unless its GPU is known to have idled, the host's lines may be only where it waited for that.
     has_idled = lost_s / 2 <= _idle_s(run, rank) < math.inf
     may_be_the_gpus = run.clock == "device" and phase in COMPUTE and not has_idled
-    return Diagnosis(
+    return Claim(
         _words(run, rank, accounting.largest(labels), excess[phase]),
-        lost_s,
+        seconds,
         rank=rank.rank,
         phase=phase,
         where=() if may_be_the_gpus else blame.lines_under(rank, *labels),
-        explains=explains,
+        lost_s=lost_s,
     )
+
+
+def _waits_for(run: Summary, rank: Rank, lost_s: float, context: RuleContext) -> dict[str, float]:
+    """Where ranks meet inside a phase, all take equally long there, and the wait is a part of that."""
+    seconds = accounting.waited_for(run, rank, lost_s, context.left) if rank.rank else {}
+    hidden = spread(lost_s - sum(seconds.values()), context.left_of(*hiding_places(run)))
+    return {label: seconds.get(label, 0.0) + hidden.get(label, 0.0) for label in seconds | hidden}
 
 
 def _for_want_of_a_core_s(run: Summary, rank: Rank, excess: Seconds) -> float:
@@ -140,7 +166,7 @@ def _work_s(run: Summary, rank: Rank, is_chosen: Choice) -> dict[str, float]:
     return dict(seconds)
 
 
-def _idlest_card(run: Summary, known: Known) -> Diagnosis | None:
+def _idlest_card(run: Summary, context: RuleContext) -> Claim | None:
     """Where ranks meet inside a phase, all take equally long there. But a card that waits reads as busy."""
     in_use = accounting.cards_in_use(run)
     cards = [(gpu.util_pct or 0.0, rank) for gpu, rank in in_use if accounting.is_util_sure(run, gpu)]
@@ -149,18 +175,16 @@ def _idlest_card(run: Summary, known: Known) -> Diagnosis | None:
     (lowest_pct, rank), *others = sorted(cards, key=lambda card: card[0])
     usual_pct = median(pct for pct, _ in others)
     lost_s = accounting.steady_s(run) * (usual_pct - lowest_pct) / 100
-    if not accounting.is_large(run, lost_s - rank.starved_s - sum(known.explained.values()), IDLER_SHARE):
+    if not accounting.is_large(run, lost_s - rank.starved_s - sum(context.claimed.values()), IDLER_SHARE):
         return None
-    words = Words(
+    words = Message(
         f"The GPU of rank {rank.rank} (on host {rank.host}) ran a kernel {lowest_pct:.0f}% of the time, and "
         f"the others {usual_pct:.0f}%. "
         "A card reads as busy while it waits in a collective, so they wait for it.",
         f"Look at what keeps the host of rank {rank.rank} from feeding its GPU: its batches, code or cores.",
     )
     where = blame.lines_under(rank, *hiding_places(run))
-    return Diagnosis(
-        words, lost_s, rank=rank.rank, where=where, explains={accounting.FOR_A_STRAGGLER: lost_s}
-    )
+    return Claim(words, _waits_for(run, rank, lost_s, context), rank=rank.rank, where=where, lost_s=lost_s)
 
 
 def steps_with_fsdp_waits(run: Summary) -> set[str]:
@@ -170,7 +194,7 @@ def steps_with_fsdp_waits(run: Summary) -> set[str]:
     return steps if len(steps) >= MIN_COMMON_STEPS else set()
 
 
-def _waited_for_in_fsdp(run: Summary) -> Diagnosis | None:
+def _waited_for_in_fsdp(run: Summary, context: RuleContext) -> Claim | None:
     ranks = timed_ranks(run)
     steps = steps_with_fsdp_waits(run)
     if not steps:
@@ -186,12 +210,12 @@ def _waited_for_in_fsdp(run: Summary) -> Diagnosis | None:
     surely_lost_s = lost_s - min(last.starved_s, _idle_s(run, last))
     if times < USUALLY_LAST_SHARE * len(steps) or not accounting.is_large(run, surely_lost_s):
         return None
-    words = Words(
+    words = Message(
         f"Rank {number} (on host {last.host}) comes last to FSDP's collectives. The others wait for those "
         f"{millis(longer_ms)} longer than it does, in each {millis(last.step_ms)} step.",
         _look_at(last),
     )
-    return Diagnosis(words, lost_s, rank=number, explains={accounting.FOR_A_STRAGGLER: lost_s})
+    return Claim(words, _waits_for(run, last, lost_s, context), rank=number, lost_s=lost_s)
 
 
 def _look_at(rank: Rank) -> str:
@@ -208,7 +232,7 @@ def hiding_places(run: Summary) -> list[str]:
     return labels if accounting.is_large(run, sum(own.seconds.get(label, 0.0) for label in labels)) else []
 
 
-def _words(run: Summary, rank: Rank, label: str, excess_s: float) -> Words:
+def _words(run: Summary, rank: Rank, label: str, excess_s: float) -> Message:
     who = f"Rank {rank.rank} (on host {rank.host})"
     phase = line_of(label)
     hook = hook_of(label)
@@ -231,4 +255,4 @@ def _words(run: Summary, rank: Rank, label: str, excess_s: float) -> Words:
         )
     else:
         advice = _look_at(rank)
-    return Words(evidence, advice)
+    return Message(evidence, advice)

@@ -3,8 +3,6 @@
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import replace
-from itertools import groupby
 from typing import NamedTuple
 
 from lightning_gpustats._core.collector import DONE, Collector
@@ -14,10 +12,8 @@ from lightning_gpustats._core.sampling.line_times import LineTimes, Spot
 from lightning_gpustats._core.step import Block, Step
 from lightning_gpustats._core.suspensions import SHORTEST_SUSPENSION_S
 from lightning_gpustats._core.totals import Totals, new_sums
-from lightning_gpustats._records.labels import COMPUTE, MEASURING, OUTSIDE_STEPS, WARMUP, line_of
-from lightning_gpustats._records.stacks import SYNCS, Hotspot, StacksOfRank
-from lightning_gpustats._topics.stacks import leads
-from lightning_gpustats._topics.stacks.line_kinds import kind_of
+from lightning_gpustats._records.labels import MEASURING, OUTSIDE_STEPS, WARMUP, line_of
+from lightning_gpustats._records.stacks import StacksOfRank, StacksOfRun
 from lightning_gpustats._topics.stacks.metrics import Metrics
 from lightning_gpustats._topics.stacks.sampler import Sample, Sampler
 from lightning_gpustats._util.clock import Deadline
@@ -43,10 +39,6 @@ class _Snapshot(NamedTuple):
     steady: Totals
 
 
-def _mark_after(sample: Sample, block: Block) -> int:
-    return bisect_right(block.times, sample.at, hi=len(block.times) - 1)
-
-
 class LineCollector(Collector):
     name = "lines of code"
 
@@ -59,10 +51,6 @@ class LineCollector(Collector):
         self._stalled = LineTimes()
         self._beside_gpu = LineTimes()
         self._stalled_s = new_sums()
-        self._leads = leads.Leads()
-        self._idle = LineTimes()
-        self._sampled_s = new_sums()
-        """By phase, in the steps whose leads were read."""
         # How things stood early in the run, and at the last two snapshots. These show what has grown.
         self._early = self._older = self._newer = _Snapshot(LineTimes(), Totals())
         self._snapshot_at_steps: float = _EARLY_STEPS
@@ -80,12 +68,8 @@ class LineCollector(Collector):
     def on_steps(self, block: Block) -> None:
         self._metrics.read_options()
         taken = self._sampler.taken
-        samples = []
         while taken and block.times and taken[0].at <= block.times[-1]:
-            samples.append(taken.popleft())
-            self._place(samples[-1], block)
-        if self.context.job.device.type == "cuda" and not self._leads.is_done:
-            self._find_idling(block, samples)
+            self._place(taken.popleft(), block)
         placed = self._placed
         for step in block.steps:
             if step.stall:
@@ -94,43 +78,8 @@ class LineCollector(Collector):
                 self._add(placed.popleft(), step)
         self._take_snapshot_if_due()
 
-    def _find_idling(self, block: Block, samples: list[Sample]) -> None:
-        steps_before = self._leads.steps
-        leads_s = self._leads.follow(block)
-        if self._leads.steps == steps_before:  # Not all its steps were steady.
-            return
-        usual = [sample for sample in samples if not sample.is_for_stalls]
-        for mark, group in groupby(usual, lambda sample: _mark_after(sample, block)):
-            label = block.labels[mark]
-            if label not in COMPUTE:
-                continue
-            in_stretch = list(group)
-            kinds = [kind_of(*sample.seen.line[:2]) if sample.seen.line else "" for sample in in_stretch]
-            for sample, is_idle in zip(in_stretch, leads.idle_ones(kinds, leads_s[mark]), strict=True):
-                self._sampled_s[label] += sample.seconds
-                if is_idle:
-                    self._idle.add(Spot(label, *sample.seen), sample.seconds, sample.samples)
-
-    def _idle_hotspots(self) -> tuple[Hotspot, ...]:
-        """Each has its share of the host's time in its phase, over all the steady steps."""
-        steps = self.context.ledger.steady.steps
-        host_ms = self._leads.host_ms()
-        spots = []
-        for spot in self._with_kinds(self._idle.copy().records(5)):
-            share = spot.seconds / self._sampled_s[spot.label]
-            spots.append(replace(spot, seconds=share * host_ms.get(spot.label, 0.0) * steps / 1000))
-        return tuple(spots)
-
-    def _with_kinds(self, spots: tuple[Hotspot, ...]) -> tuple[Hotspot, ...]:
-        if self.context.job.device.type != "cuda":
-            return spots
-        return tuple(
-            replace(spot, kind=kind_of(spot.file, spot.line)) if spot.file and spot.label in COMPUTE else spot
-            for spot in spots
-        )
-
     def _place(self, sample: Sample, block: Block) -> None:
-        mark = _mark_after(sample, block)
+        mark = bisect_right(block.times, sample.at, hi=len(block.times) - 1)
         label = block.labels[mark]
         # A look that was held up stands for all that time, of which none was its line's.
         suspensions = self.context.ledger.suspensions
@@ -185,34 +134,23 @@ class LineCollector(Collector):
         )
         return self._all.less(older.lines).scaled(recent.seconds).less(at_early_pace.without_samples())
 
-    def _gpu_syncs(self, lines: LineTimes) -> LineTimes:
-        """The lines at which the host stood while the GPU worked."""
-        syncs = self._beside_gpu.copy()
-        if self.context.job.device.type != "cuda":
-            return syncs
-        # Inside a phase that launches work, the times alone cannot show a wait. The line's text can.
-        for (label, _, line), (seconds, samples) in lines.amounts.items():
-            if line and label in COMPUTE and samples > 4 and kind_of(*line[:2]) == SYNCS:
-                syncs.add(Spot(label, "", line), seconds, samples)
-        return syncs
-
-    def evidence(self) -> Iterator[StacksOfRank]:
+    def evidence(self) -> Iterator[StacksOfRank | StacksOfRun]:
         job = self.context.job
         lines = self._all.scaled(self.context.ledger.seconds())
         in_stalls = self._stalled.scaled(self._stalled_s.copy())
         if job.rank:
             yield StacksOfRank(
                 hotspots=lines.records(30 if job.world_size <= _LARGE_JOB_RANKS else 8),
-                host_phases_ms=self._leads.host_ms(),
                 stall_hotspots=in_stalls.records(3),
             )
             return
+        paths = self._sampler.paths.records()
+        yield StacksOfRun(
+            call_paths=paths + self.context.bulletin.other_threads.records(first_place=len(paths))
+        )
         yield StacksOfRank(
-            hotspots=self._with_kinds(lines.records(30)),
-            idle_hotspots=self._idle_hotspots(),
-            leads_ms=self._leads.leads_ms(),
-            host_phases_ms=self._leads.host_ms(),
-            waiting_hotspots=self._gpu_syncs(lines).records(5),
+            hotspots=lines.records(30),
+            waiting_hotspots=self._beside_gpu.records(5),
             growth_hotspots=self._growth().records(12),
             stall_hotspots=in_stalls.records(8),
             metric_options=self._metrics.costly_options.copy(),

@@ -1,34 +1,33 @@
-"""The finding that metrics take much of the time. Only sampled stacks show that."""
+"""The losses that only sampled stacks show: metrics, and work outside torch."""
 
 from collections import defaultdict
 
+from lightning_gpustats._account.claims import Claim, Message, spread
 from lightning_gpustats._records import stacks
-from lightning_gpustats._records.labels import line_of
+from lightning_gpustats._records.labels import COMPUTE, OTHER, VALIDATION, line_of
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._records.stacks import Hotspot
-from lightning_gpustats._topics import accounting, blame, phrases, rule
-from lightning_gpustats._topics.rule import Diagnosis, Known, Words
+from lightning_gpustats._topics import accounting, blame, phrases
+from lightning_gpustats._topics.rule import RuleContext
 
 
-@rule.costly("metrics_heavy", turn=30)
-def metrics_heavy(run: Summary, known: Known) -> Diagnosis | None:
+def metrics_heavy(run: Summary, context: RuleContext) -> Claim | None:
     own = run.rank_zero
     spots = _in_metrics(own)
-    seconds = accounting.not_hidden_by_gpu(run, own, spots)
+    seconds = accounting.not_hidden_by_gpu(run, own, spots, context.left)
     # A rank may stand in a reduction only because another is late. What all of them spend there is its cost.
     others_s = [accounting.total_s(_in_metrics(rank)) for rank in run.ranks[1:] if rank.hotspots]
     lost_s = min([sum(seconds.values()), *others_s])
-    if not (spots and accounting.is_large(run, lost_s)):
+    if lost_s <= 0:
         return None
     by_call = defaultdict[str, float](float)
     for spot in spots:
         by_call[spot.activity.removeprefix(stacks.METRIC)] += spot.seconds
-    return Diagnosis(
-        _words(run, accounting.largest(by_call), lost_s),
-        lost_s,
+    return Claim(
+        _words(run, accounting.largest(by_call), lost_s, line_of(accounting.largest(seconds))),
+        spread(lost_s, seconds),
         phase=line_of(accounting.largest(seconds)),
         where=blame.places(own, spots),
-        explains=seconds,
     )
 
 
@@ -36,10 +35,10 @@ def _in_metrics(rank: Rank) -> list[Hotspot]:
     return accounting.doing(rank, stacks.METRIC, stacks.SYNC_DIST)
 
 
-def _words(run: Summary, call: str, lost_s: float) -> Words:
+def _words(run: Summary, call: str, lost_s: float, phase: str) -> Message:
     cost = phrases.cost(run, lost_s)
     if call == stacks.SYNC_DIST:
-        return Words(
+        return Message(
             f"Reductions across ranks for self.log(sync_dist=True) took {cost}.",
             "Log those values with on_step=False, on_epoch=True, or without sync_dist.",
         )
@@ -51,6 +50,25 @@ def _words(run: Summary, call: str, lost_s: float) -> Words:
             advice += " thresholds=100 moves work to update(), and may cost less."
     else:
         advice = "Update it only every few steps, or only in validation."
+        if phase == VALIDATION or run.stage != "fit":
+            advice = "Update it on fewer samples, or choose a cheaper metric."
         if "validate_args" in costly_options:
             advice += " validate_args=False spares its checks."
-    return Words(f"Metrics took {cost}, most of it in {call}.", advice)
+    return Message(f"Metrics took {cost}, most of it in {call}.", advice)
+
+
+def host_work(run: Summary, context: RuleContext) -> Claim | None:
+    """On a GPU it costs only what it leaves idle, which is `gpu_underused`."""
+    if run.clock == "device":
+        return None
+    spots = blame.outside_torch(run.rank_zero, *COMPUTE, OTHER)
+    seconds = blame.share_of_what_is_left(run.rank_zero, spots, context.left)
+    lost_s = sum(seconds.values())
+    if lost_s <= 0:
+        return None
+    message = Message(
+        f"Work outside torch took {phrases.of_each_step(run, lost_s)}: {phrases.cost(run, lost_s)}.",
+        phrases.CURE_FOR_HOST_WORK,
+    )
+    where = blame.places(run.rank_zero, spots, least_samples=1)
+    return Claim(message, seconds, phase=accounting.largest(seconds), where=where)

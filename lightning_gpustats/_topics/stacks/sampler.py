@@ -2,17 +2,22 @@
 
 import threading
 from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from lightning_gpustats._core.context import Context
-from lightning_gpustats._core.sampling import activities, bursts
+from lightning_gpustats._core.sampling import activities, bursts, outside_torch
+from lightning_gpustats._core.sampling.call_tree import CallTree, path_of
 from lightning_gpustats._core.totals import Sums, new_sums
 from lightning_gpustats._private_api import stack_copy
+from lightning_gpustats._records.findings import NOTABLE_SHARE
 from lightning_gpustats._records.labels import COMPUTE, WARMUP, line_of
+from lightning_gpustats._records.stacks import OUTSIDE_TORCH, TRAINING_THREAD
 from lightning_gpustats._topics.stacks.long_calls import LATE_SAMPLES, LongCalls
 from lightning_gpustats._topics.stacks.metrics import Metrics
 from lightning_gpustats._util import clock
 from lightning_gpustats._util.background import BackgroundLoop
+from lightning_gpustats._util.frames import Frame
 from lightning_gpustats._util.notices import Guard
 
 # The seconds for each sample. They begin at _OPENING_S, and in a calm run grow from _CALM_S to _CALMEST_S.
@@ -25,6 +30,9 @@ _CALMING_PER_S = 0.02
 # A line of the budget that takes this share is sampled as fast as can be, until it has enough samples.
 _LARGE_SHARE = 0.12
 _ENOUGH_SAMPLES = 400
+_ENOUGH_FOR_A_NOTABLE_LINE = 20
+_ENOUGH_FOR_HOST_WORK = 1500
+"""Only samples tell its size. So many give it to within about a point."""
 _LARGE_S_PER_STEP = 0.0009
 """Less is Lightning's own work in a toy, and never a finding."""
 _IDLE_PCT = 75
@@ -49,10 +57,14 @@ class Sampler:
         """Make it on the training thread."""
         self.taken: deque[Sample] = deque(maxlen=_MOST_UNPLACED)
         self.loop = BackgroundLoop("stacks", self._take_burst, guard=guard)
+        self.paths = CallTree()
         self._context = context
         self._metrics = metrics
         self._watched_thread = threading.get_ident()
+        stack_copy.note_foreign_threads()
         self._bursts = bursts.Bursts(self._look, self.loop)
+        self._samples_outside_torch = 0
+        """In forward, backward and the optimizer."""
         # These three are by line of the budget.
         self._samples = Counter[str]()
         self._long_calls_s = new_sums()
@@ -65,21 +77,33 @@ class Sampler:
         if not (steady.steps and tape.is_in_step):
             return
         if clock.now() - tape.since > max(_OVERLONG_S, 2 * steady.total_s / steady.steps):
-            self.taken.append(Sample(clock.now(), self._see(), _CALMEST_S, 1, is_for_stalls=True))
+            self.taken.append(
+                Sample(clock.now(), self._see(self._stack()), _CALMEST_S, 1, is_for_stalls=True)
+            )
 
     def _look(self, seconds: float, samples: int) -> None:
         at = clock.now()
-        seen = self._see()
-        line = line_of(self._context.tape.label)
+        stack = self._stack()
+        tape = self._context.tape
+        line = line_of(tape.label)
+        seen = self._see(stack)
+        self.paths.add(path_of(stack, TRAINING_THREAD, line), seconds)
         self._samples[line] += samples
+        if line in COMPUTE and seen.activity == OUTSIDE_TORCH and tape.is_steady:
+            self._samples_outside_torch += samples
         if samples >= LATE_SAMPLES:
             self._long_calls_s[line] += seconds
         seen = self._long_calls[line].credit(seen, samples)
         self.taken.append(Sample(at, seen, seconds, samples, is_for_stalls=False))
 
-    def _see(self) -> activities.Sighting:
-        stack = stack_copy.of_thread(self._watched_thread, self._context.job.entry)
-        return activities.describe(stack, self._context.bulletin.workers.index_of, self._metrics.name)
+    def _stack(self) -> Sequence[Frame]:
+        return stack_copy.of_thread(self._watched_thread, self._context.job.entry)
+
+    def _see(self, stack: Sequence[Frame]) -> activities.Sighting:
+        seen = activities.describe(stack, self._context.bulletin.workers.index_of, self._metrics.name)
+        if not seen.activity and outside_torch.is_outside(stack):
+            return seen._replace(activity=OUTSIDE_TORCH)
+        return seen
 
     def _take_burst(self) -> float:
         tape = self._context.tape
@@ -89,9 +113,10 @@ class Sampler:
             return 0.0
 
         seconds = self._seconds_by_line()
-        large = self._large_lines(seconds)
-        self._context.bulletin.workers.sample_for(large)
-        if any(self._samples[line] < _ENOUGH_SAMPLES for line in large):
+        large = self._lines_from(_LARGE_SHARE, seconds)
+        notable = self._lines_from(NOTABLE_SHARE, seconds)
+        self._context.bulletin.workers.sample_for(notable)
+        if self._lacks_samples(large, notable):
             period_s = bursts.FASTEST_S
         elif self._samples.total() - self._samples[WARMUP] < _OPENING_SAMPLES:
             period_s = _OPENING_S
@@ -110,8 +135,17 @@ class Sampler:
                 seconds[line_of(label)] += span
         return seconds
 
-    def _large_lines(self, seconds: Sums) -> set[str]:
-        least_s = max(_LARGE_SHARE * sum(seconds.values()), _LARGE_S_PER_STEP * self._context.tape.steps)
+    def _lacks_samples(self, large: set[str], notable: set[str]) -> bool:
+        in_compute = sum(self._samples[line] for line in COMPUTE)
+        has_host_work = self._samples_outside_torch > 1 + NOTABLE_SHARE * in_compute
+        return (
+            any(self._samples[line] < _ENOUGH_SAMPLES for line in large)
+            or any(self._samples[line] < _ENOUGH_FOR_A_NOTABLE_LINE for line in notable)
+            or (has_host_work and in_compute < _ENOUGH_FOR_HOST_WORK)
+        )
+
+    def _lines_from(self, least_share: float, seconds: Sums) -> set[str]:
+        least_s = max(least_share * sum(seconds.values()), _LARGE_S_PER_STEP * self._context.tape.steps)
         large = {line for line, span in seconds.items() if span > least_s}
         is_gpu_idle = self._context.bulletin.gpu_reading.get("util_pct", 100) <= _IDLE_PCT
         return large if is_gpu_idle else large - set(COMPUTE)

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from statistics import mean, median, quantiles
 from typing import NamedTuple
 
+from lightning_gpustats._account.claims import Claim, Doubt, Message, spread
 from lightning_gpustats._records.labels import PHASES, line_of
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._records.steps import TimelinePoint
-from lightning_gpustats._topics import accounting, blame, rule
-from lightning_gpustats._topics.rule import Diagnosis, Known, Words
+from lightning_gpustats._topics import accounting, blame
+from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._util.units import memory, millis
 
 MIN_POINTS = 24
@@ -17,6 +18,7 @@ MIN_POINTS = 24
 SLOWER_FACTOR = 1.25
 SLOWER_MS = 2.0
 SLOWDOWN_SHARE = 0.1
+"""From this share on it is a finding in any run, since it may go on growing."""
 # Shared machines have slow spells. Until one has cost SPELL_S, steps must be SPELL_FACTOR times as slow,
 # and the process must have had a core to run on.
 SPELL_S = 30.0
@@ -84,8 +86,7 @@ class _Slowdown:
         return median(after) - median(before)
 
 
-@rule.costly("slowdown", turn=60, is_urgent=True)
-def slowdown(run: Summary, known: Known) -> Diagnosis | None:
+def slowdown(run: Summary, context: RuleContext) -> Claim | Doubt | None:
     own = run.rank_zero
     points = [point for point in run.timeline if point.steps and point.phases_ms]
     points = _since_last_unfreezing(points)
@@ -97,25 +98,28 @@ def slowdown(run: Summary, known: Known) -> Diagnosis | None:
     before_ms = found.before_ms
     lost_s = sum((_step_ms(point) - before_ms) * point.steps for point in found.slow) / 1000
     for label in labels:  # The timeline is without its stalls already.
-        lost_s -= max(0.0, known.explained.get(label, 0.0) - own.stalled_s.get(label, 0.0))
+        lost_s -= max(0.0, context.claimed.get(label, 0.0) - own.stalled_s.get(label, 0.0))
 
-    may_be_a_spell = found.starved_ms is not None or found.after_ms < SPELL_FACTOR * before_ms
-    if may_be_a_spell and lost_s < SPELL_S:
-        return None
     lasted_s = found.slow[-1].time_s - found.slow[0].time_s
     if len(found.slow) < LASTING_SHARE * len(points) and lasted_s < LASTING_S:
         return None
+    seconds = spread(lost_s, context.left_of(*labels))
+    if found.starved_ms is not None and lost_s < SPELL_S:
+        return Doubt(
+            f"the machine got busier at step {found.first_step}, and the run waits for cores", seconds
+        )
     least_s = LEAST_LOST_RUNNING_S if run.status == "running" else LEAST_LOST_S
-    if lost_s < least_s or not accounting.is_large(run, lost_s, SLOWDOWN_SHARE):
+    may_be_a_spell = found.after_ms < SPELL_FACTOR * before_ms and lost_s < SPELL_S
+    if may_be_a_spell or lost_s < least_s or not seconds:
         return None
     spots = [spot for spot in own.growth_hotspots if line_of(spot.label) == phase]
-    return Diagnosis(
+    return Claim(
         _words(run, found, phase),
-        lost_s,
+        seconds,
         phase=phase,
         step=found.first_step,
         where=blame.places(own, spots, least_samples=6),
-        explains=accounting.spread(lost_s, labels),
+        is_always_a_finding=accounting.is_large(run, lost_s, SLOWDOWN_SHARE),
     )
 
 
@@ -164,7 +168,12 @@ def _growth_of_batches(early: Points, late: Points) -> float:
 
 
 def _mean_sizes(points: Points) -> list[float]:
-    rows = [(point.batch_elements, *point.other_elements) for point in points if point.batch_elements]
+    """A model that skips padding works by the real tokens, so those count as a size too."""
+    rows = [
+        (point.tokens or 0.0, point.batch_elements, *point.other_elements)
+        for point in points
+        if point.batch_elements
+    ]
     return [mean(sizes) for sizes in zip(*rows, strict=False)]
 
 
@@ -180,7 +189,7 @@ def _changed_readings(found: _Slowdown) -> dict[str, str]:
     return changes
 
 
-def _words(run: Summary, found: _Slowdown, phase: str) -> Words:
+def _words(run: Summary, found: _Slowdown, phase: str) -> Message:
     how = "little by little from" if found.is_gradual else "at"
     evidence = (
         f"The step went from {millis(found.before_ms)} to {millis(found.after_ms)}, "
@@ -208,4 +217,4 @@ def _words(run: Summary, found: _Slowdown, phase: str) -> Words:
         )
     else:
         advice = f"Look at what changed in {phase} at that step: a schedule, the data or the machine's load."
-    return Words(evidence, advice)
+    return Message(evidence, advice)

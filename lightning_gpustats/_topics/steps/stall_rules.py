@@ -5,13 +5,14 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
+from lightning_gpustats._account.claims import Claim, Doubt, Message, Seconds, spread
 from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.hangs import GPU_STUCK, Hang
 from lightning_gpustats._records.labels import OTHER, UNSPLIT, hook_of, phase_of
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._records.stacks import GC_COLLECT
-from lightning_gpustats._topics import accounting, blame, phrases, rule
-from lightning_gpustats._topics.rule import Diagnosis, Known, Seconds, Words
+from lightning_gpustats._topics import accounting, blame, phrases
+from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._topics.steps import stalled_rank
 from lightning_gpustats._util.units import count, duration, millis
 
@@ -46,20 +47,19 @@ class _Stalls(NamedTuple):
     was_gpu_busy: bool = False
 
 
-@rule.costly("stalls", turn=40)
-def stalls(run: Summary, known: Known) -> Diagnosis | None:
-    culprits = _culprits(run, known)
+def stalls(run: Summary, context: RuleContext) -> Claim | Doubt | None:
+    culprits = _culprits(run, context)
     culprit = culprits[0] if culprits else None
     rank = culprit or run.rank_zero
-    seconds = _unexplained_stalls(run, rank, known, whose=_OWN if culprit else _UNKNOWN)
+    seconds = _unexplained_stalls(run, rank, context, whose=_OWN if culprit else _UNKNOWN)
     lost_s = sum(seconds.values())
     number = sum(rank.stall_counts.get(label, 0) for label in seconds)
     is_few = 0 < number <= max(FEW_STALLS, FEW_SHARE * rank.steady_steps)
-    hung_s = _hung_s(run, known)
-    if not (is_few and lost_s >= hung_s / 2 and (hung_s or accounting.is_large(run, lost_s))):
-        return _past_hangs(run, hung_s) if hung_s else None
+    hung_s = _hung_s(run, context)
+    if not (is_few and lost_s >= hung_s / 2):
+        return _past_hangs(run, hung_s, context) if hung_s else None
     if culprit is None and any(past.odd_rank is not None for past in run.past_hangs):
-        return _past_hangs(run, hung_s)
+        return _past_hangs(run, hung_s, context)
 
     listed = [stall for stall in rank.stalls if stall.label in seconds]
     label = accounting.largest(seconds)
@@ -76,40 +76,48 @@ def stalls(run: Summary, known: Known) -> Diagnosis | None:
         was_gpu_busy=label == UNSPLIT or bool(stalled_rank.was_gpu_busy(rank, label)),
     )
     where = _places(run, rank, seconds, found)
-    # What rank zero lost by waiting for another is explained too.
-    waited = {label: span for label, span in run.rank_zero.stalled_s.items() if rank.rank}
-    return Diagnosis(
+    if rank.rank:  # Rank zero has spent that time in waiting for it.
+        seconds = spread(lost_s, run.rank_zero.stalled_s) or accounting.waited_for(
+            run, rank, lost_s, context.left
+        )
+    if lost_s < LEAST_LOST_S and not hung_s:
+        return Doubt(
+            f"a pause took {phrases.cost(run, lost_s)}, and the run is too short to judge it", seconds, where
+        )
+    return Claim(
         _words(run, found, has_line=bool(where)),
-        lost_s,
+        seconds,
         rank=found.rank,
         phase=found.phase,
         step=min(found.steps, default=None),
         where=where,
-        explains=waited | seconds,
-        is_shown=bool(hung_s) or lost_s >= LEAST_LOST_S,
+        lost_s=lost_s,
+        is_always_a_finding=bool(hung_s),
     )
 
 
-def _culprits(run: Summary, known: Known) -> list[Rank]:
+def _culprits(run: Summary, context: RuleContext) -> list[Rank]:
     """The ranks with the most stalls of their own. Several stall together where each opens a new shard."""
     ranks = run.ranks if run.stage == "fit" else run.ranks[:1]
-    own_s = [sum(_unexplained_stalls(run, rank, known, whose=_OWN).values()) for rank in ranks]
+    own_s = [sum(_unexplained_stalls(run, rank, context, whose=_OWN).values()) for rank in ranks]
     most_s = max(own_s, default=0.0)
-    unknown_s = sum(_unexplained_stalls(run, run.rank_zero, known, whose=_UNKNOWN).values())
+    unknown_s = sum(_unexplained_stalls(run, run.rank_zero, context, whose=_UNKNOWN).values())
     if not most_s or most_s < unknown_s / 2:  # Those are then no mere wait for these.
         return []
     return [rank for rank, span in zip(ranks, own_s, strict=True) if span >= ALIKE_SHARE * most_s]
 
 
-def _unexplained_stalls(run: Summary, rank: Rank, known: Known, *, whose: bool | None) -> dict[str, float]:
+def _unexplained_stalls(
+    run: Summary, rank: Rank, context: RuleContext, *, whose: bool | None
+) -> dict[str, float]:
     """By label, those that no other finding covers."""
     seconds = {}
     for label, span in rank.stalled_s.items():
-        explained_s = known.explained.get(label, 0.0)
+        explained_s = context.claimed.get(label, 0.0)
         is_a_habit = hook_of(label) and rank.stall_counts.get(label, 0) > MOST_IN_A_CALLBACK
         if span > 1.5 * explained_s and not is_a_habit and stalled_rank.is_own(run, rank, label) is whose:
             seconds[label] = span - explained_s
-    if not known.framework.marks_everything:  # There it is a validation or a save that was not announced.
+    if not context.framework.marks_everything:  # There it is a validation or a save that was not announced.
         seconds.pop(OTHER, None)
     return seconds
 
@@ -134,11 +142,11 @@ def _was_gpu_stuck(hang: Hang) -> bool:
     return any(group.doing == GPU_STUCK for group in hang.groups)
 
 
-def _hung_s(run: Summary, known: Known) -> float:
+def _hung_s(run: Summary, context: RuleContext) -> float:
     """The time in hangs that have ended, unless they may be unannounced validations or saves."""
     hung_s = sum(past.still_s for past in run.past_hangs)
     may_be_unannounced = run.rank_zero.stalled_s.get(OTHER, 0.0) >= hung_s
-    return 0.0 if may_be_unannounced and not known.framework.marks_everything else hung_s
+    return 0.0 if may_be_unannounced and not context.framework.marks_everything else hung_s
 
 
 def _are_collections(rank: Rank, stalled: Seconds, number: int) -> bool:
@@ -148,14 +156,17 @@ def _are_collections(rank: Rank, stalled: Seconds, number: int) -> bool:
     return is_as_long and accounting.total_samples(spots) == number
 
 
-def _past_hangs(run: Summary, lost_s: float) -> Diagnosis:
+def _past_hangs(run: Summary, lost_s: float, context: RuleContext) -> Claim:
     """Those that were outside a step, or on another rank."""
     longest = max(run.past_hangs, key=lambda past: past.still_s)
     phase = longest.groups[0].phase if longest.groups else None
     steps = [past.step for past in run.past_hangs if past.step is not None]
-    labels = accounting.seconds_in_line(run.rank_zero, phase)
-    # The hang watch starts its clock up to a second after a stall begins.
-    explains = {accounting.largest(labels): lost_s + len(steps)} if labels else {}
+    labels = context.left_of(*accounting.seconds_in_line(run.rank_zero, phase))
+    seconds = {accounting.largest(labels): lost_s} if labels else {}
+    if longest.odd_rank:
+        seconds = spread(lost_s, run.rank_zero.stalled_s) or seconds
+    if sum(min(span, context.left.get(label, 0.0)) for label, span in seconds.items()) < lost_s / 2:
+        seconds = {}  # It came in warm-up, or before the loop.
     # Only the first group may be at fault. Where the ranks stood at several places, it must stand out.
     is_first_at_fault = len(longest.groups) == 1 or longest.odd_rank is not None
     was_gpu_stuck = _was_gpu_stuck(longest)
@@ -164,14 +175,15 @@ def _past_hangs(run: Summary, lost_s: float) -> Diagnosis:
     found = _Stalls(
         len(run.past_hangs), lost_s, phase, steps, rank=longest.odd_rank, was_gpu_busy=was_gpu_stuck
     )
-    return Diagnosis(
+    return Claim(
         _words(run, found, has_line=bool(where), has_period=False),
-        lost_s,
+        seconds,
         rank=longest.odd_rank,
         phase=phase,
         step=min(steps, default=None),
         where=where,
-        explains=explains,
+        lost_s=lost_s,
+        is_always_a_finding=True,
     )
 
 
@@ -184,7 +196,7 @@ def _period(marks: Sequence[float]) -> float | None:
     return usual if all(abs(gap - usual) <= PERIOD_TOLERANCE * usual for gap in gaps) else None
 
 
-def _words(run: Summary, found: _Stalls, *, has_line: bool, has_period: bool = True) -> Words:
+def _words(run: Summary, found: _Stalls, *, has_line: bool, has_period: bool = True) -> Message:
     evidence = f"{count(found.number, 'stall')} in {found.hook or found.phase or 'work on the GPU'}"
     if found.rank is not None:
         evidence += f" on rank {found.rank}"
@@ -215,4 +227,4 @@ def _words(run: Summary, found: _Stalls, *, has_line: bool, has_period: bool = T
         advice = "Make that work cheaper or rarer, or move it off the training thread."
     else:
         advice = "Look at what happens in those steps, and at what else runs on the machine then."
-    return Words(evidence, advice)
+    return Message(evidence, advice)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from lightning_gpustats._core.step import Step
-from lightning_gpustats._core.totals import add_to, add_up, by_line, new_sums
+from lightning_gpustats._core.totals import TOKENS, add_to, add_up, by_line, new_sums
 from lightning_gpustats._records.labels import CHECKPOINT, PHASES, RESTART, VALIDATION, line_of
 from lightning_gpustats._records.steps import TimelinePoint
 
@@ -25,6 +25,7 @@ class Stretch:
     stalled_s = 0.0
     starved_s = 0.0
     samples = 0.0
+    tokens = 0.0
     trainable: int | None = None
     elements: Sequence[float] = ()
     # These two are replaced, and never changed in place.
@@ -47,6 +48,8 @@ class Stretch:
                 continue
             self.steps += 1
             self.samples += step.samples
+            if step.counts:
+                self.tokens += step.counts.get(TOKENS, 0.0)
             sizes.append(step.elements)
             for label, span in step.seconds.items():
                 seconds[label] += span
@@ -73,6 +76,7 @@ class Stretch:
         both.last_step = later.last_step
         both.steps = self.steps + later.steps
         both.samples = self.samples + later.samples
+        both.tokens = self.tokens + later.tokens
         both.stalled_s = self.stalled_s + later.stalled_s
         both.starved_s = self.starved_s + later.starved_s
         both.trainable = later.trainable if later.trainable == self.trainable or not self.steps else None
@@ -106,6 +110,7 @@ class Stretch:
             trainable=self.trainable,
             batch_elements=sizes[0] if sizes else None,
             other_elements=tuple(sizes[1:]),
+            tokens=round(self.tokens / self.steps, 1) if self.tokens > 0 else None,
             util_pct=means.get("util_pct"),
             mem_used_mib=means.get("mem_used_mib"),
             power_w=means.get("power_w"),

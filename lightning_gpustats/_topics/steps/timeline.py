@@ -45,6 +45,7 @@ class TimelineCollector(Collector):
         self._starved_s: float | None = None
         self._stolen = host.StolenTime()
         self._stolen_due_at = 0.0
+        self._all_starved_s = 0.0
         self._cpu_read = (clock.process_cpu_s(), clock.now())
 
     def probe(self, probe: Probe) -> bool | None:
@@ -53,11 +54,16 @@ class TimelineCollector(Collector):
         self._count_trainable()  # In warm-up, to learn whether the model is too large to count often.
         return DONE
 
+    def start(self) -> None:
+        self.tick()
+
     def tick(self) -> None:
         if time.monotonic() < self._stolen_due_at:
             return
         began_s = time.thread_time()
         self._stolen.read()
+        if self.context.job.device.type == "cpu":  # torch's threads work in lockstep, so each holds all up.
+            self._all_starved_s = host.starved_of_all_threads_s()
         self._stolen_due_at = time.monotonic() + (time.thread_time() - began_s) / _SHARE_FOR_STOLEN_TIME
 
     def on_steps(self, block: Block) -> None:
@@ -127,7 +133,7 @@ class TimelineCollector(Collector):
 
     def _newly_starved_s(self) -> float:
         # A step needs two cores in turn: the training thread's, and that of the worker that it waits for.
-        total_s = host.starved_s() + 2 * self._stolen.seconds
+        total_s = max(host.starved_s(), self._all_starved_s) + 2 * self._stolen.seconds
         before_s = total_s if self._starved_s is None else self._starved_s
         self._starved_s = max(before_s, total_s)
         return self._starved_s - before_s

@@ -9,12 +9,12 @@ from lightning_gpustats._core import cuda
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.probes import Probe
-from lightning_gpustats._core.totals import Totals
+from lightning_gpustats._core.totals import TOKENS, Totals
 from lightning_gpustats._records.throughput import Throughput, ThroughputOfRank
 from lightning_gpustats._topics.throughput import peaks
 from lightning_gpustats._topics.throughput.flops import FLOPS, FlopsCollector
 from lightning_gpustats._topics.throughput.precision import PrecisionCollector
-from lightning_gpustats._topics.throughput.tokens import MASKED_POSITIONS, TOKENS
+from lightning_gpustats._topics.throughput.tokens import MASKED_POSITIONS
 
 _CAN_BE_FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 

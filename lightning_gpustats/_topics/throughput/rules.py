@@ -1,8 +1,10 @@
 """Hints for a run whose limit is its compute. They quote what was measured, and promise no gain."""
 
+from lightning_gpustats._account.claims import Message
+from lightning_gpustats._records.cures import Cure, Remedy
 from lightning_gpustats._records.report import Summary
-from lightning_gpustats._topics import accounting, phrases, rule
-from lightning_gpustats._topics.rule import Known, Words
+from lightning_gpustats._topics import accounting, phrases
+from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._util.units import memory, millis
 
 OPTIMIZER_SHARE = 0.15
@@ -16,26 +18,24 @@ def _is_gpu_the_limit(run: Summary) -> bool:
     return run.clock == "device" and accounting.is_compute_the_limit(run)
 
 
-@rule.hint("fp32_on_tensor_cores", turn=10)
-def fp32_on_tensor_cores(run: Summary, known: Known) -> Words | None:
+def fp32_on_tensor_cores(run: Summary, context: RuleContext) -> Message | None:
     own = run.rank_zero
     if own.throughput.dtype != "fp32" or not _is_gpu_the_limit(run):
         return None
     card = own.gpu_name or "the GPU"
     if int((own.capability or "0").partition(".")[0]) >= 8:
-        cure = f'{known.framework.use_bf16}, or torch.set_float32_matmul_precision("high")'
+        cure = f'{context.framework.use_bf16}, or torch.set_float32_matmul_precision("high")'
     elif _EARLY_TENSOR_CORES.intersection(card.replace("-", " ").split()):
-        cure = known.framework.use_fp16
+        cure = context.framework.use_fp16
     else:
         return None
-    return Words(
+    return Message(
         f"Matrix products run in fp32, which does not use the tensor cores of {card}.",
         f"Try {cure}, and check the loss.",
     )
 
 
-@rule.hint("unfused_optimizer", turn=30)
-def unfused_optimizer(run: Summary, known: Known) -> Words | None:
+def unfused_optimizer(run: Summary, context: RuleContext) -> Message | None:
     if run.settings.get("gradient_clip_val") and "mixed" in str(run.settings.get("precision")):
         return None  # Lightning would raise for a fused one.
     own = run.rank_zero
@@ -43,18 +43,17 @@ def unfused_optimizer(run: Summary, known: Known) -> Words | None:
     ms = own.phases_ms.get("optimizer", 0.0)
     if (
         name is None
-        or ms < max(OPTIMIZER_SHARE * own.step_ms, accounting.LARGE_MS_PER_STEP)
+        or ms < max(OPTIMIZER_SHARE * own.step_ms, accounting.TOY_LOSS_MS)
         or not accounting.is_compute_the_limit(run)
     ):
         return None
-    return Words(
+    return Message(
         f"The optimizer takes {millis(ms)} of each {millis(own.step_ms)} step, and is not fused.",
-        f"Try {name}(..., fused=True).",
+        Cure("Try ", Remedy(f"a fused {name}", f"{name}(..., fused=True)"), "."),
     )
 
 
-@rule.hint("memory_unused", turn=40)
-def memory_unused(run: Summary, known: Known) -> Words | None:
+def memory_unused(run: Summary, context: RuleContext) -> Message | None:
     """Goes by the fullest card."""
     if (run.rank_zero.throughput.mfu_pct or 0.0) >= GOOD_MFU_PCT or not _is_gpu_the_limit(run):
         return None
@@ -69,8 +68,8 @@ def memory_unused(run: Summary, known: Known) -> Words | None:
     share, peak_mib, usable_mib = max(cards, default=(1.0, 0.0, 0.0))
     if share > MEMORY_SHARE:
         return None
-    return Words(
+    larger = "Try a larger batch, or less accumulation or activation checkpointing, and compare samples/s."
+    return Message(
         f"GPU memory peaked at {memory(peak_mib)} of {memory(usable_mib)}.",
-        "Try a larger batch, or less accumulation or activation checkpointing, and compare samples/s."
-        + phrases.larger_batch(run),
+        Cure(Remedy("using spare memory", larger + phrases.larger_batch(run))),
     )

@@ -13,12 +13,12 @@ from lightning_gpustats._core.batch_size import UNKNOWN, BatchSize
 from lightning_gpustats._core.collector import DONE, Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.step import Block
+from lightning_gpustats._core.totals import TOKENS
 from lightning_gpustats._private_api import tensors
 from lightning_gpustats._records.throughput import PaddedRows, ThroughputOfRank
 from lightning_gpustats._util import passive
 
 # Names in a step's counts.
-TOKENS = "tokens"
 MASKED_POSITIONS = "masked positions"
 _MASKS_ON_DEVICE = "masks on the device"
 
@@ -99,6 +99,8 @@ class TokenCollector(Collector):
                 for step in block.steps:
                     masks = int(step.counts.get(_MASKS_ON_DEVICE, 0)) if step.counts else 0
                     tokens = sum(int(self._arriving.popleft()) or UNKNOWN for _ in range(masks))
+                    if step.counts and masks:
+                        step.counts[TOKENS] += tokens
                     if step.is_steady:
                         self.context.ledger.steady.add_count(TOKENS, tokens, step.total_s)
         return self._done_if_given_up()

@@ -8,6 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 from lightning_gpustats import watch
@@ -246,3 +247,12 @@ def test_on_the_simulated_gpu(gpu, monkeypatch):
     assert (monitor.summary.clock, own.phases_ms["forward"]) == ("device", pytest.approx(25))
     assert monitor.summary.gpus[0].util_readings >= 5
     assert (own.throughput.padding_pct, own.padded_rows.longest) == (25, REAL_TOKENS)
+
+
+def test_a_loader_that_gives_more_than_a_step_trains_on_has_no_samples_a_second(clock):
+    class Slicing(transformers.Trainer):
+        def get_train_dataloader(self):
+            return torch.utils.data.DataLoader(Texts(40), 16)
+
+    own = train(trainer_for(Texts(40), kind=Slicing)).summary.rank_zero
+    assert (own.steady_steps, own.samples_per_s) == (7, None)

@@ -1,5 +1,7 @@
 """The monitor's options, and the device."""
 
+import contextlib
+
 import torch
 
 from tests.on_off.parts import Parts
@@ -15,6 +17,10 @@ def simulate_gpu():
     # Dynamo puts the GPU's random state back after compiling.
     torch.cuda.get_rng_state = lambda *device: torch.zeros(16, dtype=torch.uint8)
     torch.cuda.set_rng_state = lambda state, *device: None
+    with contextlib.suppress(ImportError):  # Even so short a run gets light steps, in a commit that has them.
+        from lightning_gpustats._core import light_steps
+
+        light_steps.OPENING_STEPS = light_steps.LEAST_STEPS_IN_INTERVAL = 1
     return FakeCuda().install(setattr)
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.helpers import Fit, Model, device_work, host_work, loader
-from tests.helpers import host_work as launch_slowly
 from tests.helpers import host_work as sleep
+from tests.helpers import torch_work as launch_slowly
 from tests.planted import assert_names
 
 SCALES = [pytest.param(1, id="short steps"), pytest.param(10, id="long steps", marks=pytest.mark.slow)]
@@ -17,7 +17,8 @@ SCALES = [pytest.param(1, id="short steps"), pytest.param(10, id="long steps", m
 def card(sampled, gpu, driver, monkeypatch):
     """Its utilization follows its timeline, and the host's sleeps are on the virtual clock."""
     driver.set_card(0, busy_util=100)
-    monkeypatch.setattr(torch.cuda, "empty_cache", partial(host_work, 65))
+    monkeypatch.setattr(torch.cuda.memory, "is_initialized", partial(host_work, 65))
+    monkeypatch.setattr(torch.cuda, "empty_cache", torch.cuda.memory.empty_cache)
     return gpu
 
 
@@ -95,13 +96,15 @@ def test_a_loop_of_tiny_operations_is_not_told_to_raise_the_batch_size(card):
     assert "A larger batch would not help" in finding.advice
 
 
-def test_many_syncs(card, monkeypatch):
+def test_many_syncs_get_their_line_and_no_cause(card, monkeypatch):
     def reading(loss, scale):
         for _ in range(20):
             loss.item()  # reading
 
     card.sync_latency_s = 0.003
-    assert fit(reading).finding("gpu_underused").advice.startswith("Keep that value on the GPU")
+    finding = fit(reading).finding("gpu_underused")
+    assert_names(finding.where, reading, "reading")
+    assert finding.advice.startswith("To see the cause, set trace_steps=3.")
 
 
 def test_long_steps_in_which_the_host_never_gets_ahead(gpu, driver):
@@ -116,7 +119,7 @@ def test_long_steps_in_which_the_host_never_gets_ahead(gpu, driver):
 
     finding = Fit(Launching(), loader(60), log_every_n_steps=20).finding("gpu_underused")
     assert ("never gets more than" in finding.evidence, finding.lost_s) == (True, None)
-    assert finding.advice.startswith("Raise batch_size (now 4).")
+    assert "raise batch_size (now 4)." in finding.advice
 
 
 def test_one_activation_that_is_used_four_times_is_no_loop(card):
@@ -129,4 +132,4 @@ def test_one_activation_that_is_used_four_times_is_no_loop(card):
     model = Reusing(backward=5)
     model.relu = torch.nn.ReLU()
     advice = Fit(model, loader(75), log_every_n_steps=10).finding("gpu_underused").advice
-    assert advice.startswith("Raise batch_size")
+    assert "raise batch_size" in advice

@@ -11,13 +11,18 @@ from tests.sim import driver as sim
 from tests.topics.steady import assert_only, fit
 
 
-@pytest.mark.parametrize(("util", "planted"), [(15, True), (55, False)])
+@pytest.mark.parametrize(("util", "planted"), [(15, True), (85, False)])
 def test_gpu_underused(gpu, driver, util, planted):
     driver.set_card(0, util=util)
     driver.set_card(1, util=0)  # Watched, but not the trainer's.
     if finding := assert_only(fit(monitor={"devices": [0, 1]}), "gpu_underused", planted):
         assert "15%" in finding.evidence
-        assert "Raise batch_size (now 4)" in finding.advice
+        assert "raise batch_size (now 4)" in finding.advice
+
+
+def test_a_reading_that_the_hosts_lead_contradicts_is_not_called_healthy(gpu, driver):
+    driver.set_card(0, util=55)
+    assert fit().summary.verdict.startswith("not enough to tell: the GPU ran no kernel for 45% of the time")
 
 
 def test_low_utilization_for_want_of_batches_is_input_bound_alone(gpu, driver):
@@ -64,8 +69,10 @@ def test_two_plain_readings_do_not_stand_for_all_of_a_long_step(gpu, driver):
 )
 def test_throttling(gpu, driver, backend, said, card, code):
     driver.set_card(0, **card)
-    if finding := assert_only(fit(monitor={"backend": backend}), code, bool(code)):
-        assert f"{card['sm_clock']} of 1980 MHz" in finding.evidence
+    run = fit(monitor={"backend": backend})
+    assert run.codes == [code] * bool(code)
+    if code:
+        assert f"{card['sm_clock']} of 1980 MHz" in run.finding(code).evidence
 
 
 @pytest.mark.parametrize(

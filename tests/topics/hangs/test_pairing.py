@@ -3,6 +3,7 @@
 from itertools import accumulate
 
 from lightning_gpustats._records.findings import Place
+from lightning_gpustats._records.hangs import Hang, StuckRanks
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._topics.hangs import grouping, table
 from lightning_gpustats._topics.hangs.standstill import Past, Standstill
@@ -67,3 +68,12 @@ def test_the_operation_that_does_not_match_is_named():
         1: rank(USUAL, 2, **AT_THE_NEXT_READ, operations=same | {"21": "all_reduce of 3"}),
     }
     assert "is broadcast of 1 on rank 0, but all_reduce of 3 on rank 1." in finding_for(ranks).evidence
+
+
+def test_ranks_that_wait_in_different_collectives_are_not_sent_to_the_network():
+    groups = tuple(
+        StuckRanks(str(number), 1, "validation", grouping.WAITING, collectives=20 + number)
+        for number in (0, 1)
+    )
+    (finding,) = judge(Summary(1, "fit", "running", 5, 70.0, {}, hang=Hang(61.0, 5, groups))).findings
+    assert finding.advice.startswith("Make the same collectives")

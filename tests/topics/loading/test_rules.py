@@ -81,12 +81,12 @@ class Stream(IterableDataset):
         return (host_work(10) or torch.rand(4, 2) for _ in range(60))
 
 
-def test_advice_to_add_workers_to_a_stream_says_to_split_it(clock):
+def test_a_stream_is_not_told_to_set_workers(clock):
     stream, rows = (
         Fit(Model(), data).finding("input_bound") for data in (DataLoader(Stream(), None), loader(60, 10))
     )
-    assert stream.advice.startswith(rows.advice)
-    assert "its own part" in stream.advice.removeprefix(rows.advice)
+    assert ("num_workers" in rows.advice, "num_workers" in stream.advice) == (True, False)
+    assert "repeat" in stream.evidence
 
 
 class Bucketing:

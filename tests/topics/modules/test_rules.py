@@ -1,11 +1,11 @@
-"""A part that is far slower than its shapes explain, beside one that only has most of the work."""
+"""A part that is slow for a reason that was observed, beside parts that only have most of the work."""
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.helpers import Fit, loader
+from tests.helpers import Fit, device_work, loader
 from tests.topics.modules.models import Holder, Part
 
 
@@ -50,14 +50,31 @@ def test_a_python_loop_inside_a_part(sampled):
     assert finding.where[0].function == "forward"
 
 
-@pytest.mark.parametrize(("head_width", "codes"), [(64, []), (2, ["slow_module"])])
-def test_a_head_that_has_most_of_the_arithmetic_is_healthy(clock, head_width, codes):
-    def step(model, batch):
-        return model.head(model.body(batch).repeat(1, head_width // 2))
+def slowed(layer, ms):
+    layer.register_forward_pre_hook(lambda *call: device_work(ms))
+    return layer
 
-    run = Fit(Holder(step, body=Part(1), head=Part(30, head_width)), loader(70))
-    assert (run.codes, run.summary.modules[0].name) == (codes, "head")
-    assert codes or "Model      head 97%" in str(run.summary)
+
+@pytest.mark.parametrize(("width", "codes"), [(4096, []), (2, ["slow_module"])])
+def test_a_layer_of_torchs_is_judged_by_its_arithmetic(clock, width, codes):
+    parts = {"stem": slowed(nn.Linear(2, width), 30), "body": slowed(nn.Linear(2, 256), 2)}
+    run = Fit(Holder(lambda model, batch: model.stem(batch).sum() + model.body(batch), **parts), loader(70))
+    assert (run.codes, run.summary.modules[0].name) == (codes, "stem")
+    assert codes or "Model      stem 94%" in str(run.summary)
+
+
+def test_a_part_whose_work_is_not_known_is_not_judged(clock):
+    parts = {"codebook": Part(30), "body": slowed(nn.Linear(2, 256), 2)}
+    assert (
+        Fit(Holder(lambda model, batch: model.body(model.codebook(batch)), **parts), loader(70)).codes == []
+    )
+
+
+def test_an_embedding_that_is_tied_to_the_head_is_not_told_to_be_sparse(clock):
+    parts = {"tokens": nn.Embedding(5000, 2), "head": nn.Linear(2, 5000)}
+    parts["head"].weight = parts["tokens"].weight
+    run = Fit(Holder(lambda model, batch: model.head(model.tokens(batch[:1, :2])), **parts), tokens(5000))
+    assert [part.table_rows for part in run.summary.modules if part.name == "tokens"] == [0]
 
 
 class Queue(nn.Module):

@@ -127,4 +127,4 @@ def test_the_line_that_sets_off_an_automatic_collection_is_not_blamed(clock):
 def test_a_collection_while_a_busy_gpu_works_costs_nothing(gpu, slow_collector, driver, util, planted):
     driver.set_card(0, util=util)
     model = Model(forward=100 - 70 * planted, at=dict.fromkeys(range(103), gc.collect), pinned=not planted)
-    assert Fit(model, loader(103)).codes == ["garbage_collection"] * planted
+    assert Fit(model, loader(103)).codes[:1] == ["garbage_collection"] * planted

@@ -6,8 +6,8 @@ import threading
 import time
 
 import pytest
+import torch
 
-from lightning_gpustats._topics.pauses import gil
 from tests.helpers import Fit, Model, loader
 from tests.planted import line_of
 
@@ -35,26 +35,60 @@ def beside(work):
         thread.join()
 
 
-class Sleepy(Model):
+def poll_now_and_then(stop):
+    while not stop:
+        sum(range(100_000))  # It holds the GIL for a millisecond or two.
+        time.sleep(0.001)
+
+
+class ManyCalls(Model):
+    """It lets the GIL go in each of its operations."""
+
     def loss(self, batch):
-        time.sleep(0.045)
+        Kernel.apply(0.02)
+        for _ in range(self.calls):
+            batch = batch @ torch.eye(2)
+            Kernel.apply(0.00001)
         return super().loss(batch)
 
 
-@pytest.fixture(autouse=True)
-def on_a_crowded_machine(monkeypatch):
-    monkeypatch.setattr(gil, "BUSY_CORES", 0.15)
+class Kernel(torch.autograd.Function):
+    @staticmethod
+    def forward(context, seconds):
+        time.sleep(seconds)
+
+
+def fit_beside(work, calls=0, steps=70):
+    model = ManyCalls()
+    model.calls = calls
+    with beside(work):
+        return Fit(model, loader(steps), logger=False)
+
+
+def share_of_gil(run):
+    account = run.summary.account
+    return sum(account.share(loss.lost_s) for loss in account.losses if loss.code == "gil_contention")
 
 
 @pytest.mark.slow
 def test_a_thread_that_holds_the_gil_is_named():
-    with beside(poll):
-        finding = Fit(Sleepy(), loader(56), logger=False).finding("gil_contention")
+    finding = fit_beside(poll).finding("gil_contention")
     assert "'uploader'" in finding.evidence
     assert finding.where[0].file.endswith("test_gil.py")
     assert finding.where[0].line in (line_of(poll, "spinning"), line_of(poll, "spinning too"))
 
 
-def test_a_busy_thread_that_lets_the_gil_go_is_not():
-    with beside(hash_without_the_gil):
-        assert "gil_contention" not in Fit(Sleepy(), loader(56), logger=False).codes
+@pytest.mark.slow
+def test_so_is_one_that_mostly_sleeps():
+    run = fit_beside(poll_now_and_then, calls=100, steps=150)
+    assert run.finding("gil_contention").where[0].function == "poll_now_and_then"
+
+
+def test_a_busy_thread_that_lets_the_gil_go_is_not_but_has_its_call_paths():
+    run = fit_beside(hash_without_the_gil)
+    assert share_of_gil(run) < 0.1
+    paths = run.summary.call_paths
+    (callee,) = (
+        call for call in paths if call.parent is not None and paths[call.parent].thread == "uploader"
+    )
+    assert callee.function == "hash_without_the_gil"

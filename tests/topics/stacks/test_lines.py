@@ -52,16 +52,15 @@ def test_an_idle_gpu_has_its_line(gpu, sampled, driver):
     assert_names(Fit(Launching(), loader(75)).finding("gpu_underused").where, Launching, "on the host")
 
 
-def test_a_healthy_run_on_the_cpu_says_which_lines_took_most(sampled, capsys):
-    summary = Fit(Launching(), loader(60), **AS_USERS_RUN).summary
-    assert (summary.verdict, summary.findings) == ("no bottleneck found", ())
-    assert_names(summary.seen_where, Launching, "on the host")
-    assert "no bottleneck found. Forward fills" in capsys.readouterr().out
+def test_a_healthy_run_on_the_cpu_blames_no_line(sampled, capsys):
+    summary = Fit(Model(forward=30), loader(60), **AS_USERS_RUN).summary
+    assert (summary.verdict, summary.findings, summary.seen_where) == ("no bottleneck found", (), ())
+    assert "no bottleneck found. The model's own work takes 100%" in capsys.readouterr().out
 
 
 def test_a_healthy_run_on_a_gpu_says_that_it_was_the_limit(gpu):
     summary = Fit(Model(forward=100), loader(60)).summary
-    assert summary.seen.startswith("The GPU was the limit: it was busy 80%")
+    assert summary.seen.startswith("The GPU was the limit: it did the model's own work for 80%")
     assert summary.seen_where == ()
 
 

@@ -7,7 +7,7 @@ from lightning_gpustats._records.hangs import moment
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._records.stacks import SYNC_DIST, Hotspot
 from lightning_gpustats._records.steps import Stall
-from lightning_gpustats._topics.rule import Known
+from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._topics.steps.stall_rules import stalls
 
 
@@ -54,4 +54,4 @@ def judged(zero, one):
     usual = {"steady_steps": 100, "phases_ms": {"forward": 100.0}, "backward_wait_ms": 0.0}
     ranks = (Rank(0, **usual, **zero), Rank(1, **usual, **one))
     run = Summary(1, "fit", "finished", 100, 10.0, {"forward": 10.0}, ranks=ranks, clock="device")
-    return stalls(run, Known(TRAINER))
+    return stalls(run, RuleContext(TRAINER))

@@ -13,7 +13,7 @@ from tests.topics.throughput.test_throughput import H100, IDS, OwnAutocast, Text
 def well_filled_h100(gpu, driver, monkeypatch):
     name_the_card(monkeypatch, H100)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda *_, **__: True)
-    driver.set_card(0, mem_used=60000)
+    driver.set_card(0, mem_used=60000, busy_util=100)
 
 
 class WithAdam(Text):
@@ -60,13 +60,6 @@ def test_tensor_cores_that_are_used_or_absent_get_no_hint(gpu, monkeypatch):
     assert hints(precision="32-true") == {}
 
 
-def test_padding():
-    assert hints(real=7) == {
-        "much_padding": "30% of positions are padding. Group samples by length, or pack them."
-    }
-    assert hints(real=9) == {}
-
-
 def test_an_unfused_optimizer():
     words = hints(WithAdam(forward=6000, optimizer=2000))["unfused_optimizer"]
     assert "2.0 s of each 8.0 s step" in words and "AdamW(..., fused=True)" in words
@@ -102,12 +95,12 @@ def test_memory_that_is_used_or_is_not_needed_gets_no_hint(gpu, driver):
 
 def test_at_most_three_and_the_verdict_stays(driver):
     driver.set_card(0, mem_used=15000)
-    batch = {"input_ids": IDS, "attention_mask": IDS.tril(5)}
+    batch = {"input_ids": IDS, "attention_mask": IDS}
     run = Fit(WithAdam(forward=300, optimizer=100), texts(batch, 55))
     assert [hint["code"] for hint in run.saved["hints"]] == [
         "fp32_on_tensor_cores",
-        "much_padding",
         "unfused_optimizer",
+        "memory_unused",
     ]
     assert run.summary.verdict == "no bottleneck found"
 

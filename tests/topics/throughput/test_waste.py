@@ -75,9 +75,12 @@ def test_a_fit_of_flops_holds_whichever_dimension_is_the_length():
     assert foretold == pytest.approx(flops, rel=0.01)
 
 
-def test_less_padding_is_a_hint_on_any_device(clock):
-    summary = Fit(ByWidth(), texts(lambda step: [50, 100])).summary
-    assert (summary.findings, [hint.code for hint in summary.hints]) == ((), ["much_padding"])
+@pytest.mark.parametrize(("shorter", "verdict"), [(50, "padding_heavy"), (80, "no bottleneck found")])
+def test_less_padding_is_a_row_of_the_account_on_any_device(clock, shorter, verdict):
+    summary = Fit(ByWidth(), texts(lambda step: [shorter, 100])).summary
+    (loss,) = summary.account.notable_losses
+    assert (summary.verdict, loss.code) == (verdict, "padding_heavy")
+    assert summary.account.share(loss.lost_s) == pytest.approx((100 - shorter) / 200, abs=0.01)
 
 
 def test_flops_as_a_function_of_the_batch(clock):

@@ -1,0 +1,64 @@
+"""Settles claims one by one, so that no second is counted twice, and none is lost."""
+
+from collections.abc import Callable, Collection
+
+from lightning_gpustats._account.claims import Claim, Doubt, Seconds
+from lightning_gpustats._records.cures import Advice
+from lightning_gpustats._records.findings import Account, Finding
+
+_NOTHING_S = 1e-7
+"""Less is a rounding error."""
+
+
+class Books:
+    def __init__(self, seconds: Seconds, own_work: Collection[str], word: Callable[[Advice], str]) -> None:
+        """What nobody claims of the labels in `own_work` is useful, and of the others unexplained."""
+        self.left = {label: span for label, span in seconds.items() if span > 0}
+        self.claimed: dict[str, float] = {}
+        self.always_shown: list[Finding] = []
+        self._total_s = sum(self.left.values())
+        self._own_work = own_work
+        self._word = word
+        self._losses: list[Finding] = []
+        self._doubts: list[tuple[float, Doubt]] = []
+
+    def enter(self, code: str, answer: Claim | Doubt | None) -> None:
+        """It gets only the seconds that earlier ones have left."""
+        if answer is None:
+            return
+        taken_s = self._take(answer.seconds)
+        if isinstance(answer, Doubt):
+            self._doubts.append((taken_s, answer))
+        elif taken_s > _NOTHING_S:
+            self._losses.append(self.as_finding(code, answer, taken_s))
+            if answer.is_always_a_finding:
+                self.always_shown.append(self._losses[-1])
+        elif answer.is_always_a_finding:
+            self.always_shown.append(self.as_finding(code, answer, answer.lost_s))
+
+    def as_finding(self, code: str, claim: Claim, lost_s: float | None) -> Finding:
+        evidence, advice = claim.message
+        return Finding(
+            code, evidence, self._word(advice), lost_s, claim.rank, claim.phase, claim.step, claim.where
+        )
+
+    def _take(self, seconds: Seconds) -> float:
+        taken_s = 0.0
+        for label, wanted_s in seconds.items():
+            span = min(wanted_s, self.left.get(label, 0.0))
+            if span > 0:
+                self.left[label] -= span
+                self.claimed[label] = self.claimed.get(label, 0.0) + span
+                taken_s += span
+        return taken_s
+
+    def account(self) -> Account:
+        useful_s = sum(span for label, span in self.left.items() if label in self._own_work)
+        lost_s = sum(loss.lost_s or 0.0 for loss in self._losses)
+        losses = sorted(self._losses, key=lambda loss: -(loss.lost_s or 0.0))
+        return Account(self._total_s, useful_s, max(0.0, self._total_s - useful_s - lost_s), tuple(losses))
+
+    def largest_doubt(self) -> Doubt | None:
+        """Returns the one that holds the most of the unexplained time, if that is a good part of it."""
+        taken_s, doubt = max(self._doubts, key=lambda entry: entry[0], default=(0.0, None))
+        return doubt if taken_s > self.account().unexplained_s / 3 else None

@@ -1,0 +1,56 @@
+"""The verdict that follows from an account."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lightning_gpustats._account.books import Books
+from lightning_gpustats._account.claims import Doubt
+from lightning_gpustats._records.findings import HEALTHY, UNDECIDED, Account, Finding, Place
+
+HEALTHY_SHARE = 0.8
+"""Of the time. At least this much must be the model's own work."""
+_ROUNDING = 1e-9
+
+
+class Verdict(NamedTuple):
+    text: str
+    findings: tuple[Finding, ...] = ()
+    where: tuple[Place, ...] = ()
+    """The lines of the unexplained time, where that is the verdict."""
+
+
+def is_mostly_useful(account: Account) -> bool:
+    return account.share(account.useful_s) >= HEALTHY_SHARE - _ROUNDING
+
+
+def conclude(
+    books: Books,
+    *,
+    faults: Sequence[Finding] = (),
+    is_toy: bool = False,
+    against_any_verdict: Doubt | None = None,
+    against_health: Doubt | None = None,
+) -> Verdict:
+    """Faults come first. Of a toy, all that is not its own work is too little to matter."""
+    account = books.account()
+    shown = list(books.always_shown)
+    doubt = against_any_verdict
+    if not (doubt or is_toy or is_mostly_useful(account)):
+        largest_s = max((loss.lost_s or 0.0 for loss in account.losses), default=0.0)
+        if largest_s >= account.unexplained_s:
+            shown += account.notable_losses or account.losses[:1]
+        else:
+            doubt = books.largest_doubt() or _unexplained(account)
+            # A loss that by itself rules out health stands, whatever the rest of the time is.
+            shown += [loss for loss in account.losses if account.share(loss.lost_s) > 1 - HEALTHY_SHARE]
+
+    findings = (*faults, *sorted(dict.fromkeys(shown), key=lambda finding: -(finding.lost_s or 0.0)))
+    if faults or books.always_shown or (findings and not doubt):
+        return Verdict(findings[0].code, findings)
+    if doubt := doubt or against_health:
+        return Verdict(f"{UNDECIDED}: {doubt.text}", findings, doubt.where)
+    return Verdict(HEALTHY)
+
+
+def _unexplained(account: Account) -> Doubt:
+    return Doubt(f"{account.share(account.unexplained_s):.0%} of the time is unexplained")

@@ -1,0 +1,91 @@
+"""Tells a stack that has left torch from one that does the model's work. In doubt, it is the model's."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from operator import methodcaller
+from types import BuiltinFunctionType, ModuleType
+from typing import NamedTuple
+
+from lightning_gpustats._private_api import bytecode, stack_signs
+from lightning_gpustats._util import frames, passive
+from lightning_gpustats._util.frames import Frame
+
+_MAY_CALL_TORCH = ("builtins", "_operator", "_functools", "itertools")
+"""As `sum(losses)` and `float(loss)` do."""
+
+
+def is_outside(stack: Sequence[Frame]) -> bool:
+    """The stack is listed innermost first."""
+    if any(frame.module.startswith(stack_signs.CUSTOM_OPERATIONS) for frame in stack):
+        return False
+    # Python's own library works for whoever has called it.
+    caller = next((frame for frame in stack if not _is_pythons(frame)), None)
+    if caller is None:
+        return False
+    author = frames.author_of(caller.file, caller.module)
+    if author == frames.PLUMBING:
+        # As in self.log. Lightning's own loop around the step is the same for everyone.
+        is_for_the_user = any(frames.author_of(frame.file, frame.module) == frames.USER for frame in stack)
+        return is_for_the_user and caller.module.startswith(frames.LIGHTNING_PACKAGES)
+    if author == frames.LIBRARY and not _deals_with_torch(frames.package_of(caller.module)):
+        return True
+    if caller is not stack[0]:
+        return True
+    if caller.instruction and bytecode.is_interpreting(*caller.instruction):
+        return author == frames.USER  # A library of models has much Python between its operations.
+    package = frames.package_of(callee_of(caller).home)
+    return bool(package) and package not in _MAY_CALL_TORCH and not _deals_with_torch(package)
+
+
+def _is_pythons(frame: Frame) -> bool:
+    is_plumbing = frames.author_of(frame.file, frame.module) == frames.PLUMBING
+    return is_plumbing and frames.package_of(frame.module) in sys.stdlib_module_names
+
+
+def _deals_with_torch(package: str) -> bool:
+    if package in sys.stdlib_module_names:
+        return False
+    return package in frames.FRAMEWORKS or _has_imported_torch(package, len(sys.modules))
+
+
+@functools.lru_cache(maxsize=256)
+def _has_imported_torch(package: str, modules_imported: int) -> bool:
+    """A package may import torch late, so the answer holds only until the next import."""
+    own_modules = [name for name in list(sys.modules) if frames.package_of(name) == package]
+    return any(map(frames.imports_torch, own_modules))
+
+
+class Callee(NamedTuple):
+    """Both are empty where it is not known."""
+
+    home: str = ""
+    """The name of its module."""
+    name: str = ""
+
+
+def callee_of(frame: Frame) -> Callee:
+    """Returns the function of an installed module that the frame calls, as far as its globals tell."""
+    names = bytecode.global_callee(*frame.instruction) if frame.instruction else ()
+    module = sys.modules.get(frame.module)
+    if not (names and module):
+        return Callee()
+    for name in names[:-1]:
+        if not issubclass(_type_of(module, name), ModuleType):
+            return Callee()
+        module = passive.attributes(module)[name]
+
+    attributes = passive.attributes(module)
+    if _type_of(module, names[-1]) is BuiltinFunctionType and attributes[names[-1]].__module__:
+        function = attributes[names[-1]]
+        return Callee(function.__module__, function.__name__)
+    # A class or a ufunc, say. The user's own module may have imported it from anywhere.
+    home = str(attributes.get("__name__"))
+    is_users = frames.author_of(str(attributes.get("__file__") or "<built-in>"), home) == frames.USER
+    return Callee() if is_users or len(names) == 1 else Callee(home, names[-1])
+
+
+def _type_of(module: object, name: str) -> type:
+    """No bytecode runs while the value is held, so a tensor of the user's is never freed on this thread."""
+    (kind,) = map(type, map(methodcaller("get", name), [passive.attributes(module)]))
+    return kind
