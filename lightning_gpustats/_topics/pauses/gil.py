@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from lightning_gpustats._core.collector import Collector
@@ -16,11 +16,12 @@ from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._core.sampling.call_tree import path_of
 from lightning_gpustats._core.totals import new_sums
-from lightning_gpustats._private_api import stack_copy
+from lightning_gpustats._private_api import bytecode, stack_copy
 from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.labels import OUTSIDE_STEPS
 from lightning_gpustats._records.pauses import GilHolder, PausesOfRank
 from lightning_gpustats._util import clock, frames, host
+from lightning_gpustats._util.frames import Frame
 
 BUSY_CORES = 0.02
 """A thread that uses less can cost no notable share of the time."""
@@ -78,6 +79,9 @@ class GilCollector(Collector):
         self._steady_s = 0.0
         self._most_wait_s = 0.0
         """What they can have cost in that time."""
+        self._suspects_seen = 0
+        self._turns_s = 0.0
+        """One turn's length, for each time that one of them was seen to run plain Python."""
         self._running_s = defaultdict[tuple[str, frames.Line], float](float)
         # The training thread, by label, in the probe steps that came while one was busy.
         self._last_mark: _Moment | None = None
@@ -100,27 +104,26 @@ class GilCollector(Collector):
             is_busy = ran_s > BUSY_CORES * span_s
             sleeps = host.sleeps(thread.native_id) if ran_s or not sleeps_before else sleeps_before
             self._last_read[thread.native_id] = (running_s, sleeps)
-            line = self._look_at(thread, ran_s) if ran_s > 0 else None
-            if is_busy and is_steady and line:
+            stack = stack_copy.of_thread(thread.ident or 0) if ran_s > 0 else ()
+            if stack:
+                self.context.bulletin.other_threads.add(path_of(stack, thread.name), ran_s)
+            if stack and is_busy and is_steady:
                 is_any_busy = True
-                self._note_suspect(thread.name, line, ran_s, sleeps - sleeps_before)
+                self._note_suspect(thread.name, stack, ran_s, sleeps - sleeps_before)
         self._is_any_busy = is_any_busy
 
     def _other_threads(self) -> list[threading.Thread]:
         others = [each for each in threading.enumerate() if each is not self._training_thread]
         return [each for each in others if not each.name.startswith(_NOT_THE_USERS)][:_MOST_THREADS]
 
-    def _look_at(self, thread: threading.Thread, ran_s: float) -> frames.Line | None:
-        stack = stack_copy.of_thread(thread.ident or 0)
-        if not stack:
-            return None
-        self.context.bulletin.other_threads.add(path_of(stack, thread.name), ran_s)
-        return frames.blame(stack) or stack[0].line
-
-    def _note_suspect(self, name: str, line: frames.Line, ran_s: float, sleeps: int) -> None:
+    def _note_suspect(self, name: str, stack: Sequence[Frame], ran_s: float, sleeps: int) -> None:
         """A thread that works without the GIL is never asked for it, and so seldom sleeps."""
         most_wait_s = min(_WAIT_FOR_EACH_SECOND_RUN * ran_s, sleeps * self._switch_interval_s)
         self._most_wait_s += most_wait_s
+        self._suspects_seen += 1
+        if stack[0].instruction and bytecode.is_interpreting(*stack[0].instruction):  # So it holds the GIL.
+            self._turns_s += min(ran_s / max(1, sleeps), self._switch_interval_s)
+        line = frames.blame(stack) or stack[0].line
         if (name, line) in self._running_s or len(self._running_s) < _MOST_LINES:
             self._running_s[name, line] += min(ran_s, most_wait_s)
 
@@ -136,15 +139,20 @@ class GilCollector(Collector):
             return
         self._by_label[ended] = self._by_label.get(ended, _Stretches()).plus(before, now)
 
+    def _usual_wait_s(self, by_label: dict[str, _Stretches]) -> float:
+        """Returns how long one wait for the GIL is, by the larger of two figures that both err low."""
+        # An optimizer has nothing else to wait for. A few stray sleeps must not pass for its usual ones.
+        plain = by_label.get("optimizer") or by_label.get("forward") or _Stretches()
+        as_measured_s = plain.asleep_s / max(1, plain.sleeps, 2 * plain.number)
+        by_their_turns_s = self._turns_s / max(1, self._suspects_seen)
+        return min(max(as_measured_s, by_their_turns_s), self._switch_interval_s)
+
     def _waits_s(self) -> dict[str, float]:
         """By label."""
-        by_label = self._by_label.copy()
-        # An optimizer has nothing but the GIL to wait for, so it tells how long one wait is.
-        plain = by_label.get("optimizer") or by_label.get("forward")
-        if not (plain and plain.sleeps and self._steady_s):
+        if not self._steady_s:
             return {}
-        # A few stray sleeps, as for our own threads, must not pass for its usual ones.
-        wait_s = min(plain.asleep_s / max(plain.sleeps, 2 * plain.number), self._switch_interval_s)
+        by_label = self._by_label.copy()
+        wait_s = self._usual_wait_s(by_label)
         steady = self.context.ledger.steady.copy()
         waits_s = {
             label: steady.seconds[label] * each.share_waiting(wait_s) for label, each in by_label.items()
