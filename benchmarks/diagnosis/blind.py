@@ -94,7 +94,7 @@ def blind_remote_logger(cured):
     fit(Net(), logger=RemoteLogger(folder()), log_every_n_steps=50 if cured else 1)
 
 
-@planted("callback_heavy", cure=rf"log_freq|{LESS_OFTEN}")
+@planted("host_work", cure=rf"log_freq|{LESS_OFTEN}")
 def blind_gradient_histograms(cured):
     """Tensor hooks bin every gradient at every step: https://github.com/wandb/wandb/issues/1819"""
     model = Net()

@@ -116,7 +116,7 @@ def on_busy_gpu(extra):
     fit(model, loader(150), accelerator="cuda", log_every_n_steps=10)
 
 
-@planted("gpu_underused", "forward", cure="Move that work")
+@planted("gpu_underused", "forward", cure="move that work")
 def simulated_gpu_waits_for_host_matching(cured):
     def match(gpu, logits):
         gpu.wait()

@@ -29,7 +29,7 @@ def one_rank_has_a_slow_disk(cured):
 @planted("straggler", "backward", rank=0, cure="GPU|card|rank")
 def one_rank_is_slow_in_backward(cured):
     def slow_kernel(gradient):
-        compute(0.025 if rank() == 0 and not cured else 0.002)  # the cause
+        time.sleep(0.025 if rank() == 0 and not cured else 0.002)  # the cause
 
     fit(Net(lambda module, batch_idx, logits, _: logits.register_hook(slow_kernel)), loader(75), ranks=2)
 

@@ -160,7 +160,7 @@ def simulated_gpu_large_copies(cured):
     fit(Copying(simulated_gpu(90 if cured else 55)), loader(80), accelerator="cuda")
 
 
-@planted("gpu_underused", "forward", cure="Replace the loop")
+@planted("gpu_underused", "forward", cure="replace (the loop|it) by operations")
 def simulated_gpu_behind_a_python_loop(cured):
     def unroll(module, batch_idx, logits, labels):
         for _ in range(1 if cured else 2500):  # the cause
@@ -385,7 +385,7 @@ def next_shard_is_downloaded_in_line(cured):
     fit(Net(), loader(170, load, **options))
 
 
-@planted("stalls", "other", cure="background|less often|thread|line")
+@planted("host_work", "other", cure="background|less often|thread|line")
 def watched_loop_uploads_now_and_then(cured):
     def upload(monitor, step, model):
         if step % 45 == 44 and not cured:

@@ -98,7 +98,7 @@ def accumulation_and_clipping():
 
 @healthy
 def validation_longer_than_the_hang_limit():
-    fit(Net(), loader(230), loader(45), hang_after_s=0.5)
+    fit(Net(), loader(520), loader(45), hang_after_s=0.5)
 
 
 @healthy

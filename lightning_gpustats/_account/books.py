@@ -54,11 +54,18 @@ class Books:
 
     def account(self) -> Account:
         useful_s = sum(span for label, span in self.left.items() if label in self._own_work)
-        lost_s = sum(loss.lost_s or 0.0 for loss in self._losses)
         losses = sorted(self._losses, key=lambda loss: -(loss.lost_s or 0.0))
-        return Account(self._total_s, useful_s, max(0.0, self._total_s - useful_s - lost_s), tuple(losses))
+        doubt = self.largest_doubt()
+        return Account(
+            self._total_s, useful_s, self._unexplained_s, tuple(losses), doubt.where if doubt else ()
+        )
+
+    @property
+    def _unexplained_s(self) -> float:
+        unclaimed_s = sum(span for label, span in self.left.items() if label not in self._own_work)
+        return unclaimed_s + sum(taken_s for taken_s, _ in self._doubts)
 
     def largest_doubt(self) -> Doubt | None:
         """Returns the one that holds the most of the unexplained time, if that is a good part of it."""
         taken_s, doubt = max(self._doubts, key=lambda entry: entry[0], default=(0.0, None))
-        return doubt if taken_s > self.account().unexplained_s / 3 else None
+        return doubt if taken_s > self._unexplained_s / 3 else None

@@ -28,7 +28,7 @@ class Claim:
     step: int | None = None
     where: tuple[Place, ...] = ()
     lost_s: float | None = None
-    """The cost of one that takes nothing out of the account, such as a slow start's."""
+    """Its cost where it takes nothing out of the account, as a slow start does. Otherwise that counts."""
     is_always_a_finding: bool = False
     """Even in a run whose account is otherwise healthy."""
 

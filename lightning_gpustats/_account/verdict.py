@@ -5,22 +5,14 @@ from typing import NamedTuple
 
 from lightning_gpustats._account.books import Books
 from lightning_gpustats._account.claims import Doubt
-from lightning_gpustats._records.findings import HEALTHY, UNDECIDED, Account, Finding, Place
-
-HEALTHY_SHARE = 0.8
-"""Of the time. At least this much must be the model's own work."""
-_ROUNDING = 1e-9
+from lightning_gpustats._records.findings import HEALTHY, HEALTHY_SHARE, UNDECIDED, Account, Finding
 
 
 class Verdict(NamedTuple):
     text: str
     findings: tuple[Finding, ...] = ()
-    where: tuple[Place, ...] = ()
-    """The lines of the unexplained time, where that is the verdict."""
-
-
-def is_mostly_useful(account: Account) -> bool:
-    return account.share(account.useful_s) >= HEALTHY_SHARE - _ROUNDING
+    doubt: Doubt | None = None
+    """Why there is not enough to tell."""
 
 
 def conclude(
@@ -35,7 +27,7 @@ def conclude(
     account = books.account()
     shown = list(books.always_shown)
     doubt = against_any_verdict
-    if not (doubt or is_toy or is_mostly_useful(account)):
+    if not (doubt or is_toy or account.is_mostly_useful):
         largest_s = max((loss.lost_s or 0.0 for loss in account.losses), default=0.0)
         if largest_s >= account.unexplained_s:
             shown += account.notable_losses or account.losses[:1]
@@ -48,7 +40,7 @@ def conclude(
     if faults or books.always_shown or (findings and not doubt):
         return Verdict(findings[0].code, findings)
     if doubt := doubt or against_health:
-        return Verdict(f"{UNDECIDED}: {doubt.text}", findings, doubt.where)
+        return Verdict(f"{UNDECIDED}: {doubt.text}", findings, doubt)
     return Verdict(HEALTHY)
 
 

@@ -44,7 +44,7 @@ _Kind = tuple[str, str]
 """A label, after the one before it. So zero_grad is told from the optimizer's step."""
 
 
-def host_spans(marks: FinishedMarks) -> None:
+def fill_host_spans(marks: FinishedMarks) -> None:
     """Fills in the spans where the device is the host, and so every mark's time is exact."""
     first = 0
     for last in marks.stamped:

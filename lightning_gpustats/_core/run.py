@@ -205,7 +205,7 @@ class Run:
             gpu_began_at = self._estimator.complete(marks, self.tape.steps)
             self._choose_light_steps()
         else:
-            light_steps.host_spans(marks)
+            light_steps.fill_host_spans(marks)
         steps = self.context.ledger.fold(marks)
         self._on_steps.tell(Block(steps, marks.labels, marks.times, marks.spans, gpu_began_at))
 

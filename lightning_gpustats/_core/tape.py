@@ -217,7 +217,8 @@ class Tape:
             return
         moves, times = zip(*self.put_off, strict=True)
         del self.put_off[: len(moves)]
-        if not self.is_light:  # A pause has begun inside these, whose end must be marked on the device.
+        if not self.is_light:
+            # Only what was entered in a light step still puts its move off, so these all leave.
             for move in moves:
                 self.leave(move.key)
             return

@@ -1,4 +1,4 @@
-"""The report as an output: its files on timers, grave findings at once, and the text at the end."""
+"""The report as an output: its files on timers, urgent findings at once, and the text at the end."""
 
 import os
 from collections.abc import Callable

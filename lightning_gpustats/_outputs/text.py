@@ -29,7 +29,7 @@ _MOST_PLACES = 3
 def render(run: Summary, *, saved_as: str | None = None, max_lines: int | None = None) -> str:
     """With `max_lines`, long rows are cut, and the faults and hints that do not fit are only named.
 
-    The account then holds all losses but the verdict in short, and comes on top of those lines.
+    The account then holds all losses but the verdict in short. Its lines do not count toward the limit.
     """
     is_brief = max_lines is not None
     head = _row("gpustats", rows.headline(run), is_brief)
@@ -51,7 +51,7 @@ def render(run: Summary, *, saved_as: str | None = None, max_lines: int | None =
     ]
     room = math.inf if max_lines is None else max_lines - len(head + figures + saved)
     findings, hints = _findings_and_hints(run, told, room, has_named_verdict=has_named_verdict)
-    account = account_rows.lines(run.account, told, with_rank=run.rank_count > 1)
+    account = account_rows.lines(run.account, run.verdict, told, with_rank=run.rank_count > 1)
     return "\n".join(head + findings + account + figures + hints + saved)
 
 

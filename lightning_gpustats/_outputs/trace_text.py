@@ -37,7 +37,7 @@ def _verdict(trace: Trace) -> list[str]:
         lines = layout.wrap("Verdict", plain(". ".join(filter(None, (trace.verdict, trace.seen)))))
     for finding in trace.findings:
         lines += _finding("Also" if lines else "Verdict", finding)
-    return lines + account_rows.lines(trace.account, trace.findings)
+    return lines + account_rows.lines(trace.account, trace.verdict, trace.findings)
 
 
 def _finding(title: str, finding: Finding) -> list[str]:

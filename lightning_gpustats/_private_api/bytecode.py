@@ -2,13 +2,21 @@
 
 import dis
 import functools
+import sys
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
 from types import CodeType
 
-_BETWEEN_CALLS = ("RESUME", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "POP_JUMP_BACKWARD", "FOR_ITER")
+_BETWEEN_CALLS: tuple[str, ...] = (
+    "RESUME",
+    "JUMP_BACKWARD",
+    "JUMP_ABSOLUTE",
+    "POP_JUMP_BACKWARD",
+    "FOR_ITER",
+)
 """Python makes a thread give up the GIL at these. No operation of torch's runs in one."""
+if sys.version_info < (3, 11):
+    _BETWEEN_CALLS += ("POP_JUMP_IF",)  # The turn of a `while`.
 _LOADING_A_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
 _LOADING_AN_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _FILLERS = ("EXTENDED_ARG", "NOP")
@@ -32,36 +40,50 @@ def global_callee(code: CodeType, offset: int) -> tuple[str, ...]:
         place += 1
     if place < 0 or not instructions[place].opname.startswith("CALL"):
         return ()
-    operands = _operands_of_call(instructions, place)
-    if operands and operands[0].opname == "PUSH_NULL":
-        operands = operands[1:]
-    if not operands or operands[0].opname not in _LOADING_A_GLOBAL:
+    depths = _stack_depths(instructions)
+    end = place - (instructions[place - 1].opname == "PRECALL")
+    # The whole call leaves one value, so it began where the stack had one fewer.
+    first = next((each for each in range(end - 1, -1, -1) if depths[each] < depths[place + 1]), end)
+    first += instructions[first].opname == "PUSH_NULL"
+    if instructions[first].opname not in _LOADING_A_GLOBAL:
         return ()
-    length = 1
-    while length < len(operands) and operands[length].opname in _LOADING_AN_ATTRIBUTE:
-        length += 1
-    # In `load(name).read()`, what follows the global uses it up, so it is not what is called.
-    is_used_up = any(depth <= 0 for depth in accumulate(map(_stack_effect, operands[length:])))
-    return () if is_used_up else tuple(str(each.argval) for each in operands[:length])
+    after = first + 1
+    while instructions[after].opname in _LOADING_AN_ATTRIBUTE:
+        after += 1
+
+    # The global is not what is called in `load(name).read()`, nor surely in `(this if wanted else that)()`.
+    is_used_up = any(
+        depths[each + 1] <= depths[after] and not _is_part_of_a_branch(instructions[each])
+        for each in range(after, end)
+    )
+    if is_used_up or any(each.is_jump_target for each in instructions[first + 1 : after + 1]):
+        return ()
+    return tuple(str(each.argval) for each in instructions[first:after])
 
 
 def _find(code: CodeType, offset: int) -> tuple[Sequence[dis.Instruction], int]:
     instructions = [each for each in dis.get_instructions(code) if each.opname not in _FILLERS]
-    return instructions, bisect_right([each.offset for each in instructions], offset) - 1
+    place = bisect_right([each.offset for each in instructions], offset) - 1
+    return instructions, place
 
 
-def _operands_of_call(instructions: Sequence[dis.Instruction], call: int) -> Sequence[dis.Instruction]:
-    """Returns those that put the callee and its arguments on the stack. Empty where they hold a branch."""
-    end = call - (instructions[call - 1].opname == "PRECALL")
-    values_left = 0
-    for place in range(call, -1, -1):
-        if instructions[place].opcode in dis.hasjrel or instructions[place].opcode in dis.hasjabs:
-            break
-        values_left += _stack_effect(instructions[place])
-        if values_left == 1 and place < end:  # A whole expression leaves one value.
-            return instructions[place:end]
-    return ()
+def _stack_depths(instructions: Sequence[dis.Instruction]) -> list[int]:
+    """Returns the depth before each, and after the last. Only those within one statement can be compared."""
+    depths = []
+    after_jumps: dict[int, int] = {}
+    depth = 0
+    for each in instructions:
+        depth = after_jumps.get(each.offset, depth)
+        depths.append(depth)
+        if _is_jump(each):
+            after_jumps[each.argval] = depth + dis.stack_effect(each.opcode, each.arg, jump=True)
+        depth += dis.stack_effect(each.opcode, each.arg, jump=False)
+    return [*depths, depth]
 
 
-def _stack_effect(instruction: dis.Instruction) -> int:
-    return dis.stack_effect(instruction.opcode, instruction.arg)
+def _is_jump(instruction: dis.Instruction) -> bool:
+    return instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs
+
+
+def _is_part_of_a_branch(instruction: dis.Instruction) -> bool:
+    return _is_jump(instruction) or instruction.opname in ("POP_TOP", "NOT_TAKEN")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 HEALTHY = "no bottleneck found"
 UNDECIDED = "not enough to tell"
 """How a verdict begins where the evidence does not bear one."""
+HEALTHY_SHARE = 0.8
+"""Of the time. At least this much must be the model's own work."""
 NOTABLE_SHARE = 0.025
 """A smaller loss is only in the stored account. This one is shown as 3%."""
 
@@ -49,9 +51,14 @@ class Account:
     unexplained_s: float
     losses: tuple[Finding, ...] = ()
     """Largest first, however small."""
+    unexplained_where: tuple[Place, ...] = ()
 
     def share(self, seconds: float | None) -> float:
         return (seconds or 0.0) / self.total_s if self.total_s > 0 else 0.0
+
+    @property
+    def is_mostly_useful(self) -> bool:
+        return round(self.share(self.useful_s), 9) >= HEALTHY_SHARE
 
     @property
     def notable_losses(self) -> tuple[Finding, ...]:

@@ -28,7 +28,7 @@ class GilHolder:
 
     thread: str
     share: float
-    """Of a core, which it used during the steady steps."""
+    """Of the steady steps, about how much it held the GIL for."""
     place: Place
 
 

@@ -69,6 +69,8 @@ class StacksOfRank:
     """By phase, how far the host is ahead of the GPU at its end."""
     host_phases_ms: dict[str, float] = field(default_factory=dict)
     """By phase, the host's own time in a step."""
+    hooks_gpu_ms: float = 0.0
+    """Of a step, what callbacks and hooks took on the GPU beyond their time on the host."""
     growth_hotspots: tuple[Hotspot, ...] = ()
     """What recent steps took beyond early ones."""
     stall_hotspots: tuple[Hotspot, ...] = ()

@@ -19,8 +19,8 @@ LARGE_SHARE = 0.2
 """Of the time after warm-up. Where noise could make a smaller figure, a rule asks for this much."""
 # The framework's own work takes a few tenths of a millisecond, which is a large share of a toy's step.
 TOY_LOSS_MS = 1.0
-TOY_UNEXPLAINED_MS = 2.0
-"""These two are for each step. In all, each must also stay below TOY_S."""
+TOY_REST_MS = 2.0
+"""With the unexplained time. Both are for each step, and in all must also stay below TOY_S."""
 TOY_S = 30.0
 
 # Enough evidence is this many steady batches in this many steps.
@@ -90,7 +90,8 @@ def is_toy(run: Summary, account: Account) -> bool:
     """Whether all that is not the model's own work is too short to be worth changing."""
     lost_s = account.total_s - account.useful_s - account.unexplained_s
     are_losses_short = lost_s < min(TOY_S, over_all_steps_s(run, TOY_LOSS_MS))
-    return are_losses_short and account.unexplained_s < min(TOY_S, over_all_steps_s(run, TOY_UNEXPLAINED_MS))
+    rest_s = lost_s + account.unexplained_s
+    return are_losses_short and rest_s < min(TOY_S, over_all_steps_s(run, TOY_REST_MS))
 
 
 def is_large(run: Summary, seconds: float, least_share: float = LARGE_SHARE) -> bool:
@@ -187,6 +188,7 @@ def without_kernels_s(run: Summary, rank: Rank, seconds: Seconds) -> float | Non
         return None
     # No reading that holds a loader's restart counts.
     busy_s = (rank.steady_steps * rank.step_ms / 1000 - rank.restart_s) * util_pct / 100
+    busy_s -= rank.steady_steps * rank.hooks_gpu_ms / 1000
     if run.settings.get("gpu_collectives") == "nccl":  # A card that waits in NCCL reads as busy.
         busy_s -= sum(rank.seconds.get(label, 0.0) for label in WAITING)
     return max(0.0, _in_models_phases_s(seconds) - max(0.0, busy_s))

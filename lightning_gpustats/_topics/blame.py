@@ -13,6 +13,7 @@ from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._records.stacks import Hotspot
 from lightning_gpustats._topics import phrases
 from lightning_gpustats._topics.accounting import MIN_SAMPLES, WAITING, total_s, total_samples
+from lightning_gpustats._topics.rule import RuleContext
 
 MOST_PLACES = 5
 LEAST_SHARE = 0.05
@@ -50,19 +51,32 @@ def outside_torch(rank: Rank, *labels: str) -> list[Hotspot]:
     return spots if total_samples(spots) >= _LEAST_SAMPLES_OUTSIDE_TORCH else []
 
 
-def share_of_what_is_left(rank: Rank, spots: Iterable[Hotspot], left: Seconds) -> dict[str, float]:
-    """By label, these lines' time. A cause that was found before may have been these very lines."""
+def unclaimed(rank: Rank, spots: Iterable[Hotspot], context: RuleContext) -> dict[str, float]:
+    """By label, the time at these lines outside torch, less what earlier claims have taken of it."""
     seconds = defaultdict[str, float](float)
     for spot in spots:
         seconds[spot.label] += spot.seconds
+    in_claims = [
+        *(rank.stall_hotspots if "stalls" in context.found else ()),
+        *(rank.growth_hotspots if "slowdown" in context.found else ()),
+    ]
     for label in seconds:
+        of_label = [spot for spot in rank.hotspots if spot.label == label]
         # Time with an activity of its own, such as a metric's, is known to be other time.
-        apart_s = total_s(
-            spot for spot in rank.hotspots if spot.label == label and spot.activity not in _PLAIN
-        )
-        claimed_s = rank.seconds.get(label, 0.0) - left.get(label, 0.0)
-        seconds[label] = min(left.get(label, 0.0), seconds[label] - max(0.0, claimed_s - apart_s))
+        apart_s = total_s(spot for spot in of_label if spot.activity not in _PLAIN)
+        claimed_s = max(0.0, context.claimed.get(label, 0.0) - apart_s)
+        # A claim with no lines of its own is taken to be like the rest of its label.
+        claimed_spots = [spot for spot in in_claims if spot.label == label] or of_label
+        overlap_s = claimed_s * _share_outside_torch(claimed_spots)
+        seconds[label] = min(context.left.get(label, 0.0), seconds[label] - overlap_s)
     return {label: span for label, span in seconds.items() if span > 0}
+
+
+def _share_outside_torch(spots: list[Hotspot]) -> float:
+    plain_s = total_s(spot for spot in spots if spot.activity in _PLAIN)
+    return (
+        total_s(spot for spot in spots if spot.activity == stacks.OUTSIDE_TORCH) / plain_s if plain_s else 0.0
+    )
 
 
 def places(rank: Rank, hotspots: Iterable[Hotspot], least_samples: int = MIN_SAMPLES) -> tuple[Place, ...]:

@@ -81,6 +81,7 @@ AGAINST_HEALTH: tuple[Rule[Doubt], ...] = (
     ranks.loaders_stall,
     ranks.ranks_meet_inside_a_phase,
     gpu.low_utilization,
+    stacks.stacks_were_off,
 )
 
 HINTS: tuple[tuple[str, Rule[Message]], ...] = (

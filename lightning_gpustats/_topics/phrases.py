@@ -12,9 +12,10 @@ from lightning_gpustats._util.units import count, duration, memory, millis
 
 LEAST_SHOWN_MIB = 0.5
 CURE_FOR_HOST_WORK = (
-    "Move that work out of the step: drop it, do it less often or once beforehand, or leave it to the "
-    "DataLoader's workers."
+    "Make that line cheaper. If training does not depend on it, drop it or run it less often. If it needs "
+    "only the batch, move that work into the DataLoader's workers."
 )
+FOR_A_RECURRENCE = " If each turn needs the last, use a fused layer such as nn.GRU, or compile it."
 _INSTALLED = re.compile(r"(?:site|dist)-packages[\\/]")
 
 

@@ -21,7 +21,7 @@ class RuleContext(NamedTuple):
     found: Collection[str] = ()
     """The codes of the earlier rules' claims."""
 
-    def left_in(self, *starts: str) -> dict[str, float]:
+    def left_under(self, *starts: str) -> dict[str, float]:
         """Returns what is left under the labels that begin with these."""
         return {label: span for label, span in self.left.items() if label.startswith(starts) and span > 0}
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from lightning_gpustats._account.books import Books
 from lightning_gpustats._account.claims import Claim, Doubt
-from lightning_gpustats._account.verdict import conclude, is_mostly_useful
+from lightning_gpustats._account.verdict import conclude
 from lightning_gpustats._core.output import Judged
 from lightning_gpustats._records.findings import HEALTHY, Account, Finding, Hint
 from lightning_gpustats._records.framework import Framework
@@ -59,7 +59,7 @@ class Judge:
             findings=verdict.findings,
             verdict=verdict.text,
             seen=_about_health(run, account) if verdict.text == HEALTHY else "",
-            seen_where=verdict.where,
+            seen_where=verdict.doubt.where if verdict.doubt else (),
         )
         hints = [
             Hint(code, message.evidence, word(message.advice))
@@ -114,7 +114,7 @@ class Judge:
 
 def _about_health(run: Summary, account: Account) -> str:
     share = f"{account.share(account.useful_s):.0%} of the time"
-    if not is_mostly_useful(account):
+    if not account.is_mostly_useful:
         return f"The model's own work takes {share}, and the rest is too short to be worth changing."
     if run.clock == "device":
         return f"The GPU was the limit: it did the model's own work for {share}.{phrases.suggest_trace(run)}"

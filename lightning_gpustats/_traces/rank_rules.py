@@ -120,5 +120,8 @@ def _cure(file: Evidence) -> str:
     costliest = max(exposed_ms, key=exposed_ms.__getitem__)
     is_ddp = any(name.startswith(names.DDP) for name in file.host_names)
     if is_ddp and not any(kind in costliest for kind in _NOT_GRADIENTS):
-        return "Accumulate gradients over several batches (accumulate_grad_batches, or DDP's no_sync)."
+        return (
+            "Accumulate gradients over several batches (accumulate_grad_batches, or DDP's no_sync), "
+            "if a larger step suits training."
+        )
     return "Put the ranks that exchange the most on the fastest links, such as within one machine."

@@ -22,6 +22,7 @@ _MOST_WORK_BEFORE_SETUP = 2 / 3
 _FIRST_STEP_FACTOR = 3
 _LONGEST_NAME = 70
 
+_UNLESS = " Do not, if it is a stream that is not split among workers, or calls the model."
 _SYNC_NAMES = {
     "aten::_local_scalar_dense": ".item(), or a test of a tensor's value",
     "aten::item": ".item(), or a test of a tensor's value",
@@ -97,10 +98,10 @@ def _loads_with_workers(file: Evidence) -> bool:
 
 def _loader_cure(file: Evidence) -> str:
     if _loads_without_workers(file):
-        return "Set the DataLoader's num_workers (now 0) to the number of free cores."
+        return "Set the DataLoader's num_workers (now 0) to the number of free cores." + _UNLESS
     if _loads_with_workers(file):
-        return "Raise the DataLoader's num_workers, as far as there are free cores."
-    return "Load the batches ahead of the step, as a DataLoader with num_workers does."
+        return "Raise the DataLoader's num_workers, as far as there are free cores." + _UNLESS
+    return "Load the batches ahead of the step, as a DataLoader with num_workers does." + _UNLESS
 
 
 def transfer_bound(file: Evidence, left: Seconds) -> Claim | None:

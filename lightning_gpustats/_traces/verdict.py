@@ -16,16 +16,7 @@ from lightning_gpustats._traces.evidence import Evidence
 from lightning_gpustats._traces.waiting import Waits
 from lightning_gpustats._util.units import count, millis, ranges
 
-LOSSES: tuple[tuple[str, Callable[[Evidence, Seconds], Claim | Doubt | None]], ...] = (
-    ("slow_start", rules.slow_start),
-    ("input_bound", rules.input_bound),
-    ("transfer_bound", rules.transfer_bound),
-    ("", rules.cost_of_profiling),
-    ("gpu_underused", rules.gpu_underused),
-    ("", rules.idle_without_launches),
-    ("", rules.unexplained_collectives),
-)
-"""In order, after the two about the whole job. One with no code only ever sets time aside."""
+_Rule = Callable[[Evidence, Seconds], Claim | Doubt | None]
 _OF_THE_JOB = ("straggler", "communication_bound")
 _MOST_FILES_NAMED = 3
 
@@ -52,7 +43,7 @@ class Judge:
     def explanation(self) -> Trace:
         judged = [self._judge(file) for file in self._sound]
         findings = self._findings(judged)
-        has_verdict = any(not each.verdict.text.startswith((HEALTHY, UNDECIDED)) for each in judged)
+        has_verdict = any(each.verdict.findings and not each.verdict.doubt for each in judged)
         verdict = findings[0].code if has_verdict else self._verdict_without_findings(judged)
         shown = self._to_show(judged, verdict)
         return Trace(
@@ -65,14 +56,30 @@ class Judge:
             account=shown and shown.account,
         )
 
+    def _rules_in_order(self) -> tuple[tuple[str, _Rule], ...]:
+        """Each gets the time that those before it have left. One with no code only sets time aside."""
+        return (
+            ("straggler", self._wait_for_a_straggler),
+            ("communication_bound", self._exchange),
+            ("slow_start", rules.slow_start),
+            ("input_bound", rules.input_bound),
+            ("transfer_bound", rules.transfer_bound),
+            ("", rules.cost_of_profiling),
+            ("gpu_underused", rules.gpu_underused),
+            ("", rules.idle_without_launches),
+            ("", rules.unexplained_collectives),
+        )
+
+    def _wait_for_a_straggler(self, file: Evidence, left: Seconds) -> Claim | None:
+        return self._straggler if self._straggler and self._straggler.rank != file.figures.rank else None
+
+    def _exchange(self, file: Evidence, left: Seconds) -> Claim | None:
+        return self._communication if self._is_one_job else rank_rules.communication_bound([file], {})
+
     def _judge(self, file: Evidence) -> _Judged:
         # A copy within the GPU is the model's own work. The rules claim those to and from the host.
         books = Books(rules.seconds_of(file), own_work=(rules.COMPUTE, rules.COPIES), word=str)
-        if self._straggler and self._straggler.rank != file.figures.rank:
-            books.enter("straggler", self._straggler)
-        alone = None if self._is_one_job else rank_rules.communication_bound([file], {})
-        books.enter("communication_bound", self._communication or alone)
-        for code, rule in LOSSES:
+        for code, rule in self._rules_in_order():
             books.enter(code, rule(file, books.left))
         doubt = doubts.against_health(file)
         return _Judged(file, books.account(), conclude(books, against_health=Doubt(doubt) if doubt else None))
@@ -112,9 +119,7 @@ class Judge:
 
     def _verdict_without_findings(self, judged: list[_Judged]) -> str:
         doubted = [(file, doubt) for file in self._files if (doubt := doubts.against_any_verdict(file))]
-        doubted = doubted or [
-            (file, verdict.text.partition(": ")[2]) for file, _, verdict in judged if verdict.text != HEALTHY
-        ]
+        doubted = doubted or [(file, verdict.doubt.text) for file, _, verdict in judged if verdict.doubt]
         if not doubted:
             return HEALTHY
         file, doubt = doubted[0]

@@ -5,6 +5,7 @@ import math
 import mmap
 import os
 import sys
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
@@ -103,8 +104,11 @@ def sleeps(native_id: int | None = None) -> int:
 
 
 def starved_of_all_threads_s() -> float:
-    """Slow where there are many."""
-    return sum(starved_s(thread.name) for thread in Path("/proc/self/task").glob("*"))
+    """Without the monitor's own, which hold nobody up. Slow where there are many."""
+    ours = {str(each.native_id) for each in threading.enumerate() if each.name.startswith("gpustats-")}
+    return sum(
+        starved_s(thread.name) for thread in Path("/proc/self/task").glob("*") if thread.name not in ours
+    )
 
 
 class StolenTime:

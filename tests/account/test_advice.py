@@ -93,7 +93,7 @@ def test_each_framework_words_a_cure_in_its_own_names():
             "packing=True, or train_sampling",
         ),
         ("less padding", {"group_by_length": False}, "Set group_by_length=True."),
-        ("less padding", {"packing": True, "train_sampling_strategy": "group_by_length"}, "as for anyone"),
+        ("less padding", {"packing": True, "train_sampling_strategy": "group_by_length"}, "packed already"),
         ("a quicker resume", {"resumed_at_step": 900, "ignore_data_skip": False}, "ignore_data_skip=True"),
         ("a quicker resume", {"resumed_at_step": None, "ignore_data_skip": False}, "as for anyone"),
         ("using spare memory", {"gradient_checkpointing": True}, "gradient_checkpointing=False"),

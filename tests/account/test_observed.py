@@ -43,6 +43,7 @@ def weights():
 WORK = {
     "a sleep": (True, lambda: time.sleep(0.002)),
     "a sleep by another name": (True, lambda: nap(min(1, 0.002))),
+    "a sleep of a chosen length": (True, lambda: time.sleep(0.002 if MATRIX is not None else 0)),
     "a loop in Python": (True, count),
     "a ufunc": (True, lambda: numpy.sin(ARRAY)),
     "NumPy's Python": (True, lambda: numpy.sort(ARRAY)),
@@ -53,6 +54,7 @@ WORK = {
     "a method of a call's result": (False, lambda: weights().mm(MATRIX)),
     "a tensor from an array": (False, lambda: torch.from_numpy(numpy.asarray(ARRAY)).sort()),
     "a built-in that adds tensors": (False, lambda: sum([MATRIX] * 50)),
+    "one of two functions": (False, lambda: (torch.mm if ARRAY is not None else nap)(MATRIX, MATRIX)),
     "a custom operation": (False, Custom.apply),
 }
 

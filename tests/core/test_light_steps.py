@@ -209,7 +209,7 @@ def test_a_first_long_step_on_the_gpu_gets_no_phase_that_was_not_seen(gpu, waits
 def test_the_finding_for_such_a_step_names_no_phase(gpu):
     finding = fit(lambda step: {"backward": 3000} if step == 232 else {}).finding("stalls")
     assert (finding.phase, finding.step, finding.where) == (None, 232, ())
-    assert "1 stall in work on the GPU" in finding.evidence
+    assert "1 stall in an unknown phase" in finding.evidence
 
 
 def test_the_label_is_known_in_the_middle_of_a_light_step(clock):

@@ -31,6 +31,8 @@ def test_the_text(capsys):
         "           workers.",
         "  Where    100% data.py:12 in __getitem__",
         "  Try      Set the DataLoader's num_workers (now 0) to the number of free cores.",
+        "           Do not, if it is a stream that is not split among workers, or calls",
+        "           the model.",
         "Account    own work 40%, input_bound 60%, so it could be at most 2.5 times as",
         "           fast",
         "GPU time   100 ms, compute 40%, idle 60%",

@@ -11,7 +11,9 @@ def _saving(settings: Settings) -> str:
     )
 
 
-def _less_padding(settings: Settings) -> str | None:
+def _less_padding(settings: Settings) -> str:
+    if settings.get("packing"):
+        return "Samples are packed already, so try another max_length."
     cures = []
     if settings.get("packing") is False:
         cures.append("packing=True")
@@ -19,7 +21,9 @@ def _less_padding(settings: Settings) -> str | None:
         cures.append('train_sampling_strategy="group_by_length"')
     elif settings.get("group_by_length") is False:
         cures.append("group_by_length=True")
-    return f"Set {', or '.join(cures)}." if cures else None
+    return (
+        f"Set {', or '.join(cures)}." if cures else "Samples come in the order that you chose, so pack them."
+    )
 
 
 def _quicker_resume(settings: Settings) -> str | None:

@@ -1,7 +1,6 @@
 """Sampled time by call path, in bounded memory."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
 
 from lightning_gpustats._records.stacks import Call
 from lightning_gpustats._util import frames
@@ -22,7 +21,8 @@ def path_of(stack: Sequence[Frame], *roots: str) -> Path:
     kept = [frame for frame in stack if frames.author_of(frame.file, frame.module) != frames.PLUMBING]
     if stack and stack[0] not in kept[:1]:
         kept.insert(0, stack[0])
-    lines = [frame.line for frame in islice(reversed(kept), _DEEPEST)]
+    del kept[_DEEPEST // 2 : -_DEEPEST // 2]  # The middle of a deep stack tells least.
+    lines = [frame.line for frame in reversed(kept)]
     return (*(("", 0, root) for root in roots), *lines)
 
 

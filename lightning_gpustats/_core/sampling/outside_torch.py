@@ -46,7 +46,9 @@ def _is_pythons(frame: Frame) -> bool:
 def _deals_with_torch(package: str) -> bool:
     if package in sys.stdlib_module_names:
         return False
-    return package in frames.FRAMEWORKS or _has_imported_torch(package, len(sys.modules))
+    # A package that is one compiled file cannot show it, and is most often an operation written in C++.
+    is_compiled = str(passive.attributes(sys.modules.get(package)).get("__file__")).endswith((".so", ".pyd"))
+    return is_compiled or package in frames.FRAMEWORKS or _has_imported_torch(package, len(sys.modules))
 
 
 @functools.lru_cache(maxsize=256)

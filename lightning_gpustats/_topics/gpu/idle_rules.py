@@ -28,12 +28,12 @@ def gpu_underused(run: Summary, context: RuleContext) -> Claim | Doubt | None:
     idle_s = accounting.idle_in_compute_s(run, own, context.left)
     if own.debug_modes:
         return Doubt("a debug mode slows the host", spread(idle_s or 0.0, in_compute))
-    if idle_s is None and _is_host_the_limit(run, context):
+    if idle_s is None and _is_unnamed_host_limit(run, context):
         return _without_a_size(run)
 
     # Between the phases, the tape has charged only the time that the GPU did not hide.
     between = blame.outside_torch(own, OTHER)
-    seconds = spread(idle_s or 0.0, in_compute) | blame.share_of_what_is_left(own, between, context.left)
+    seconds = spread(idle_s or 0.0, in_compute) | blame.unclaimed(own, between, context)
     lost_s = sum(seconds.values())
     if lost_s <= 0:
         return None
@@ -47,8 +47,8 @@ def gpu_underused(run: Summary, context: RuleContext) -> Claim | Doubt | None:
     return _claim(run, evidence, *_cause(run, idle_s or 0.0), seconds)
 
 
-def _is_host_the_limit(run: Summary, context: RuleContext) -> bool:
-    """No cure of ours helps where the host is busy with something that has been named."""
+def _is_unnamed_host_limit(run: Summary, context: RuleContext) -> bool:
+    """Whether the host holds back most of the step, for a reason that no earlier rule has found."""
     left_s = sum(context.left_of(*COMPUTE).values())
     claimed_s = sum(context.claimed.get(label, 0.0) for label in COMPUTE)
     is_most = accounting.is_large(run, left_s, least_share=0.5) and claimed_s < left_s / 4
@@ -88,7 +88,7 @@ def unproven_gpu_work(run: Summary, context: RuleContext) -> Doubt | None:
     if "backward" in busy:  # A forward launches as quickly, and a sync at its end only hides that.
         busy.add("forward")
     spots = blame.outside_torch(own, *busy)
-    seconds = context.left_of(*set(COMPUTE) - busy) | blame.share_of_what_is_left(own, spots, context.left)
+    seconds = context.left_of(*set(COMPUTE) - busy) | blame.unclaimed(own, spots, context)
     text = (
         f"the GPU may have idled for {phrases.cost(run, sum(seconds.values()))}, "
         "and its utilization was not read often enough to tell"
@@ -137,6 +137,8 @@ def _cause(run: Summary, idle_s: float) -> tuple[Message, list[Hotspot]]:
         advice = "Replace the loop by operations on the whole batch."
         if _is_for_each_sample(run, repeated):
             advice += " A larger batch would not help."
+        else:
+            advice += phrases.FOR_A_RECURRENCE
         return Message(evidence, advice + compiling), spots
 
     size = run.settings.get("batch_size")

@@ -68,6 +68,7 @@ class SettingsCollector(Collector):
             "accelerator": job.device.type if job.is_device_known else None,
             "gpu_collectives": distributed.backend_for_gpus() if job.device.type == "cuda" else None,
             "nodes": job.nodes,
+            **({} if self.context.options.stacks else {"stacks": False}),
             "world_size": job.world_size,
             **job.loop.settings(),
             **loaders[0].settings,

@@ -23,12 +23,8 @@ def explain(run: Summary, slow: SlowLoader | None) -> Message:
             " Fetching a batch runs the model, of which a worker would have only a frozen copy.",
             "Keep it in the training process, and make that line cheaper, or do more samples at once there.",
         )
-    if slow is None and len(run.rank_zero.loaders) > 1:
-        return Message(
-            " No one loader stood out.", "Give each slow loader more workers, or make its samples cheaper."
-        )
     if slow is None:
-        return Message("", "Load batches ahead in other processes, or make each cheaper.")
+        return _about_an_unknown_loader(run)
     loader = slow.loader
     cores = run.settings.get("cpu_cores")
     workers = loader.settings.get("num_workers")
@@ -113,6 +109,17 @@ def explain(run: Summary, slow: SlowLoader | None) -> Message:
             if workers and run.rank_zero.epochs > 1 and not loader.settings.get("persistent_workers"):
                 advice += Cure(" If the data set has a cache, keep it with ", _PERSISTENT, ".")
             return Message(_about_cores(run, slow), advice)
+
+
+def _about_an_unknown_loader(run: Summary) -> Message:
+    loaders = run.rank_zero.loaders
+    evidence = " No one loader stood out." if len(loaders) > 1 else ""
+    has_a_free_core = accounting.spare_cores(run) >= accounting.A_FREE_CORE
+    if not has_a_free_core or any(loader.is_stream for loader in loaders):
+        return Message(evidence, "Make each sample cheaper.")
+    if len(loaders) > 1:
+        return Message(evidence, "Give each slow loader more workers, or make its samples cheaper.")
+    return Message(evidence, "Load batches ahead in another process, or make each cheaper.")
 
 
 def _which(run: Summary, loader: Loader) -> str:

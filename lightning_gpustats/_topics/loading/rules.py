@@ -12,7 +12,7 @@ from lightning_gpustats._util.units import duration
 
 def starved_loader(run: Summary, context: RuleContext) -> Doubt | None:
     """The part of the wait for batches that may be the machine's doing."""
-    seconds = context.left_in("data")
+    seconds = context.left_under("data")
     lost_s = sum(seconds.values())
     starved_s = causes.starved_s(run, causes.slow_loader(run, "data", seconds), lost_s)
     text = (
@@ -23,7 +23,7 @@ def starved_loader(run: Summary, context: RuleContext) -> Doubt | None:
 
 
 def input_bound(run: Summary, context: RuleContext) -> Claim | None:
-    seconds = context.left_in("data")
+    seconds = context.left_under("data")
     if not seconds:
         return None
     lost_s = sum(seconds.values())
@@ -42,7 +42,7 @@ def input_bound(run: Summary, context: RuleContext) -> Claim | None:
 
 
 def transfer_bound(run: Summary, context: RuleContext) -> Claim | None:
-    seconds = context.left_in("transfer")
+    seconds = context.left_under("transfer")
     if not seconds:
         return None
     lost_s = sum(seconds.values())
@@ -62,7 +62,7 @@ def transfer_bound(run: Summary, context: RuleContext) -> Claim | None:
 
 
 def validation_heavy(run: Summary, context: RuleContext) -> Claim | None:
-    seconds = context.left_in(VALIDATION)
+    seconds = context.left_under(VALIDATION)
     if not seconds:
         return None
     lost_s = sum(seconds.values())

@@ -32,13 +32,13 @@ DURING = {
 
 class Growth(NamedTuple):
     is_on_gpu: bool
-    diagnosis: Claim
+    claim: Claim
 
 
 def memory_growth(run: Summary, context: RuleContext) -> Claim | None:
     for rank in run.ranks:
         if growth := growth_of(run, rank):
-            return growth.diagnosis
+            return growth.claim
     return None
 
 
@@ -46,10 +46,10 @@ def growth_of(run: Summary, rank: Rank) -> Growth | None:
     if run.stage != "fit":  # predict keeps its outputs on purpose.
         return None
     for place in ("gpu", "host"):
-        if diagnosis := _in_process(Memory(run, rank, place)):
-            return Growth(place == "gpu", diagnosis)
-    diagnosis = _in_workers(Memory(run, rank, "host"))
-    return Growth(False, diagnosis) if diagnosis else None
+        if claim := _in_process(Memory(run, rank, place)):
+            return Growth(place == "gpu", claim)
+    claim = _in_workers(Memory(run, rank, "host"))
+    return Growth(False, claim) if claim else None
 
 
 def _in_process(held: Memory) -> Claim | None:

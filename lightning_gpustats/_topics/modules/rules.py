@@ -1,5 +1,8 @@
 """The findings about one part of the model. A part is judged only by work that is known."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 from lightning_gpustats._account.claims import Claim, Message
 from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.labels import COMPUTE
@@ -20,6 +23,7 @@ SLOW_LAYER_SHARE = 0.4
 """Of the time after warm-up. torch's layers differ so widely in pace that less proves nothing."""
 MS_OF_CALL = 0.05
 """Any call of a module may take this long, forward and backward."""
+_MOST_NAMED = 3
 _SCATTERING = ("Index", "Select", "Slice", "CopySlices", "Embedding", "Gather", "Take", "MaskedSelect")
 """Their backward fills a gradient as large as the whole source, however little was read."""
 
@@ -33,15 +37,16 @@ def loop_in_a_module(run: Summary, context: RuleContext) -> Claim | None:
     part = max(loops, key=lambda part: part.written_ms, default=None)
     if part is None:
         return None
-    lost_s = accounting.over_all_steps_s(run, part.written_ms)
+    lost_s = accounting.over_all_steps_s(run, sum(each.written_ms for each in loops))
     if run.clock == "device":  # A GPU that is kept busy loses nothing by it.
         idle_s = accounting.idle_in_compute_s(run, run.rank_zero, context.left)
         if idle_s is None:
             idle_s = lost_s * accounting.has_no_lead(run, "backward")
         lost_s = min(lost_s, idle_s)
     message = Message(
-        f"{_about(run, part)} It runs {part.operations:,.0f} tiny operations in a step.",
-        "Replace the Python loop in its forward by operations on the whole batch.",
+        f"{_about(run, part)} It runs {part.operations:,.0f} tiny operations in a step."
+        + _others_like_it([each.name for each in loops if each is not part]),
+        f"Replace the Python loop in its forward by operations on the whole batch.{phrases.FOR_A_RECURRENCE}",
     )
     return _claim(run, part, message, _in_its_phases(part, lost_s))
 
@@ -52,10 +57,33 @@ def _is_a_loop_of_tiny_operations(part: ModuleTime) -> bool:
 
 
 def wasteful_module(run: Summary, context: RuleContext) -> Claim | None:
-    """Returns the costliest of the parts whose operations do needless work."""
+    """Returns the costliest kind of needless work, for all the parts that do it."""
     checks = (_dense_gradient, _index_of_a_large_tensor, _slow_layer)
-    claims = [claim for part in _parts(run) for check in checks if (claim := check(run, part))]
-    return max(claims, key=lambda claim: sum(claim.seconds.values()), default=None)
+    return max(filter(None, (_for_all_parts(run, check) for check in checks)), key=_size_s, default=None)
+
+
+def _for_all_parts(run: Summary, check: Callable[[Summary, ModuleTime], Claim | None]) -> Claim | None:
+    claims = {part.name: claim for part in _parts(run) if (claim := check(run, part))}
+    if not claims:
+        return None
+    worst, *others = sorted(claims, key=lambda name: -_size_s(claims[name]))
+    evidence, advice = claims[worst].message
+    seconds = {label: sum(claim.seconds.get(label, 0.0) for claim in claims.values()) for label in COMPUTE}
+    return replace(
+        claims[worst], message=Message(evidence + _others_like_it(others), advice), seconds=seconds
+    )
+
+
+def _size_s(claim: Claim) -> float:
+    return sum(claim.seconds.values())
+
+
+def _others_like_it(names: list[str]) -> str:
+    """A sentence with a leading space, or nothing."""
+    if not names:
+        return ""
+    more = f", and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return f" The same goes for {', '.join(names[:_MOST_NAMED])}{more}."
 
 
 def _dense_gradient(run: Summary, part: ModuleTime) -> Claim | None:
@@ -108,11 +136,14 @@ def _slow_layer(run: Summary, part: ModuleTime) -> Claim | None:
     lost_s = accounting.over_all_steps_s(run, part.known_ms - explained_ms)
     if part.known_ms < SLOW_FACTOR * explained_ms or accounting.share(run, lost_s) < SLOW_LAYER_SHARE:
         return None
+    as_linear = (
+        "" if part.type == "Linear" else " A convolution whose stride equals its kernel can be a Linear."
+    )
     message = Message(
         f"{_about(run, part)} Yet it has {part.work / (part.work + others_work):.1%} of the work of the "
-        "linear layers and convolutions, so torch has no quick kernel for its shapes.",
-        "Write the same arithmetic in another form: a convolution whose stride equals its kernel is a "
-        f"Linear. Or try another memory format or dtype.{phrases.suggest_trace(run)}",
+        "linear layers and convolutions.",
+        f"Write the same arithmetic in another form, or try another memory format.{as_linear}"
+        + phrases.suggest_trace(run),
     )
     return _claim(run, part, message, _in_its_phases(part, lost_s))
 

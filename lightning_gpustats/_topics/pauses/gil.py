@@ -18,7 +18,7 @@ from lightning_gpustats._core.sampling.call_tree import path_of
 from lightning_gpustats._core.totals import new_sums
 from lightning_gpustats._private_api import bytecode, stack_copy
 from lightning_gpustats._records.findings import Place
-from lightning_gpustats._records.labels import OUTSIDE_STEPS
+from lightning_gpustats._records.labels import BACKWARD_WAIT, OUTSIDE_STEPS
 from lightning_gpustats._records.pauses import GilHolder, PausesOfRank
 from lightning_gpustats._util import clock, frames, host
 from lightning_gpustats._util.frames import Frame
@@ -27,6 +27,7 @@ BUSY_CORES = 0.02
 """A thread that uses less can cost no notable share of the time."""
 _WAIT_FOR_EACH_SECOND_RUN = 3.0
 """To hand the GIL over and back takes time too, which matters where a thread runs in short turns."""
+_WAITING_FOR_OTHER_THINGS = ("data", "rank_wait", BACKWARD_WAIT, *OUTSIDE_STEPS)
 _MOST_THREADS = 64
 _MOST_LINES = 100
 _NOT_THE_USERS = ("gpustats-", *stack_copy.NOT_PYTHONS_THREADS)
@@ -79,6 +80,8 @@ class GilCollector(Collector):
         self._steady_s = 0.0
         self._most_wait_s = 0.0
         """What they can have cost in that time."""
+        self._holding_lines: set[tuple[str, frames.Line]] = set()
+        """These are named first, since a thread that polls is mostly seen at its sleep."""
         self._suspects_seen = 0
         self._turns_s = 0.0
         """One turn's length, for each time that one of them was seen to run plain Python."""
@@ -121,11 +124,14 @@ class GilCollector(Collector):
         most_wait_s = min(_WAIT_FOR_EACH_SECOND_RUN * ran_s, sleeps * self._switch_interval_s)
         self._most_wait_s += most_wait_s
         self._suspects_seen += 1
-        if stack[0].instruction and bytecode.is_interpreting(*stack[0].instruction):  # So it holds the GIL.
+        holds_gil = stack[0].instruction and bytecode.is_interpreting(*stack[0].instruction)
+        if holds_gil:
             self._turns_s += min(ran_s / max(1, sleeps), self._switch_interval_s)
         line = frames.blame(stack) or stack[0].line
         if (name, line) in self._running_s or len(self._running_s) < _MOST_LINES:
             self._running_s[name, line] += min(ran_s, most_wait_s)
+            if holds_gil:
+                self._holding_lines.add((name, line))
 
     def probe(self, probe: Probe) -> None:
         if self._is_any_busy:
@@ -135,7 +141,7 @@ class GilCollector(Collector):
     def _on_mark(self, ended: str) -> None:
         before = self._last_mark
         now = self._last_mark = _Moment(clock.now(), clock.thread_cpu_s() + host.starved_s(), host.sleeps())
-        if before is None or ended.startswith(OUTSIDE_STEPS):
+        if before is None or ended.startswith(_WAITING_FOR_OTHER_THINGS):
             return
         self._by_label[ended] = self._by_label.get(ended, _Stretches()).plus(before, now)
 
@@ -170,9 +176,8 @@ class GilCollector(Collector):
         for (name, _), span in running_s.items():
             by_thread[name] += span
         thread = max(by_thread, key=by_thread.__getitem__)
-        _, (file, number, function) = max(
-            (key for key in running_s if key[0] == thread), key=running_s.__getitem__
-        )
+        lines = [key for key in running_s if key[0] == thread]
+        _, (file, number, function) = max(lines, key=lambda key: (key in self._holding_lines, running_s[key]))
         place = Place(frames.shown(file), number, function, rank=self.context.job.rank)
         holder = GilHolder(thread, round(min(1.0, by_thread[thread] / self._steady_s), 2), place)
         yield PausesOfRank(gil_holder=holder, gil_waits_s=waits_s)

@@ -55,7 +55,9 @@ def gil_contention(run: Summary, context: RuleContext) -> Claim | None:
     message = Message(
         f"{who} keeps taking Python's GIL, and the training thread waits for it after its calls of torch: "
         f"{phrases.cost(run, lost_s)}.",
-        "Move that thread's work to another process, or have it sleep longer when it has nothing to do.",
+        "It is a library's thread, so give it less to do: fewer tensors in a batch, or values in a log."
+        if phrases.is_in_library(holder.place)
+        else "Move that thread's work to another process, or have it sleep longer when it has nothing to do.",
     )
     return Claim(message, seconds, rank=rank.rank if len(run.ranks) > 1 else None, where=(holder.place,))
 

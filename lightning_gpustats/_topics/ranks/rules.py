@@ -7,10 +7,11 @@ from lightning_gpustats._account.claims import Claim, Doubt, Message, spread
 from lightning_gpustats._records import stacks
 from lightning_gpustats._records.cures import Advice, Change, Cure
 from lightning_gpustats._records.labels import COMPUTE, hook_of
-from lightning_gpustats._records.report import Summary
+from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._topics import accounting, blame, phrases
 from lightning_gpustats._topics.ranks.straggler_rules import (
     MIN_COMMON_STEPS,
+    USUALLY_LAST_SHARE,
     hiding_places,
     steps_with_fsdp_waits,
     timed_ranks,
@@ -39,7 +40,7 @@ def _waits(run: Summary) -> _Waits | None:
     common_steps = set.intersection(*(set(rank.waits_ms) for rank in ranks))
     if len(common_steps) < MIN_COMMON_STEPS:
         return None
-    all_ms = mean((rank.backward_wait_ms or 0.0) + rank.phases_ms.get("rank_wait", 0.0) for rank in ranks)
+    all_ms = mean(map(_waiting_ms, ranks))
     shortest_waits_ms = [min(rank.waits_ms[step] for rank in ranks) for step in common_steps]
     of_last_ms = min(all_ms, median(shortest_waits_ms))
     return _Waits(of_last_ms, all_ms - of_last_ms)
@@ -81,11 +82,12 @@ def communication_bound(run: Summary, context: RuleContext) -> Claim | None:
             ", if a larger step suits training",
         )
     if not run.settings.get("ddp_comm_hook"):
-        cure += ", compress the gradients with DDP's fp16_compress_hook"
-    if run.settings.get("nodes") == 1:
-        cure += ", or check the links between the cards (nvidia-smi topo -m)."
-    else:
-        cure += ", or check that NCCL uses the fast network between nodes."
+        cure += ", or compress the gradients with DDP's fp16_compress_hook and check the loss"
+    if run.settings.get("nodes") != 1:
+        cure += ". Check that the ranks use the fast network between nodes"
+    elif run.clock == "device":
+        cure += ". Check the links between the cards (nvidia-smi topo -m)"
+    cure += "."
     return Claim(Message(evidence, cure), seconds, phase="backward")
 
 
@@ -97,6 +99,8 @@ def uneven_ranks(run: Summary, context: RuleContext) -> Claim | None:
         wait_ms = waits.beyond_ms
     else:  # Only the wait between steps is seen.
         wait_ms = median(rank.phases_ms.get("rank_wait", 0.0) for rank in ranks)
+    if not _take_turns(ranks, waits.of_last_ms if waits else 0.0):
+        return None
     # The mean rank's wait for what earlier rules have found is no wait for ranks that take turns.
     found_s = sum(context.claimed.get(label, 0.0) for label in accounting.WAITING)
     found_s -= accounting.over_all_steps_s(run, waits.of_last_ms if waits else 0.0)
@@ -110,7 +114,7 @@ def uneven_ranks(run: Summary, context: RuleContext) -> Claim | None:
         f"Ranks take turns being last, and on average each waits {millis(wait_ms)} of a "
         f"{millis(run.rank_zero.step_ms)} step for the others: {phrases.cost(run, lost_s)}."
     )
-    if mean(rank.stall_s for rank in ranks) > lost_s / 3:
+    if mean(rank.stall_s for rank in ranks) > lost_s / 3 and run.settings.get("num_workers"):
         evidence += " Their loaders stall in turn."
         advice = Cure("Raise ", Change("prefetch_factor"), ", to ride stalls out.")
     else:
@@ -118,13 +122,25 @@ def uneven_ranks(run: Summary, context: RuleContext) -> Claim | None:
     return Claim(Message(evidence, advice), seconds)
 
 
+def _take_turns(ranks: list[Rank], of_last_ms: float) -> bool:
+    """False where one rank hardly ever waits for the others, and so comes last in most steps."""
+    beyond_ms = [_waiting_ms(rank) - of_last_ms for rank in ranks]
+    return min(beyond_ms) >= (1 - USUALLY_LAST_SHARE) * mean(beyond_ms)
+
+
+def _waiting_ms(rank: Rank) -> float:
+    return (rank.backward_wait_ms or 0.0) + rank.phases_ms.get("rank_wait", 0.0)
+
+
 def waits_inside_other_phases(run: Summary, context: RuleContext) -> Doubt | None:
     """A callback or a validation must not be charged for the time in which it waited for another rank."""
     seconds = {
-        label: context.left.get(label, 0.0) - _surely_own_s(run, label, own_s)
+        label: run.rank_zero.seconds[label] - _surely_own_s(run, label, own_s)
         for label, own_s in accounting.own_seconds(run.rank_zero).items()
     }
-    waits = {label: span for label, span in seconds.items() if span > 0}
+    if "straggler" in context.found:  # It has taken its part of these waits.
+        seconds = {label: span - context.claimed.get(label, 0.0) for label, span in seconds.items()}
+    waits = {label: span for label, span in seconds.items() if span > 0 and context.left.get(label)}
     if not waits:
         return None
     label = accounting.largest(waits)

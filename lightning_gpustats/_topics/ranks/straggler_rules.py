@@ -92,7 +92,11 @@ def _straggler_in(is_chosen: Choice, least_share: float, run: Summary, context: 
     in_phase = accounting.seconds_in_line(rank, phase)
     labels = {label: span for label, span in in_phase.items() if span > 0 and is_chosen(label)}
     if rank.rank == 0:
-        seconds = spread(lost_s, context.left_of(*labels))
+        seconds: dict[str, float] = {}
+        for line, span in spread(lost_s, excess).items():
+            seconds |= spread(
+                span, context.left_of(*filter(is_chosen, accounting.seconds_in_line(rank, line)))
+            )
     else:
         seconds = _waits_for(run, rank, lost_s, context) if run.stage == "fit" else {}
     # Unless its GPU is known to have idled, the host's lines may be only where it waited for that.

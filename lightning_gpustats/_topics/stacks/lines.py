@@ -12,8 +12,8 @@ from lightning_gpustats._core.sampling.line_times import LineTimes, Spot
 from lightning_gpustats._core.step import Block, Step
 from lightning_gpustats._core.suspensions import SHORTEST_SUSPENSION_S
 from lightning_gpustats._core.totals import Totals, new_sums
-from lightning_gpustats._records.labels import MEASURING, OUTSIDE_STEPS, WARMUP, line_of
-from lightning_gpustats._records.stacks import StacksOfRank, StacksOfRun
+from lightning_gpustats._records.labels import MEASURING, OUTSIDE_STEPS, UNSPLIT, WARMUP, line_of
+from lightning_gpustats._records.stacks import OUTSIDE_TORCH, StacksOfRank, StacksOfRun
 from lightning_gpustats._topics.stacks.metrics import Metrics
 from lightning_gpustats._topics.stacks.sampler import Sample, Sampler
 from lightning_gpustats._util.clock import Deadline
@@ -101,6 +101,8 @@ class LineCollector(Collector):
         sample, label, was_gpu_busy = placed
         if step.is_measuring:
             return
+        if step.stall and step.stall.label == UNSPLIT and sample.seen.activity == OUTSIDE_TORCH:
+            self._stalled.add(Spot(UNSPLIT, *sample.seen), sample.seconds, sample.samples)
         if was_gpu_busy and not sample.is_for_stalls:
             if step.is_steady and line_of(label) not in _NEVER_SYNCING:
                 self._beside_gpu.add(Spot(label, "", sample.seen.line), sample.seconds, sample.samples)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from lightning_gpustats._account.claims import Claim, Message, spread
+from lightning_gpustats._account.claims import Claim, Doubt, Message, spread
 from lightning_gpustats._records import stacks
 from lightning_gpustats._records.labels import COMPUTE, OTHER, VALIDATION, line_of
 from lightning_gpustats._records.report import Rank, Summary
@@ -62,7 +62,7 @@ def host_work(run: Summary, context: RuleContext) -> Claim | None:
     if run.clock == "device":
         return None
     spots = blame.outside_torch(run.rank_zero, *COMPUTE, OTHER)
-    seconds = blame.share_of_what_is_left(run.rank_zero, spots, context.left)
+    seconds = blame.unclaimed(run.rank_zero, spots, context)
     lost_s = sum(seconds.values())
     if lost_s <= 0:
         return None
@@ -72,3 +72,9 @@ def host_work(run: Summary, context: RuleContext) -> Claim | None:
     )
     where = blame.places(run.rank_zero, spots, least_samples=1)
     return Claim(message, seconds, phase=accounting.largest(seconds), where=where)
+
+
+def stacks_were_off(run: Summary, context: RuleContext) -> Doubt | None:
+    if run.clock == "device" or run.settings.get("stacks") is not False:
+        return None
+    return Doubt("with stacks=False, the model's work on the CPU cannot be told from other work in the step")

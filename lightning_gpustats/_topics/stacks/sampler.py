@@ -34,7 +34,7 @@ _ENOUGH_FOR_A_NOTABLE_LINE = 20
 _ENOUGH_FOR_HOST_WORK = 1500
 """Only samples tell its size. So many give it to within about a point."""
 _LARGE_S_PER_STEP = 0.0009
-"""Less is Lightning's own work in a toy, and never a finding."""
+"""Less is Lightning's own work in a toy, which needs no line."""
 _IDLE_PCT = 75
 """Above this utilization, the host's lines in compute are only where it waits."""
 _LONG_CALLS_SHARE = 0.25
@@ -131,7 +131,7 @@ class Sampler:
         """After warm-up."""
         seconds = new_sums()
         for label, span in self._context.ledger.seconds().items():
-            if label != WARMUP:
+            if not label.startswith(WARMUP):
                 seconds[line_of(label)] += span
         return seconds
 

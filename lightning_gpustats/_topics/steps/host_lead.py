@@ -10,7 +10,7 @@ from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.step import Block
 from lightning_gpustats._core.totals import new_sums
-from lightning_gpustats._records.labels import COMPUTE
+from lightning_gpustats._records.labels import COMPUTE, hook_of
 from lightning_gpustats._records.stacks import StacksOfRank
 
 _FIRST_STEPS = 200
@@ -28,6 +28,7 @@ class LeadCollector(Collector):
         self._last_mark_at = 0.0
         self._leads_s = defaultdict[str, deque[float]](partial(deque, maxlen=_MOST_LEADS))
         self._host_s = new_sums()
+        self._hooks_gpu_s = 0.0
 
     def on_steps(self, block: Block) -> None:
         if block.gpu_began_at is None:
@@ -42,13 +43,16 @@ class LeadCollector(Collector):
         _, *gpu_times = accumulate(block.spans, initial=gpu_began_at)
         began_at = self._last_mark_at
         steps = deque(block.steps)
-        for label, ended_at, gpu_ended_at in zip(block.labels, block.times, gpu_times, strict=True):
+        marks = zip(block.labels, block.spans, block.times, gpu_times, strict=True)
+        for label, span, ended_at, gpu_ended_at in marks:
             while steps and steps[0].ended_at < ended_at:
                 steps.popleft()
             is_steady = steps[0].is_steady if steps else self.context.tape.is_steady
             if is_steady and label in COMPUTE:
                 self._leads_s[label].append(max(0.0, gpu_ended_at - ended_at))
                 self._host_s[label] += ended_at - began_at
+            elif is_steady and hook_of(label):
+                self._hooks_gpu_s += max(0.0, span - (ended_at - began_at))
             began_at = ended_at
         self._steps += sum(step.is_steady for step in block.steps)
 
@@ -57,6 +61,7 @@ class LeadCollector(Collector):
         host_s = self._host_s.copy()
         yield StacksOfRank(
             leads_ms={phase: round(1000 * median(leads), 3) for phase, leads in leads_s.items() if leads},
+            hooks_gpu_ms=round(1000 * self._hooks_gpu_s / max(1, self._steps), 3),
             host_phases_ms={
                 phase: round(1000 * span / max(1, self._steps), 3) for phase, span in host_s.items()
             },

@@ -45,12 +45,12 @@ def unsaved_progress(run: Summary, context: RuleContext) -> Claim | None:
 
 def callback_heavy(run: Summary, context: RuleContext) -> Claim | None:
     loggers = str(run.settings.get("loggers")).split(", ")
-    in_hooks = context.left_in(f"{OTHER}/", f"{VALIDATION}/{OTHER}/")
+    in_hooks = context.left_under(f"{OTHER}/", f"{VALIDATION}/{OTHER}/")
     # A callback's work in a validation is that validation's, but a logger is as slow there as anywhere.
     seconds = {
         label: span
         for label, span in in_hooks.items()
-        if (label.startswith(OTHER) and hook_of(label)) or hook_of(label) in loggers
+        if hook_of(label) and (label.startswith(OTHER) or hook_of(label) in loggers)
     }
     lost_s = sum(seconds.values())
     if not seconds:
@@ -89,20 +89,19 @@ def _about_logger(run: Summary, evidence: str, logger: str, seconds: Seconds) ->
 
 def _cure_for_callback(name: str, sync: Message, framework: Framework) -> Advice:
     if name == hook_of(OWN_CALLS):
-        return Cure(
-            "Raise the monitor's ",
-            Change("log_every_n_steps"),
-            ", since its calls of a slow logger cost this.",
-        )
+        return "Raise the monitor's log_every_n_steps, since its own calls of a slow logger cost this."
     for ending, cure in framework.cures_for_callbacks.items():
         if name.endswith(ending):
             return cure
-    return f"Run {name}'s work less often, or off the training thread." + sync.advice
+    return (
+        f"Make {name}'s work cheaper. If training does not depend on it, run it less often, or off the "
+        "training thread."
+    ) + sync.advice
 
 
 def checkpoint_heavy(run: Summary, context: RuleContext) -> Claim | None:
     own = run.rank_zero
-    seconds = context.left_in(CHECKPOINT)
+    seconds = context.left_under(CHECKPOINT)
     # Ranks leave a save together, so the one that came last has spent no time there waiting for another.
     lost_s = min(
         [

@@ -6,7 +6,7 @@ from statistics import mean, median, quantiles
 from typing import NamedTuple
 
 from lightning_gpustats._account.claims import Claim, Doubt, Message, spread
-from lightning_gpustats._records.labels import PHASES, line_of
+from lightning_gpustats._records.labels import COMPUTE, PHASES, line_of
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._records.steps import TimelinePoint
 from lightning_gpustats._topics import accounting, blame
@@ -19,8 +19,7 @@ SLOWER_FACTOR = 1.25
 SLOWER_MS = 2.0
 SLOWDOWN_SHARE = 0.1
 """From this share on it is a finding in any run, since it may go on growing."""
-# Shared machines have slow spells. Until one has cost SPELL_S, steps must be SPELL_FACTOR times as slow,
-# and the process must have had a core to run on.
+# Shared machines have slow spells. Until one has cost SPELL_S, steps must be SPELL_FACTOR times as slow.
 SPELL_S = 30.0
 SPELL_FACTOR = 1.6
 # It has lasted for this share of the run, or for this long.
@@ -94,24 +93,22 @@ def slowdown(run: Summary, context: RuleContext) -> Claim | Doubt | None:
     if found is None:
         return None
     phase = max(PHASES, key=found.growth_ms)
-    labels = accounting.seconds_in_line(own, phase)
-    before_ms = found.before_ms
-    lost_s = sum((_step_ms(point) - before_ms) * point.steps for point in found.slow) / 1000
-    for label in labels:  # The timeline is without its stalls already.
-        lost_s -= max(0.0, context.claimed.get(label, 0.0) - own.stalled_s.get(label, 0.0))
-
     lasted_s = found.slow[-1].time_s - found.slow[0].time_s
     if len(found.slow) < LASTING_SHARE * len(points) and lasted_s < LASTING_S:
         return None
-    seconds = spread(lost_s, context.left_of(*labels))
-    if found.starved_ms is not None and lost_s < SPELL_S:
-        return Doubt(
-            f"the machine got busier at step {found.first_step}, and the run waits for cores", seconds
+    seconds = _lost_by_label(run, found, context)
+    lost_s = sum(seconds.values())
+    if found.starved_ms is not None:
+        text = (
+            f"the machine got busier at step {found.first_step}, and each step now waits "
+            f"{millis(found.starved_ms)} longer for a free core. See in top what else runs here"
         )
+        return Doubt(text, seconds)
     least_s = LEAST_LOST_RUNNING_S if run.status == "running" else LEAST_LOST_S
-    may_be_a_spell = found.after_ms < SPELL_FACTOR * before_ms and lost_s < SPELL_S
-    if may_be_a_spell or lost_s < least_s or not seconds:
-        return None
+    if lost_s < least_s or (found.after_ms < SPELL_FACTOR * found.before_ms and lost_s < SPELL_S):
+        # Any other phase has a row of its own, but the model's would pass for its work.
+        in_compute = {label: span for label, span in seconds.items() if label in COMPUTE}
+        return Doubt(f"steps got slower at step {found.first_step}, perhaps only for a spell", in_compute)
     spots = [spot for spot in own.growth_hotspots if line_of(spot.label) == phase]
     return Claim(
         _words(run, found, phase),
@@ -121,6 +118,21 @@ def slowdown(run: Summary, context: RuleContext) -> Claim | Doubt | None:
         where=blame.places(own, spots, least_samples=6),
         is_always_a_finding=accounting.is_large(run, lost_s, SLOWDOWN_SHARE),
     )
+
+
+def _lost_by_label(run: Summary, found: _Slowdown, context: RuleContext) -> dict[str, float]:
+    """Each phase has its part by how much it grew, less what an earlier rule has found there."""
+    own = run.rank_zero
+    lost_s = sum((_step_ms(point) - found.before_ms) * point.steps for point in found.slow) / 1000
+    growth_ms = {phase: max(0.0, found.growth_ms(phase)) for phase in PHASES}
+    seconds: dict[str, float] = {}
+    for phase, ms in growth_ms.items():
+        labels = accounting.seconds_in_line(own, phase)
+        phase_s = lost_s * ms / sum(growth_ms.values()) if ms else 0.0
+        for label in labels:  # The timeline is without its stalls already.
+            phase_s -= max(0.0, context.claimed.get(label, 0.0) - own.stalled_s.get(label, 0.0))
+        seconds |= spread(phase_s, context.left_of(*labels))
+    return seconds
 
 
 def _since_last_unfreezing(points: list[TimelinePoint]) -> list[TimelinePoint]:
@@ -199,10 +211,7 @@ def _words(run: Summary, found: _Slowdown, phase: str) -> Message:
     if changes:
         evidence += f" With it, {', and '.join(changes.values())}."
 
-    if found.starved_ms:
-        evidence += f" Each step now waits {millis(found.starved_ms)} longer for a free core."
-        advice = "See in top what else runs here, or what a VM's host takes (st). Give the run its own cores."
-    elif "gpu_processes" in changes:
+    if "gpu_processes" in changes:
         advice = "See with nvidia-smi who joined the card, and give this run one of its own."
     elif "sm_clock_mhz" in changes:
         advice = "Check the card's cooling and power limit."

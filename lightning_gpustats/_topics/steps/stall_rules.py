@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lightning_gpustats._account.claims import Claim, Doubt, Message, Seconds, spread
 from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.hangs import GPU_STUCK, Hang
-from lightning_gpustats._records.labels import OTHER, UNSPLIT, hook_of, phase_of
+from lightning_gpustats._records.labels import OTHER, hook_of, phase_of
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._records.stacks import GC_COLLECT
 from lightning_gpustats._topics import accounting, blame, phrases
@@ -73,7 +73,7 @@ def stalls(run: Summary, context: RuleContext) -> Claim | Doubt | None:
         are_collections=_are_collections(rank, seconds, number),
         rank=culprit.rank if culprit and len(culprits) == 1 < run.rank_count else None,
         is_rank_unknown=culprit is None,
-        was_gpu_busy=label == UNSPLIT or bool(stalled_rank.was_gpu_busy(rank, label)),
+        was_gpu_busy=bool(stalled_rank.was_gpu_busy(rank, label)),
     )
     where = _places(run, rank, seconds, found)
     if rank.rank:  # Rank zero has spent that time in waiting for it.
@@ -197,7 +197,7 @@ def _period(marks: Sequence[float]) -> float | None:
 
 
 def _words(run: Summary, found: _Stalls, *, has_line: bool, has_period: bool = True) -> Message:
-    evidence = f"{count(found.number, 'stall')} in {found.hook or found.phase or 'work on the GPU'}"
+    evidence = f"{count(found.number, 'stall')} in {found.hook or found.phase or 'an unknown phase'}"
     if found.rank is not None:
         evidence += f" on rank {found.rank}"
     evidence += f" took {phrases.cost(run, found.lost_s)}"

@@ -63,7 +63,7 @@ def test_a_line_that_idles_the_gpu_for_a_third_of_each_step(card, scale):
     finding = run.finding("gpu_underused")
     assert_names(finding.where, matching, "matching")
     assert finding.lost_s / run.summary.rank_zero.steady_steps == pytest.approx(0.035 * scale, rel=0.2)
-    assert finding.advice.startswith("Move that work")
+    assert "move that work" in finding.advice
 
 
 @pytest.mark.parametrize("scale", SCALES)
