@@ -114,9 +114,11 @@ def uneven_ranks(run: Summary, context: RuleContext) -> Claim | None:
         f"Ranks take turns being last, and on average each waits {millis(wait_ms)} of a "
         f"{millis(run.rank_zero.step_ms)} step for the others: {phrases.cost(run, lost_s)}."
     )
-    if mean(rank.stall_s for rank in ranks) > lost_s / 3 and run.settings.get("num_workers"):
+    if mean(rank.stall_s for rank in ranks) > lost_s / 3:
         evidence += " Their loaders stall in turn."
-        advice = Cure("Raise ", Change("prefetch_factor"), ", to ride stalls out.")
+        advice = "Find what those batches wait for, and fetch it ahead."
+        if run.settings.get("num_workers"):
+            advice = Cure("Raise ", Change("prefetch_factor"), ", to ride stalls out.")
     else:
         advice = "Give the ranks equal work in each step: group batches by length, or pack them to one size."
     return Claim(Message(evidence, advice), seconds)
