@@ -183,7 +183,7 @@ def sampled(clock, monkeypatch):
             clock.time = max(clock.time, due_at)
             due_at += SAMPLE_EVERY_S
             for sampler in samplers[-1:]:
-                sampler._look(SAMPLE_EVERY_S, 1)
+                sampler._look(clock.time, sampler._stack(), SAMPLE_EVERY_S, 1)
         clock.time = until
 
     def author_of_tests_too(file, module):

@@ -5,7 +5,14 @@ from typing import NamedTuple
 
 from lightning_gpustats._account.books import Books
 from lightning_gpustats._account.claims import Doubt
-from lightning_gpustats._records.findings import HEALTHY, HEALTHY_SHARE, UNDECIDED, Account, Finding
+from lightning_gpustats._records.findings import (
+    HEALTHY,
+    HEALTHY_SHARE,
+    UNDECIDED,
+    Account,
+    Finding,
+    names_a_finding,
+)
 
 
 class Verdict(NamedTuple):
@@ -42,6 +49,13 @@ def conclude(
     if doubt := doubt or against_health:
         return Verdict(f"{UNDECIDED}: {doubt.text}", findings, doubt)
     return Verdict(HEALTHY)
+
+
+def with_consequences(verdict: Verdict, consequences: Sequence[Finding]) -> Verdict:
+    """They are the verdict only where no other finding is."""
+    if names_a_finding(verdict.text, verdict.findings) or not consequences:
+        return verdict._replace(findings=(*verdict.findings, *consequences))
+    return Verdict(consequences[0].code, (*consequences, *verdict.findings))
 
 
 def _unexplained(account: Account) -> Doubt:

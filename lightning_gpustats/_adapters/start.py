@@ -20,6 +20,8 @@ from lightning_gpustats._outputs import loggers as logger_outputs
 from lightning_gpustats._outputs.saver import Saver, ShortReports
 from lightning_gpustats._outputs.summary import Summary
 from lightning_gpustats._private_api import distributed
+from lightning_gpustats._private_api.loggers import has_open_bar
+from lightning_gpustats._util import console
 from lightning_gpustats._records import report
 from lightning_gpustats._records.options import Options
 from lightning_gpustats._topics import TOPICS, verdict
@@ -27,6 +29,7 @@ from lightning_gpustats._util.clock import Deadline
 from lightning_gpustats._util.notices import Notices
 
 _COLLECTING = [import_module(f"lightning_gpustats._topics.{topic}.collect") for topic in TOPICS]
+console.has_open_bar = has_open_bar
 
 
 def start_run(job: JobInfo, options: Options, loggers: Sequence[Any], short_reports: ShortReports) -> Run:

@@ -34,13 +34,15 @@ _FRAME_LINES = 4
 class _Follower:
     def __init__(self, board: Board, rows: list[Status]) -> None:
         self.rows = rows
+        self.seen_at = time.strftime("%H:%M:%S")
         self._board = board
 
     def look_again(self) -> float:
         """Returns the least time to rest before the next look."""
         began = time.monotonic()
-        with suppress(BadInput):  # The store is out of reach for now, so the last rows stay.
+        with suppress(BadInput):  # The store is out of reach for now, so the last rows stay, with their time.
             self.rows = self._board.look()
+            self.seen_at = time.strftime("%H:%M:%S")
         return (time.monotonic() - began) * (1 / _LOOKING_SHARE - 1)
 
 
@@ -67,7 +69,7 @@ def _draw_until_quit(follower: _Follower, terminal: Terminal) -> None:
         while True:
             page = max(1, terminal.height - _FRAME_LINES)
             first_row = max(0, min(first_row, len(follower.rows) - page))
-            common.show(screen(terminal, follower.rows, first_row, page))
+            common.show(screen(terminal, follower.rows, first_row, page, follower.seen_at))
             key = terminal.inkey(timeout=max(0.0, min(_REFRESH_S, look_at - time.monotonic())))
             if key.lower() == "q":
                 return
@@ -78,14 +80,15 @@ def _draw_until_quit(follower: _Follower, terminal: Terminal) -> None:
                 look_at = time.monotonic() + rest_s
 
 
-def screen(terminal: Terminal, rows: Sequence[Status], first_row: int, page: int) -> str:
+def screen(terminal: Terminal, rows: Sequence[Status], first_row: int, page: int, seen_at: str) -> str:
     """Trouble comes first. Each line is written over the last one, so that nothing flickers."""
     order = list(_COLOURS)
     rows = sorted(rows, key=lambda row: order.index(row.state) if row.state in order else len(order))
     totals = ", ".join(f"{times:,} {state}" for state, times in Counter(row.state for row in rows).items())
-    lines = [f"{terminal.bold(plain(totals))}   {time.strftime('%H:%M:%S')}", ""]
+    lines = [f"{terminal.bold(plain(totals))}   {seen_at}", ""]
     shown = rows[first_row : first_row + page]
-    for row, (name, state, rest) in zip(shown, status.as_lines(shown, terminal.width // 3), strict=True):
+    table = status.as_lines(rows, terminal.width - 1)[first_row : first_row + page]
+    for row, (name, state, rest) in zip(shown, table, strict=True):
         colour = getattr(terminal, _COLOURS.get(row.state, "normal"))
         lines.append(f"{name}   {colour}{plain(state)}{terminal.normal}   {rest}")
     keys = "q quits"

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from lightning_gpustats._cli import common
 from lightning_gpustats._outputs import status
 from lightning_gpustats._outputs.status import Status
+from lightning_gpustats._util import console
 
 _JSON_FIELDS = ("path", "state", "step", "updated", "last_step_s", "verdict")
 
@@ -20,6 +21,8 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     board = status.Board(options.paths)
     rows = board.look()
+    for text in board.unsearched:
+        console.warn(text)
     render = _as_json if options.json else _as_text
     if options.follow:
         from lightning_gpustats._cli import follow
@@ -40,6 +43,8 @@ def _as_json(rows: Sequence[Status]) -> str:
     """On one line, so that `--follow` gives a stream of them."""
     entries = [{name: getattr(row, name) for name in _JSON_FIELDS} for row in rows]
     for entry, row in zip(entries, rows, strict=True):
+        if not row.is_sure:
+            entry["is_sure"] = False
         if row.state == status.UNREADABLE:
             entry["error"] = row.notes[0]
     return json.dumps(entries)

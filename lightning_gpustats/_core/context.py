@@ -10,6 +10,7 @@ from typing import NamedTuple
 from lightning_gpustats._core.job import JobInfo
 from lightning_gpustats._core.ledger import Ledger
 from lightning_gpustats._core.ranks.channel import RankChannel
+from lightning_gpustats._core.resources import Resources
 from lightning_gpustats._core.sampling.call_tree import CallTree
 from lightning_gpustats._core.tape import Tape
 from lightning_gpustats._records.hangs import Standing
@@ -53,6 +54,8 @@ class Bulletin:
     standstill: Standing | None = None
     other_threads: CallTree = field(default_factory=CallTree)
     """The CPU time of the program's threads, but for the training thread."""
+    read_loss: Callable[[object], None] | None = None
+    """While it is set, an adapter gives it the loss that goes to backward. It is guarded."""
 
     # These are safe on any thread.
     summary: Callable[[], Summary | None] = lambda: None
@@ -95,3 +98,7 @@ class Context:
     """Takes the values to chart that do not come from `Collector.values`, from any thread."""
     bulletin: Bulletin = field(default_factory=Bulletin)
     schedule: Schedule = field(default_factory=Schedule)
+    resources: Resources = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.resources = Resources(self.tape)

@@ -73,3 +73,8 @@ def allocator_cap_mib(device: torch.device) -> float | None:
         if fraction < 1:
             return fraction * float(torch.cuda.get_device_properties(device).total_memory) / MIB
     return None
+
+
+def usable_mib(device: torch.device) -> float:
+    """The most that torch's allocator could ever hold: the card's memory, or its cap."""
+    return allocator_cap_mib(device) or float(torch.cuda.get_device_properties(device).total_memory) / MIB

@@ -16,23 +16,34 @@ from lightning_gpustats._core.totals import by_line
 from lightning_gpustats._private_api import access
 from lightning_gpustats._records.gpu import Gpu
 from lightning_gpustats._records.labels import BUDGET
+from lightning_gpustats._records.lineage import Unsaved
 from lightning_gpustats._records.report import FORMAT, Rank, Summary
-from lightning_gpustats._util import clock
+from lightning_gpustats._util import clock, frames, passive
 from lightning_gpustats._util.units import count
 
 Judge = Callable[[Summary], Judged]
 
 _MOST_LISTED_RANKS = 5
+_PRUNED = ("optuna.exceptions", "TrialPruned")
 
 
 def status_after(error: BaseException | None) -> str:
-    if error is None:
+    if error is None or _is_end_of_a_trial(error):
         return "finished"
     if isinstance(error, SystemExit):
-        # Lightning's SIGTERMException has no code, Ray Tune pauses with 0, and 128 and up tell of a signal.
+        # Lightning's SIGTERMException has no code, and 128 and up tell of a signal.
         is_asked_for = not error.code or (type(error.code) is int and error.code >= 128)
         return "interrupted" if is_asked_for else "failed"
     return "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+
+
+def _is_end_of_a_trial(error: BaseException) -> bool:
+    """Whether a tuner has ended the run early. Optuna raises an error for that, and Ray Tune exits with 0."""
+    if isinstance(error, SystemExit):
+        raised_in = [frames.package_of(frame.module) for frame in frames.of_error(error)[:1]]
+        return error.code == 0 and raised_in == ["ray"]
+    kinds = passive.bases_of(type(error))
+    return any((passive.module_of(kind), kind.__name__) == _PRUNED for kind in kinds)
 
 
 class Reporter:
@@ -57,7 +68,7 @@ class Reporter:
         rank = Rank(
             rank=job.rank,
             checkpoints=self.progress.checkpoints,
-            error=None if error is None else type(error).__name__,
+            error=None if error is None or status == "finished" else type(error).__name__,
             not_measured=(*context.notices.not_measured, *self.losses.so_far()),
             **of_rank,
         )
@@ -72,12 +83,18 @@ class Reporter:
             started=self._started.isoformat(timespec="seconds"),
             updated=clock.utc_now(),
             step=context.tape.step,
-            unsaved=self.progress.unsaved(steps, wall_s) if job.stage == "fit" else None,
+            unsaved=self.unsaved(steps, wall_s),
             ranks=(rank,),
             version=__version__,
             front_end=job.framework.name,
             **of_summary,
         )
+
+    def unsaved(self, steps: int, wall_s: float) -> Unsaved | None:
+        """None where the loop may save in ways that the monitor does not see."""
+        job = self._context.job
+        is_known = job.framework.marks_everything or self.progress.checkpoints
+        return self.progress.unsaved(steps, wall_s) if job.stage == "fit" and is_known else None
 
     def whole_job(self, own: Summary) -> Judged:
         """With the other ranks' parts, where this is rank zero, and with the verdict."""

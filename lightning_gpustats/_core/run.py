@@ -132,6 +132,11 @@ class Run:
             self.notices.failed(_SAMPLES, error, gap=_SAMPLES)
             return BatchSize()
 
+    def show_loss(self, loss: object) -> None:
+        """It is about to go to backward."""
+        if read_loss := self.context.bulletin.read_loss:
+            read_loss(loss)
+
     def end_batch(self, size: BatchSize, step: int | None, *, stopping: bool = False) -> None:
         """`step` is None while gradients accumulate. A log point stays open until `points.publish`."""
         tape = self.tape
@@ -252,8 +257,7 @@ class Run:
         return self._judge_so_far().summary
 
     def _unsaved(self) -> Unsaved | None:
-        is_fit = self.context.job.stage == "fit"
-        return self._reporter.progress.unsaved(self.tape.steps, self._wall_s) if is_fit else None
+        return self._reporter.unsaved(self.tape.steps, self._wall_s)
 
     def _judge_so_far(self) -> Judged:
         return self._reporter.whole_job(self._own_summary("running"))

@@ -8,7 +8,7 @@ import sys
 import tarfile
 import time
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -16,21 +16,26 @@ from typing import Any
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_gpustats._outputs.locations import (
+    ENDINGS,
     OWN_FOLDER,
+    ending_of,
     heartbeat_of,
     hidden_in,
     locate,
     number_of,
     places_beside,
 )
+from lightning_gpustats._outputs.search import reports_below
 from lightning_gpustats._outputs.summary import Summary
 from lightning_gpustats._records import codec
 from lightning_gpustats._records.endings import Heartbeat
 from lightning_gpustats._records.glance import Glance, glance_at
 from lightning_gpustats._records.report_json import MAX_BYTES, UnreadableReport, from_json
+from lightning_gpustats._util import console
+from lightning_gpustats._util.units import plain
 from lightning_gpustats._util.urls import without_secrets
 
-_SEARCH_DEPTH = 7
+_MOST_NAMED_FOLDERS = 3
 _LARGEST_HEARTBEAT_BYTES = 2**14
 
 
@@ -67,6 +72,12 @@ class Found:
             return codec.from_plain(Heartbeat, json.loads(data))
         return None
 
+    def read_ending(self) -> str | None:
+        """Returns the status of a run that ended, and could not write its last report."""
+        with suppress(OSError):
+            return next((status for status in ENDINGS if self.fs.exists(ending_of(self.path, status))), None)
+        return None
+
     def age_s(self) -> float | None:
         """By the file system's clock."""
         return self._age_s(self.path)
@@ -88,11 +99,14 @@ class Found:
         return data
 
 
-def find(location: str, *, is_deep: bool = False) -> list[Found]:
+def find(
+    location: str, *, is_deep: bool = False, tell: Callable[[str], object] = console.warn
+) -> list[Found]:
     """This file, or a folder's own reports, or else those below it. Raises UnreadableReport.
 
-    With `is_deep`, it gives those below a folder that has its own too.
+    With `is_deep`, it gives those below a folder that has its own too. `tell` hears what was not searched.
     """
+    skipped: dict[str, str] = {}
     with _reading(location):
         fs, top = locate(location)
         if fs.exists(top) and not fs.isdir(top):
@@ -103,10 +117,18 @@ def find(location: str, *, is_deep: bool = False) -> list[Found]:
             fs.info(top)  # It raises what is wrong.
             return [Found(fs, top, without_secrets(location))]
         paths = [] if is_deep else _reports_among(fs.ls(folder, detail=False) for folder in folders)
-        paths = paths or _reports_among(fs.find(folder, maxdepth=_SEARCH_DEPTH) for folder in folders)
+        paths = paths or _reports_among(reports_below(fs, folder, skipped.setdefault) for folder in folders)
+        if skipped:
+            tell(_about_skipped({_as_typed(fs, path, top, location): why for path, why in skipped.items()}))
         if not paths:
             raise UnreadableReport("the folder holds no gpustats.json")
     return [Found(fs, path, _as_typed(fs, path, top, without_secrets(location))) for path in paths]
+
+
+def _about_skipped(reasons: dict[str, str]) -> str:
+    named = [f"{folder} ({why})" for folder, why in reasons.items()][:_MOST_NAMED_FOLDERS]
+    more = f", and {len(reasons) - len(named):,} more" if len(reasons) > len(named) else ""
+    return plain(f"Not searched in full: {', '.join(named)}{more}. Name a folder to have it searched.")
 
 
 def _reports_among(listings: Iterable[Iterable[str]]) -> list[str]:

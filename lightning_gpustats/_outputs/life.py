@@ -10,10 +10,13 @@ from lightning_gpustats._records.endings import Heartbeat
 RUNNING = "running"
 SUSPENDED = "suspended"
 FROZEN = "frozen"
-"""Its process is there, and no longer writes. One of its calls holds Python's GIL."""
+"""Its process is there, and no longer writes. One of its calls holds Python's GIL, or its disk is stuck."""
 SILENT = "silent"
 """It no longer writes, and its process cannot be seen from here."""
 GONE = "gone"
+
+NO_LAST_REPORT = "its last report could not be written"
+CANNOT_WRITE = "it cannot write its report"
 
 LEAST_SILENCE_S = 60.0
 """One call that holds the GIL, such as a large pickle, can keep a healthy job from writing for this long."""
@@ -29,6 +32,15 @@ class Life(NamedTuple):
     silent_s: float
     """Since it last wrote."""
     beat: Heartbeat | None = None
+    is_only_touched: bool = False
+    """Whether the heartbeat's file is much newer than what it holds."""
+
+    @property
+    def age_of_figures_s(self) -> float:
+        """On a full disk a job can show life, and yet bring no news."""
+        if self.beat is None or not self.is_only_touched:
+            return self.silent_s
+        return _age_s(self.beat.updated) or self.silent_s
 
 
 class Observer:
@@ -61,6 +73,9 @@ class Observer:
             silent_s = self._silence_elsewhere_s(report.path, beat, ages_s, limit_s)
             return Life(RUNNING if silent_s < limit_s else SILENT, silent_s, beat)
         silent_s = max(0.0, ages_s[0]) if ages_s else 0.0
+        if state == processes.ALIVE and ages_s and abs(ages_s[-1]) + _MISSED_BEATS * beat.every_s < silent_s:
+            touched_s = abs(ages_s[-1])
+            return Life(RUNNING if touched_s < limit_s else FROZEN, touched_s, beat, is_only_touched=True)
         if state == processes.ALIVE:
             return Life(RUNNING if silent_s < limit_s else FROZEN, silent_s, beat)
         return Life(SUSPENDED if state == processes.SUSPENDED else GONE, silent_s, beat)
@@ -93,6 +108,11 @@ def by_report(report: Found, updated: str) -> Life:
     if age_s is None:
         age_s = report.age_s() or 0.0
     return Life(RUNNING if age_s < SILENCE_WITHOUT_HEARTBEAT_S else SILENT, max(0.0, age_s))
+
+
+def seconds_between(earlier: str, later: str) -> float:
+    """Both are by the job's own clock."""
+    return max(0.0, (_age_s(earlier) or 0.0) - (_age_s(later) or 0.0)) if _age_s(earlier) else 0.0
 
 
 def _age_s(moment: str) -> float | None:

@@ -9,6 +9,7 @@ import fsspec
 
 OWN_FOLDER = "_gpustats"
 """transformers uploads nothing whose name begins with an underscore."""
+ENDINGS = ("finished", "interrupted", "failed")
 _MOST_LEVELS_UP = 4
 _NAME = re.compile(r"gpustats(?:-(\d{1,9}))?\.json")
 _ARCHIVES = ("zip", "tar")
@@ -33,6 +34,11 @@ def number_of(path: str) -> int:
 
 def heartbeat_of(report_path: str) -> str:
     return report_path.removesuffix(".json") + ".heartbeat"
+
+
+def ending_of(report_path: str, status: str) -> str:
+    """The file whose name alone tells how a run ended, where its last report could not be written."""
+    return f"{report_path.removesuffix('.json')}.{status}"
 
 
 def hidden_in(folder: str) -> str:

@@ -2,14 +2,16 @@
 
 import json
 import os
-import posixpath
-import uuid
 from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from lightning_gpustats._outputs.locations import heartbeat_of, locate, number_of
+from lightning_gpustats._outputs import storing
+from lightning_gpustats._outputs.locations import ending_of, heartbeat_of, locate, number_of
+from lightning_gpustats._outputs.storing import Way
 from lightning_gpustats._records import codec, report
 from lightning_gpustats._records.endings import Heartbeat
 from lightning_gpustats._records.report_json import to_json
@@ -23,43 +25,92 @@ class ReportFile:
         self._name: str | None = None
         self._run_id = ""
         self._has_heartbeat = False
+        self._way: Way | None = None
+        self._new_folders: list[Path] = []
+        """Those that it has made, innermost first."""
 
-    def write(self, summary: report.Summary) -> str:
-        """Whole or not at all. Returns the path."""
+    def _open_folder(self) -> tuple[Any, str, Way]:
         fs, folder = locate(self._folder)
-        data = to_json(summary).encode()
+        if self._way is None and isinstance(fs, LocalFileSystem) and not self._new_folders:
+            levels = (Path(folder), *Path(folder).parents)
+            self._new_folders = list(takewhile(lambda level: not level.exists(), levels))
         fs.makedirs(folder, exist_ok=True)
+        self._way = self._way or storing.way_of(fs, folder)
+        return fs, folder, self._way
+
+    def write(self, summary: report.Summary) -> str | None:
+        """Whole or not at all. Returns the path, or None where the folder takes only the last report."""
+        fs, folder, way = self._open_folder()
+        if way is Way.NEVER and summary.status == "running":
+            return None
+        data = to_json(summary).encode()
         # On a store that cannot claim a name, the run that finds another's report in its file moves on.
-        if self._name is None or _is_another_runs(fs, f"{folder}/{self._name}", self._run_id):
-            self._name = _write_new(fs, folder, data)
+        if (
+            self._name is None
+            or way is Way.NEVER
+            or _is_another_runs(fs, f"{folder}/{self._name}", self._run_id)
+        ):
+            self._name = _write_new(fs, folder, data, way)
         else:
-            _put(fs, f"{folder}/{self._name}", data, claim=False)
+            storing.put(fs, f"{folder}/{self._name}", data, way)
         self._run_id = summary.run_id
         return os.path.join(self._folder, self._name)
 
     def write_heartbeat(self, beat: Heartbeat) -> None:
         """Once the report has a name."""
-        if self._name:
+        if self._name and self._way:
             fs, folder = locate(self._folder)
             data = json.dumps(codec.to_plain(beat)).encode()
-            _put(fs, heartbeat_of(f"{folder}/{self._name}"), data, claim=False)
+            storing.put(fs, heartbeat_of(f"{folder}/{self._name}"), data, self._way)
             self._has_heartbeat = True
 
-    def remove_heartbeat(self) -> None:
-        if self._has_heartbeat:
-            fs, folder = locate(self._folder)
+    def touch_heartbeat(self) -> None:
+        """Shows life where nothing can be written, as on a full disk."""
+        fs, folder = locate(self._folder)
+        if self._has_heartbeat and isinstance(fs, LocalFileSystem):
+            os.utime(heartbeat_of(f"{folder}/{self._name}"))
+
+    def mark_ending(self, status: str) -> None:
+        """Says how the run ended by a file's name. To rename a file takes no room, and no open file."""
+        if self._name is None:
+            return
+        fs, folder = locate(self._folder)
+        path = f"{folder}/{self._name}"
+        if isinstance(fs, LocalFileSystem):
+            with suppress(OSError):
+                os.replace(heartbeat_of(path), ending_of(path, status))
+                return
+        fs.pipe_file(ending_of(path, status), b"")
+
+    def clear_up(self, status: str | None = None) -> None:
+        """Removes the heartbeat, and the mark of this ending."""
+        if self._name is None:
+            return
+        fs, folder = locate(self._folder)
+        path = f"{folder}/{self._name}"
+        leftovers = [heartbeat_of(path)] if self._has_heartbeat else []
+        for leftover in [*leftovers, ending_of(path, status)] if status else leftovers:
             with suppress(OSError):  # A reader goes by the last report, whatever lies beside it.
-                fs.rm_file(heartbeat_of(f"{folder}/{self._name}"))
+                fs.rm_file(leftover)
+
+    def remove(self) -> None:
+        """Leaves nothing of the run, and no folder that was made only for it."""
+        self.clear_up()
+        fs, folder = locate(self._folder)
+        with suppress(OSError):
+            if self._name:
+                fs.rm_file(f"{folder}/{self._name}")
+            for level in self._new_folders:
+                level.rmdir()
 
     def write_beside(self, name: str, data: bytes) -> str:
         """Returns the path."""
-        fs, folder = locate(self._folder)
-        fs.makedirs(folder, exist_ok=True)
-        _put(fs, f"{folder}/{name}", data, claim=False)
+        fs, folder, way = self._open_folder()
+        storing.put(fs, f"{folder}/{name}", data, way)
         return os.path.join(self._folder, name)
 
 
-def _write_new(fs: Any, folder: str, data: bytes) -> str:
+def _write_new(fs: Any, folder: str, data: bytes, way: Way) -> str:
     """Under the first number after those that the folder has. Returns the name."""
     number = 0
     with suppress(FileNotFoundError):  # An object store has no empty folders.
@@ -68,45 +119,8 @@ def _write_new(fs: Any, folder: str, data: bytes) -> str:
         number += 1
         name = "gpustats.json" if number == 1 else f"gpustats-{number}.json"
         with suppress(FileExistsError):
-            _put(fs, f"{folder}/{name}", data, claim=True)
+            storing.put(fs, f"{folder}/{name}", data, way, claim=True)
             return name
-
-
-def _put(fs: Any, path: str, data: bytes, *, claim: bool) -> None:
-    """With `claim`, raises FileExistsError where the name is taken."""
-    is_local = isinstance(fs, LocalFileSystem)
-    if claim and not is_local:
-        try:
-            fs.pipe_file(path, data, mode="create")
-            return
-        except FileExistsError:
-            raise
-        except (OSError, TypeError, ValueError, NotImplementedError):
-            pass  # An older fsspec, or a store with no conditional write.
-    if fs.async_impl:  # An object store shows an object only once it is whole.
-        fs.pipe_file(path, data)
-        return
-    draft = f"{posixpath.dirname(path)}/.gpustats-{uuid.uuid4().hex}.tmp"
-    try:
-        fs.pipe_file(draft, data)
-        if not is_local:
-            fs.mv(draft, path)
-        elif claim:
-            _link(draft, path)
-        else:
-            os.replace(draft, path)
-    finally:
-        with suppress(OSError):
-            fs.rm_file(draft)
-
-
-def _link(draft: str, path: str) -> None:
-    """Raises FileExistsError where the name is taken."""
-    try:
-        os.link(draft, path)
-    except OSError:  # Without hard links, an empty file holds the name for an instant.
-        open(path, "x").close()
-        os.replace(draft, path)
 
 
 def _is_another_runs(fs: Any, path: str, run_id: str) -> bool:

@@ -5,7 +5,7 @@ from statistics import mean
 from lightning_gpustats._records.findings import Finding, names_a_finding
 from lightning_gpustats._records.modules import OUTSIDE_MODULES, ModuleTime
 from lightning_gpustats._records.report import Summary
-from lightning_gpustats._topics.phrases import LEAST_SHOWN_MIB
+from lightning_gpustats._topics import phrases
 from lightning_gpustats._util.units import count, duration, energy, memory, millis, number
 
 _DISTORTED = 1.25
@@ -18,7 +18,8 @@ _LEAST_RESTART_SHARE = 0.01
 
 def headline(run: Summary) -> list[str]:
     queued = run.rank_zero.queued_steps
-    parts = [f"{run.stage} {run.status}", f"{count(run.steps - queued, 'step')} in {duration(run.wall_s)}"]
+    status = run.status if run.is_status_sure else f"{run.status} or suspended"
+    parts = [f"{run.stage} {status}", f"{count(run.steps - queued, 'step')} in {duration(run.wall_s)}"]
     if queued:
         parts.append(f"{queued:,} more still queued")
     if run.rank_count > 1:
@@ -66,6 +67,7 @@ def figures(run: Summary) -> dict[str, list[str]]:
         "Sections": _sections(run),
         "GPU" if len(run.gpus) == 1 else "GPUs": _gpus(run),
         "Memory": _memory(run),
+        "Resources": _resources(run),
         "Speed": _speed(run),
         "Trace": _trace(run),
         "Spent": _spent(run.gpu_hours, run.cost),
@@ -156,7 +158,25 @@ def _gpus(run: Summary) -> list[str]:
 
 def _memory(run: Summary) -> list[str]:
     uses = run.rank_zero.memory_by_use_mib.known()
-    return [f"{name} {memory(mib)}" for name, mib in uses.items() if mib >= LEAST_SHOWN_MIB]
+    return [f"{name} {memory(mib)}" for name, mib in uses.items() if mib >= phrases.LEAST_SHOWN_MIB]
+
+
+def _resources(run: Summary) -> list[str]:
+    """Those that grew much or came near their limit, each on the rank where its peak was highest."""
+    parts = []
+    for name in phrases.RESOURCES:
+        notable = [
+            (resource, rank.rank)
+            for rank in run.ranks
+            if (resource := rank.resources.get(name))
+            and (resource.is_near_limit or resource.has_grown_much(name))
+        ]
+        if notable:
+            resource, rank = max(notable, key=lambda each: each[0].peak)
+            parts.append(
+                phrases.resource(name, resource) + (f" on rank {rank}" if run.rank_count > 1 else "")
+            )
+    return parts
 
 
 def _speed(run: Summary) -> list[str]:

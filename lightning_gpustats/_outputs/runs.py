@@ -11,6 +11,7 @@ from lightning_gpustats._records import report
 from lightning_gpustats._records.findings import UNDECIDED
 from lightning_gpustats._records.hangs import Standing
 from lightning_gpustats._topics.endings.killed import as_killed
+from lightning_gpustats._util.units import count, duration
 
 
 class SavedRun(NamedTuple):
@@ -36,17 +37,27 @@ def read(saved: Found, observer: life.Observer) -> SavedRun:
     summary = saved.read()
     if summary.status != "running":
         return SavedRun(saved.name, summary)
+    if status := saved.read_ending():
+        return SavedRun(saved.name, Summary.of(_as_ended(summary, status)))
     if not (found and found.beat and found.beat.run_id == summary.run_id):
         found = life.by_report(saved, summary.updated)
     return SavedRun(saved.name, Summary.of(_as_it_stands(summary, found)))
 
 
+def _as_ended(run: Summary, status: str) -> report.Summary:
+    gaps = (*run.not_measured, f"all after its first {count(run.steps, 'step')}: {life.NO_LAST_REPORT}")
+    return replace(run, status=status, not_measured=gaps, remaining_s=None, standstill=None, unsaved=None)
+
+
 def _as_it_stands(run: Summary, found: life.Life) -> report.Summary:
-    state, silent_s, beat = found
+    state, silent_s, beat, _ = found
     if state in (life.GONE, life.SILENT):
         return as_killed(run, beat, silent_s, is_sure=state == life.GONE)
     if beat is None:
         return run
+    if found.is_only_touched and state == life.RUNNING:
+        gap = f"the last {duration(found.age_of_figures_s)}: {life.CANNOT_WRITE}"
+        return replace(run, not_measured=(*run.not_measured, gap), remaining_s=None)
     if state == life.RUNNING and beat.still_s is None:
         return run
     still_s = (beat.still_s or 0.0) + silent_s

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.output import SHORT_RUN_S, Judged, Output, is_short
 from lightning_gpustats._outputs import heartbeat, text
 from lightning_gpustats._outputs.report_file import ReportFile
+from lightning_gpustats._private_api import cpython
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._util import console
 from lightning_gpustats._util.background import BackgroundLoop
@@ -16,6 +18,8 @@ from lightning_gpustats._util.urls import without_secrets
 
 MOST_SHORT_FILES = 10
 _LAST_REPORT_S = 30.0
+"""How long the process's exit waits for a last report that is under way."""
+_MARKING_S = 0.1
 
 ShortReports = dict[tuple[str, str], list[ReportFile]]
 """The files of one monitor's short runs, by folder and stage."""
@@ -40,6 +44,7 @@ class Saver(Output):
         self._next_beat = Deadline(0.0)
         self._final: Summary | None = None
         self._final_path: str | None = None
+        self._was_late = False
         first_s, longest_s = job.refresh_s
         self._refresh = Backoff(first_s if job.stage == "fit" else max(first_s, SHORT_RUN_S), longest_s)
         self._guard = context.notices.guard(f"writing gpustats.json to {self._folder}")
@@ -60,8 +65,7 @@ class Saver(Output):
         self._loop.wake()
 
     def _take_turn(self) -> float:
-        is_due = self._refresh.is_due() and self._context.tape.is_running  # So the Tuner leaves no file.
-        if is_due or self._has_news:
+        if self._refresh.is_due() or self._has_news:
             self._has_news = False
             with self._guard:
                 judged = self._judge_so_far()
@@ -80,8 +84,11 @@ class Saver(Output):
         self._next_beat = Deadline(every_s)
         # A full disk is told of once, for the report. On Windows, a reader may hold the file for a moment.
         with self._guard, ignoring(OSError):
-            self._pulse = self._pulse or heartbeat.Pulse(self._context, every_s)
-            file.write_heartbeat(self._pulse.take(self._run_id))
+            try:
+                self._pulse = self._pulse or heartbeat.Pulse(self._context, every_s)
+                file.write_heartbeat(self._pulse.take(self._run_id))
+            except OSError:
+                file.touch_heartbeat()
 
     def _save_trace(self, packed: bytes) -> str:
         summary = self._judge_so_far().summary
@@ -94,12 +101,26 @@ class Saver(Output):
             )
 
     def _write_final(self) -> None:
-        if self._final:
-            self._final_path = self._write(self._final)
+        final = self._final
+        if final is None:
+            if self._file:  # As after a search of the Tuner's, which is no run.
+                self._file.remove()
+            return
+        try:
+            self._final_path = self._write(final)
+        except Exception:
+            self._mark_ending()
+            raise
         if self._file:
-            self._file.remove_heartbeat()
+            self._file.clear_up(final.status if self._was_late else None)
 
-    def _write(self, summary: Summary) -> str:
+    def _mark_ending(self) -> None:
+        """Its last report may never come, and a reader must not take the run for killed."""
+        with ignoring(Exception):  # The failure of the report itself is told of.
+            if self._file and self._final and not self._final_path:
+                self._file.mark_ending(self._final.status)
+
+    def _write(self, summary: Summary) -> str | None:
         if self._file is None:
             self._file = self._choose_file(summary)
         self._run_id = summary.run_id
@@ -125,10 +146,19 @@ class Saver(Output):
             return
         self._final = summary
         self._loop.ask_to_stop()
-        if not self._loop.join(max(0.1, deadline.left_s)):
+        if not self._loop.join(max(0.1, deadline.left_s - _MARKING_S)):
+            self._finish_later(deadline)
             self._context.notices.warn(f"gpustats.json is still being written to {self._folder}.")
         if summary and not is_short(summary):
             console.show(text.render(summary, saved_as=self._shown_path(), max_lines=text.END_OF_RUN_LINES))
+
+    def _finish_later(self, deadline: Deadline) -> None:
+        self._was_late = True
+        cpython.call_at_exit(partial(self._loop.join, _LAST_REPORT_S))
+        marking = BackgroundLoop("ending", self._mark_ending)
+        with ignoring(RuntimeError):  # No thread starts while Python exits.
+            marking.start()
+        marking.join(min(_MARKING_S, deadline.left_s))
 
     def _shown_path(self) -> str | None:
         path = self._final_path and without_secrets(self._final_path)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lightning_gpustats._outputs import files, life
+from lightning_gpustats._outputs import files, life, short_names
 from lightning_gpustats._outputs.files import Found
 from lightning_gpustats._records.glance import Glance
 from lightning_gpustats._records.report_json import UnreadableReport
@@ -12,6 +12,9 @@ from lightning_gpustats._topics.endings import killed
 from lightning_gpustats._util.units import duration, millis, plain, roughly
 
 UNREADABLE = "unreadable"
+_GAP = "   "
+_PARTS_OF_WIDTH = 4
+"""A name may take one of so many."""
 TROUBLE = ("hung", "dead", "failed")
 _STATES = {life.FROZEN: "hung", life.SILENT: "dead", life.GONE: "dead"}
 
@@ -27,6 +30,10 @@ class Status:
     verdict: str | None = None
     notes: tuple[str, ...] = ()
     """What else its row shows."""
+    figures: tuple[str, ...] = ()
+    """These come before the notes, and give way to them where room is short."""
+    is_sure: bool = True
+    """False where the state rests only on the job's silence."""
 
 
 class Board:
@@ -35,6 +42,8 @@ class Board:
     def __init__(self, locations: Sequence[str]) -> None:
         self._locations = locations
         self._observer = life.Observer()
+        self.unsearched: list[str] = []
+        """What the last look has left out, in words."""
 
     def look(self) -> list[Status]:
         """Raises UnreadableReport where no location has a run. May wait a few seconds for a heartbeat."""
@@ -46,11 +55,13 @@ class Board:
 
     def _look_once(self) -> list[Status]:
         self._observer.begin_look()
+        self.unsearched = []
         reports: dict[str, Found] = {}
         problems: dict[str, UnreadableReport] = {}
         for location in self._locations:
             try:
-                reports |= {report.path: report for report in files.find(location, is_deep=True)}
+                found = files.find(location, is_deep=True, tell=self.unsearched.append)
+                reports |= {report.path: report for report in found}
             except UnreadableReport as error:
                 problems[location] = error
         if not reports:
@@ -66,6 +77,10 @@ class Board:
             return Status(report.name, UNREADABLE, notes=(str(error),))
         if glance.status != "running":
             return _from_report(report.name, glance, glance.status, life.by_report(report, glance.updated))
+        if ending := report.read_ending():
+            verdict = glance.verdict.partition(":")[0]
+            notes = (verdict, life.NO_LAST_REPORT)
+            return Status(report.name, ending, None, glance.updated or None, None, glance.verdict, notes)
         if not (found and found.beat and found.beat.run_id == glance.run_id):
             found = life.by_report(report, glance.updated)
         state = _STATES.get(found.state, "hung" if glance.hang else "running")
@@ -79,9 +94,11 @@ def _from_report(name: str, glance: Glance, state: str, found: life.Life) -> Sta
     if beat:
         step = beat.step
         last_step_s = None if beat.last_step_s is None else beat.last_step_s + found.silent_s
-    elif step is not None and glance.hang:
+    if beat and found.is_only_touched:
+        last_step_s = None
+    if not beat and step is not None and glance.hang:
         last_step_s = glance.hang.still_s + found.silent_s
-    verdict = "killed" if state == "dead" else glance.verdict
+    verdict = "killed" if state == "dead" and not glance.hang else glance.verdict
     return Status(
         path=name,
         state=state,
@@ -90,52 +107,83 @@ def _from_report(name: str, glance: Glance, state: str, found: life.Life) -> Sta
         last_step_s=None if last_step_s is None else round(last_step_s, 1),
         verdict=verdict,
         notes=tuple(filter(None, _notes(glance, state, found))),
+        figures=_figures(glance) if state != "dead" and _are_figures_current(glance, state, found) else (),
+        is_sure=found.state not in (life.SILENT, life.FROZEN) or glance.status != "running",
     )
 
 
-def _notes(glance: Glance, state: str, found: life.Life) -> list[str]:
+def _are_figures_current(glance: Glance, state: str, found: life.Life) -> bool:
+    """Those of a run that has ended are its last. Those of one that stands still would seem to be of now."""
+    if glance.status != "running":
+        return True
     beat = found.beat
-    if state == "dead":
-        return [killed.about_memory(beat) if beat else "", "killed"]
-    notes = [
+    is_moving = state == "running" and found.state == life.RUNNING and not (beat and beat.still_s)
+    return is_moving and not found.is_only_touched
+
+
+def _figures(glance: Glance) -> tuple[str, ...]:
+    figures = [
         "" if glance.stage == "fit" else glance.stage,
         f"{millis(glance.step_ms)} a step" if glance.step_ms else "",
         "" if glance.util_pct is None else f"GPU {glance.util_pct:.0f}%",
     ]
+    return tuple(filter(None, figures))
+
+
+def _notes(glance: Glance, state: str, found: life.Life) -> list[str]:
+    beat = found.beat
     verdict = glance.verdict.partition(":")[0]
+    if state == "dead":
+        ending = "killed" if found.state == life.GONE else "killed or suspended"
+        return [killed.about_memory(beat) if beat else "", f"hang, then {ending}" if glance.hang else ending]
     if found.state == life.SUSPENDED:
-        return [*notes, "suspended"]
+        return ["suspended"]
     if found.state == life.FROZEN:
-        return [*notes, "its process no longer answers"]
-    if state == "running" and beat and beat.still_s:
-        return [*notes, f"no progress for {duration(beat.still_s + found.silent_s)}, in {beat.phase}"]
-    if state == "running" and glance.remaining_s is not None:
-        left_s = glance.remaining_s
-        if beat and glance.step_ms:  # The heartbeat is newer than the report.
-            left_s -= max(0, beat.steps - glance.steps) * glance.step_ms / 1000
-        return [*notes, verdict, f"{duration(max(0.0, left_s))} left"]
-    return [*notes, verdict]
+        return ["it no longer writes: a call holds the GIL, or its disk is stuck"]
+    if state != "running":
+        return [verdict]
+    if found.is_only_touched:
+        return [f"{life.CANNOT_WRITE}, so the step is {roughly(found.age_of_figures_s)} old"]
+    if beat and beat.still_s:
+        return [f"no progress for {duration(beat.still_s + found.silent_s)}, in {beat.phase}"]
+    return [verdict, _time_left(glance, found)]
 
 
-def as_lines(rows: Sequence[Status], name_width: int | None = None) -> list[tuple[str, str, str]]:
-    """Each row's name, state and the rest, padded to line up. A long name keeps its end."""
+def _time_left(glance: Glance, found: life.Life) -> str:
+    """Counted down since the report. Empty once that has run out, as when the run has slowed."""
+    age_s = found.silent_s + (life.seconds_between(glance.updated, found.beat.updated) if found.beat else 0.0)
+    left_s = (glance.remaining_s or 0.0) - age_s
+    return f"{duration(left_s)} left" if left_s > 0 else ""
+
+
+def as_lines(rows: Sequence[Status], width: int | None = None) -> list[tuple[str, str, str]]:
+    """Returns each row's name, state and the rest, padded to line up. With `width`, they are shortened."""
     names = [plain(row.path) for row in rows]
-    if name_width:
-        names = [name if len(name) <= name_width else f"...{name[3 - name_width :]}" for name in names]
+    if width:
+        names = short_names.of(names, width // _PARTS_OF_WIDTH)
+    states = [row.state if row.is_sure else f"{row.state}?" for row in rows]
     progress = list(map(_progress, rows))
-    widths = [max(map(len, column), default=0) for column in (names, [row.state for row in rows], progress)]
+    widths = [max(map(len, column), default=0) for column in (names, states, progress)]
+    room = width and width - widths[0] - widths[1] - 2 * len(_GAP)
     return [
-        (
-            name.ljust(widths[0]),
-            row.state.ljust(widths[1]),
-            plain("   ".join([moved.ljust(widths[2]), *row.notes] if moved else row.notes)).rstrip(),
-        )
-        for name, row, moved in zip(names, rows, progress, strict=True)
+        (name.ljust(widths[0]), state.ljust(widths[1]), _rest(row, moved and moved.ljust(widths[2]), room))
+        for name, state, row, moved in zip(names, states, rows, progress, strict=True)
     ]
 
 
+def _rest(row: Status, progress: str, room: int | None) -> str:
+    """Where room is short, the figures give way, and then the age of a running job's last step."""
+    parts = [*row.figures, *row.notes]
+    least = 1 if row.state == "dead" else len(row.notes)
+    while room and len(parts) > least and len(_GAP.join([progress, *parts])) > room:
+        del parts[0]
+    if room and len(_GAP.join([progress, *parts])) > room:
+        progress = progress.partition(", ")[0] if row.state == "running" else progress.rstrip()
+    return plain(_GAP.join(filter(None, [progress, *parts]))).rstrip()
+
+
 def _progress(row: Status) -> str:
-    if row.state == UNREADABLE:
+    if row.state == UNREADABLE or life.NO_LAST_REPORT in row.notes:
         return ""
     if row.step is None:
         return "no step yet" if row.state == "running" else "no step"

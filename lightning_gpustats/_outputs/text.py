@@ -18,6 +18,7 @@ _MOST_LINES_OF_ROW = {
     "Sections": 1,
     "GPU": 3,
     "GPUs": 3,
+    "Resources": 4,
     "Trace": 4,
     "Spent": 1,
     "Lineage": 1,
@@ -52,7 +53,15 @@ def render(run: Summary, *, saved_as: str | None = None, max_lines: int | None =
     room = math.inf if max_lines is None else max_lines - len(head + figures + saved)
     findings, hints = _findings_and_hints(run, told, room, has_named_verdict=has_named_verdict)
     account = account_rows.lines(run.account, run.verdict, told, with_rank=run.rank_count > 1)
-    return "\n".join(head + findings + account + figures + hints + saved)
+    return "\n".join(head + findings + account + _earlier(run) + figures + hints + saved)
+
+
+def _earlier(run: Summary) -> list[str]:
+    """The warnings that no longer stand. Like the account's, their lines do not count toward a limit."""
+    lines = []
+    for warning in run.warnings:
+        lines += layout.wrap("Earlier", plain(f"{warning.code}. {warning.evidence} {warning.advice}".strip()))
+    return lines
 
 
 def _shares_of_time(run: Summary) -> list[str]:

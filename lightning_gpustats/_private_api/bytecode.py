@@ -5,6 +5,7 @@ import functools
 import sys
 from bisect import bisect_right
 from collections.abc import Sequence
+from operator import attrgetter
 from types import CodeType
 
 _BETWEEN_CALLS: tuple[str, ...] = (
@@ -19,13 +20,15 @@ if sys.version_info < (3, 11):
     _BETWEEN_CALLS += ("POP_JUMP_IF",)  # The turn of a `while`.
 _LOADING_A_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
 _LOADING_AN_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+_LONGEST_CODE_BYTES = 16_384
+"""Longer code is generated, as by torch.fx, and to read it would hold the GIL for too long."""
 _FILLERS = ("EXTENDED_ARG", "NOP")
 
 
 @functools.lru_cache(maxsize=4096)
 def is_interpreting(code: CodeType, offset: int) -> bool:
     """Whether the frame runs plain Python there, such as the turn of a loop."""
-    instructions, place = _find(code, offset)
+    instructions, _, place = _find(code, offset)
     return place >= 0 and instructions[place].opname.startswith(_BETWEEN_CALLS)
 
 
@@ -35,17 +38,8 @@ def global_callee(code: CodeType, offset: int) -> tuple[str, ...]:
 
     It is empty for any other instruction, and for a call of anything else, such as a variable's method.
     """
-    instructions, place = _find(code, offset)
-    if place >= 0 and instructions[place].opname == "PRECALL":  # Python 3.11 makes some calls in it.
-        place += 1
-    if place < 0 or not instructions[place].opname.startswith("CALL"):
-        return ()
-    depths = _stack_depths(instructions)
-    end = place - (instructions[place - 1].opname == "PRECALL")
-    # The whole call leaves one value, so it began where the stack had one fewer.
-    first = next((each for each in range(end - 1, -1, -1) if depths[each] < depths[place + 1]), end)
-    first += instructions[first].opname == "PUSH_NULL"
-    if instructions[first].opname not in _LOADING_A_GLOBAL:
+    instructions, depths, (first, end) = _call_at(code, offset)
+    if first == end or instructions[first].opname not in _LOADING_A_GLOBAL:
         return ()
     after = first + 1
     while instructions[after].opname in _LOADING_AN_ATTRIBUTE:
@@ -61,10 +55,46 @@ def global_callee(code: CodeType, offset: int) -> tuple[str, ...]:
     return tuple(str(each.argval) for each in instructions[first:after])
 
 
-def _find(code: CodeType, offset: int) -> tuple[Sequence[dis.Instruction], int]:
+@functools.lru_cache(maxsize=4096)
+def method_called(code: CodeType, offset: int) -> str:
+    """Returns "read" for a call such as `self.file.read(size)`. Empty for any other instruction."""
+    instructions, depths, (first, end) = _call_at(code, offset)
+    if first == end:
+        return ""
+    # The method is the last attribute of the call's first value. Those of its arguments lie above that.
+    names = [
+        instructions[each].argval
+        for each in range(first, end)
+        if instructions[each].opname in _LOADING_AN_ATTRIBUTE and depths[each] == depths[first] + 1
+    ]
+    return str(names[-1]) if names else ""
+
+
+def _call_at(code: CodeType, offset: int) -> tuple[Sequence[dis.Instruction], Sequence[int], tuple[int, int]]:
+    """As `_find`, with the places from which and up to which the call is prepared. Equal if it is no call."""
+    instructions, depths, place = _find(code, offset)
+    if place >= 0 and instructions[place].opname == "PRECALL":  # Python 3.11 makes some calls in it.
+        place += 1
+    if place < 0 or not instructions[place].opname.startswith("CALL"):
+        return instructions, depths, (0, 0)
+    end = place - (instructions[place - 1].opname == "PRECALL")
+    # The whole call leaves one value, so it began where the stack had one fewer.
+    first = next((each for each in range(end - 1, -1, -1) if depths[each] < depths[place + 1]), end)
+    return instructions, depths, (first + (instructions[first].opname == "PUSH_NULL"), end)
+
+
+def _find(code: CodeType, offset: int) -> tuple[Sequence[dis.Instruction], Sequence[int], int]:
+    """Returns the instructions, the stack's depths, and the place of this offset or -1."""
+    instructions, depths = _disassemble(code)
+    return instructions, depths, bisect_right(instructions, offset, key=attrgetter("offset")) - 1
+
+
+@functools.lru_cache(maxsize=128)
+def _disassemble(code: CodeType) -> tuple[list[dis.Instruction], list[int]]:
+    if len(code.co_code) > _LONGEST_CODE_BYTES:
+        return [], []
     instructions = [each for each in dis.get_instructions(code) if each.opname not in _FILLERS]
-    place = bisect_right([each.offset for each in instructions], offset) - 1
-    return instructions, place
+    return instructions, _stack_depths(instructions)
 
 
 def _stack_depths(instructions: Sequence[dis.Instruction]) -> list[int]:

@@ -1,7 +1,9 @@
 """CPython's multiprocessing."""
 
 import multiprocessing
+import multiprocessing.util
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from lightning_gpustats._private_api.access import private
@@ -29,6 +31,12 @@ def fork_server_pid() -> int | None:
 def abandon(child: Any) -> None:
     """Python waits for every child as it exits, even for one that is stuck in the kernel."""
     multiprocessing.process._children.discard(child)  # type: ignore[attr-defined]
+
+
+@private(costs=None, otherwise=None)
+def call_at_exit(call: Callable[[], object]) -> None:
+    """Unlike `atexit`, it also serves a process that multiprocessing has started, and no later fork."""
+    multiprocessing.util.Finalize(None, call, exitpriority=0)
 
 
 @private(costs="lines and sections in spawned workers", otherwise=False)

@@ -1,5 +1,6 @@
 """The inside of Lightning's loggers, and of the writers and trackers behind them."""
 
+import sys
 from typing import Any
 
 from lightning_gpustats._private_api.access import private
@@ -11,6 +12,13 @@ _TRACKER = "the tracker's run"
 def tensorboard_file_writer(summary_writer: Any) -> Any:
     """The writer that takes many values as one event."""
     return summary_writer._get_file_writer()
+
+
+@private(costs=None, otherwise=False)
+def has_open_bar() -> bool:
+    """Whether tqdm shows one. rich makes room for other output by itself."""
+    module = sys.modules.get("tqdm.std")
+    return module is not None and len(module.tqdm._instances) > 0
 
 
 @private(costs=None, otherwise=False)

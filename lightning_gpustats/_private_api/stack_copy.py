@@ -19,7 +19,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, chain, compress, islice, repeat, starmap, takewhile
 from operator import attrgetter, methodcaller
@@ -58,19 +58,21 @@ _not_autograds: set[int] = set()
 
 
 @private(costs="lines of code", otherwise=())
-def of_thread(thread: int, entry: CodeType | None = None) -> list[Frame]:
-    """The calls that another thread has made from `entry` on, innermost first. Empty if it has ended."""
-    stack = frames.inside(_copy_of(thread), entry)
+def of_thread(thread: int, entry: CodeType | None = None, first: Sequence[Step] = ()) -> list[Frame]:
+    """The calls that another thread has made from `entry` on, innermost first. Empty if it has ended.
+
+    The built-in calls in `first` come right before the copy, and the other thread cannot run in between.
+    """
+    stack = frames.inside(_copy_of(thread, first), entry)
     is_in_backward = any(frame.function == BACKWARD for frame in stack[:_MOST_ABOVE_BACKWARD])
     if is_in_backward:
         return [*_of_backward(), *stack]
     return stack
 
 
-def _copy_of(thread: int) -> Iterator[Frame]:
+def _copy_of(thread: int, first: Sequence[Step] = ()) -> Iterator[Frame]:
     copy = _Copy()
-    with _one_at_a_time:
-        _run_without_bytecode(*copy.steps(thread))
+    _run_without_bytecode(*copy.steps(thread), first)
     return copy.frames()
 
 
@@ -92,8 +94,7 @@ def note_foreign_threads() -> None:
 def _foreign_threads() -> set[int]:
     """Returns those that run Python now, though `threading` has not started them."""
     running: list[int] = []
-    with _one_at_a_time:
-        _run_without_bytecode([_fill(running, chain.from_iterable(starmap(sys._current_frames, [()])))], [])
+    _run_without_bytecode([_fill(running, chain.from_iterable(starmap(sys._current_frames, [()])))], [])
     pythons_own = [each for each in threading.enumerate() if not each.name.startswith(NOT_PYTHONS_THREADS)]
     return set(running) - {each.ident for each in pythons_own}
 
@@ -165,7 +166,7 @@ def _fill(column: list[Any], values: Iterable[Any]) -> Step:
     return partial(column.extend, values)
 
 
-def _run_without_bytecode(reading: list[Step], letting_go: list[Step]) -> None:
+def _run_without_bytecode(reading: list[Step], letting_go: list[Step], first: Sequence[Step] = ()) -> None:
     if _COLLECTS_AS_IT_ALLOCATES:
         # A collection runs finalizers, which are bytecode. A threshold of 0 holds it off.
         thresholds: list[tuple[int, int, int]] = []
@@ -173,6 +174,8 @@ def _run_without_bytecode(reading: list[Step], letting_go: list[Step]) -> None:
         restore = _fill([], starmap(gc.set_threshold, thresholds))
         reading = [save, partial(gc.set_threshold, 0), *reading]
         letting_go = [*letting_go, restore]
+    reading = [*first, _one_at_a_time.acquire, *reading]
+    letting_go = [*letting_go, _one_at_a_time.release]
     call = methodcaller("__call__")
     last_steps = map(call, letting_go)
     try:

@@ -10,11 +10,17 @@ from lightning_gpustats._records import stacks
 from lightning_gpustats._records.labels import CHECKPOINT, OTHER, VALIDATION
 
 DATA_LOADER = "torch.utils.data.dataloader"
+SERIALIZATION = "torch.serialization"
+MODULE_CALL = ("torch.nn.modules.module", "_call_impl")
 SANITY_CHECK = "_run_sanity_check"
 EVALUATION_STEP = "_evaluation_step"
 BACKWARD = "_engine_run_backward"
 
-UNITS_OF_WORK = (("torch.nn.modules.module", "_call_impl"), (DATA_LOADER, "__next__"))
+COLLECTIVES_MODULE = "torch.distributed.distributed_c10d"
+COLLECTIVES = ("all_reduce", "all_gather", "barrier", "broadcast", "gather", "reduce", "scatter")
+"""None of these can pair up with another."""
+
+UNITS_OF_WORK = (MODULE_CALL, (DATA_LOADER, "__next__"))
 """The modules and the functions that every call of a model, and every fetch of a batch, passes through."""
 
 
@@ -38,7 +44,7 @@ ACTIVITIES = (
     Sign(stacks.COMPILE, "torch._inductor.compile_fx"),
     Sign(stacks.HYPERPARAMETERS, "loggers.utilities", ("_log_hyperparams",)),
     Sign(stacks.HYPERPARAMETERS, "core.saving", ("save_hparams_to_yaml",)),
-    Sign(stacks.COLLECTIVE, "torch.distributed.distributed_c10d"),
+    Sign(stacks.COLLECTIVE, COLLECTIVES_MODULE),
     Sign(stacks.COLLECTIVE, "torch.nn.parallel.distributed", ("_sync_buffers",)),
     Sign(stacks.COLLECTIVE, "lightning.fabric.utilities.distributed", ("_sync_ddp",)),
     Sign(stacks.COLLECTIVE, "lightning_fabric.utilities.distributed", ("_sync_ddp",)),

@@ -33,3 +33,9 @@ def is_backward_compiled() -> bool:
     """Compiled autograd would take a hook on a node or a tensor into its graph."""
     module = sys.modules.get("torch._dynamo.compiled_autograd")
     return module is not None and bool(module.compiled_autograd_enabled)
+
+
+@private(costs="whether the loss is finite", otherwise=True)
+def are_operators_overheard() -> bool:
+    """Whether a profiler or a dispatch mode would record an operator that the monitor ran."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._autograd._profiler_enabled())

@@ -96,6 +96,7 @@ def _compile_reason(text: str) -> str | None:
 
 _OUR_LABELS = (
     "phase",
+    "peak_phase",
     "clock",
     "kind",
     "line",
@@ -108,7 +109,7 @@ _OUR_LABELS = (
 )
 _KEYED_BY_OUR_LABELS = (
     *("phases_ms", "leads_ms", "host_phases_ms", "waits_ms", "fsdp_waits_ms", "idle_by_cause_ms"),
-    *("allocator_mib", "gpu_was_busy"),
+    *("allocator_mib", "gpu_was_busy", "resources"),
 )
 _LISTS_OF_RANKS = ("ranks", "batches")
 _FROM_TORCH = ("operation", "operations", "dtype", "peak_dtype")
@@ -121,7 +122,7 @@ OURS = frozenset((*_OUR_LABELS, *_KEYED_BY_OUR_LABELS, *_LISTS_OF_RANKS, *_FROM_
 NAMES = (
     *("file", "function", "name", "type", "scope", "contents", "package", "graph_owner", "unfused_optimizer"),
     *("label", "activity", "seconds", "other_s", "stalled_s", "stall_counts", "collectives", "sections_ms"),
-    "gil_waits_s",
+    *("gil_waits_s", "gained_by_kind", "gained_by_phase"),
     *("metric_options", "evidence", "advice", "seen", "not_measured"),
 )
 """Those that hold names of files, functions, classes, modules, variables and sections."""

@@ -1,9 +1,10 @@
 """How a run ended, and the sign of life that tells a running job from a dead one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.lineage import Unsaved
+from lightning_gpustats._records.resources import Resource
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,9 @@ class Heartbeat:
     """The memory in use, of that which `host_limit_mib` limits."""
     host_limit_mib: float | None = None
     is_memory_climbing: bool = False
+    cure_for_memory: str = ""
+    """In its framework's words, where that has one for the phase that it is in."""
+    resources: dict[str, Resource] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from lightning_gpustats._records.host import Settings
 
 NO_BATCH_SEEN = "step times (no batch was seen)"
 """The gap that an adapter notes where it was never shown the loop."""
+ON_ANOTHER_THREAD = "batches that were taken on another thread than the one that entered the block"
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Framework:
     """None where the framework sees to that."""
     mark_the_rest: str | None
     """How to give a name to time that lies outside every phase, if there is a way."""
+    keep_less_in_validation: str = "Keep less of each validation batch."
     without_batches: str = ""
     """What to write instead, where the monitor was never shown a batch."""
     saving_settings: Callable[[Settings], str] = lambda settings: ""

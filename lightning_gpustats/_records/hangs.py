@@ -54,6 +54,8 @@ class Hang:
     mismatch: Mismatch | None = None
     operations: dict[str, str] = field(default_factory=dict)
     """By ranks, the first collective in which they differ, where torch's flight recorder tells."""
+    is_working: bool = False
+    """Whether some rank still computes or does I/O."""
 
     @property
     def places(self) -> tuple[Place, ...]:

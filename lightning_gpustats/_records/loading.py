@@ -26,6 +26,8 @@ class Loader:
     """The share of the batches that came from the worker that loaded most."""
     is_stream: bool = False
     """Whether its data set is an IterableDataset."""
+    is_made_anew: bool = False
+    """Whether the run keeps replacing it by another like it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,7 @@ from lightning_gpustats._records.memory import MemoryOfRank
 from lightning_gpustats._records.modules import ModulesOfRun
 from lightning_gpustats._records.pauses import PausesOfRank
 from lightning_gpustats._records.ranks import WaitsOfRank
+from lightning_gpustats._records.resources import ResourcesOfRank
 from lightning_gpustats._records.stacks import StacksOfRank, StacksOfRun
 from lightning_gpustats._records.steps import StepsOfRank, StepsOfRun
 from lightning_gpustats._records.throughput import ThroughputOfRank, ThroughputOfRun
@@ -29,6 +30,7 @@ FORMAT = 1
 class Rank(
     EndingOfRank,
     HangsOfRank,
+    ResourcesOfRank,
     MemoryOfRank,
     ThroughputOfRank,
     WaitsOfRank,
@@ -67,6 +69,8 @@ class Summary(
     account: Account | None = None
     """None where no step was timed, and in a hang."""
     findings: tuple[Finding, ...] = ()
+    warnings: tuple[Finding, ...] = ()
+    """What the run was warned of, and is no longer among its findings."""
     verdict: str = ""
     seen: str = ""
     """What follows a verdict that names no finding."""
@@ -74,6 +78,9 @@ class Summary(
     hints: tuple[Hint, ...] = ()
     not_measured: tuple[str, ...] = ()
     unsaved: Unsaved | None = None
+    """None where the monitor cannot know what was saved."""
+    is_status_sure: bool = True
+    """False where a reader has found it "dead" only by its silence."""
     run_id: str = ""
     started: str = ""
     updated: str = ""

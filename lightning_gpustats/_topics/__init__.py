@@ -7,6 +7,9 @@ the folders are shared by all.
 
 TOPICS = (
     *("profiling", "host", "throughput", "steps", "memory", "pauses", "gpu"),
-    *("modules", "ranks", "loading", "stacks", "hangs", "endings"),
+    *("modules", "ranks", "loading", "stacks", "hangs", "endings", "resources"),
 )
-"""Their collectors are called in this order, and stopped in the reverse. The timeline needs the tokens."""
+"""Their collectors are called in this order, and stopped in the reverse.
+
+The timeline needs the tokens, and all need the spare files that the resources give back as they stop.
+"""

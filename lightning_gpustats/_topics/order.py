@@ -12,6 +12,7 @@ from lightning_gpustats._topics.modules import rules as modules
 from lightning_gpustats._topics.pauses import rules as pauses
 from lightning_gpustats._topics.ranks import rules as ranks
 from lightning_gpustats._topics.ranks import straggler_rules
+from lightning_gpustats._topics.resources import rules as resources
 from lightning_gpustats._topics.rule import Rule
 from lightning_gpustats._topics.stacks import rules as stacks
 from lightning_gpustats._topics.steps import rules as steps
@@ -25,16 +26,21 @@ FAULTS: tuple[tuple[str, Rule[Claim]], ...] = (
     ("gpu_fault", fault_rules.gpu_lost),
     ("hang", hangs.hang),
     ("gpu_fault", fault_rules.ecc_errors),
+    ("open_files", resources.files_ran_out),
+    ("nan_loss", resources.nan_loss),
     ("crash", endings.crash),
     ("gpu_not_used", fault_rules.gpu_not_used),
-    ("unsaved_progress", steps.unsaved_progress),
     ("memory_growth", growth_rules.memory_growth),
+    ("open_files", resources.files_climb),
     ("thermal_throttling", fault_rules.thermal_throttling),
     ("gpu_shared", fault_rules.gpu_shared),
     ("power_throttling", fault_rules.power_throttling),
     ("debug_mode", pauses.debug_mode),
 )
 """They outrank any loss of time, and the gravest comes first."""
+
+CONSEQUENCES: tuple[tuple[str, Rule[Claim]], ...] = (("unsaved_progress", endings.unsaved_progress),)
+"""They follow from how the run ended, and say nothing of how it ran. So they come last."""
 
 UNEXPLAINED = ""
 """In place of a code, for a rule that only ever sets time aside."""
@@ -44,6 +50,7 @@ LOSSES: tuple[tuple[str, Rule[Claim | Doubt]], ...] = (
     ("recompiling", pauses.recompiling),
     ("slow_start", steps.slow_start),
     # Causes that can hide in any phase.
+    ("cpu_contention", resources.cpu_contention),
     ("gil_contention", pauses.gil_contention),
     ("garbage_collection", pauses.garbage_collection),
     ("metrics_heavy", stacks.metrics_heavy),
@@ -67,6 +74,7 @@ LOSSES: tuple[tuple[str, Rule[Claim | Doubt]], ...] = (
     ("host_work", stacks.host_work),
     ("gpu_underused", idle_rules.gpu_underused),
     (UNEXPLAINED, idle_rules.unproven_gpu_work),
+    (UNEXPLAINED, resources.time_among_crowded_threads),
     ("slow_module", modules.wasteful_module),
     ("padding_heavy", padding_rules.padding_heavy),
     (UNEXPLAINED, steps.outside_every_phase),
@@ -104,12 +112,17 @@ GAPS: tuple[Rule[str], ...] = (
 )
 """What the report lacks, where only the whole job's figures show that."""
 
+PAST_HANGS = hangs.past_hangs
+"""They were warned of, though no rule found them."""
+
 URGENT: frozenset[Rule[Claim | Doubt]] = frozenset(
     (
         fault_rules.gpu_unsupported,
         fault_rules.ecc_errors,
         fault_rules.gpu_not_used,
         growth_rules.memory_growth,
+        resources.files_climb,
+        resources.nan_loss,
         fault_rules.thermal_throttling,
         slowdown_rules.slowdown,
     )

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Mapping
 
+from lightning_gpustats._records import resources
 from lightning_gpustats._records.findings import Place
+from lightning_gpustats._records.labels import CHECKPOINT, VALIDATION
 from lightning_gpustats._records.lineage import Unsaved
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._topics.accounting import share
@@ -17,6 +19,29 @@ CURE_FOR_HOST_WORK = (
 )
 FOR_A_RECURRENCE = " If each turn needs the last, use a fused layer such as nn.GRU, or compile it."
 _INSTALLED = re.compile(r"(?:site|dist)-packages[\\/]")
+
+RESOURCES = {
+    resources.GPU_MEMORY: "GPU memory",
+    resources.HOST_MEMORY: "host memory",
+    resources.WORKERS_MEMORY: "workers' memory",
+    resources.OPEN_FILES: "open files",
+    resources.THREADS: "threads",
+}
+
+
+def resource(name: str, level: resources.Resource) -> str:
+    """As in "host memory rose from 357 MiB to 2.3 GiB of 23.4 GiB in validation and fell to 410 MiB"."""
+    show = memory if name.endswith("_mib") else "{:,.0f}".format
+    text = f"{RESOURCES[name]} rose from {show(level.first)} to {show(level.peak)}"
+    if level.limit:
+        text += f" of {show(level.limit)}"
+    if level.peak_phase in (VALIDATION, CHECKPOINT):
+        text += f" in {level.peak_phase}"
+    if level.limit and level.is_near_limit and level.peak < resources.NEAR_LIMIT * level.limit:
+        text += f" ({level.fullest_share:.0%} of that was in use in all)"
+    if level.last < (level.first + level.peak) / 2:
+        text += f" and fell to {show(level.last)}"
+    return text
 
 
 def cost(run: Summary, seconds: float) -> str:

@@ -7,11 +7,11 @@ from typing import TypeVar
 
 from lightning_gpustats._account.books import Books
 from lightning_gpustats._account.claims import Claim, Doubt
-from lightning_gpustats._account.verdict import conclude
+from lightning_gpustats._account.verdict import conclude, with_consequences
 from lightning_gpustats._core.output import Judged
 from lightning_gpustats._records.findings import HEALTHY, Account, Finding, Hint
 from lightning_gpustats._records.framework import Framework
-from lightning_gpustats._records.labels import COMPUTE, UNSPLIT
+from lightning_gpustats._records.labels import COMPUTE
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._topics import accounting, order, phrases, spending
 from lightning_gpustats._topics.rule import Rule, RuleContext
@@ -33,12 +33,14 @@ class Judge:
         self._notices = notices
         self._guard = notices.guard("judging the run", _GAP_AFTER_ERROR)
         self._price = price_per_gpu_hour
+        self._warned: dict[str, Finding] = {}
+        """By code, each urgent finding as it last stood."""
 
     def __call__(self, run: Summary) -> Judged:
         """Returns the summary with its account, findings, verdict, hints and cost."""
         word = partial(self._context.framework.word, settings=run.settings)
         seconds = accounting.after_warmup(run) if accounting.is_timed(run) and not run.hang else {}
-        books = Books(seconds, own_work=(*COMPUTE, UNSPLIT), word=word)
+        books = Books(seconds, own_work=COMPUTE, word=word)
         faults, urgent = self._faults(run, books)
         if not run.hang:  # Its time would swamp every share.
             urgent += self._enter_losses(run, books)
@@ -52,11 +54,19 @@ class Judge:
         )
         if not verdict.findings and (doubt := self._overriding_doubt(run)):
             verdict = conclude(books, against_any_verdict=doubt)
+        consequences = [
+            books.as_finding(code, claim, claim.lost_s)
+            for code, rule in order.CONSEQUENCES
+            if (claim := self._ask(rule, run))
+        ]
+        verdict = with_consequences(verdict, consequences)
+        self._warned = self._warned | {finding.code: finding for finding in urgent}
 
         run = replace(
             run,
             account=account if account.total_s and run.rank_zero.steady_steps else None,
             findings=verdict.findings,
+            warnings=self._earlier_warnings(run, verdict.findings),
             verdict=verdict.text,
             seen=_about_health(run, account) if verdict.text == HEALTHY else "",
             seen_where=verdict.doubt.where if verdict.doubt else (),
@@ -72,6 +82,11 @@ class Judge:
         not_measured = dict.fromkeys((*run.not_measured, *gaps, *self._notices.not_measured))
         run = replace(run, hints=tuple(hints[:MOST_HINTS]), not_measured=tuple(not_measured))
         return Judged(run, tuple(urgent))
+
+    def _earlier_warnings(self, run: Summary, findings: Iterable[Finding]) -> tuple[Finding, ...]:
+        standing = {finding.code for finding in findings}
+        passed = [finding for code, finding in self._warned.items() if code not in standing]
+        return (*passed, *order.PAST_HANGS(run))
 
     def _ask(self, rule: Rule[T], run: Summary, context: RuleContext | None = None) -> T | None:
         with self._guard:

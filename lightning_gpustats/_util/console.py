@@ -12,19 +12,33 @@ from lightning_gpustats._util.signals import ignoring
 log = logging.getLogger("lightning_gpustats")
 
 
+has_open_bar: Callable[[], bool] = bool
+"""The adapters replace it. Only a private name of tqdm's tells, and this folder may use none."""
+
+
 def show(text: str) -> None:
     """Prints the text, with escapes for the characters that stdout's encoding lacks."""
 
     def write() -> None:
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
         # Not print, and no flush: in Jupyter, rich's stand-in for stdout would recurse without end.
-        sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+        sys.stdout.write(_after_bar() + text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
 
     _write_safely(write, sys.stdout, sys.__stdout__)
 
 
 def warn(text: str) -> None:
-    _write_safely(lambda: log.warning("%s", text), sys.stderr, sys.__stderr__)
+    def write() -> None:
+        if log.isEnabledFor(logging.WARNING) and (line_break := _after_bar()):
+            sys.stderr.write(line_break)
+        log.warning("%s", text)
+
+    _write_safely(write, sys.stderr, sys.__stderr__)
+
+
+def _after_bar() -> str:
+    """Returns a line break where a progress bar has left the cursor at the end of its line."""
+    return "\n" if has_open_bar() else ""
 
 
 def _write_safely(write: Callable[[], object], *streams: object) -> None:

@@ -25,14 +25,19 @@ class Resident(NamedTuple):
     reserved_mib: float | None = None
     """All that it has allocated, resident or not. Only Linux tells."""
 
+    @property
+    def own_mib(self) -> float:
+        """Without mapped files, such as a data set's, which the kernel can drop."""
+        return self.mib - self.mapped_mib
 
-def resident() -> Resident:
-    """This process's resident memory."""
+
+def resident(pid: int | None = None) -> Resident:
+    """Returns a process's resident memory, by default this one's."""
     if sys.platform != "linux":
-        memory = psutil.Process().memory_info()
+        memory = psutil.Process(pid).memory_info()
         return Resident(memory.rss / MIB, getattr(memory, "shared", 0) / MIB)
     # psutil reads the same file, and takes ten times as long. This runs in each of a run's first steps.
-    statm = os.open("/proc/self/statm", os.O_RDONLY)
+    statm = os.open(f"/proc/{pid or 'self'}/statm", os.O_RDONLY)
     try:
         pages = os.read(statm, 256).split()
     finally:

@@ -33,7 +33,8 @@ def train(folder, stuck_at=None, **options):
             optimizer.step()
             time.sleep(0.005)
             if step == 10:
-                torch.save(model.state_dict(), f"{folder}-weights.pt")
+                with monitor.phase("checkpoint"):
+                    torch.save(model.state_dict(), f"{folder}-weights.pt")
             if step == stuck_at:
                 time.sleep(600)  # stuck
 

@@ -146,7 +146,7 @@ def test_a_job_that_died_near_its_memory_limit(capsys):
     row = command(capsys, "status", "logs")[1].split("   ")
     assert row[:4] == [
         "logs/b",
-        "dead",
+        "dead?",
         "step 519, 6 h ago",
         "host memory 61.0 GiB of 64.0 GiB, and climbing",
     ]
@@ -199,9 +199,9 @@ def test_the_live_table_puts_trouble_first_and_fits_the_screen():
     rows = [status.Status(f"logs/run_{number}\x1b[2J" + "x" * 90, "finished", 5) for number in range(40)]
     rows[30] = status.Status("logs/stuck", "hung", 7)
     terminal = Terminal(force_styling=None)
-    lines = follow.screen(terminal, rows, 0, 10).splitlines()
+    lines = follow.screen(terminal, rows, 0, 10, "12:00:00").splitlines()
     assert lines[0].startswith("1 hung, 39 finished")
-    assert lines[2].split()[:2] == ["logs/stuck", "hung"]
+    assert lines[2].split()[:2] == ["stuck", "hung"]
     assert (len(lines), lines[-1].split(";")[0]) == (13, "rows 1-10 of 40")
     assert all(len(line) < terminal.width and "\x1b" not in line for line in lines)
 

@@ -53,6 +53,7 @@ def test_the_keys_and_their_groups():
     }
     expected |= {f"time/{kind}_step_ms": f"{kind}_step_time" for kind in ("intra", "inter")}
     expected |= {"time/samples_per_s": "step_breakdown", "host/cpu_pct": "host", "host/rss_mib": "host"}
+    expected["host/workers_rss_mib"] = "host"
     expected["section/<name>_ms"] = "section()"
     assert {key: row[0].strip("`") for key, row in rows("docs/keys.md").items()} == expected
     spread = page("docs/keys.md").partition("cover them all, for")[2].partition(".")[0]
@@ -61,7 +62,7 @@ def test_the_keys_and_their_groups():
 
 
 def test_the_findings():
-    codes = {code for code, _ in (*order.FAULTS, *order.LOSSES) if code} | {"killed"}  # Readers give that.
+    codes = {code for code, _ in (*order.FAULTS, *order.LOSSES, *order.CONSEQUENCES) if code} | {"killed"}  # Readers give that.
     sections = dict(re.findall(r"^### (\w+)\n(.*?)(?=^#|\Z)", page("docs/findings.md"), re.M | re.S))
     assert set(sections) == set(codes)
     for code, words in sections.items():

@@ -164,7 +164,8 @@ class GPUStatsMonitor(Monitor, Callback):
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
         # Under manual optimization, torch.compile may be tracing this call.
-        if not is_dynamo_compiling() and self._session and self._session.is_ddp:
+        session = None if is_dynamo_compiling() else self._session
+        if session and (session.is_ddp or session.run.context.bulletin.read_loss):
             self._forward(trainer, Session.begin_backward, loss)
 
     def on_train_batch_end(

@@ -42,7 +42,6 @@ class Session:
         self.stage = stage
         self.error: BaseException | None = None
         self.is_ddp = False
-        """Whether `begin_backward` has anything to do."""
         self._options = options
         self._ask_to_close = close
         self._thread = threading.get_ident()
@@ -115,7 +114,9 @@ class Session:
         self._listener = Listener(self.trainer, actions.for_name, self.run.tape, self.run.notices)
 
     def begin_backward(self, loss: object) -> None:
-        mark_the_wait(loss, self.run.tape, self.guard)
+        self.run.show_loss(loss)
+        if self.is_ddp:
+            mark_the_wait(loss, self.run.tape, self.guard)
 
     def begin_validation(self) -> None:
         """The label is there already, unless Lightning has renamed the method that holds a validation."""

@@ -1,6 +1,7 @@
 """One `with watch(...)` block around a loop of the user's own, which is one run."""
 
 import sys
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,7 @@ from lightning_gpustats._core.collector import Refusal
 from lightning_gpustats._core.job import JobInfo
 from lightning_gpustats._core.run import Run
 from lightning_gpustats._outputs import loggers as logger_outputs
+from lightning_gpustats._records.framework import ON_ANOTHER_THREAD
 from lightning_gpustats._records.options import Options
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._util.notices import Notices
@@ -30,6 +32,7 @@ class LoopBlock(Block):
         self._given = given
         self._options = options
         self._loggers = library.loggers() if given.loggers is None else given.loggers
+        self._thread = threading.get_ident()
         self._run: Run | None = None
         self._hooks: Hooks | None = None
         self._final: Summary | None = None
@@ -73,6 +76,9 @@ class LoopBlock(Block):
     def tell(self, action: Callable[..., None], *arguments: object) -> None:
         if hooks := self._hooks:
             hooks.tell(action, *arguments)
+        if self._thread != threading.get_ident() and self._run:
+            text = f"not measured: {ON_ANOTHER_THREAD}. Enter watch() on the thread that trains."
+            self._run.notices.warn_once("thread", text, gap=ON_ANOTHER_THREAD, every_rank=False)
 
     def end(self, error: BaseException | None) -> None:
         run = self._run

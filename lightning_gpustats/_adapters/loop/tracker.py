@@ -19,7 +19,7 @@ from lightning_gpustats._core.backward import mark_the_wait
 from lightning_gpustats._core.batch_size import BatchSize
 from lightning_gpustats._core.run import Run
 from lightning_gpustats._core.tape import WARMUP_STEPS
-from lightning_gpustats._records.framework import NO_BATCH_SEEN
+from lightning_gpustats._records.framework import NO_BATCH_SEEN, ON_ANOTHER_THREAD
 from lightning_gpustats._records.labels import CHECKPOINT, OTHER, RESTART, VALIDATION
 
 _NO_BATCH = BatchSize()
@@ -280,6 +280,7 @@ class Tracker:
         self._tape.switch("backward", was=self._label_before_backward())
         self._is_waiting_for_ranks = fills_gradients and self._is_ddp
         if fills_gradients:
+            self._run.show_loss(losses[0])
             self._has_backward = True
             self._has_unused_gradients = True
             self._is_in_eval_mode = False
@@ -377,10 +378,8 @@ class Tracker:
             self._forward.begin_stretch()
 
     def saved(self) -> None:
-        """By torch.save. It may be a checkpoint."""
-        if self._is_training:
-            self._interrupt()
-            self._run.saved()
+        """By torch.save. That was no forward, and nothing tells whether it was a checkpoint."""
+        self._interrupt()
 
     def _interrupt(self) -> None:
         """The time since the last mark held something besides a forward."""
@@ -433,7 +432,7 @@ class Tracker:
             self._tell_of_unseen_phases()
         elif has_finished and self._epoch:
             self._tell_of_gap("step times", "no optimizer was seen to step")
-        elif has_finished:
+        elif has_finished and ON_ANOTHER_THREAD not in self._run.notices.not_measured:
             text = f"watch saw no batch. {self._run.context.job.framework.without_batches}"
             self._run.notices.warn_once("unseen", text, gap=NO_BATCH_SEEN, every_rank=False)
 

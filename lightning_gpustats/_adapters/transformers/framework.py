@@ -45,6 +45,9 @@ TRANSFORMERS = Framework(
     name="transformers",
     monitor_name="watch",
     marks_everything=True,
+    keep_less_in_validation=(
+        "Set prediction_loss_only=True, or shrink the logits with preprocess_logits_for_metrics."
+    ),
     without_logger=None,
     chose_the_cpu=Cause(
         "the Trainer's device is 'cpu'", "Set use_cpu=False, and leave ACCELERATE_USE_CPU unset."

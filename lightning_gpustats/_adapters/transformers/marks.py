@@ -122,6 +122,8 @@ class Marks:
         if self._backward_depth == 1 and self._is_steps_own_backward(args, kwargs):
             # What lies between two backward passes of one batch is the second's forward.
             self._tape.switch("backward", was="forward")
+            if is_backward(kwargs):
+                self._run.show_loss(args[0][0])
             if self._is_ddp and is_backward(kwargs):
                 mark_the_wait(args[0][0], self._tape, self._guard)
 

@@ -4,8 +4,8 @@ A thread gets the GIL at the next call that releases it, or after the switch int
 sampler misses short Python lines, and blames the torch call after them. This one looks in brief bursts at
 times drawn beforehand, with the interval shortened for the burst alone.
 
-That does harm where a long C call holds the GIL. Other threads, such as a progress bar's, then wait for it
-too, and with a short interval the watched thread often has it back, and is on its next line, before we look.
+With so short an interval the watched thread soon has the GIL back. So the stack is copied in the very call
+that sleeps. Where a long C call holds the GIL, a third thread may still come between.
 """
 
 import os
@@ -13,10 +13,16 @@ import random
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
+from itertools import starmap
+from types import CodeType
 
+from lightning_gpustats._private_api import stack_copy
+from lightning_gpustats._util import clock
 from lightning_gpustats._util.background import BackgroundLoop
+from lightning_gpustats._util.frames import Frame
 
 FASTEST_S = 0.008
 """The shortest time for each sample."""
@@ -26,8 +32,8 @@ _SHORT_INTERVAL_S = 5e-5
 _SETTLE_S = 0.006
 """Our first wake may come a whole ordinary switch interval late."""
 
-Look = Callable[[float, int], object]
-"""Takes one look. It is told the seconds and the samples that it stands for."""
+Look = Callable[[float, Sequence[Frame], float, int], object]
+"""Is given when a stack was copied, the stack, and the seconds and the samples that it stands for."""
 
 
 class _ShortInterval:
@@ -70,7 +76,9 @@ if hasattr(os, "register_at_fork"):
 class Bursts:
     """Samples on the thread of a background loop."""
 
-    def __init__(self, look: Look, loop: BackgroundLoop) -> None:
+    def __init__(self, thread: int, entry: CodeType | None, look: Look, loop: BackgroundLoop) -> None:
+        self._thread = thread
+        self._entry = entry
         self._look = look
         self._loop = loop
         self._random = random.Random()  # Not the global generator, which is the user's.
@@ -88,11 +96,21 @@ class Bursts:
             due_at += self._random.uniform(*_GAP_IN_BURST_S)
             times.append(due_at)
         with nullcontext() if has_long_calls else _short_interval:
-            while times and self._loop.rest(times[0] - time.monotonic()):
+            while times and not self._loop.is_stopping:
+                at, stack = self._copy_after(max(0.0, times[0] - time.monotonic()))
                 # Where a C call held the GIL, this look stands for all the samples that fell due meanwhile.
                 now = time.monotonic()
                 still_to_come = [at for at in times[1:] if at > now]
                 past_the_burst = int(max(0.0, now - due_at) / period_s)
                 samples = len(times) - len(still_to_come) + past_the_burst
                 times = still_to_come
-                self._look(samples * period_s, samples)
+                self._look(at, stack, samples * period_s, samples)
+
+    def _copy_after(self, seconds: float) -> tuple[float, Sequence[Frame]]:
+        """Returns the time of the copy, and the stack."""
+        times: list[float] = []
+        note_time = partial(times.extend, starmap(clock.now, [()]))
+        stack = stack_copy.of_thread(self._thread, self._entry, [partial(time.sleep, seconds), note_time])
+        if not times:  # This Python's stacks cannot be read.
+            time.sleep(seconds)
+        return times[0] if times else clock.now(), stack

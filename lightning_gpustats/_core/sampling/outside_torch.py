@@ -1,11 +1,18 @@
 """Tells a stack that has left torch from one that does the model's work. In doubt, it is the model's."""
 
 import functools
+import io
+import re
+import socket
 import sys
+import threading
 from collections.abc import Sequence
 from operator import methodcaller
 from types import BuiltinFunctionType, ModuleType
 from typing import NamedTuple
+
+import numpy
+import torch
 
 from lightning_gpustats._private_api import bytecode, stack_signs
 from lightning_gpustats._util import frames, passive
@@ -24,6 +31,8 @@ def is_outside(stack: Sequence[Frame]) -> bool:
     if caller is None:
         return False
     author = frames.author_of(caller.file, caller.module)
+    if caller.module == stack_signs.SERIALIZATION:
+        return True
     if author == frames.PLUMBING:
         # As in self.log. Lightning's own loop around the step is the same for everyone.
         is_for_the_user = any(frames.author_of(frame.file, frame.module) == frames.USER for frame in stack)
@@ -35,7 +44,18 @@ def is_outside(stack: Sequence[Frame]) -> bool:
     if caller.instruction and bytecode.is_interpreting(*caller.instruction):
         return author == frames.USER  # A library of models has much Python between its operations.
     package = frames.package_of(callee_of(caller).home)
+    if not package and caller.instruction:
+        return bytecode.method_called(*caller.instruction) in _methods_of_others()
     return bool(package) and package not in _MAY_CALL_TORCH and not _deals_with_torch(package)
+
+
+@functools.cache
+def _methods_of_others() -> frozenset[str]:
+    """Returns the names of the methods in C that files, sockets, texts and arrays have, and torch has not."""
+    others = (io.BufferedRandom, socket.socket, type(threading.Lock()), re.Pattern, str, list, numpy.ndarray)
+    torchs = (torch, torch.Tensor, torch.nn.functional, torch.nn.Module, torch.distributed)
+    names = {name for kind in others for name in dir(kind)}
+    return frozenset(names.difference(*map(dir, torchs)))
 
 
 def _is_pythons(frame: Frame) -> bool:

@@ -87,7 +87,9 @@ def unproven_gpu_work(run: Summary, context: RuleContext) -> Doubt | None:
     busy = {phase for phase in own.leads_ms if not accounting.has_no_lead(run, phase)}
     if "backward" in busy:  # A forward launches as quickly, and a sync at its end only hides that.
         busy.add("forward")
-    spots = blame.outside_torch(own, *busy)
+    # Where the host ends a phase before the GPU has begun it, all its work there was hidden.
+    unhidden = {phase for phase in busy if own.leads_ms.get(phase, 0.0) < own.phases_ms.get(phase, 0.0)}
+    spots = blame.outside_torch(own, *unhidden) if unhidden else []
     seconds = context.left_of(*set(COMPUTE) - busy) | blame.unclaimed(own, spots, context)
     text = (
         f"the GPU may have idled for {phrases.cost(run, sum(seconds.values()))}, "

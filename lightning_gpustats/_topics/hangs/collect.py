@@ -10,7 +10,7 @@ from lightning_gpustats._core.ranks.channel import Heartbeat
 from lightning_gpustats._records import codec
 from lightning_gpustats._records.hangs import Hang, HangsOfRank, HangsOfRun, Standing
 from lightning_gpustats._records.labels import phase_of
-from lightning_gpustats._topics.hangs import abort, grouping, table
+from lightning_gpustats._topics.hangs import abort, grouping, limits, table
 from lightning_gpustats._topics.hangs.history import History
 from lightning_gpustats._topics.hangs.standstill import Standstill
 from lightning_gpustats._topics.hangs.stillness import Stillness
@@ -99,7 +99,7 @@ class HangWatch(Collector):
         in_lockstep = self.context.job.stage == "fit"
         beats = self._recent_heartbeats()
         ranks = {0: own} if own else {}
-        may_be_hung = own.still_s >= own.limit_s if own else not in_lockstep
+        may_be_hung = own.still_s >= (own.usual_limit_s or own.limit_s) if own else not in_lockstep
         if may_be_hung:
             # Of many ranks' stacks, only the few that are kept are worth decoding. That comes below.
             ranks |= {rank: _standstill_in(beat, stack=False) for rank, beat in beats.items() if beat.status}
@@ -122,17 +122,25 @@ class HangWatch(Collector):
         elif before and not hang:
             self.context.notices.warn(f"progress has resumed after {duration(before.still_s)}.")
             self._past_hangs = [*self._past_hangs, before][-_MOST_PAST_HANGS:]
-        else:
-            return
-        self.context.bulletin.save_report_now()
-        if hang:
-            self._act()
-
-    def _act(self) -> None:
-        action = self.context.options.on_hang
-        if action == "abort":
+        if bool(hang) != bool(before):
+            self.context.bulletin.save_report_now()
+        if hang and self.context.options.on_hang == "abort" and self._is_sure_of(hang):
             self._abort()
-        elif callable(action) and (summary := self.context.bulletin.summary()):
+        elif hang and not before:
+            self._call_the_user()
+
+    def _is_sure_of(self, hang: Hang) -> bool:
+        """Whether the job cannot be healthy, or has outlasted the limit that the user gave."""
+        if self.context.options.hang_after_s:
+            return True
+        # A rank that is not heard may be in one long call that holds the GIL, such as a large pickle.
+        heard = sum(group.count for group in hang.groups if group.doing != grouping.SILENT)
+        is_any_unheard = heard < self.context.job.world_size and self.context.job.stage == "fit"
+        return not hang.is_working and not (is_any_unheard and hang.still_s < limits.FIRST_TIME_S)
+
+    def _call_the_user(self) -> None:
+        action = self.context.options.on_hang
+        if callable(action) and (summary := self.context.bulletin.summary()):
 
             def call() -> None:
                 action(summary)
@@ -157,7 +165,7 @@ class HangWatch(Collector):
             text += f" at step {hang.step}"
         if steady.steps:
             text += f" (a step takes {duration(steady.total_s / steady.steps)})"
-        return f"{text}."
+        return f"{text}. It still computes or does I/O." if hang.is_working else f"{text}."
 
     def evidence(self) -> Iterator[HangsOfRank | HangsOfRun]:
         yield HangsOfRank(gpu_was_busy=self._stillness.gpu_was_busy.copy())

@@ -38,11 +38,29 @@ class Situation(NamedTuple):
 def is_hung(ranks: Standstills, *, someone_moves: bool, in_lockstep: bool) -> bool:
     """In lockstep, one rank's compiling or first checkpoint excuses all who wait for it."""
     if not someone_moves:
-        return min(rank.still_s for rank in ranks.values()) >= max(rank.limit_s for rank in ranks.values())
+        return min(rank.still_s for rank in ranks.values()) >= _limit_of_job_s(ranks)
     overdue = [rank for rank in ranks.values() if rank.still_s >= rank.limit_s]
     return not in_lockstep and any(
         _doing(rank, is_ahead=False) not in (COLLECTIVE, WAITING) for rank in overdue
     )
+
+
+def _limit_of_job_s(ranks: Standstills) -> float:
+    """Those that only wait for others may do so for as long as the others may take."""
+    busy = [rank for rank in ranks.values() if not _waits_for_others(rank)]
+    if not busy and _are_in_different_collectives(ranks):
+        return max(rank.usual_limit_s or rank.limit_s for rank in ranks.values())
+    return max(rank.limit_s for rank in busy or ranks.values())
+
+
+def _waits_for_others(rank: Standstill) -> bool:
+    is_meeting = rank.as_its_gpu_stands().label in _MEETING_LABELS
+    return is_meeting or rank.activity in (stacks.COLLECTIVE, stacks.SYNC_DIST)
+
+
+def _are_in_different_collectives(ranks: Standstills) -> bool:
+    names = {rank.collective for rank in ranks.values()} - {""}
+    return len(names) > 1 or bool(pairing.first_differing_operations(ranks))
 
 
 def _doing(rank: Standstill, *, is_ahead: bool) -> str:
@@ -136,6 +154,7 @@ def as_hang(ranks: Standstills, silent: Collection[int] = ()) -> Hang:
         batches=_uneven_batches(ranks),
         mismatch=mismatch,
         operations=pairing.first_differing_operations(ranks),
+        is_working=any(rank.is_working for rank in ranks.values()),
     )
 
 

@@ -1,6 +1,7 @@
 """The finding that the job has stopped moving."""
 
 from lightning_gpustats._account.claims import Claim, Doubt, Message
+from lightning_gpustats._records.findings import Finding
 from lightning_gpustats._records.hangs import Hang, Mismatch
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._topics import blame
@@ -46,6 +47,8 @@ def _words(hang: Hang) -> Message:
     first, *others = hang.groups
     at_step = "" if hang.step is None else f" at step {hang.step}"
     evidence = f"No progress for {duration(hang.still_s)}{at_step}."
+    if hang.is_working:
+        evidence += " It still computes or does I/O, so it may only be slow."
     mismatch = hang.mismatch
     if mismatch and mismatch.kind == pairing.SKIPPED_BACKWARD:
         return Message(
@@ -126,6 +129,17 @@ def _about_collectives(hang: Hang) -> str:
         kinds = [f"{name} on rank {table.short(ranks)}" for ranks, name in hang.operations.items()]
         text += f" The first that does not match is {', but '.join(kinds[:_MOST_LISTED])}."
     return text
+
+
+def past_hangs(run: Summary) -> list[Finding]:
+    """Returns those after which progress resumed, as warnings."""
+    return list(map(_as_warning, run.past_hangs))
+
+
+def _as_warning(past: Hang) -> Finding:
+    at_step = "" if past.step is None else f" at step {past.step}"
+    evidence = f"It made no progress for {duration(past.still_s)}{at_step}, and then went on."
+    return Finding("hang", evidence, "", step=past.step, where=past.places[:1])
 
 
 def standing_still(run: Summary, context: RuleContext) -> Doubt | None:

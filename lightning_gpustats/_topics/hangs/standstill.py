@@ -54,6 +54,12 @@ class Standstill:
     """In an epoch, as declared or as last seen."""
     batches_so_far: int = 0
     gpu: BlockedGpu | None = None
+    usual_limit_s: float | None = None
+    """For a hang that is proven, which nothing excuses."""
+    is_working: bool = False
+    """Whether it still computes or does I/O."""
+    collective: str = ""
+    """The one that its host waits in, such as "barrier"."""
 
     @property
     def line(self) -> tuple[str, int] | None:

@@ -8,23 +8,19 @@ from collections.abc import Sequence
 from lightning_gpustats._core.context import Context, StuckWorker
 from lightning_gpustats._core.sampling import activities
 from lightning_gpustats._core.step_stalls import MOST_LISTED
-from lightning_gpustats._core.tape import WARMUP_STEPS
 from lightning_gpustats._private_api import distributed, stack_copy, stack_signs
 from lightning_gpustats._records import stacks
 from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.hangs import moment
-from lightning_gpustats._records.labels import CHECKPOINT, OTHER, UNSPLIT, VALIDATION, WARMUP, line_of
+from lightning_gpustats._records.labels import OTHER, UNSPLIT, WARMUP, line_of
+from lightning_gpustats._topics.hangs import limits, signs_of_work
 from lightning_gpustats._topics.hangs.gpu_watch import GpuState, GpuWatch
 from lightning_gpustats._topics.hangs.history import History
+from lightning_gpustats._topics.hangs.limits import Limits, Spot
 from lightning_gpustats._topics.hangs.standstill import BlockedGpu, Past, Standstill
 from lightning_gpustats._util import frames
 from lightning_gpustats._util.clock import Deadline
 
-LEAST_S = 60.0
-FIRST_TIME_S = 600.0
-"""For warm-up, compiling, and the first validation or checkpoint."""
-GAP_FACTOR = 10.0
-"""The limit is at least this many times the longest standstill that the same line of the budget has had."""
 INTERRUPTED_AFTER_S = 5.0
 _DESCRIBE_AFTER_S = 1.0
 _LONGEST_TICK_S = 1.0
@@ -33,6 +29,8 @@ _MOST_FRAMES = 24
 BEFORE_TIMEOUT = 0.75
 """The limit is at most this share of the process group's timeout, which ends the job without a word."""
 _LONGEST_STAKEOUT_S = 3.0
+_LOOKS_FOR_WORK = 4
+"""Within the usual limit."""
 
 
 class Stillness:
@@ -53,9 +51,16 @@ class Stillness:
         self._checked_at = time.monotonic()
         self._progress: object = None
         self._still_s = 0.0
-        self._longest_s: dict[str, float] = {}
-        """By line of the budget."""
-        self._lines_passed: set[str] = set()
+        self._limits = Limits(context)
+        self._spot = Spot(WARMUP, "", ())
+        """At the last look of the latest standstill."""
+        self._native_id = threading.get_native_id()
+        self._effort: tuple[float, signs_of_work.Effort] | None = None
+        """The last reading, and how long it had stood still by then."""
+        self._has_stack_moved = False
+        """Since that reading."""
+        self._worked_until_s = -math.inf
+        """How long it had stood still at the last sign of work."""
         self._history = history
         self._call: list[frames.Frame] | None = None
         """What `_call_in` gave at the last look of this standstill."""
@@ -131,7 +136,7 @@ class Stillness:
 
     @property
     def _describe_after_s(self) -> float:
-        return min(_DESCRIBE_AFTER_S, self._limit_s("") / 4)
+        return min(_DESCRIBE_AFTER_S, self._usual_limit_s / 4)
 
     def _is_at_work(self, stack: Sequence[frames.Frame]) -> bool:
         """Whether it calls a model or fetches batches where the tape does not see it, as in a hook.
@@ -142,7 +147,7 @@ class Stillness:
         self._call = _call_in(stack)
         if before is not None and self._call != before:
             return True
-        limit_s = self._limit_s("")
+        limit_s = self._usual_limit_s
         if self._has_staked_out or self._still_s < limit_s / 2:
             return False
         self._has_staked_out = True
@@ -163,28 +168,49 @@ class Stillness:
 
     def _note_movement(self) -> None:
         if self.now:
-            line = line_of(self.now.label)
-            self._longest_s[line] = max(self._longest_s.get(line, 0.0), self.now.still_s)
-        paused_in = set(map(line_of, self._context.ledger.outside.copy()))
-        self._lines_passed |= paused_in - {line_of(self._context.tape.label)}
+            self._limits.learn(self._spot, self.now.still_s)
+        self._limits.note_movement()
         self._still_s = 0.0
         self.just_ended = self.now
         self.now = None
         self._call = None
         self._has_staked_out = False
+        self._effort = None
+        self._worked_until_s = -math.inf
 
-    def _limit_s(self, activity: str) -> float:
+    @property
+    def _usual_limit_s(self) -> float:
+        return self._context.options.hang_after_s or min(limits.LEAST_S, self._most_s)
+
+    def _limit_s(self, *, is_long: bool) -> float:
         if given_s := self._context.options.hang_after_s:
             return given_s
-        least_s = FIRST_TIME_S if self._is_first_time(activity) else LEAST_S
-        learnt_s = GAP_FACTOR * self._longest_s.get(line_of(self._context.tape.label), 0.0)
-        return min(max(least_s, learnt_s), self._most_s)
+        least_s = limits.FIRST_TIME_S if is_long else limits.LEAST_S
+        return min(max(least_s, self._limits.learnt_s(self._spot)), self._most_s)
 
-    def _is_first_time(self, activity: str) -> bool:
-        tape = self._context.tape
-        line = line_of(tape.label)
-        is_first_pause = line in (VALIDATION, CHECKPOINT) and line not in self._lines_passed
-        return is_first_pause or line == WARMUP or tape.steps < WARMUP_STEPS or activity == stacks.COMPILE
+    def _is_working(self, *, has_moved: bool) -> bool:
+        """Whether it has shown signs of work within the usual limit. A wait for other ranks is none."""
+        self._has_stack_moved |= has_moved
+        gap_s = self._usual_limit_s / _LOOKS_FOR_WORK
+        before_s, before = self._effort or (0.0, None)
+        is_waiting = self._spot.activity in (stacks.COLLECTIVE, stacks.SYNC_DIST) or self._blocked_gpu()
+        if self._still_s - before_s >= gap_s and not is_waiting:
+            other_ranks = {pid for part in self._context.channel.summaries.values() for pid in part.rank.pids}
+            effort = signs_of_work.read(self._native_id, other_ranks)
+            self._effort = (self._still_s, effort)
+            may_spin = self._context.job.device.type != "cpu" and not (
+                self._is_gpu_idle or self._has_stack_moved
+            )
+            self._has_stack_moved = False
+            if before and signs_of_work.shows_work(
+                before, effort, self._still_s - before_s, may_spin=may_spin
+            ):
+                self._worked_until_s = self._still_s
+        return self._still_s - self._worked_until_s < self._usual_limit_s
+
+    @property
+    def _is_gpu_idle(self) -> bool:
+        return self._gpu is not None and not self._gpu.waits_at
 
     def _describe(self, stack: Sequence[frames.Frame]) -> Standstill:
         job = self._context.job
@@ -198,9 +224,16 @@ class Stillness:
         if blamed := worker.line or line:
             file, number, function = blamed
             place = Place(frames.shown(file), number, function, rank=job.rank, workers=int(bool(worker.line)))
+        has_moved = self.now is not None and self._spot.calls != Spot.of(tape.label, activity, stack).calls
+        self._spot = Spot.of(tape.label, activity, stack)
+        is_first_time = self._limits.is_first_time(self._spot) and not self._context.options.hang_after_s
+        is_working = self._is_working(has_moved=has_moved)
         return Standstill(
             still_s=self._still_s,
-            limit_s=self._limit_s(activity),
+            limit_s=self._limit_s(is_long=is_first_time or is_working),
+            usual_limit_s=self._usual_limit_s,
+            is_working=is_working,
+            collective=_collective_in(stack),
             label=tape.label,
             activity=activity,
             step=None if tape.step is None else tape.step + 1,
@@ -208,7 +241,7 @@ class Stillness:
             stack=tuple(
                 Place(frames.shown(each.file), each.number, each.function) for each in stack[:_MOST_FRAMES]
             ),
-            is_first_time=self._is_first_time(activity) and not self._context.options.hang_after_s,
+            is_first_time=is_first_time,
             worker_died=worker.has_died,
             worker_spins=worker.is_spinning,
             collectives=distributed.collectives_so_far() if self._history else None,
@@ -230,9 +263,16 @@ class Stillness:
         """Whether to report a hang where the user pressed Ctrl-C before our limit was reached."""
         line = line_of(standstill.label)
         # A hook that runs once in an epoch has no usual time.
-        has_usual_time = line != OTHER or standstill.activity == stacks.COLLECTIVE
-        least_s = max(INTERRUPTED_AFTER_S, GAP_FACTOR * self._longest_s.get(line, 0.0))
-        return not standstill.is_first_time and has_usual_time and standstill.still_s >= least_s
+        has_usual_time = line != OTHER and not standstill.is_first_time
+        is_in_collective = line == OTHER and standstill.activity == stacks.COLLECTIVE
+        least_s = max(INTERRUPTED_AFTER_S, self._limits.learnt_s(self._spot))
+        return (has_usual_time or is_in_collective) and standstill.still_s >= least_s
+
+
+def _collective_in(stack: Sequence[frames.Frame]) -> str:
+    """Returns the name of the collective that it waits in. Empty for none, and for a send or a receive."""
+    names = [frame.function for frame in stack if frame.module == stack_signs.COLLECTIVES_MODULE]
+    return next((name for name in names if name in stack_signs.COLLECTIVES), "")
 
 
 def _call_in(stack: Sequence[frames.Frame]) -> list[frames.Frame]:

@@ -1,4 +1,4 @@
-"""Charts the CPU time of this process with its DataLoader workers, and its own memory."""
+"""Charts the CPU time of this process with its DataLoader workers, and the memory of both."""
 
 import os
 import socket
@@ -34,6 +34,8 @@ class ProcessCollector(Collector):
         if not self._is_charted:
             return
         values = {"host/rss_mib": host.resident().mib}
+        if workers_mib := _workers_rss_mib():
+            values["host/workers_rss_mib"] = workers_mib
         if clock.now() - self._cpu_read_at >= MIN_SPAN_S and (cores := self._busy_cores()) is not None:
             values["host/cpu_pct"] = min(100.0, 100 * cores / host.usable_cores())
         self.context.channel.points.append(Point(step, values))
@@ -47,6 +49,16 @@ class ProcessCollector(Collector):
         # The workers have ended by the last report, so the latest that were seen are kept.
         self._worker_pids = [child.pid for child in cpython.children()] or self._worker_pids
         yield HostOfRank(host=socket.gethostname(), pids=(os.getpid(), *self._worker_pids))
+
+
+def _workers_rss_mib() -> float:
+    """Pages that several workers share count once for each."""
+    total_mib = 0.0
+    for child in cpython.children():
+        if child.daemon:
+            with ignoring(OSError, psutil.Error):  # It has just ended.
+                total_mib += host.resident(child.pid).mib
+    return total_mib
 
 
 def _cpu_seconds() -> float:

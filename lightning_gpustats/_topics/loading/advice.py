@@ -106,7 +106,8 @@ def explain(run: Summary, slow: SlowLoader | None) -> Message:
             )
         case Cause.COSTLY_SAMPLES:
             advice = Cure(f"Make each sample cheaper{which}, or get more cores.")
-            if workers and run.rank_zero.epochs > 1 and not loader.settings.get("persistent_workers"):
+            could_persist = not (loader.settings.get("persistent_workers") or loader.is_made_anew)
+            if workers and run.rank_zero.epochs > 1 and could_persist:
                 advice += Cure(" If the data set has a cache, keep it with ", _PERSISTENT, ".")
             return Message(_about_cores(run, slow), advice)
 
@@ -152,10 +153,10 @@ def _fewer_restarts(run: Summary, slow: SlowLoader) -> Advice:
     is_persistent = loader.settings.get("persistent_workers")
     reloads = run.settings.get("reload_dataloaders_every_n_epochs")
     if reloads and loader.line == "data":
-        advice = f"Reload less often (now reload_dataloaders_every_n_epochs={reloads})"
-        if loader.settings.get("num_workers") and not is_persistent:
-            advice += ", and set persistent_workers=True"
-        return f"{advice}."
+        return f"Reload less often (now reload_dataloaders_every_n_epochs={reloads})."
+    # Persistent workers would not outlive their loader, and pinned ones would leave their pipes open.
+    if loader.is_made_anew:
+        return f"Make the DataLoader once{which}, and not anew for each pass."
     if is_persistent:
         return (
             f"Make the first batch cheaper{which}, or each pass longer. Its workers are persistent already."

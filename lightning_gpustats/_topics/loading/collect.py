@@ -93,6 +93,7 @@ class LoaderCollector(Collector, Workers):
                 return None
             tally = LoaderTally(name, line, info.settings, is_stream=IterableDataset in dataset_type.__mro__)
             self._tallies.append(tally)
+        tally.loaders += frames.address_of(loader) not in self._indices
         self._remember(loader, tally)
         return tally
 

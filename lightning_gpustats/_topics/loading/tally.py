@@ -22,6 +22,8 @@ class LoaderTally:
     batches_by_worker: Sums = field(default_factory=new_sums)
     lines: LineTimes = field(default_factory=LineTimes)
     samples: int = 0
+    loaders: int = 0
+    """How many it has stood for."""
     threads: int | None = None
     _sums_at_last_point: Sums = field(default_factory=new_sums)
 
@@ -43,7 +45,12 @@ class LoaderTally:
     def record(self) -> Loader:
         sums = self.sums.copy()
         loader = Loader(
-            self.name, self.line, self.settings, self.lines.records(_MOST_LINES), is_stream=self.is_stream
+            self.name,
+            self.line,
+            self.settings,
+            self.lines.records(_MOST_LINES),
+            is_stream=self.is_stream,
+            is_made_anew=self.loaders > 1,
         )
         if not (sums["fetch_s"] and sums["batches"]):
             return loader

@@ -5,7 +5,7 @@ import operator
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
 
@@ -80,7 +80,7 @@ class _Agent:
         self._has_new_samples = False
         self._batches_at_last_turn: float | None = None
         loop = BackgroundLoop("worker", self._take_turn, guard=self._guard)
-        self._bursts = Bursts(self._look, loop)
+        self._bursts = Bursts(self._watched_thread, self._entry, self._look, loop)
 
         self._sections.start()
         for owner, name in fetchers:  # The patch ends with the process.
@@ -118,11 +118,11 @@ class _Agent:
     def _line(self) -> frames.Line | None:
         return frames.blame(stack_copy.of_thread(self._watched_thread, self._entry))
 
-    def _look(self, seconds: float, samples: int) -> None:
+    def _look(self, at: float, stack: Sequence[frames.Frame], seconds: float, samples: int) -> None:
         task = self.task
         if task is None and self._sums:
             return
-        line = self._line()
+        line = frames.blame(stack)
         # Between worker_init_fn and the first batch, torch opens a stream, which runs the user's code too.
         if task is None and line is None:
             return

@@ -9,20 +9,29 @@ from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._core.step import Block
 from lightning_gpustats._core.tape import WARMUP_STEPS
-from lightning_gpustats._records.memory import Failure, MemoryEvidence, MemoryOfRank, Pool, Trend
+from lightning_gpustats._records.memory import (
+    Failure,
+    MemoryEvidence,
+    MemoryOfRank,
+    Pool,
+    Trend,
+    WorkersClimb,
+)
 from lightning_gpustats._topics.memory import exhaustion, owners
 from lightning_gpustats._topics.memory.search import Search
-from lightning_gpustats._topics.memory.surges import Surges
 from lightning_gpustats._topics.memory.uses import UseCollector
 from lightning_gpustats._topics.memory.validations import Reading, Validations
-from lightning_gpustats._topics.memory.workers import WorkerMemory
-from lightning_gpustats._util import host, memory_limit
+from lightning_gpustats._util import host, limits
 from lightning_gpustats._util.clock import Deadline
 from lightning_gpustats._util.series import BoundedSeries
+from lightning_gpustats._util.signals import ignoring
 
 MOST_POINTS = 48
 MOST_EPOCH_ENDS = 24
 _EPOCHS_WITH_A_LOOK = 3
+_LEAST_READINGS_OF_WORKERS = 5
+_RISE_BETWEEN_LOOKS = 0.25
+"""Of a surge so far."""
 
 
 def collectors(context: Context) -> list[Collector]:
@@ -39,13 +48,11 @@ class MemoryCollector(Collector):
         self._points = BoundedSeries[Reading](MOST_POINTS)
         self._epoch_ends = BoundedSeries[Reading](MOST_EPOCH_ENDS)
         self._search = Search(context)
-        self._surges = Surges()
-        self._is_look_wanted = False
-        self._workers = WorkerMemory()
+        self._look_in_surge_at_mib = 0.0
         self._validations = Validations(context.tape, self._read, self.guard)
         self._first_step: int | None = None
         self._first_reserved_mib: float | None = None
-        self._has_workers = False
+        self._workers = 0
         self._most_reserved_mib = 0.0
         self._had_part_of_an_epoch = False
         self._epochs = 0
@@ -53,6 +60,7 @@ class MemoryCollector(Collector):
         self._steps_in_epochs = 0
         self._first_epoch: list[Reading] = []
         self._gpu_spare_mib: float | None = None
+        self._gpu_limit_mib = 0.0
         self._failure: Failure | None = None
         self._at_end = MemoryOfRank()
 
@@ -64,11 +72,23 @@ class MemoryCollector(Collector):
     def _read(self) -> Reading:
         resident = host.resident()
         self._most_reserved_mib = max(self._most_reserved_mib, resident.reserved_mib or 0.0)
-        reading = {"host": resident.mib - resident.mapped_mib}
-        if allocator := cuda.allocator_mib(self.context.job.device, self.context.notices):
+        reading = {"host": resident.own_mib}
+        self.context.resources.host_memory_mib.note(resident.own_mib)
+        if allocator := self._read_allocator():
             reading["gpu"] = allocator["torch_allocated_mib"]
             self._gpu_spare_mib = max(0.0, allocator["torch_reserved_mib"] - allocator["torch_peak_mib"])
         return reading
+
+    def _read_allocator(self) -> dict[str, float]:
+        allocator = cuda.allocator_mib(self.context.job.device, self.context.notices)
+        if not allocator:
+            return {}
+        track = self.context.resources.gpu_memory_mib
+        # Its peak covers all the time since the last reading, so a validation's too.
+        track.note(allocator["torch_allocated_mib"], peak=allocator["torch_peak_mib"])
+        self._gpu_limit_mib = self._gpu_limit_mib or cuda.usable_mib(self.context.job.device)
+        track.note_limit(self._gpu_limit_mib, track.peak)
+        return allocator
 
     def _take_point(self, step: int) -> None:
         steps_done = self.context.tape.steps
@@ -84,10 +104,11 @@ class MemoryCollector(Collector):
             self._search.follow(reading)
 
     def probe(self, probe: Probe) -> None:
-        if self._seeks_cause and probe.is_steady and probe.is_thorough:
-            self._has_workers = any(
-                loader.settings["num_workers"] for loader in self.context.job.loop.loaders()
-            )
+        if not probe.steps_before:
+            self._read_allocator()
+        elif self._seeks_cause and probe.is_steady and probe.is_thorough:
+            counts = [loader.settings["num_workers"] for loader in self.context.job.loop.loaders()]
+            self._workers = sum(workers for workers in counts if type(workers) is int)
 
     def end_epoch(self) -> None:
         if not self._seeks_cause:
@@ -112,18 +133,10 @@ class MemoryCollector(Collector):
         if self._epochs <= _EPOCHS_WITH_A_LOOK:
             self._search.look_again(reading)
 
-    def tick(self) -> None:
-        tape = self.context.tape
-        # Only in steady steps, so that neither the workers' start nor a validation's workers count.
-        if self._has_workers and tape.steady_since is not None:
-            self._workers.read_if_due(tape.step or 0)
-        if self._seeks_cause and self._points and self._surges.add(tape.step or 0, _host_mib()):
-            self._is_look_wanted = True
-            self.context.bulletin.save_report_now()
-
     def on_steps(self, block: Block) -> None:
-        if self._is_look_wanted:
-            self._is_look_wanted = False
+        surge = self.context.resources.host_memory_mib.surge
+        if self._seeks_cause and self._points and surge and surge.mib[-1] >= self._look_in_surge_at_mib:
+            self._look_in_surge_at_mib = surge.mib[-1] + _RISE_BETWEEN_LOOKS * (surge.mib[-1] - surge.mib[0])
             self.at_step(0, self._look_in_surge)
 
     def _look_in_surge(self, step: int) -> None:
@@ -133,10 +146,13 @@ class MemoryCollector(Collector):
     def evidence(self) -> Iterator[MemoryOfRank]:
         points = self._points.items()
         on_host = _levels(points, "host")
-        host_room_mib = memory_limit.nearest().room_mib if on_host else None
+        resources = self.context.resources
+        host_room_mib = None
+        with ignoring(OSError):  # The process has no file left to open.
+            host_room_mib = limits.of_memory().room_mib if on_host else None
         evidence = MemoryEvidence(
-            workers_mib=self._workers.mib,
-            workers=self._workers.climb,
+            workers_mib=resources.workers_memory_mib.last,
+            workers=self._workers_climb(),
             gpu=self._pool("gpu", self._gpu_spare_mib),
             host=self._pool("host", host_room_mib),
             first_step=self._first_step,
@@ -146,7 +162,7 @@ class MemoryCollector(Collector):
             owners=self._search.owners.found,
             graph_owner=self._search.owners.graph_owner,
             newly_reserved_mib=self._newly_reserved_mib(),
-            surge=self._surges.now,
+            surge=resources.host_memory_mib.surge if points else None,
             failure=self._failure,
         )
         yield replace(
@@ -156,10 +172,20 @@ class MemoryCollector(Collector):
             memory=evidence,
         )
 
+    def _workers_climb(self) -> WorkersClimb | None:
+        climb = self.context.resources.workers_memory_mib.climb()
+        if not self._workers or climb is None or len(climb.levels) < _LEAST_READINGS_OF_WORKERS:
+            return None
+        first_step, *_, last_step = climb.steps
+        return WorkersClimb(
+            self._workers, climb.levels, first_step, last_step - first_step, climb.has_levelled_off
+        )
+
     def _newly_reserved_mib(self) -> float | None:
         if self._first_reserved_mib is None:
             return None
-        self._most_reserved_mib = max(self._most_reserved_mib, host.resident().reserved_mib or 0.0)
+        with ignoring(OSError):
+            self._most_reserved_mib = max(self._most_reserved_mib, host.resident().reserved_mib or 0.0)
         return round(self._most_reserved_mib - self._first_reserved_mib, 1)
 
     def _pool(self, place: str, room_mib: float | None) -> Pool:
@@ -180,14 +206,13 @@ class MemoryCollector(Collector):
         return round(max(0, length - tape.batches_in_epoch) * tape.steps / tape.batches)
 
     def stop(self, deadline: Deadline, error: BaseException | None) -> None:
-        context = self.context
         place = exhaustion.whose_memory(error)
-        allocator = cuda.allocator_mib(context.job.device, context.notices)
-        self._at_end = MemoryOfRank(out_of_memory=place, allocator_mib=allocator)
+        self._at_end = MemoryOfRank(out_of_memory=place, allocator_mib=self._read_allocator())
         if error and place:
             self._failure = self._locate(error, is_on_gpu=place == "gpu")
         if self._seeks_cause and self._points:
-            self._search.finish(self._read(), error)
+            with ignoring(OSError):
+                self._search.finish(self._read(), error)
 
     def _locate(self, error: BaseException, *, is_on_gpu: bool) -> Failure:
         tape = self.context.tape
@@ -199,12 +224,6 @@ class MemoryCollector(Collector):
         if tape.step is None:
             return failure
         return replace(failure, step=tape.step if in_validation else tape.step + 1)
-
-
-def _host_mib() -> float:
-    """A memory-mapped data set is no leak."""
-    resident = host.resident()
-    return resident.mib - resident.mapped_mib
 
 
 def _levels(readings: list[Reading], place: str) -> tuple[float, ...]:

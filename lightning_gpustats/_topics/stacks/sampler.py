@@ -9,7 +9,7 @@ from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.sampling import activities, bursts, outside_torch
 from lightning_gpustats._core.sampling.call_tree import CallTree, path_of
 from lightning_gpustats._core.totals import Sums, new_sums
-from lightning_gpustats._private_api import stack_copy
+from lightning_gpustats._private_api import stack_copy, stack_signs
 from lightning_gpustats._records.findings import NOTABLE_SHARE
 from lightning_gpustats._records.labels import COMPUTE, WARMUP, line_of
 from lightning_gpustats._records.stacks import OUTSIDE_TORCH, TRAINING_THREAD
@@ -40,6 +40,7 @@ _IDLE_PCT = 75
 _LONG_CALLS_SHARE = 0.25
 _OVERLONG_S = 0.2
 _MOST_UNPLACED = 8192
+_MOST_OTHER_THREADS = 16
 
 
 class Sample(NamedTuple):
@@ -62,7 +63,7 @@ class Sampler:
         self._metrics = metrics
         self._watched_thread = threading.get_ident()
         stack_copy.note_foreign_threads()
-        self._bursts = bursts.Bursts(self._look, self.loop)
+        self._bursts = bursts.Bursts(self._watched_thread, context.job.entry, self._look, self.loop)
         self._samples_outside_torch = 0
         """In forward, backward and the optimizer."""
         # These three are by line of the budget.
@@ -81,9 +82,7 @@ class Sampler:
                 Sample(clock.now(), self._see(self._stack()), _CALMEST_S, 1, is_for_stalls=True)
             )
 
-    def _look(self, seconds: float, samples: int) -> None:
-        at = clock.now()
-        stack = self._stack()
+    def _look(self, at: float, stack: Sequence[Frame], seconds: float, samples: int) -> None:
         tape = self._context.tape
         line = line_of(tape.label)
         seen = self._see(stack)
@@ -101,9 +100,21 @@ class Sampler:
 
     def _see(self, stack: Sequence[Frame]) -> activities.Sighting:
         seen = activities.describe(stack, self._context.bulletin.workers.index_of, self._metrics.name)
-        if not seen.activity and outside_torch.is_outside(stack):
+        if not seen.activity and outside_torch.is_outside(stack) and not self._waits_for_a_model(stack):
             return seen._replace(activity=OUTSIDE_TORCH)
         return seen
+
+    def _waits_for_a_model(self, stack: Sequence[Frame]) -> bool:
+        """Whether it waits for another thread, while one of those is inside a module's call."""
+        if not stack or stack[0].module != "threading":
+            return False
+        others = [each.ident for each in threading.enumerate() if not each.name.startswith("gpustats-")]
+        return any(
+            (frame.module, frame.function) == stack_signs.MODULE_CALL
+            for thread in others[:_MOST_OTHER_THREADS]
+            if thread and thread != self._watched_thread
+            for frame in stack_copy.of_thread(thread)
+        )
 
     def _take_burst(self) -> float:
         tape = self._context.tape

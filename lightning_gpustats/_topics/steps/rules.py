@@ -5,7 +5,7 @@ from collections import defaultdict
 from lightning_gpustats._account.claims import Claim, Doubt, Message, Seconds, spread
 from lightning_gpustats._records import stacks
 from lightning_gpustats._records.cures import Advice, Change, Cure, Remedy
-from lightning_gpustats._records.framework import NO_BATCH_SEEN, Framework
+from lightning_gpustats._records.framework import NO_BATCH_SEEN, ON_ANOTHER_THREAD, Framework
 from lightning_gpustats._records.labels import (
     CHECKPOINT,
     MEASURING,
@@ -24,23 +24,6 @@ from lightning_gpustats._util.units import count, duration, millis
 SLOW_START_SHARE = 0.25
 SLOW_START_S = 5.0
 # Work that a failed run has not saved counts from this many steps, or from this long.
-UNSAVED_STEPS = 20
-UNSAVED_S = 60.0
-
-
-def unsaved_progress(run: Summary, context: RuleContext) -> Claim | None:
-    work = run.unsaved
-    if work is None or run.status not in ("interrupted", "failed"):
-        return None
-    if work.steps < UNSAVED_STEPS and not (work.steps and work.wall_s >= UNSAVED_S):
-        return None
-    amount = phrases.unsaved_work(work)
-    if work.never_saved:
-        evidence = f"The monitor saw no checkpoint in the run's {amount}."
-    else:
-        evidence = f"The last {amount} came after the last checkpoint that the monitor saw."
-    evidence += " Unless you saved in another way, that work is lost."
-    return Claim(Message(evidence, context.framework.save_more_often(run.settings)), lost_s=work.wall_s)
 
 
 def callback_heavy(run: Summary, context: RuleContext) -> Claim | None:
@@ -196,6 +179,8 @@ def untimed(run: Summary, context: RuleContext) -> Doubt | None:
 
 
 def no_batch_seen(run: Summary, context: RuleContext) -> Doubt | None:
+    if ON_ANOTHER_THREAD in run.not_measured and not run.steps:
+        return Doubt("the batches were taken on another thread. Enter watch() on the thread that trains")
     if NO_BATCH_SEEN not in run.not_measured:
         return None
     return Doubt(f"no batch was seen. {context.framework.without_batches.removesuffix('.')}")

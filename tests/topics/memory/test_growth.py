@@ -14,7 +14,7 @@ from lightning_gpustats._outputs.summary import Summary
 from lightning_gpustats._records.memory import MemoryEvidence, Pool, Trend
 from lightning_gpustats._records.report import Rank
 from lightning_gpustats._topics.memory.growth_rules import growth_of
-from lightning_gpustats._topics.memory.workers import WorkerMemory
+from lightning_gpustats._topics.resources.gauges import WorkersMemory
 from lightning_gpustats._util.series import BoundedSeries
 from tests.helpers import Fit, Model, loader, wait_until
 from tests.topics.memory.keeping import MIB, Keeping, block
@@ -202,8 +202,10 @@ class Caching(Dataset):
 
 @pytest.mark.parametrize("keeps", [True, False])
 def test_the_workers_own_memory_counts(monkeypatch, keeps):
-    read, steps = WorkerMemory.read_if_due, []
-    monkeypatch.setattr(WorkerMemory, "read_if_due", lambda *a: read(*a) or steps.append(a[1]))
+    read, steps = WorkersMemory.read, []
+    monkeypatch.setattr(
+        WorkersMemory, "read", lambda gauge: read(gauge) or steps.append(gauge.context.tape.step)
+    )
     # A tick for every few steps, however busy the machine is.
     wait = LambdaCallback(
         on_train_batch_start=lambda t, *a: (

@@ -7,12 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 
+from lightning_gpustats._core import resources
+from lightning_gpustats._core.clocks import HostClock
+from lightning_gpustats._core.tape import Tape
 from lightning_gpustats._outputs import files
 from lightning_gpustats._records.memory import MemoryEvidence, Pool, WorkersClimb
 from lightning_gpustats._records.report import Rank, Summary
-from lightning_gpustats._topics.memory import surges, workers
+from lightning_gpustats._records.resources import Climb
 from lightning_gpustats._topics.memory.growth_rules import growth_of
-from lightning_gpustats._util import memory_limit
+from lightning_gpustats._util import limits
 from tests.helpers import Fit, Model, loader
 from tests.topics.memory.keeping import MIB, Keeping, block
 
@@ -28,11 +31,9 @@ def test_a_climb_that_has_stopped_is_no_leak(gpu, until_step):
 
 @pytest.mark.parametrize("full_at_step", [120, 1000])
 def test_a_workers_cache_that_is_full_after_one_epoch(full_at_step):
-    readings = [
-        workers._Reading(step, 4.0 * min(step, full_at_step)) for step in (10, 40, 70, 100, 150, 220, 330)
-    ]
-    levels = tuple(reading.mib for reading in readings)
-    climb = WorkersClimb(1, levels, 10, 320, workers._has_levelled_off(readings))
+    steps = (10, 40, 70, 100, 150, 220, 330)
+    levels = tuple(4.0 * min(step, full_at_step) for step in steps)
+    climb = WorkersClimb(1, levels, 10, 320, Climb(levels, steps, 9.0).has_levelled_off)
     memory = MemoryEvidence(workers=climb, host=Pool((1.0,) * 3), steps_between_ends=120)
     run = Summary(1, "fit", "finished", 360, 9.0, {}, ranks=(Rank(0, memory=memory),))
     assert (growth_of(run, run.rank_zero) is not None) == (full_at_step == 1000)
@@ -56,8 +57,8 @@ def test_a_growing_bytesio_is_named(clock):
 
 @pytest.mark.slow
 def test_a_fast_climb_late_in_a_run_is_told_and_saved_at_once(monkeypatch, said):
-    monkeypatch.setattr(surges, "LEAST_MIB", 100.0)
-    monkeypatch.setattr(surges, "LEAST_S", 1.0)
+    monkeypatch.setattr(resources, "SURGE_MIB", 100.0)
+    monkeypatch.setattr(resources, "SURGE_S", 1.0)
     monkeypatch.setattr("lightning_gpustats._core.job.JobInfo.refresh_s", (600.0, 600.0))
     saved = []
 
@@ -87,11 +88,11 @@ def test_a_fast_climb_late_in_a_run_is_told_and_saved_at_once(monkeypatch, said)
     ids=["steady", "one jump", "levelled off", "no new height"],
 )
 def test_what_counts_as_a_fast_climb(clock, mib_at, is_surge):
-    watcher = surges.Surges()
+    track = resources.Track(Tape(HostClock()), surges=True)
     for tick in range(40):
         clock.sleep(0.5)
-        watcher.add(10 * tick, mib_at(tick))
-    assert (watcher.now is not None) == is_surge
+        track.add(mib_at(tick))
+    assert (track.surge is not None) == is_surge
 
 
 CGROUPS = {
@@ -121,6 +122,6 @@ def test_the_limit_is_that_of_the_tightest_cgroup_without_its_cached_files(monke
     for name, content in {"memberships": memberships, **contents}.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(f"{content}\n")
-    monkeypatch.setattr(memory_limit, "CGROUPS", Path())
-    monkeypatch.setattr(memory_limit, "MEMBERSHIPS", Path("memberships"))
-    assert memory_limit.nearest() == (500, 900)
+    monkeypatch.setattr(limits, "CGROUPS", Path())
+    monkeypatch.setattr(limits, "MEMBERSHIPS", Path("memberships"))
+    assert limits.of_memory() == (500, 900)

@@ -1,5 +1,6 @@
-"""The limit that this process's memory will meet first: the machine's, or that of any cgroup around it."""
+"""The limits that this process will meet first: the machine's, a cgroup's or an rlimit."""
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -36,20 +37,49 @@ _VERSION_1 = _Files(
 _VERSION_2 = _Files("memory.max", "memory.current", ("inactive_file", "active_file"))
 
 
-def nearest() -> Limit:
-    """The one with the least room."""
+def of_memory() -> Limit:
+    """Returns the one with the least room."""
     machine = psutil.virtual_memory()
     limits = [Limit((machine.total - machine.available) / MIB, machine.total / MIB)]
-    for folder, files in _cgroups():
+    for folder, is_version_2 in _cgroups("memory"):
+        files = _VERSION_2 if is_version_2 else _VERSION_1
         with ignoring(OSError, ValueError):  # No such level inside a container, or a limit of "max".
             limit = int((folder / files.limit).read_text())
             if limit < machine.total:
                 limits.append(Limit(_used_bytes(folder, files) / MIB, limit / MIB))
+    for name, counted in (("RLIMIT_DATA", "data"), ("RLIMIT_AS", "vms")):
+        if sys.platform == "linux" and (most_bytes := _rlimit(name)):
+            limits.append(Limit(getattr(psutil.Process().memory_info(), counted) / MIB, most_bytes / MIB))
     return min(limits, key=lambda each: each.room_mib)
 
 
-def _cgroups() -> Iterator[tuple[Path, _Files]]:
-    """Ours and all above it. SLURM and Kubernetes set the limit on one of the upper ones."""
+def of_open_files() -> int | None:
+    return _rlimit("RLIMIT_NOFILE")
+
+
+def of_threads() -> int | None:
+    """Other processes' threads count toward it too."""
+    limits = [_rlimit("RLIMIT_NPROC")]
+    for folder, _ in _cgroups("pids"):
+        with ignoring(OSError, ValueError):
+            limits.append(int((folder / "pids.max").read_text()))
+    return min(filter(None, limits), default=None)
+
+
+def _rlimit(name: str) -> int | None:
+    if sys.platform == "win32":
+        return None
+    import resource  # Windows has none.
+
+    soft_limit, _ = resource.getrlimit(getattr(resource, name))
+    return None if soft_limit == resource.RLIM_INFINITY else soft_limit
+
+
+def _cgroups(controller: str) -> Iterator[tuple[Path, bool]]:
+    """Yields ours and all above it, each with whether it is of version 2.
+
+    SLURM and Kubernetes set the limit on one of the upper ones.
+    """
     lines: list[str] = []
     with ignoring(OSError):  # Only Linux has them.
         lines = MEMBERSHIPS.read_text().splitlines()
@@ -58,9 +88,9 @@ def _cgroups() -> Iterator[tuple[Path, _Files]]:
         own = PurePosixPath(path.lstrip("/"))
         for level in (own, *own.parents):
             if not controllers:
-                yield CGROUPS / level, _VERSION_2
-            elif "memory" in controllers.split(","):
-                yield CGROUPS / "memory" / level, _VERSION_1
+                yield CGROUPS / level, True
+            elif controller in controllers.split(","):
+                yield CGROUPS / controller / level, False
 
 
 def _used_bytes(folder: Path, files: _Files) -> int:

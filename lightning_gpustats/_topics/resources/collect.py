@@ -1,0 +1,78 @@
+"""Reads each resource by the clock, so through start-up and evaluation too."""
+
+import time
+from collections.abc import Iterator
+
+from lightning_gpustats._core.collector import Collector
+from lightning_gpustats._core.context import Context
+from lightning_gpustats._records.resources import ResourcesOfRank
+from lightning_gpustats._topics.resources.busy_threads import BusyThreadsGauge
+from lightning_gpustats._topics.resources.gauges import Gauge, HostMemory, Threads, WorkersMemory
+from lightning_gpustats._topics.resources.loss import LossCollector
+from lightning_gpustats._topics.resources.open_files import OpenFilesGauge
+from lightning_gpustats._util.clock import Deadline
+
+_SHARE_OF_A_CORE = 0.001
+"""For each gauge, once it has used up its allowance."""
+_GROWTH_BETWEEN_SAVES = 1.1
+
+
+def collectors(context: Context) -> list[Collector]:
+    has_loss = context.options.report and context.job.stage == "fit"
+    return [ResourceCollector(context), LossCollector(context)] if has_loss else [ResourceCollector(context)]
+
+
+class ResourceCollector(Collector):
+    """The GPU's memory is not among its gauges: only the training thread may ask torch's allocator."""
+
+    name = "the resources"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._open_files = OpenFilesGauge(context)
+        self._busy_threads = BusyThreadsGauge(context)
+        self._quick: list[Gauge] = [HostMemory(context), Threads(context), self._open_files]
+        gauges = [*self._quick, WorkersMemory(context), self._busy_threads]
+        began = time.monotonic()
+        self._paid_until = {gauge: began - gauge.allowance_s / _SHARE_OF_A_CORE for gauge in gauges}
+        self._saved_peaks: dict[str, float] = {}
+
+    def start(self) -> None:
+        self._open_files.keep_spares()
+        for gauge in self._quick:
+            self._read(gauge)
+        self.context.tape.pause_listeners.append(self._open_files.on_pause)
+
+    def tick(self) -> None:
+        for gauge, paid_until in self._paid_until.items():
+            if time.monotonic() >= paid_until:
+                began_s = time.thread_time()
+                self._read(gauge)
+                self._paid_until[gauge] += (time.thread_time() - began_s) / _SHARE_OF_A_CORE
+        self._save_if_higher()
+
+    def _read(self, gauge: Gauge) -> None:
+        with self.guard:
+            gauge.read()
+
+    def _save_if_higher(self) -> None:
+        """A job that is killed for what it holds must have left word of that."""
+        if self.context.job.stage != "fit":
+            return
+        for name, resource in self.context.resources.records().items():
+            is_news = resource.peak > _GROWTH_BETWEEN_SAVES * self._saved_peaks.get(name, 0.0)
+            if is_news and (resource.surge or resource.is_near_limit or resource.has_grown_much(name)):
+                self._saved_peaks[name] = resource.peak
+                self.context.bulletin.save_report_now()
+
+    def evidence(self) -> Iterator[ResourcesOfRank]:
+        yield ResourcesOfRank(
+            resources=self.context.resources.records(),
+            open_files=self._open_files.record(),
+            busy_threads=self._busy_threads.record,
+        )
+
+    def stop(self, deadline: Deadline, error: BaseException | None) -> None:
+        self._open_files.end(error)
+        for gauge in self._quick:
+            self._read(gauge)
