@@ -21,10 +21,10 @@ from lightning_gpustats._outputs.saver import Saver, ShortReports
 from lightning_gpustats._outputs.summary import Summary
 from lightning_gpustats._private_api import distributed
 from lightning_gpustats._private_api.loggers import has_open_bar
-from lightning_gpustats._util import console
 from lightning_gpustats._records import report
 from lightning_gpustats._records.options import Options
 from lightning_gpustats._topics import TOPICS, verdict
+from lightning_gpustats._util import console
 from lightning_gpustats._util.clock import Deadline
 from lightning_gpustats._util.notices import Notices
 

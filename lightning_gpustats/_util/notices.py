@@ -1,5 +1,6 @@
 """What the monitor tells its user while a run goes on, and the guard that keeps its errors out of the run."""
 
+import errno
 import os
 from collections.abc import Hashable
 
@@ -54,7 +55,9 @@ class Notices:
     def failed(self, what: str, error: Exception, gap: str | None = None) -> None:
         """Turns an error of ours into one warning. One from the user's signal handler is raised again."""
         pass_on_if_signalled(error)
-        if self._is_new((what, type(error).__name__), gap):
+        if isinstance(error, OSError) and error.errno == errno.EMFILE:  # It is no fault of that part's.
+            self.warn_once("files", "the process has too many open files, so some readings are left out.")
+        elif self._is_new((what, type(error).__name__), gap):
             with ignoring(Exception):  # Even an exception's text may raise.
                 console.log.debug("%s failed", what, exc_info=error)
                 self.warn(f"{what} {FAILED}: {_described(error)}")

@@ -62,7 +62,9 @@ def test_the_keys_and_their_groups():
 
 
 def test_the_findings():
-    codes = {code for code, _ in (*order.FAULTS, *order.LOSSES, *order.CONSEQUENCES) if code} | {"killed"}  # Readers give that.
+    codes = {code for code, _ in (*order.FAULTS, *order.LOSSES, *order.CONSEQUENCES) if code} | {
+        "killed"
+    }  # Readers give that.
     sections = dict(re.findall(r"^### (\w+)\n(.*?)(?=^#|\Z)", page("docs/findings.md"), re.M | re.S))
     assert set(sections) == set(codes)
     for code, words in sections.items():

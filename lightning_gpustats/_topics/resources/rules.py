@@ -6,7 +6,15 @@ from lightning_gpustats._account.claims import Claim, Doubt, Message
 from lightning_gpustats._records.cures import Advice, Change, Cure
 from lightning_gpustats._records.labels import CHECKPOINT, COMPUTE, RESTART, VALIDATION, line_of
 from lightning_gpustats._records.report import Rank, Summary
-from lightning_gpustats._records.resources import IN_STEPS, OPEN_FILES, PIPES, SHARED_MEMORY, Climb, OpenFiles, Resource
+from lightning_gpustats._records.resources import (
+    IN_STEPS,
+    OPEN_FILES,
+    PIPES,
+    SHARED_MEMORY,
+    Climb,
+    OpenFiles,
+    Resource,
+)
 from lightning_gpustats._topics import accounting
 from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._util.units import count, duration
