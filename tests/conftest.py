@@ -60,6 +60,7 @@ def bare_machine(monkeypatch, tmp_path):
     for name in environment:
         if name.startswith(("SLURM_", "NNI_", "LIGHTNING_GPUSTATS", "CUDA_VISIBLE_DEVICES")):
             del os.environ[name]
+    os.environ["LIGHTNING_GPUSTATS_KEY"] = "the tests leave no key in the user's home"
     folders = os.environ["PATH"].split(os.pathsep)
     os.environ["PATH"] = os.pathsep.join(f for f in folders if not os.path.exists(f"{f}/nvidia-smi"))
     monkeypatch.setattr(locate, "WSL_FOLDER", tmp_path / "wsl")

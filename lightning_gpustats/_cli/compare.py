@@ -6,8 +6,18 @@ import json
 import math
 from pathlib import PurePath
 
-from lightning_gpustats._cli import common
-from lightning_gpustats._outputs import comparison, comparison_text, files, life, page, runs, sweep
+from lightning_gpustats._cli import common, inputs, trace
+from lightning_gpustats._outputs import (
+    comparison,
+    comparison_text,
+    files,
+    gate,
+    life,
+    page,
+    runs,
+    sweep,
+    trace_comparison,
+)
 from lightning_gpustats._outputs.locations import OWN_FOLDER
 from lightning_gpustats._util.errors import BadInput
 
@@ -15,15 +25,26 @@ from lightning_gpustats._util.errors import BadInput
 def add_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "paths",
-        nargs="+",
+        nargs="*",
         metavar="RUN",
-        help=f"{common.RUN_HELP}. Two are compared in detail. More, or one folder of runs, are ranked",
+        help=f"{common.RUN_HELP}. Two runs, or two traces, are compared in detail. "
+        "More runs, or one folder of them, are ranked",
     )
+    for side, letter in (("baseline", "A"), ("candidate", "B")):
+        command.add_argument(
+            f"--{side}",
+            nargs="+",
+            action="extend",
+            default=[],
+            metavar="RUN",
+            help=f"repeats of run {letter}",
+        )
     command.add_argument(
         "--fail-above",
         type=_percent,
         metavar="PCT",
-        help="of two runs: exit with 1 if the second takes over PCT percent longer for each sample",
+        help="exit with 1 if B takes longer than A for the same work, by more than PCT percent and the "
+        "noise, or if a run did not finish or its loss was NaN",
     )
     form = command.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON")
@@ -42,13 +63,28 @@ def _percent(typed: str) -> float:
 
 
 def run(options: argparse.Namespace) -> int:
-    # `runs/*` also matches the folder that holds those runs' reports.
-    options.paths = [path for path in options.paths if PurePath(path).name != OWN_FOLDER] or options.paths
-    if len(options.paths) == 2 and not options.csv:
-        return _compare_two(options)
+    paths = _without_own_folder(options.paths)
+    if options.baseline or options.candidate:
+        if paths or options.csv or not (options.baseline and options.candidate):
+            raise BadInput("--baseline and --candidate go together, with no other run and no --csv")
+        return _compare_runs(options.baseline, options.candidate, options)
+    if not paths:
+        raise BadInput("name two runs, two traces or a folder of runs, or give --baseline and --candidate")
+    if len(paths) != 2 or options.csv:
+        return _rank(paths, options)
+    if any(map(inputs.is_trace, paths)):
+        return _compare_traces(paths, options)
+    return _compare_runs(paths[:1], paths[1:], options)
+
+
+def _without_own_folder(paths: list[str]) -> list[str]:
+    """Drops the folder that holds the runs' reports, which `runs/*` also matches."""
+    return [path for path in paths if PurePath(path).name != OWN_FOLDER] or paths
+
+
+def _rank(paths: list[str], options: argparse.Namespace) -> int:
     if options.fail_above is not None:
-        raise BadInput("--fail-above takes exactly two runs, and no --csv")
-    paths = options.paths
+        raise BadInput("--fail-above takes exactly two runs, or --baseline and --candidate, and no --csv")
     result = _rank_folder(paths[0]) if len(paths) == 1 else _rank_each(paths)
     if options.html is not None:
         common.save_page(page.render_sweep(result), options.html)
@@ -56,7 +92,7 @@ def run(options: argparse.Namespace) -> int:
         common.show(json.dumps(dataclasses.asdict(result), indent=1))
     elif options.csv:
         common.show(sweep.as_csv(result))
-        for line in result.unreadable:
+        for line in (*result.caveats, *result.unreadable):
             common.complain(line)
     else:
         common.show(sweep.as_text(result))
@@ -68,7 +104,7 @@ def _rank_each(locations: list[str]) -> sweep.Sweep:
     unreadable = []
     for location in locations:
         try:
-            saved.append(runs.latest(location)[0])
+            saved.append(_latest(location))
         except BadInput as error:
             unreadable.append(str(error))
     if len(saved) < 2:
@@ -77,7 +113,8 @@ def _rank_each(locations: list[str]) -> sweep.Sweep:
 
 
 def _rank_folder(location: str) -> sweep.Sweep:
-    """Its fits, or all its runs where it has no fit."""
+    """Ranks its fits, or all its runs where it has no fit."""
+    inputs.refuse_trace(location)
     reports = sorted(files.find(location, is_deep=True), key=files.natural_order)
     observer = life.Observer()
     for report in reports:  # One wait for heartbeats then serves them all.
@@ -96,21 +133,65 @@ def _rank_folder(location: str) -> sweep.Sweep:
     return sweep.rank([run for run in saved if run.summary.stage == "fit"] or saved, unreadable)
 
 
-def _compare_two(options: argparse.Namespace) -> int:
-    a, b = (runs.latest(path)[0] for path in options.paths)
-    result = comparison.compare(a.summary, b.summary, a.name, b.name)
-    if options.html is not None:
-        common.save_page(page.render_comparison(result, a.summary, b.summary), options.html)
-    common.show(
-        json.dumps(dataclasses.asdict(result), indent=1) if options.json else comparison_text.render(result)
-    )
-    whole = result.whole_run
-    if options.fail_above is not None and b.summary.status in sweep.ENDED_BADLY:
-        common.complain(f"{b.name} did not finish: its verdict is {b.summary.verdict}")
+def _latest(location: str) -> runs.SavedRun:
+    inputs.refuse_trace(location)
+    return runs.latest(location)[0]
+
+
+def _repeats(locations: list[str]) -> list[runs.SavedRun]:
+    """Reads each run once. One that was named twice would pass for repeats with no noise."""
+    saved: list[runs.SavedRun] = []
+    for each in map(_latest, _without_own_folder(locations)):
+        if all(each.summary != earlier.summary for earlier in saved):
+            saved.append(each)
+    return saved
+
+
+def _compare_runs(baseline: list[str], candidate: list[str], options: argparse.Namespace) -> int:
+    a = _repeats(baseline)
+    b = _repeats(candidate)
+    limit_pct = options.fail_above
+    decision = None if limit_pct is None else gate.on_faults([*a, *b], limit_pct)
+    try:
+        result = comparison.compare_repeats(a, b)
+    except comparison.NotComparable as error:
+        if decision is None:
+            raise
+        common.complain(f"{decision.reason}; {error}")
         return common.FAILED
-    if options.fail_above is None or round(whole.change_pct, 6) <= options.fail_above:
+    if limit_pct is not None:
+        decision = decision or gate.on_speed(result, limit_pct)
+
+    if options.html is not None:
+        common.save_page(page.render_comparison(result, a[0].summary, b[0].summary, decision), options.html)
+    if options.json:
+        of_gate = {"gate": decision and dataclasses.asdict(decision)}
+        common.show(json.dumps(dataclasses.asdict(result) | of_gate, indent=1))
+    else:
+        common.show(comparison_text.render(result, decision))
+    if decision is None:
         return 0
-    common.complain(
-        f"the time for each {whole.name} changed by {whole.change_pct:+.1f}%, above {options.fail_above:g}%"
-    )
-    return common.FAILED
+    for warning in result.warnings:  # A CI job may keep only stderr in its log.
+        common.complain(f"warning: {warning}")
+    if not decision.passed:
+        common.complain(decision.reason)
+    return 0 if decision.passed else common.FAILED
+
+
+def _compare_traces(paths: list[str], options: argparse.Namespace) -> int:
+    for path in paths:
+        if not inputs.is_trace(path):
+            files.read(path)  # It says what is wrong with a path that is neither.
+            raise BadInput(f"{path} is a run, and the other is a trace. Name two runs, or two traces")
+    if options.fail_above is not None:
+        raise BadInput("--fail-above takes runs. A trace is too short to show its noise")
+    a, b = (trace.read([path], most_rows=None) for path in paths)
+    result = trace_comparison.compare(a, b, *paths)
+    if options.html is not None:
+        trace.refuse_to_overwrite(options.html, a, b)
+        common.save_page(page.render_trace_comparison(result), options.html)
+    if options.json:
+        common.show(json.dumps(dataclasses.asdict(result), indent=1))
+    else:
+        common.show(trace_comparison.as_text(result))
+    return 0

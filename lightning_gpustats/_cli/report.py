@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from lightning_gpustats._cli import common
+from lightning_gpustats._cli import common, inputs
 from lightning_gpustats._outputs import call_paths, files, page, runs, text
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._records.report_json import to_json
@@ -19,6 +19,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    inputs.refuse_trace(options.path)
     (name, summary), others = runs.latest(options.path)
     if options.html is not None:
         common.save_page(page.render(summary, name), options.html)

@@ -9,7 +9,8 @@ from pathlib import Path
 from lightning_gpustats._cli import common
 from lightning_gpustats._outputs import trace_text
 from lightning_gpustats._records import codec
-from lightning_gpustats._traces.explain import explain
+from lightning_gpustats._records.trace import Trace
+from lightning_gpustats._traces.explain import MOST_ROWS, explain
 from lightning_gpustats._util.errors import BadInput
 from lightning_gpustats._util.units import plain
 
@@ -30,13 +31,9 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    progress = _ProgressLine()
-    try:
-        trace = explain(options.paths, progress.show if sys.stderr.isatty() else None)
-    finally:
-        progress.clear()
+    trace = read(options.paths)
     if options.html is not None:
-        _refuse_to_overwrite(options.html, [rank.file for rank in trace.ranks])
+        refuse_to_overwrite(options.html, trace)
         from lightning_gpustats._outputs import page  # Only now, since it is slow to import.
 
         common.save_page(page.render_trace(trace), options.html)
@@ -44,9 +41,19 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _refuse_to_overwrite(name: str, traces: list[str]) -> None:
-    """As in `trace --html rank0.json.gz rank1.json.gz`, which would lose the first trace."""
-    if name.endswith(".gz") or Path(name).resolve() in {Path(file).resolve() for file in traces}:
+def read(paths: list[str], most_rows: int | None = MOST_ROWS) -> Trace:
+    """Explains the traces, and shows its progress on a terminal."""
+    progress = _ProgressLine()
+    try:
+        return explain(paths, progress.show if sys.stderr.isatty() else None, most_rows)
+    finally:
+        progress.clear()
+
+
+def refuse_to_overwrite(name: str, *traces: Trace) -> None:
+    """Refuses a slip such as `trace --html rank0.json.gz rank1.json.gz`, which would lose the first trace."""
+    inputs = {Path(rank.file).resolve() for trace in traces for rank in trace.ranks}
+    if name.endswith(".gz") or Path(name).resolve() in inputs:
         raise BadInput(f"{name} looks like a trace; name the page, such as trace.html")
 
 

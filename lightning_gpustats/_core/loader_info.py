@@ -10,6 +10,7 @@ from lightning_gpustats._util.frames import address_of
 from lightning_gpustats._util.passive import stored
 
 _SETTINGS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
+_DEEPEST_SAMPLER = 4
 
 
 class LoaderInfo(NamedTuple):
@@ -39,8 +40,23 @@ def describe_loader(loader: object) -> LoaderInfo:
         declared_size=declared_size,
         stacks_samples=batch_sampler is not None and stored(loader, "collate_fn") is default_collate,
         replicas=replicas if type(replicas) is int else None,
-        settings=as_settings({"batch_size": declared_size, **plain}),
+        settings=as_settings({"batch_size": declared_size, **plain, "sampler": _name_of_sampler(loader)}),
     )
+
+
+def _name_of_sampler(loader: object) -> str | None:
+    """Returns the class that orders the samples, from inside torch's and Accelerate's batch samplers."""
+    sampler = loader
+    for _ in range(_DEEPEST_SAMPLER):
+        inner = stored(sampler, "batch_sampler")
+        if inner is None:
+            inner = stored(sampler, "sampler")
+        if inner is None:
+            break
+        sampler = inner
+        if passive.name_of(type(sampler)) not in ("BatchSampler", "BatchSamplerShard"):
+            break
+    return None if sampler is loader else passive.name_of(type(sampler))
 
 
 NO_LOADER = describe_loader(None)

@@ -112,5 +112,7 @@ class LoggerOutput(Output):
 
     def finish(self, summary: Summary | None, deadline: Deadline) -> None:
         self._flush()
+        if self._board:
+            self._board.finish()
         if summary and not is_short(summary) and self._board and self._context.options.report:
             self._board.add_report(summary)

@@ -7,15 +7,19 @@ from typing import Any
 
 from lightning_gpustats._outputs import (
     account_rows,
+    budget,
     call_paths,
     comparison_text,
     plots,
     rank_table,
     rows,
+    short_names,
     sweep,
+    trace_comparison,
     trace_rows,
 )
 from lightning_gpustats._outputs.comparison import Comparison
+from lightning_gpustats._outputs.gate import Gate
 from lightning_gpustats._records.findings import names_a_finding
 from lightning_gpustats._records.labels import BUDGET
 from lightning_gpustats._records.report import Summary
@@ -38,19 +42,16 @@ def for_notebook(run: Summary, name: str = "") -> str:
     return _fill("run.html", run=run, name=name, settings=settings)
 
 
-def render_comparison(result: Comparison, a: Summary, b: Summary) -> str:
+def render_comparison(result: Comparison, a: Summary, b: Summary, gate: Gate | None = None) -> str:
+    """`a` and `b` are each side's first run."""
     lead, *figures = comparison_text.headlines(result)
-    times_ms = [ms for change in (*result.phases, *result.between_steps) for ms in (change.a_ms, change.b_ms)]
-    body = _fill(
-        "comparison.html",
-        result=result,
-        lead=lead,
-        figures=figures,
-        a=a,
-        b=b,
-        longest_ms=max(1e-6, *times_ms),
-    )
+    body = _fill("comparison.html", result=result, lead=lead, figures=figures, a=a, b=b, gate=gate)
     return _whole_page(lead, body)
+
+
+def render_trace_comparison(result: trace_comparison.TraceComparison) -> str:
+    lead, *figures = trace_comparison.headlines(result)
+    return _whole_page(lead, _fill("trace_comparison.html", result=result, lead=lead, figures=figures))
 
 
 def render_sweep(result: sweep.Sweep) -> str:
@@ -82,8 +83,9 @@ def _load_template(name: str) -> str:
 
 
 def _colour(name: str) -> str:
-    """The style sheet has one for each line of the budget, and for stalls."""
-    return f"var(--gs-{name if name in (*BUDGET, 'stalls') else 'backward'})"
+    """The style sheet has one for each line of the budget, for stalls, hangs and an epoch's start."""
+    is_known = name in (*BUDGET, "stalls", budget.HANG, plots.EPOCH_START)
+    return f"var(--gs-{name.replace(' ', '-') if is_known else 'backward'})"
 
 
 @functools.cache
@@ -101,6 +103,7 @@ def _environment() -> Any:
     environment.globals.update(
         style_sheet=Markup(_read("report.css")),
         account_rows=account_rows,
+        budget=budget,
         call_paths=call_paths,
         names_a_finding=names_a_finding,
         colour=_colour,
@@ -110,6 +113,8 @@ def _environment() -> Any:
         plots=plots,
         rank_table=rank_table,
         rows=rows,
+        short_names=short_names,
+        trace_comparison=trace_comparison,
         trace_rows=trace_rows,
         units=units,
     )

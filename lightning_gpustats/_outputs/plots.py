@@ -3,15 +3,22 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from statistics import median_high
 from typing import NamedTuple
 
 from lightning_gpustats._outputs import drawing, rank_table
 from lightning_gpustats._outputs.drawing import Path, Plot, Span
+from lightning_gpustats._records.labels import PHASES
 from lightning_gpustats._records.memory import Trend
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._records.steps import TimelinePoint
-from lightning_gpustats._util.units import duration, memory, millis, number
+from lightning_gpustats._util.units import count, duration, memory, millis, number
 
+EPOCH_START = "epoch start"
+
+_LONGEST_WAIT = 4
+"""A reading that comes this many times later than usual leaves a gap before it."""
+_FEW_READINGS = 5
 _MOST_COLUMNS = 64
 """A narrower column would not show on a phone."""
 _MOST_SEAMS = 16
@@ -29,11 +36,12 @@ class _Axis(NamedTuple):
 
 def over_time(run: Summary) -> list[Plot]:
     axis = _time_axis(run)
+    whose = ", of rank 0 alone" if run.rank_count > 1 else ""
     plots = [
         _steps_over_time(run, axis),
-        _series("Samples a second, of rank 0", axis, list(map(_samples_per_s, run.timeline)), number),
-        _series("GPU utilization", axis, [point.util_pct for point in run.timeline], _percent, 100),
-        _series("GPU power", axis, [point.power_w for point in run.timeline], "{:,.0f} W".format),
+        _series(f"Samples a second{whose}", axis, list(map(_samples_per_s, run.timeline)), number),
+        _readings("GPU utilization", axis, [point.util_pct for point in run.timeline], _percent, 100),
+        _readings("GPU power", axis, [point.power_w for point in run.timeline], "{:,.0f} W".format),
         _series("Host CPU (100% is one core)", axis, [each.host_cpu_pct for each in run.timeline], _percent),
     ]
     return list(filter(None, plots))
@@ -44,23 +52,20 @@ def _percent(value: float) -> str:
 
 
 def _samples_per_s(point: TimelinePoint) -> float | None:
-    step_ms = sum(point.phases_ms.values()) + point.stall_ms
+    step_ms = sum(point.phases_ms.values()) + point.stall_ms + point.restart_ms
     return 1000 * point.samples / step_ms if point.samples and step_ms >= _SHORTEST_STEP_MS else None
 
 
 def _steps_over_time(run: Summary, axis: _Axis) -> Plot | None:
     points = run.timeline
-    columns = [
-        {**point.phases_ms, "stalls": point.stall_ms} if point.steps and point.phases_ms else {}
-        for point in points
-    ]
+    columns = list(map(_column, points))
     if not any(columns):
         return None
     tallest_ms = max(sum(column.values()) for column in columns)
     without_stalls_ms = max(sum(point.phases_ms.values()) for point in points)
     top = drawing.round_up(min(tallest_ms, 1.25 * without_stalls_ms))
     plot = Plot(f"Step time by phase, up to step {points[-1].step:,}", _scale(top, millis), axis.labels)
-    plot.areas = drawing.stacked(axis.spans, columns, top)
+    plot.areas = drawing.stacked(axis.spans, _in_order(columns), top)
 
     placed = list(zip(axis.spans, points, strict=True))
     for event in dict.fromkeys(event for point in points for event, times in point.events.items() if times):
@@ -73,8 +78,23 @@ def _steps_over_time(run: Summary, axis: _Axis) -> Plot | None:
             plot.paths.append(Path(drawing.ticks([began]), "gs-began"))
             plot.notes.append(f"Dashed line: {finding.code} from step {finding.step:,}. ")
     if tallest_ms > top:
-        plot.notes.append(f"Stalls are cut off at the top: they reach {millis(tallest_ms)} a step.")
+        plot.notes.append(f"The tallest columns are cut off: they reach {millis(tallest_ms)} a step.")
     return plot
+
+
+def _column(point: TimelinePoint) -> dict[str, float]:
+    if not (point.steps and point.phases_ms):
+        return {}
+    if point.events.get("stall"):
+        return {**point.phases_ms, EPOCH_START: point.restart_ms, "stalls": point.stall_ms}
+    # A file from before 0.4.0 has its epochs' starts in `stall_ms`.
+    return {**point.phases_ms, EPOCH_START: point.restart_ms + point.stall_ms}
+
+
+def _in_order(columns: list[dict[str, float]]) -> list[dict[str, float]]:
+    """Stacks the phases as a step has them, and the pauses on top, whichever the first column has."""
+    names = dict.fromkeys([*PHASES, EPOCH_START, *(name for column in columns for name in column)])
+    return [{name: column.get(name, 0.0) for name in names} for column in columns]
 
 
 def memory_use(run: Summary) -> list[Plot]:
@@ -84,7 +104,7 @@ def memory_use(run: Summary) -> list[Plot]:
     gpu = run.gpu_of(own)
     usable_mib = gpu.mem_usable_mib if gpu else None
     title = f"GPU memory (of {memory(usable_mib)})" if usable_mib else "GPU memory"
-    on_gpu = _series(title, axis, [point.mem_used_mib for point in run.timeline], memory, usable_mib)
+    on_gpu = _readings(title, axis, [point.mem_used_mib for point in run.timeline], memory, usable_mib)
     on_host = _series("Host memory", axis, [point.host_mib for point in run.timeline], memory)
     plots = [
         on_gpu or _trend("GPU memory held by torch", own.gpu_memory),
@@ -131,6 +151,34 @@ def _time_axis(run: Summary) -> _Axis:
 
 def _scale(top: float, unit: Unit) -> list[str]:
     return [unit(top), unit(top / 2), "0"]
+
+
+def _readings(
+    title: str, axis: _Axis, values: Sequence[float | None], unit: Unit, least_top: float | None = None
+) -> Plot | None:
+    """Plots what the driver gave at each log point. Most points of the timeline lie between those."""
+    plot = _series(title, axis, _over_their_intervals(values), unit, least_top)
+    readings = sum(value is not None for value in values)
+    if plot and readings < _FEW_READINGS:
+        plot.notes.append(f"From only {count(readings, 'reading')}. A lower log_every_n_steps gives more.")
+    return plot
+
+
+def _over_their_intervals(values: Sequence[float | None]) -> list[float | None]:
+    """Lets each reading stand for the points since the one before it, unless the driver had fallen silent."""
+    filled = list(values)
+    places = [place for place, value in enumerate(values) if value is not None]
+    if not places:
+        return filled
+    intervals = list(pairwise([-1, *places]))
+    usual = median_high(place - before for before, place in intervals)
+    for before, place in intervals:
+        length = place - before if place - before <= _LONGEST_WAIT * usual else usual
+        filled[place + 1 - length : place] = [values[place]] * (length - 1)
+    # The last steps come after the last log point.
+    if len(values) - 1 - places[-1] <= usual:
+        filled[places[-1] :] = [values[places[-1]]] * (len(values) - places[-1])
+    return filled
 
 
 def _series(

@@ -7,12 +7,13 @@ from lightning_gpustats._records.labels import PHASES
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._util.units import memory, millis
 
-TITLES = ("rank", "own work", "waiting", "GPU busy", "peak", "host")
+_TITLES = ("rank", "own work", "waiting", "GPU busy", "peak", "host")
 _MOST_TO_SHOW_ALL = 8
 _BUSIEST = 5
 
 
 class Table(NamedTuple):
+    titles: list[str]
     all: list[list[str]]
     busiest: list[list[str]]
     """Empty where the ranks are few enough to take in at once."""
@@ -23,12 +24,19 @@ def of(run: Summary) -> Table:
     cards = {gpu.uuid: gpu for gpu in run.gpus}
     missing = set(run.missing_ranks)
 
-    def lines(some: list[Rank]) -> list[list[str]]:
-        return [_cells(rank, cards.get(rank.gpu or ""), is_missing=rank.rank in missing) for rank in some]
+    rows = {
+        rank.rank: _cells(rank, cards.get(rank.gpu or ""), is_missing=rank.rank in missing) for rank in ranks
+    }
+    # A column that no rank has a figure for is left out.
+    columns = [place for place in range(len(_TITLES)) if any(row[place] != "-" for row in rows.values())]
 
-    if len(ranks) <= _MOST_TO_SHOW_ALL:
-        return Table(lines(ranks), [])
-    return Table(lines(ranks), lines(sorted(ranks, key=own_work_ms, reverse=True)[:_BUSIEST]))
+    def lines(some: list[Rank]) -> list[list[str]]:
+        return [[rows[rank.rank][place] for place in columns] for rank in some]
+
+    busiest = (
+        sorted(ranks, key=own_work_ms, reverse=True)[:_BUSIEST] if len(ranks) > _MOST_TO_SHOW_ALL else []
+    )
+    return Table([_TITLES[place] for place in columns], lines(ranks), lines(busiest))
 
 
 def every_rank(run: Summary) -> list[Rank]:

@@ -2,10 +2,10 @@
 
 from statistics import mean
 
+from lightning_gpustats._outputs import budget
 from lightning_gpustats._records.findings import Finding, names_a_finding
 from lightning_gpustats._records.modules import OUTSIDE_MODULES, ModuleTime
 from lightning_gpustats._records.report import Summary
-from lightning_gpustats._topics.phrases import LEAST_SHOWN_MIB
 from lightning_gpustats._util.units import count, duration, energy, memory, millis, number
 
 _DISTORTED = 1.25
@@ -14,6 +14,8 @@ _MOST_MODULES = 6
 _LEAST_MODULE_SHARE = 0.025
 _LEAST_GPU_HOURS = 0.01
 _LEAST_RESTART_SHARE = 0.01
+_LEAST_SHOWN_MIB = 4
+_LEAST_WAIT_SHARE = 0.001
 
 
 def headline(run: Summary) -> list[str]:
@@ -49,7 +51,7 @@ def budget_pct(run: Summary) -> dict[str, int]:
     total_s = sum(run.budget_s.values())
     if total_s <= 0 or min(run.budget_s.values()) < 0 or run.clock in ("off", "untrusted"):
         return {}
-    exact = {line: 100 * seconds / total_s for line, seconds in run.budget_s.items()}
+    exact = {line: 100 * seconds / total_s for line, seconds in budget.seconds(run).items()}
     shown = {line: int(pct) for line, pct in exact.items()}
     most_rounded_first = sorted(exact, key=lambda line: shown[line] - exact[line])
     for line in most_rounded_first[: 100 - sum(shown.values())]:
@@ -88,7 +90,7 @@ def _step(run: Summary) -> list[str]:
     parts = [f"{millis(ms)} {name}" for name, ms in times.items() if ms is not None]
     if own.samples_per_s:
         parts.append(f"{number(own.samples_per_s)} samples/s{_for_each_rank(run)}")
-    if own.backward_wait_ms is not None:
+    if own.backward_wait_ms and own.backward_wait_ms >= _LEAST_WAIT_SHARE * own.step_ms:
         parts.append(f"backward waits {millis(own.backward_wait_ms)}")
     if own.restart_s >= _LEAST_RESTART_SHARE * run.wall_s > 0:
         parts.append(f"restarts {duration(own.restart_s)}")
@@ -156,7 +158,7 @@ def _gpus(run: Summary) -> list[str]:
 
 def _memory(run: Summary) -> list[str]:
     uses = run.rank_zero.memory_by_use_mib.known()
-    return [f"{name} {memory(mib)}" for name, mib in uses.items() if mib >= LEAST_SHOWN_MIB]
+    return [f"{name} {memory(mib)}" for name, mib in uses.items() if mib >= _LEAST_SHOWN_MIB]
 
 
 def _speed(run: Summary) -> list[str]:

@@ -2,49 +2,30 @@
 
 import csv
 import io
-import math
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import mean, stdev
 
+from lightning_gpustats._outputs import differences, noise, peak_memory, short_names, work
 from lightning_gpustats._records.host import Setting, Settings
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._util.units import WIDTH, duration, memory, number, plain
 
-LEAST_DIFFERENCE = 0.03
-"""Two runs of one program differ by about this share, however long they are."""
-_LEAST_POINTS = 4
-ENDED_BADLY = ("failed", "dead")
+_ENDED_BADLY = ("failed", "dead")
 _FORMULA_SIGNS = ("=", "+", "-", "@", "\t", "\r", "\n")
-
-Rate = Callable[[Summary], float | None]
-
-
-def _tokens_per_s(run: Summary) -> float | None:
-    """After warm-up, with validation and checkpoints."""
-    if not (run.job_tokens_per_s and run.steps_per_s):
-        return None
-    return run.job_tokens_per_s * run.rank_zero.step_ms / 1000 * run.steps_per_s
-
-
-_RATES: dict[str, Rate] = {
-    "tokens/s": _tokens_per_s,
-    "samples/s": lambda run: run.job_samples_per_s,
-    "steps/s": lambda run: run.steps_per_s,
-}
-"""The truest measure of work comes first."""
+_LONGEST_WHOLE_PATH = 30
 
 
 @dataclass(frozen=True)
 class Entry:
     path: str
     place: int | None
-    """1 for the best. Runs that tie share a place. None for a run that has no rate, or ended badly."""
+    """1 for the best. Runs that tie share a place. None with no rate, a bad end or a NaN loss."""
     rate: float | None
     """In the sweep's unit."""
     samples_per_s: float | None
     tokens_per_s: float | None
+    """None where neither a mask nor packing tells the tokens from padding."""
     wall_s: float
     peak_memory_mib: float | None
     """Of the fullest GPU, or else of the host."""
@@ -60,6 +41,7 @@ class Sweep:
     runs: tuple[Entry, ...]
     unreadable: tuple[str, ...] = ()
     """One line for each file that was left out."""
+    caveats: tuple[str, ...] = ()
 
     @property
     def differing(self) -> list[str]:
@@ -71,69 +53,69 @@ class Sweep:
 
 def rank(saved: Sequence[tuple[str, Summary]], unreadable: Sequence[str] = ()) -> Sweep:
     """Takes each run's name and summary."""
-    summaries = [run for _, run in saved]
-    timed = [run for run in summaries if run.steps_per_s]
-    unit = next(name for name, rate in _RATES.items() if all(map(rate, timed)))
-    rate_of = _RATES[unit]
-    names = _differing_settings(summaries)
-    best_first = sorted(saved, key=lambda each: (each[1].status in ENDED_BADLY, -(rate_of(each[1]) or 0)))
-    places = _places([run for _, run in best_first], rate_of)
+    timed = [run for _, run in saved if work.is_timed(run)]
+    # A run that gets no place must not force a coarser unit on the others.
+    unit = work.shared_unit([run for run in timed if _may_be_ranked(run)] or timed) if timed else work.STEP
+    best_first = sorted(
+        saved, key=lambda each: (not _may_be_ranked(each[1]), -(work.rate(each[1], unit) or 0))
+    )
+    runs = [run for _, run in best_first]
+    rows = zip(best_first, _places(runs, unit), differences.among(runs), strict=True)
     entries = [
         Entry(
             path=name,
             place=place,
-            rate=rate_of(run),
-            samples_per_s=run.job_samples_per_s,
-            tokens_per_s=_tokens_per_s(run),
+            rate=work.rate(run, unit),
+            samples_per_s=work.rate(run, work.SAMPLE),
+            tokens_per_s=work.rate(run, work.TOKEN),
             wall_s=run.wall_s,
-            peak_memory_mib=_peak_memory_mib(run),
+            peak_memory_mib=peak_memory.on_gpu(run) or peak_memory.on_host(run),
             status=run.status,
-            verdict=run.verdict,
-            settings={setting: run.settings.get(setting) for setting in names},
+            verdict=_verdict(run),
+            settings=settings,
         )
-        for (name, run), place in zip(best_first, places, strict=True)
+        for (name, run), place, settings in rows
     ]
-    return Sweep(unit, tuple(entries), tuple(unreadable))
+    return Sweep(f"{unit}s/s", tuple(entries), tuple(unreadable), _caveats(runs, unit))
 
 
-def _places(best_first: list[Summary], rate_of: Rate) -> list[int | None]:
+def _may_be_ranked(run: Summary) -> bool:
+    return run.status not in _ENDED_BADLY and not work.has_nan_loss(run)
+
+
+def _verdict(run: Summary) -> str:
+    """Returns the verdict, or the NaN where that alone is why the run has no place."""
+    return "nan_loss" if work.has_nan_loss(run) and run.status not in _ENDED_BADLY else run.verdict
+
+
+def _caveats(runs: Sequence[Summary], unit: str) -> tuple[str, ...]:
+    found = [differences.about_texts(runs)]
+    if unit == work.TOKEN:
+        found.append("Where batches are packed and have no attention_mask, each position counts as a token.")
+    elif unit != work.REAL_TOKEN and any(map(work.tokens_per_step, runs)):
+        found.append(f"Not every run has an attention_mask to count tokens by, so the measure is the {unit}.")
+    return tuple(filter(None, found))
+
+
+def _places(best_first: list[Summary], unit: str) -> list[int | None]:
     """A run ties with the first of the group above it, where the two are within their noise."""
     places: list[int | None] = []
     leader = None
     leaders_place = 0
     for index, run in enumerate(best_first):
-        rate = rate_of(run)
-        if rate is None or run.status in ENDED_BADLY:
+        if work.rate(run, unit) is None or not _may_be_ranked(run):
             places.append(None)
             continue
-        if leader is None or 1 - rate / (rate_of(leader) or rate) > _noise_between(leader, run):
+        if leader is None or noise.between([leader], [run], unit).is_exceeded:
             leader = run
             leaders_place = index + 1
         places.append(leaders_place)
     return places
 
 
-def _noise_between(a: Summary, b: Summary) -> float:
-    return max(LEAST_DIFFERENCE, 2 * math.hypot(_uncertainty(a), _uncertainty(b)))
-
-
-def _uncertainty(run: Summary) -> float:
-    """The standard error of its mean step, as a share of that."""
-    steps_ms = [sum(point.phases_ms.values()) for point in run.timeline if point.steps]
-    if len(steps_ms) < _LEAST_POINTS or mean(steps_ms) <= 0:
-        return 0.0
-    return stdev(steps_ms) / math.sqrt(len(steps_ms)) / mean(steps_ms)
-
-
-def _differing_settings(runs: list[Summary]) -> list[str]:
-    names = dict.fromkeys(name for run in runs for name in run.settings)
-    return [name for name in names if len({repr(run.settings.get(name)) for run in runs}) > 1]
-
-
-def _peak_memory_mib(run: Summary) -> float | None:
-    on_gpu = [gpu.mem_peak_mib for gpu in run.gpus] or [run.rank_zero.allocator_mib.get("torch_peak_mib")]
-    on_host = [point.host_mib for point in run.timeline]
-    return max(filter(None, on_gpu), default=None) or max(filter(None, on_host), default=None)
+def short_paths(sweep: Sweep) -> list[str]:
+    """Returns the runs' names for the page, without the folders that they all share."""
+    return short_names.without_shared_folders([entry.path for entry in sweep.runs], _LONGEST_WHOLE_PATH)
 
 
 def cells(sweep: Sweep, entry: Entry) -> list[str]:
@@ -183,6 +165,7 @@ def as_text(sweep: Sweep) -> str:
             row,
             *textwrap.wrap(plain(settings), WIDTH, initial_indent=indent, subsequent_indent=indent),
         ]
+    lines += [textwrap.fill(caveat, WIDTH) for caveat in sweep.caveats]
     return "\n".join([*lines, *map(plain, sweep.unreadable)])
 
 

@@ -1,75 +1,68 @@
 """What TensorBoard gets beyond other loggers: one event for a point, a layout of charts, and the report."""
 
-import re
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning_gpustats._core.context import Context
-from lightning_gpustats._outputs import text
+from lightning_gpustats._outputs import board_charts, board_files, text
+from lightning_gpustats._outputs.board_charts import Layout
 from lightning_gpustats._private_api import loggers
-from lightning_gpustats._records.metrics import METRICS
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._util.patch import MethodWrapper
 
-Layout = dict[str, dict[str, list[Any]]]
-
-
-class _Chart(NamedTuple):
-    group: str
-    title: str
-    pattern: str
-    """For its keys."""
-
-
-def _charts_by_last_word() -> dict[tuple[bool, str], _Chart]:
-    """In the order of the layout. By whether a key is for all GPUs, and by what follows its last slash."""
-    charts = {}
-    # TensorBoard colours lines by run, so phases in one chart could not be told apart.
-    steps = {
-        "step_ms": "Step (ms)",
-        "data_ms": "Waiting for data (ms)",
-        "samples_per_s": "Samples per second",
-    }
-    for word, title in steps.items():
-        charts[False, word] = _Chart("Steps", title, f"time/{word}")
-    for metric in METRICS:
-        legacy = metric.legacy or "-"
-        pattern = rf"(node\d+_)?(gpu\d+/{metric.key}|device_id: \d+/{re.escape(legacy)})"
-        charts[False, metric.key] = charts[False, legacy] = _Chart("GPUs", metric.title, pattern)
-    del charts[False, "-"]
-    for metric in METRICS:
-        charts[True, f"{metric.key}_mean"] = _Chart(
-            "All GPUs", metric.title, f"gpus/{metric.key}_(min|mean|max)"
-        )
-    for phase in ("transfer", "forward", "backward", "optimizer", "other"):
-        charts[False, f"{phase}_ms"] = _Chart(
-            "Other phases", f"{phase.capitalize()} (ms)", f"time/{phase}_ms"
-        )
-    return charts
-
-
-_CHARTS = _charts_by_last_word()
 _layouts: weakref.WeakKeyDictionary[Any, Layout] = weakref.WeakKeyDictionary()
 """By logger. TensorBoard shows only a folder's last layout, so a test's must hold the fit's too."""
 
 
+class Charts:
+    """Keeps our charts, and the user's own, in the layout of one run's folder."""
+
+    def __init__(self, stage: str = "fit", layout: Layout | None = None) -> None:
+        """`layout` is ours from earlier stages, and gains this stage's categories."""
+        self._stage = stage
+        self._layout = {} if layout is None else layout
+        self._keys: set[str] = set()
+        self._own: Layout = {}
+
+    def add_keys(self, writer: Any, keys: Iterable[str]) -> None:
+        """Writes the layout where these keys, which have no stage's prefix, need a new chart."""
+        known = len(self._keys)
+        self._keys.update(keys)
+        if len(self._keys) == known:
+            return
+        own = board_charts.layout_for(self._keys, self._stage)
+        if own != self._own:
+            self._own = own
+            self._layout.update(own)
+            self.write(writer)
+
+    def write(self, writer: Any) -> None:
+        """Adds our charts to the folder's layout. One that cannot be read may be the user's, so it stays."""
+        shown = board_files.last_layout(writer) if self._own else None
+        if shown is None:
+            return
+        wanted = board_charts.merged(board_charts.users_part(shown), self._layout)
+        if wanted != shown:
+            writer.add_custom_scalars(wanted)
+
+
 class Board:
     def __init__(self, logger: Any, context: Context) -> None:
+        stage = context.job.stage
         self._logger = logger
         self._tape = context.tape
-        self._stage = "" if context.job.stage == "fit" else context.job.stage
-        self._prefix = f"{self._stage}/" if self._stage else ""
+        self._prefix = "" if stage == "fit" else f"{stage}/"
         self._keys: set[str] = set()
-        self._charts: set[_Chart] = set()
+        self._charts = Charts(stage, _layouts.setdefault(logger, {}))
 
     def write(self, values: dict[str, float], step: int) -> bool:
         """False: call the logger instead."""
         if not self._keys.issuperset(values):
             self._keys.update(values)
-            self._update_layout()
+            self._charts.add_keys(self._logger.experiment, [key.removeprefix(self._prefix) for key in values])
         return self._is_stock() and write_as_one_event(self._logger.experiment, values, step)
 
     def _is_stock(self) -> bool:
@@ -80,24 +73,10 @@ class Board:
         home = getattr(getattr(method, "__func__", None), "__module__", "")
         return home.endswith("fabric.loggers.tensorboard") and loggers.has_no_prefix(self._logger)
 
-    def _update_layout(self) -> None:
-        """Custom Scalars: one chart for each quantity that has come, with a line for each GPU."""
-        charts = set()
-        for key in self._keys:
-            folder, _, word = key.removeprefix(self._prefix).rpartition("/")
-            if not folder.startswith("section") and (chart := _CHARTS.get((folder == "gpus", word))):
-                charts.add(chart)
-        if charts == self._charts:
-            return
-        self._charts = charts
-        groups: Layout = {}
-        for chart in filter(charts.__contains__, _CHARTS.values()):
-            group = f"{chart.group} ({self._stage})" if self._stage else chart.group
-            tag = f"(.*-)?{self._prefix}({chart.pattern})$"  # A logger joins its own prefix on with a dash.
-            groups.setdefault(group, {})[chart.title] = ["Multiline", [tag]]
-        layout = _layouts.setdefault(self._logger, {})
-        layout.update(groups)
-        self._logger.experiment.add_custom_scalars(layout)
+    def finish(self) -> None:
+        """Brings our charts back, where the user has written a layout after them."""
+        if self._keys:
+            self._charts.write(self._logger.experiment)
 
     def add_report(self, summary: Summary) -> None:
         # An indented block: nothing in a name can end it and become Markdown.

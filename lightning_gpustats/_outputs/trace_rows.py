@@ -69,10 +69,20 @@ def idle_parts(rank: TraceRank) -> list[Part]:
     if not rank.total_ms or not rank.idle_ms:
         return []
     return [
-        Part(_CAUSES.get(cause, cause), ms, ms / rank.total_ms)
-        for cause, ms in rank.idle_by_cause_ms.items()
+        Part(cause(name), ms, ms / rank.total_ms)
+        for name, ms in rank.idle_by_cause_ms.items()
         if ms >= _SMALLEST_CAUSE_SHARE * rank.idle_ms
     ]
+
+
+def cause(name: str) -> str:
+    """Words a cause of idle time."""
+    return _CAUSES.get(name, name)
+
+
+def kernel_name(name: str) -> str:
+    """Drops the namespaces that nearly all of torch's kernels share."""
+    return _KERNEL_NOISE.sub("", name)
 
 
 def hidden_communication(rank: TraceRank) -> str:
@@ -85,7 +95,7 @@ def tables(rank: TraceRank) -> dict[str, list[Row]]:
     """Those that have rows, by their titles."""
     found = {
         "Operators": [Row(each.name, each.gpu_ms, each.calls) for each in rank.operators],
-        "Kernels": [Row(_KERNEL_NOISE.sub("", each.name), each.gpu_ms, each.calls) for each in rank.kernels],
+        "Kernels": [Row(kernel_name(each.name), each.gpu_ms, each.calls) for each in rank.kernels],
         "Modules": [Row(each.name, each.gpu_ms, each.calls) for each in rank.modules],
         "Lines": [Row(each.name, each.gpu_ms, each.calls) for each in rank.lines],
         "On the CPU": [Row(each.name, each.cpu_ms, each.calls) for each in rank.cpu_operators],

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from lightning_gpustats._outputs import account_rows, layout, rows, trace_rows
+from lightning_gpustats._outputs import account_rows, layout, rows, short_names, trace_rows
 from lightning_gpustats._records.findings import Finding, names_a_finding
 from lightning_gpustats._records.trace import Trace, TraceRank
 from lightning_gpustats._topics import phrases
@@ -62,20 +62,17 @@ def _details(rank: TraceRank) -> list[str]:
         ]
         lines += layout.under("Phases", _aligned([titles, *(row[: len(titles)] for row in cells)]))
     for title, table in trace_rows.tables(rank).items():
-        lines += layout.under(title, [_cost(row, keeps_end=title == "Lines") for row in table[:_MOST_ROWS]])
+        lines += layout.under(title, _costs(table[:_MOST_ROWS], keeps_end=title == "Lines"))
     return lines
 
 
-def _cost(row: trace_rows.Row, keeps_end: bool) -> str:
-    """A long name is cut. A line keeps its end, which has its number."""
-    figures = f"{trace_rows.time(row.ms):>8} {count(row.calls, 'call'):>12}  "
-    room = WIDTH - layout.TITLE_WIDTH - len(figures)
-    name = plain(row.name)
-    if len(name) <= room:
-        return figures + name
-    if keeps_end:
-        return f"{figures}...{name[3 - room :]}"
-    return f"{figures}{name[: room - 3]}..."
+def _costs(table: Sequence[trace_rows.Row], *, keeps_end: bool) -> list[str]:
+    """Words the rows, with long names shortened. A line of code keeps its end, which has its number."""
+    figures = [f"{trace_rows.time(row.ms):>8} {count(row.calls, 'call'):>12}  " for row in table]
+    room = WIDTH - layout.TITLE_WIDTH - max(map(len, figures))
+    direction = -1 if keeps_end else 1
+    names = short_names.shorten([plain(row.name)[::direction] for row in table], room)
+    return [start + name[::direction] for start, name in zip(figures, names, strict=True)]
 
 
 def _ranks(trace: Trace) -> list[str]:

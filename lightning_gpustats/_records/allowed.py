@@ -45,11 +45,15 @@ def _thread_name(text: str) -> str | None:
 
 _version = _matching(r"(?:ROCm )?\d[\w.+-]{0,40}")
 _run_id = _matching(r"[\w.-]{0,64}(?:/[\w.-]{1,64})?")
+_fingerprint = _matching(r"[0-9a-f]{12}")
 _CARD = r" *(?:-?\d{1,3}|(?:MIG-|GPU-)+[0-9a-f/-]{1,48}|all|none|NoDevFiles)? *"
 
 _TEXT_SETTINGS: dict[str, Check] = {
     **dict.fromkeys(("callbacks", "loggers", "strategy", "profiler", "ddp_comm_hook"), without_secrets),
     **dict.fromkeys(("gpu", "torch_architectures", "backend"), without_secrets),
+    **dict.fromkeys(("cpu", "model", "optimizer", "sampler"), without_secrets),
+    **dict.fromkeys(("attention", "packing_strategy"), _words),
+    "git_commit": _matching(r"[0-9a-f]{12}"),
     **dict.fromkeys(("accelerator", "gpu_collectives", "precision", "matmul_precision"), _words),
     **dict.fromkeys(("optim", "eval_strategy", "save_strategy", "train_sampling_strategy"), _words),
     **dict.fromkeys(("python", "torch", "torch_cuda", "lightning", "transformers"), _version),
@@ -131,6 +135,8 @@ CHECKS: dict[str, Check] = {
     "thread": _thread_name,
     "id": _run_id,
     "tracker_runs": _run_id,
+    "fingerprints": _fingerprint,
+    "fingerprint_key_id": _fingerprint,
 }
 
 
@@ -140,6 +146,8 @@ def only_allowed(field: str, value: Any) -> Any:
         return value if field in OURS else CHECKS.get(field, _nothing)(value) or ""
     if field == "settings":
         return _allowed_settings(value)
+    if field == "fingerprints":
+        return _allowed_fingerprints(value)
     if field == "timeline":  # It is long, and its only text is the monitor's own labels.
         return value
     if isinstance(value, tuple):
@@ -153,6 +161,15 @@ def only_allowed(field: str, value: Any) -> Any:
 
 def _nothing(text: str) -> None:
     return None
+
+
+def _allowed_fingerprints(fingerprints: dict[str, str]) -> dict[str, str]:
+    kept = {}
+    hidden = 0
+    for name, fingerprint in fingerprints.items():
+        hidden += _words(name) is None
+        kept[_words(name) or f"hparams.(name of text left out {hidden})"] = _fingerprint(fingerprint) or ""
+    return kept
 
 
 def _allowed_settings(settings: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,13 @@ Settings = dict[str, Setting]
 _JSON_TYPES = (bool, int, float, type(None))
 
 
+@dataclass(frozen=True)
+class SecretText:
+    """A setting of which only a fingerprint may be stored."""
+
+    text: str = field(repr=False)
+
+
 def as_settings(values: Mapping[str, Any]) -> Settings:
     """Whatever JSON has no type for becomes text."""
     return {name: value if type(value) in _JSON_TYPES else str(value) for name, value in values.items()}
@@ -39,6 +46,10 @@ class HostOfRank:
 @dataclass(frozen=True, kw_only=True)
 class SettingsOfRun:
     settings: Settings = field(default_factory=dict)
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    """By name, a keyed hash of each hyperparameter that is text."""
+    fingerprint_key_id: str | None = None
+    """Only fingerprints under one key can be compared. Empty where there are none. None before 0.4.0."""
     jobs: tuple[Job, ...] = ()
     """Innermost first: a tuner's trial may run inside a SLURM job."""
     tracker_runs: dict[str, str] = field(default_factory=dict)

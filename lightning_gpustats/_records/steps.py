@@ -26,9 +26,11 @@ class TimelinePoint:
     steps: int
     """How many were steady."""
     phases_ms: dict[str, float] = field(default_factory=dict)
-    """Their mean, less `stall_ms`."""
+    """Their mean, less `stall_ms` and `restart_ms`."""
     stall_ms: float = 0.0
-    """Stalls and the loaders' restarts, spread over these steps."""
+    """Stalls, spread over these steps. Before 0.4.0 it held the next too."""
+    restart_ms: float = 0.0
+    """The loaders' restarts at each epoch, spread likewise."""
     starved_ms: float = 0.0
     """A mean step's wait for a free core, with what a virtual machine's host withheld."""
     trainable: int | None = None

@@ -36,6 +36,8 @@ class PaddedRows:
 @dataclass(frozen=True, kw_only=True)
 class ThroughputOfRank:
     padded_rows: PaddedRows | None = None
+    has_packed_batches: bool = False
+    """Whether every batch without a mask said where its sequences begin, as a packed one does."""
     throughput: Throughput = Throughput()
 
 

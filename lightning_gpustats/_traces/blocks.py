@@ -15,7 +15,7 @@ MAX_GIB = 8
 """Of one trace's JSON, once unpacked."""
 BLOCK_BYTES = MIB // 2
 
-_GZIP_MAGIC = b"\x1f\x8b"
+GZIP_MAGIC = b"\x1f\x8b"
 _MOST_PACKED = 200
 """Real traces unpack to about 20 times their size."""
 _ALWAYS_UNPACKED_BYTES = 64 * MIB
@@ -29,7 +29,7 @@ def read(path: Path, progress: Progress | None = None) -> Iterator[bytes]:
         size = path.stat().st_size
         _check_size(size)
         with path.open("rb") as file:
-            is_packed = file.peek(len(_GZIP_MAGIC)).startswith(_GZIP_MAGIC)
+            is_packed = file.peek(len(GZIP_MAGIC)).startswith(GZIP_MAGIC)
             stream = gzip.GzipFile(fileobj=file) if is_packed else file
             unpacked = 0
             while block := stream.read(BLOCK_BYTES):

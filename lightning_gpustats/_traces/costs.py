@@ -14,8 +14,6 @@ from lightning_gpustats._traces.work import Work
 
 T = TypeVar("T", bound=Hashable)
 
-MOST_ROWS = 100
-
 
 class Operator(NamedTuple):
     """One call of an operator."""
@@ -129,7 +127,7 @@ def cpu_operators(recording: Recording) -> tuple[CpuCost, ...]:
 
 
 def _costliest(times: dict[str, float]) -> list[str]:
-    return sorted(times, key=times.__getitem__, reverse=True)[:MOST_ROWS]
+    return sorted(times, key=times.__getitem__, reverse=True)
 
 
 def phases(marks: Marks, work: Work, gaps: list[Gap]) -> tuple[TracePhase, ...]:

@@ -9,10 +9,17 @@ from lightning_gpustats._util.units import count, millis
 _FEWEST_KERNELS = 20
 _LEAST_BUSY_MS = 1.0
 _MISSING_SHARE = 0.1
+_LONGEST_NAME = 60
 
 
 def against_any_verdict(file: Evidence) -> str | None:
     """Why no rule may be applied to this file."""
+    if file.absurd:
+        length = millis((file.absurd.end - file.absurd.start) / 1000)
+        return (
+            f"one event ({file.absurd.name[:_LONGEST_NAME]}) claims to last {length}, far beyond the rest "
+            "of the trace, so its times cannot be trusted"
+        )
     if not file.kernel_count:
         if file.missing.has_launches:
             return "the trace has launches but no kernels, so the profiler failed to record the GPU"

@@ -11,6 +11,7 @@ from lightning_gpustats._traces.blame import Blame
 from lightning_gpustats._traces.costs import as_ms
 from lightning_gpustats._traces.marks import Marks
 from lightning_gpustats._traces.missing import Missing
+from lightning_gpustats._traces.overhang import Absurd
 from lightning_gpustats._traces.recording import Kind, Recording
 from lightning_gpustats._traces.schema import Device, Job
 from lightning_gpustats._traces.start import Start
@@ -40,6 +41,7 @@ class Evidence:
     uses_graphs: bool
     earlier_count: int
     impossible_count: int
+    absurd: Absurd | None
     idle: dict[str, Blame]
     transfers_ms: dict[str, float]
     collectives: list[Collective]
@@ -98,6 +100,7 @@ def gather(recording: Recording, path: Path, place: int) -> Evidence:
         uses_graphs=any(map(names.is_graph_launch, recording.call_names)),
         earlier_count=len(work.earlier),
         impossible_count=recording.impossible_events + work.impossible_count,
+        absurd=recording.absurd,
         idle=idle,
         transfers_ms={name: as_ms(time) for name, time in work.transfers().items()},
         collectives=_collectives(work),

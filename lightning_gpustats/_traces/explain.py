@@ -13,12 +13,15 @@ from lightning_gpustats._traces.recording import Recording
 from lightning_gpustats._traces.sources import Source
 from lightning_gpustats._traces.verdict import Judge
 
+MOST_ROWS = 100
 _MOST_FILES_NAMED = 5
 
 
-def explain(paths: Iterable[str | Path], progress: Progress | None = None) -> Trace:
+def explain(
+    paths: Iterable[str | Path], progress: Progress | None = None, most_rows: int | None = MOST_ROWS
+) -> Trace:
     """Reads these files and folders, one file at a time, and judges them. Raises UnreadableTrace."""
-    reader = _Reader(progress)
+    reader = _Reader(progress, most_rows)
     for source in sources.find(paths):
         reader.add(source)
     if not reader.files:
@@ -31,12 +34,26 @@ def explain(paths: Iterable[str | Path], progress: Progress | None = None) -> Tr
     return replace(trace, not_measured=(*trace.not_measured, f"Not traces, so passed over: {named}{more}"))
 
 
+def _with_short_tables(file: Evidence, most_rows: int | None) -> Evidence:
+    whole = file.figures
+    short = replace(
+        whole,
+        operators=whole.operators[:most_rows],
+        kernels=whole.kernels[:most_rows],
+        modules=whole.modules[:most_rows],
+        lines=whole.lines[:most_rows],
+        cpu_operators=whole.cpu_operators[:most_rows],
+    )
+    return replace(file, figures=short)
+
+
 class _Reader:
-    def __init__(self, progress: Progress | None) -> None:
+    def __init__(self, progress: Progress | None, most_rows: int | None) -> None:
         self.files: dict[Path, Evidence] = {}
         """By their resolved paths, so that a file that is named twice counts once."""
         self.passed_over: list[Path] = []
         self._progress = progress
+        self._most_rows = most_rows
 
     def add(self, source: Source) -> None:
         """Of a folder, the traces that lie least deep."""
@@ -50,7 +67,7 @@ class _Reader:
         """Returns whether it is a trace."""
         try:
             if path.resolve() not in self.files:
-                self.files[path.resolve()] = self._read(path)
+                self.files[path.resolve()] = _with_short_tables(self._read(path), self._most_rows)
         except UnreadableTrace as error:
             if not (may_be_foreign and isinstance(error, NotATrace)):
                 raise UnreadableTrace(f"cannot read {path}: {error}") from None

@@ -9,9 +9,11 @@ import codecs
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 import msgspec
 
+from lightning_gpustats._traces import quotes
 from lightning_gpustats._traces.errors import NotATrace, UnreadableTrace
 from lightning_gpustats._traces.schema import Piece
 from lightning_gpustats._util.units import MIB
@@ -100,13 +102,23 @@ def _decode(document: bytes) -> Piece:
         try:
             return _DECODER.decode(document)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            return _DECODER.decode(_mended(document))
+            return _decode_flawed(document)
     except msgspec.ValidationError as error:
         # Its index counts from the start of this piece, so it would mislead.
         fault = re.sub(r"\$\.traceEvents\[\d+\]", "event", str(error))
         raise _refusal(document, f"it holds something that torch.profiler never writes ({fault})") from None
     except RecursionError:
         raise _refusal(document, "it is nested too deeply") from None
+
+
+def _decode_flawed(document: bytes) -> Piece:
+    """Tries the quick repairs first. Where none helps, it raises the error that was left after those."""
+    try:
+        return _DECODER.decode(_mended(document))
+    except msgspec.DecodeError:
+        with suppress(msgspec.DecodeError):
+            return _DECODER.decode(_mended(quotes.escaped(document)))
+        raise
 
 
 def _mended(document: bytes) -> bytes:

@@ -10,6 +10,7 @@ import msgspec
 
 from lightning_gpustats._traces import names
 from lightning_gpustats._traces.errors import NotATrace, UnreadableTrace
+from lightning_gpustats._traces.overhang import Overhang
 from lightning_gpustats._traces.pieces import NOT_A_TRACE
 from lightning_gpustats._traces.schema import Arguments, Device, Event, Job, Piece, ThreadId
 from lightning_gpustats._traces.spans import Spans
@@ -94,6 +95,7 @@ class Recording:
         self.impossible_events = 0
         """Those that end before they start."""
         self._event_count = 0
+        self._overhang = Overhang()
         self._names: dict[str, str] = {}
 
         has_version = False
@@ -106,6 +108,9 @@ class Recording:
                 raise UnreadableTrace(f"it has over {MAX_EVENTS:,} events; record fewer steps")
             if len(self.threads) > MAX_THREADS:
                 raise UnreadableTrace(f"it has over {MAX_THREADS:,} threads, which no real trace does")
+        self.absurd = self._overhang.absurd()
+        if self.absurd:
+            self.activities = [each for each in self.activities if each.end < self.absurd.end]
         self.call_names = {call.name for call in self.calls}
         if not self._event_count and not has_version:  # Such as a trace of a browser, or of JAX.
             raise NotATrace(NOT_A_TRACE)
@@ -120,8 +125,12 @@ class Recording:
             self._event_count += 1
             if event.duration < 0:
                 self.impossible_events += 1
-            else:
-                add(self, event, event.start, event.start + event.duration)
+                continue
+            end = event.start + event.duration
+            activities = len(self.activities)
+            add(self, event, event.start, end)
+            if event.category != "python_function":  # A frame may stay open after the recording.
+                self._overhang.add(event.name, event.start, end, len(self.activities) > activities)
 
     def _shared(self, name: str) -> str:
         """One copy of a name serves all the events that have it."""

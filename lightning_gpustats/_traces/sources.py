@@ -1,14 +1,18 @@
 """Turns the paths that a user names into files to read."""
 
 import re
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from lightning_gpustats._traces.blocks import GZIP_MAGIC
 from lightning_gpustats._traces.errors import UnreadableTrace
 
 _SUFFIXES = (".json", ".gz")
 _SEARCH_DEPTH = 4
+_START_BYTES = 2**16
+_SIGN_OF_TRACE = re.compile(rb'"(?:traceEvents|schemaVersion)"\s*:')
 
 
 class Source(NamedTuple):
@@ -29,6 +33,26 @@ def find(paths: Iterable[str | Path]) -> list[Source]:
         except (OSError, RuntimeError) as error:  # The second is for "~nobody".
             raise UnreadableTrace(f"cannot read {typed}: {error}") from None
     return sources
+
+
+def has_trace(typed: str) -> bool:
+    """Tells whether the path is a file that begins like a trace, or a folder with one. It reads little."""
+    try:
+        (source,) = find([typed])
+    except UnreadableTrace:
+        return False
+    return any(_begins_like_a_trace(path) for level in source.levels for path in level)
+
+
+def _begins_like_a_trace(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            start = file.read(_START_BYTES)
+        if start.startswith(GZIP_MAGIC):
+            start = zlib.decompressobj(wbits=31).decompress(start, _START_BYTES)  # 31 stands for gzip.
+    except (OSError, zlib.error):
+        return False
+    return bool(_SIGN_OF_TRACE.search(start))
 
 
 def _source(path: Path) -> Source:

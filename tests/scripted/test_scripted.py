@@ -24,7 +24,7 @@ OF_THIS_MACHINE = {
         "collections",
         "owners",
     ),
-    *("python", "torch", "lightning", "torch_threads", "cpu_affinity", "file", "line"),
+    *("python", "torch", "lightning", "torch_threads", "cpu_affinity", "cpu", "git_commit", "file", "line"),
 }
 """Fields that the script does not settle."""
 

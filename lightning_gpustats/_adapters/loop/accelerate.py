@@ -14,7 +14,7 @@ from lightning_gpustats._adapters.loop.hooks import mark_as_phase
 from lightning_gpustats._adapters.loop.library import Library
 from lightning_gpustats._core.job import JobInfo
 from lightning_gpustats._outputs import locations
-from lightning_gpustats._outputs.tensorboard import write_as_one_event
+from lightning_gpustats._outputs.tensorboard import Charts, write_as_one_event
 from lightning_gpustats._private_api.accelerate import batch_copy_site
 from lightning_gpustats._private_api.access import Site
 from lightning_gpustats._records.labels import CHECKPOINT
@@ -29,13 +29,16 @@ class Trackers:
         self.have_finished = False
         """A later value would make some of them begin a new run."""
         self._accelerator = accelerator
+        self._charts = Charts()
 
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
         for tracker in () if self.have_finished else self._accelerator.trackers:
             if tracker.name == "wandb":
                 # W&B drops whatever comes under a lower step than its last, so we must not move that step.
                 tracker.log({**metrics, WANDB_AXIS: step}, step=None, commit=False)
-            elif not (_is_stock_board(tracker) and write_as_one_event(tracker.writer, metrics, step)):
+            elif _is_stock_board(tracker) and write_as_one_event(tracker.writer, metrics, step):
+                self._charts.add_keys(tracker.writer, metrics)
+            else:
                 tracker.log(dict(metrics), step=step)
 
 

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_gpustats._adapters import accelerator, hyperparameters, launcher
 from lightning_gpustats._adapters.transformers.framework import TRANSFORMERS
 from lightning_gpustats._adapters.transformers.trackers import trackers_of
+from lightning_gpustats._core import weights
 from lightning_gpustats._core.job import JobInfo, Loop, Plan
 from lightning_gpustats._core.loader_info import LoaderInfo, describe_loader
 from lightning_gpustats._outputs import locations
@@ -22,12 +24,21 @@ Trainer = Any
 
 STAGES = {"train": "fit", "evaluate": "validate", "predict": "predict"}
 """By the Trainer's method."""
-_HYPERPARAMETERS = ("learning_rate", "weight_decay", "warmup_steps", "max_grad_norm", "seed")
+_HYPERPARAMETERS = (
+    "learning_rate",
+    "weight_decay",
+    "warmup_steps",
+    "max_grad_norm",
+    "seed",
+    "lr_scheduler_type",
+)
 _WAYS_TO_SAVE_TIME = (
     *("packing", "train_sampling_strategy", "group_by_length"),
     *("ignore_data_skip", "gradient_checkpointing"),
+    *("packing_strategy", "padding_free", "max_length", "use_liger_kernel"),
 )
 """Arguments of which a release, or a kind of Trainer, has some."""
+_DEEPEST_MODEL = 5
 _UPLOADERS = ("CometCallback", "DagsHubCallback", "DVCLiveCallback")
 """They may upload all of `output_dir`, whatever a name begins with."""
 
@@ -54,6 +65,12 @@ def _report_folder(trainer: Trainer) -> str:
     kinds = [kind for each in trainer.callback_handler.callbacks for kind in passive.bases_of(type(each))]
     is_uploaded_whole = any(passive.name_of(kind) in _UPLOADERS for kind in kinds)
     return locations.beside(output_dir) if is_uploaded_whole else locations.hidden_in(output_dir)
+
+
+def _pretrained_name(model: object) -> object:
+    """Returns the name that the model was loaded by. PEFT keeps the loaded model two levels down."""
+    layers = islice(weights.layers_in(model), _DEEPEST_MODEL)
+    return next(filter(None, (passive.attributes(layer).get("name_or_path") for layer in layers)), None)
 
 
 def _word(strategy: Any) -> str:
@@ -133,4 +150,5 @@ class TrainerLoop(Loop):
             **hyperparameters.as_settings(
                 "hparams", {name: getattr(args, name, None) for name in _HYPERPARAMETERS}
             ),
+            **hyperparameters.as_settings("hparams.model_name", _pretrained_name(trainer.model)),
         }

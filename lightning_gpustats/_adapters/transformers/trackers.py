@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_gpustats._outputs.tensorboard import write_as_one_event
+from lightning_gpustats._outputs.tensorboard import Charts, write_as_one_event
 
 _HOME = "transformers.integrations"
 
@@ -29,6 +29,7 @@ class TrackerLogger:
         self.is_stock_board = kind.__name__ == "TensorBoardCallback" and kind.__module__.startswith(_HOME)
         """Its writer takes our values at less cost than its own call would."""
         self._trainer = trainer
+        self._charts = Charts()
 
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
         if not self.is_open:
@@ -36,6 +37,7 @@ class TrackerLogger:
         if self.is_stock_board:
             with_its_prefix = {f"train/{key}": value for key, value in metrics.items()}
             if write_as_one_event(self.callback.tb_writer, with_its_prefix, step):
+                self._charts.add_keys(self.callback.tb_writer, metrics)
                 return
         trainer = self._trainer
         state = copy.copy(trainer.state)

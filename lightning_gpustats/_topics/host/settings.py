@@ -1,9 +1,11 @@
 """The settings that explain a run's speed, and the job that it belongs to. Never the whole environment."""
 
+import functools
 import os
 import re
 import sys
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -14,10 +16,13 @@ from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.loader_info import NO_LOADER
 from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._private_api import distributed, tensors
-from lightning_gpustats._records.host import Job, SettingsOfRun, as_settings
+from lightning_gpustats._records.host import Job, SecretText, Settings, SettingsOfRun, as_settings
+from lightning_gpustats._topics.host import commit, fingerprints, model_settings
 from lightning_gpustats._util import host, passive
 from lightning_gpustats._util.signals import ignoring
 from lightning_gpustats._util.units import ranges
+
+_LINES_OF_FIRST_CORE = 10
 
 
 class SettingsCollector(Collector):
@@ -26,9 +31,12 @@ class SettingsCollector(Collector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._record = SettingsOfRun()
-        self._of_weights: dict[str, int] = {}
+        self._of_weights: Settings = {}
+        self._commit: str | None = None
 
     def start(self) -> None:
+        if self.context.job.rank == 0:
+            self._commit = commit.checked_out()
         self._note()
 
     def probe(self, probe: Probe) -> bool:
@@ -50,8 +58,9 @@ class SettingsCollector(Collector):
         elif count.all:
             # An optimizer is often given only the weights that train.
             found = {"parameters": count.all} if "module" in objects else {}
-            self._of_weights = found | {"trainable_parameters": count.trainable}
+            self._of_weights = {**found, "trainable_parameters": count.trainable}
         layers = [layer for model in weights.models_among(objects) for layer in weights.layers_in(model)]
+        self._of_weights = self._of_weights | model_settings.of(objects, layers)
         wrappers: list[Any] = [*layers, *self.context.job.loop.machinery().values()]
         gpus = [len(each.device_ids) for each in wrappers if passive.is_a(each, torch.nn.DataParallel)]
         if max(gpus, default=0) > 1:
@@ -64,16 +73,19 @@ class SettingsCollector(Collector):
         job = self.context.job
         loaders = job.loop.loaders() or [NO_LOADER]
         architectures = torch.cuda.get_arch_list() if job.device.type == "cuda" else []
+        of_loop = job.loop.settings()
+        texts = {name: value.text for name, value in of_loop.items() if type(value) is SecretText}
         settings = {
             "accelerator": job.device.type if job.is_device_known else None,
             "gpu_collectives": distributed.backend_for_gpus() if job.device.type == "cuda" else None,
             "nodes": job.nodes,
             **({} if self.context.options.stacks else {"stacks": False}),
             "world_size": job.world_size,
-            **job.loop.settings(),
+            **{name: value for name, value in of_loop.items() if name not in texts},
             **loaders[0].settings,
             "loaders": len(loaders),
             "torch_threads": torch.get_num_threads(),
+            "cpu": _cpu_name(),
             "cpu_cores": host.usable_cores(),
             "cpu_affinity": ranges(host.affinity()),
             "matmul_precision": _matmul_precision(),
@@ -84,13 +96,35 @@ class SettingsCollector(Collector):
             "torch": torch.__version__,
             "torch_cuda": torch.version.cuda or (torch.version.hip and f"ROCm {torch.version.hip}"),
             "torch_architectures": " ".join(architectures) or None,
+            "git_commit": self._commit,
         }
         jobs = tuple(filter(None, (_ray_tune_trial(), _nni_trial(), _slurm_job())))
-        self._record = SettingsOfRun(settings=as_settings(settings), jobs=jobs)
+        prints, key_id = self._fingerprints(texts if job.rank == 0 else {})
+        self._record = SettingsOfRun(
+            settings=as_settings(settings), fingerprints=prints, fingerprint_key_id=key_id, jobs=jobs
+        )
+
+    def _fingerprints(self, texts: dict[str, str]) -> tuple[dict[str, str], str]:
+        if texts and fingerprints.is_given_key_too_short():
+            text = (
+                f"{fingerprints.KEY_VARIABLE} is not used: it needs {fingerprints.SHORTEST_KEY} characters."
+            )
+            self.context.notices.warn_once("key", text)
+        return fingerprints.of(texts)
 
     def evidence(self) -> Iterator[SettingsOfRun]:
         yield self._record
         yield SettingsOfRun(settings=dict(self._of_weights))
+
+
+@functools.cache
+def _cpu_name() -> str | None:
+    """Returns the processor's model on Linux. Elsewhere only a subprocess would tell more than its kind."""
+    with ignoring(OSError), open("/proc/cpuinfo", encoding="utf-8", errors="replace") as file:
+        for line in islice(file, _LINES_OF_FIRST_CORE):
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return os.uname().machine if hasattr(os, "uname") else None
 
 
 def _matmul_precision() -> str | None:

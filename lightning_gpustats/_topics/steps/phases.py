@@ -18,6 +18,8 @@ from lightning_gpustats._records.steps import StepsOfRank, StepsOfRun
 from lightning_gpustats._util.clock import Deadline
 
 _MOST_DOUBT = 0.1
+_LIKE_BATCHES = 0.05
+"""Another rank's report is older than our own figures, so an epoch's short batch may move it this much."""
 _CLOCKS = {"cuda": "device", "cpu": "host", "meta": "host"}
 
 
@@ -60,7 +62,27 @@ class PhaseCollector(Collector):
             values[f"time/{phase}_ms"] = phases_ms[phase]
         if samples_per_s := steady.rate(SAMPLES):
             values["time/samples_per_s"] = samples_per_s
+            if shares := self._shares_of_job():
+                values["time/job_samples_per_s"] = shares * samples_per_s
         return values
+
+    def _shares_of_job(self) -> float | None:
+        """Returns how many times rank zero's samples the whole job gets. None where that is not known.
+
+        Ranks step together. So only their batches can differ, which their running reports tell.
+        """
+        job = self.context.job
+        ranks_per_batch = job.loop.ranks_per_batch()
+        if not ranks_per_batch:
+            return None
+        shares = float(job.world_size)
+        steady = self.context.ledger.steady
+        own = (steady.rate(SAMPLES) or 0.0) * steady.total_s / steady.steps
+        for other in list(self.context.channel.summaries.values()) if own else ():
+            theirs = (other.rank.samples_per_s or 0.0) * other.rank.step_ms / 1000
+            if theirs and abs(theirs / own - 1) > _LIKE_BATCHES:
+                shares += theirs / own - 1
+        return shares / ranks_per_batch
 
     def _charted_phases(self) -> list[str]:
         # On any other device, a phase would get the time of whatever it waits for.

@@ -28,6 +28,7 @@ _LATER_EACH_TIME = 1.15
 _FAR_LARGER = 8
 _DEEPEST = 2
 _MOST_PARTS = 8
+_SIGNS_OF_PACKING = ("position_ids", "cu_seq_lens_q", "cu_seqlens", "seq_idx")
 
 
 class _Text(NamedTuple):
@@ -47,6 +48,8 @@ class TokenCollector(Collector):
         self._has_larger_input = False
         self._hidden = tensors.hiding_from_torch_function()
         self._has_seen_tokens = False
+        self._is_packed: bool | None = None
+        """None until a batch has come without a mask."""
         self._batches = 0
         self._texts: list[_Text] = []
         """Of the latest batch."""
@@ -111,6 +114,8 @@ class TokenCollector(Collector):
         if mask is None:
             names = [name for name in contents.field_names(holder) if type(name) is str and "mask" in name]
             other = next((name for name in names if contents.field_of(holder, name) is not None), None)
+            is_packed = any(contents.field_of(holder, name) is not None for name in _SIGNS_OF_PACKING)
+            self._is_packed = is_packed and self._is_packed is not False
             # Only an attention_mask is sure to mark the real tokens, and not the padding or the labels.
             return self._cannot_read(f"a batch's {other}") if other else _Text(positions, UNKNOWN)
         if not _covers(mask, ids):
@@ -137,6 +142,7 @@ class TokenCollector(Collector):
         return is_due
 
     def evidence(self) -> Iterator[ThroughputOfRank]:
+        yield ThroughputOfRank(has_packed_batches=bool(self._is_packed))
         if rows := self._rows.copy():
             widths, longest = zip(*rows, strict=True)
             found = PaddedRows(
