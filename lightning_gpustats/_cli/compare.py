@@ -6,7 +6,7 @@ import json
 import math
 from pathlib import PurePath
 
-from lightning_gpustats._cli import common, inputs, trace
+from lightning_gpustats._cli import common, inputs
 from lightning_gpustats._outputs import (
     comparison,
     comparison_text,
@@ -72,9 +72,10 @@ def run(options: argparse.Namespace) -> int:
         raise BadInput("name two runs, two traces or a folder of runs, or give --baseline and --candidate")
     if len(paths) != 2 or options.csv:
         return _rank(paths, options)
-    if any(map(inputs.is_trace, paths)):
+    try:
+        return _compare_runs(paths[:1], paths[1:], options)
+    except inputs.TraceForRun:
         return _compare_traces(paths, options)
-    return _compare_runs(paths[:1], paths[1:], options)
 
 
 def _without_own_folder(paths: list[str]) -> list[str]:
@@ -114,8 +115,8 @@ def _rank_each(locations: list[str]) -> sweep.Sweep:
 
 def _rank_folder(location: str) -> sweep.Sweep:
     """Ranks its fits, or all its runs where it has no fit."""
-    inputs.refuse_trace(location)
-    reports = sorted(files.find(location, is_deep=True), key=files.natural_order)
+    with inputs.pointing_to_trace(location):
+        reports = sorted(files.find(location, is_deep=True), key=files.natural_order)
     observer = life.Observer()
     for report in reports:  # One wait for heartbeats then serves them all.
         observer.by_heartbeat(report)
@@ -127,15 +128,16 @@ def _rank_folder(location: str) -> sweep.Sweep:
         except BadInput as error:
             unreadable.append(str(error))
     if not saved:
-        raise BadInput(unreadable[0])
+        with inputs.pointing_to_trace(location):
+            raise BadInput(unreadable[0])
     if len(reports) == 1:
         raise BadInput(f"{location} holds only one run. Name a second, or a folder with several")
     return sweep.rank([run for run in saved if run.summary.stage == "fit"] or saved, unreadable)
 
 
 def _latest(location: str) -> runs.SavedRun:
-    inputs.refuse_trace(location)
-    return runs.latest(location)[0]
+    with inputs.pointing_to_trace(location):
+        return runs.latest(location)[0]
 
 
 def _repeats(locations: list[str]) -> list[runs.SavedRun]:
@@ -179,6 +181,8 @@ def _compare_runs(baseline: list[str], candidate: list[str], options: argparse.N
 
 
 def _compare_traces(paths: list[str], options: argparse.Namespace) -> int:
+    from lightning_gpustats._cli import trace  # Only now, since runs need none of the reader of traces.
+
     for path in paths:
         if not inputs.is_trace(path):
             files.read(path)  # It says what is wrong with a path that is neither.

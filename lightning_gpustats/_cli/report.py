@@ -19,8 +19,8 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    inputs.refuse_trace(options.path)
-    (name, summary), others = runs.latest(options.path)
+    with inputs.pointing_to_trace(options.path):
+        (name, summary), others = runs.latest(options.path)
     if options.html is not None:
         common.save_page(page.render(summary, name), options.html)
     if options.speedscope is not None:

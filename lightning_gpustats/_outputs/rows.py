@@ -14,7 +14,8 @@ _MOST_MODULES = 6
 _LEAST_MODULE_SHARE = 0.025
 _LEAST_GPU_HOURS = 0.01
 _LEAST_RESTART_SHARE = 0.01
-_LEAST_SHOWN_MIB = 4
+_LEAST_SHOWN_MIB = 1.5
+_LEAST_MEMORY_SHARE = 0.01
 _LEAST_WAIT_SHARE = 0.001
 
 
@@ -158,7 +159,8 @@ def _gpus(run: Summary) -> list[str]:
 
 def _memory(run: Summary) -> list[str]:
     uses = run.rank_zero.memory_by_use_mib.known()
-    return [f"{name} {memory(mib)}" for name, mib in uses.items() if mib >= _LEAST_SHOWN_MIB]
+    least_mib = max(_LEAST_SHOWN_MIB, _LEAST_MEMORY_SHARE * sum(uses.values()))
+    return [f"{name} {memory(mib)}" for name, mib in uses.items() if mib >= least_mib]
 
 
 def _speed(run: Summary) -> list[str]:

@@ -21,7 +21,14 @@ def escaped(document: bytes) -> bytes:
     if len(document) > _MOST_BYTES:
         return document
     document = _NAME.sub(_with_name_escaped, document)
-    return _STRING.sub(lambda string: b'"' + _escape(string[1]) + string[2], document)
+    return _STRING.sub(_with_text_escaped, document)
+
+
+def _with_text_escaped(string: re.Match[bytes]) -> bytes:
+    text, closing = string.groups()
+    if not closing and text.endswith(b'\\",'):  # A bare backslash at its end has hidden its last quote.
+        return b'"' + _escape(text.removesuffix(b'\\",')) + b'\\\\",'
+    return b'"' + _escape(text) + closing
 
 
 def _with_name_escaped(event: re.Match[bytes]) -> bytes:

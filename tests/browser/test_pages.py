@@ -2,12 +2,13 @@
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
 
-from lightning_gpustats._outputs import files, page, sweep
+from lightning_gpustats._outputs import files, page, sweep, trace_comparison
 from lightning_gpustats._outputs.comparison import compare
 from tests import sample_reports as samples
 
@@ -25,7 +26,25 @@ def swept(*runs):
     return page.render_sweep(sweep.rank([(f"sweep/trial_{place}", run) for place, run in enumerate(runs)]))
 
 
+def wide_sweep():
+    """Returns the page of a tuner's runs, with long names and many settings."""
+    runs = []
+    for number in range(4):
+        settings = {f"hparams.optimizer.a_long_setting_{n}": (number + n) / 7 for n in range(12)}
+        path = (
+            f"results/a_long_name_for_the_experiment/train_model_4f2a1_0000{number}/lightning_logs/version_0"
+        )
+        runs.append((path, replace(samples.one_gpu(), wall_s=3600.0 + 300 * number, settings=settings)))
+    return page.render_sweep(sweep.rank(runs))
+
+
+def compared_traces(trace):
+    return page.render_trace_comparison(trace_comparison.compare(trace, trace, "a.json", "b.json"))
+
+
 PAGES = {
+    "wide_sweep": wide_sweep,
+    "trace_comparison": lambda: compared_traces(WITH_MODULES_AND_TRACE.trace),
     "one_gpu": lambda: page.render(samples.one_gpu()),
     "64_gpus": lambda: page.render(samples.many_gpus()),
     "1024_gpus": lambda: page.render(samples.many_gpus(1024)),
@@ -77,6 +96,17 @@ def test_a_page_fits_fetches_nothing_and_runs_nothing(tab, tmp_path, name):
     assert tab.evaluate("window.ran") is None
     assert tab.locator("script, img").count() == 0
     assert ("<script>window.ran=1</script>" in tab.inner_text("body")) == name.startswith("hostile")
+
+
+@pytest.mark.parametrize("width", [360, 1300])
+def test_a_sweeps_settings_show_without_scrolling(tab, width):
+    tab.set_viewport_size({"width": width, "height": 700})
+    tab.set_content(wide_sweep())
+    edges = tab.locator(".gs-settings > span").evaluate_all(
+        "all => all.map(e => e.getBoundingClientRect().right)"
+    )
+    assert len(edges) == 4 * 12
+    assert max(edges) <= width
 
 
 def test_a_notebook_keeps_its_own_styles(tab):

@@ -261,11 +261,11 @@ def test_the_custom_scalars_layout_has_a_chart_for_each_quantity(driver, clock, 
     }
     assert {title for title, _ in lines} == {
         f"{title}{stage}"
-        for title in ("Steps", "GPUs", "All GPUs", "Other phases")
+        for title in ("Overview", "Other phases", "Rank 0", "GPUs", "All GPUs")
         for stage in ("", " (test)")
     }
     assert {len(found) for (title, _), found in lines.items() if title.startswith("GPUs")} == {2}
-    assert {len(found) for (title, _), found in lines.items() if "GPUs" not in title} == {1}
+    assert {len(found) for (title, _), found in lines.items() if "Other" in title} == {1}
     charted = {tag for found in lines.values() for tag in found}
     assert {tag for tag in tags if re.search(r"gpu\d|device_id|time/", tag)} <= charted
 

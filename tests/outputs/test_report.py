@@ -17,7 +17,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 
 from lightning_gpustats import section
 from lightning_gpustats._cli.main import main
-from lightning_gpustats._outputs import comparison, comparison_text, files, text
+from lightning_gpustats._outputs import comparison, comparison_text, files, text, work
 from lightning_gpustats._outputs.report_file import ReportFile
 from lightning_gpustats._outputs.summary import Summary
 from lightning_gpustats._records.gpu import Gpu, Throttling
@@ -359,4 +359,4 @@ def test_no_summary_makes_a_rule_or_a_view_raise(summary):
     try:
         assert comparison_text.render(comparison.compare(judged, judged)).isascii()
     except comparison.NotComparable:
-        assert not judged.steps or judged.rank_zero.step_ms < 1e-6
+        assert not work.is_timed(judged)

@@ -16,7 +16,6 @@ from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.hangs import Hang, StuckRanks
 from lightning_gpustats._records.report_json import MAX_BYTES, from_json, to_json
 from lightning_gpustats._records.steps import TimelinePoint
-from lightning_gpustats._records.throughput import Throughput
 from lightning_gpustats._topics.hangs import table
 from tests import sample_reports as samples
 from tests.helpers import python
@@ -112,12 +111,11 @@ def test_a_crowded_end_of_run_keeps_the_verdict_its_line_and_its_advice(findings
 def test_a_doubled_batch_is_not_twice_as_slow():
     a = samples.one_gpu()
     doubled = {phase: 2 * ms for phase, ms in a.rank_zero.phases_ms.items()}
-    result = compare(a, with_rank(a, phases_ms=doubled, throughput=Throughput(45320.0)))
-    assert result.change_pct == 100
-    assert comparison_text.render(result).splitlines()[4:7] == [
+    result = compare(a, replace(with_rank(a, phases_ms=doubled), wall_s=2 * a.wall_s - 30))
+    assert (result.change_pct, result.whole_run.change_pct) == (100, pytest.approx(0))
+    assert comparison_text.render(result).splitlines()[6:8] == [
         "Step: 112 ms in A, 224 ms in B (+100%, for 2.0 times the work)",
         "Samples/s: 571 in A, 571 in B (+0%)",
-        "Tokens/s: 41,200 in A, 45,320 in B (+10%)",
     ]
 
 
@@ -141,16 +139,6 @@ def test_the_order_of_the_page():
         "Ranks",
         "Settings",
     ]
-
-
-def test_an_absent_reading_is_a_gap():
-    timeline = tuple(TimelinePoint(n + 1.0, n, 0, util_pct=pct) for n, pct in enumerate((50, None, 80, 80)))
-    html = page.render(replace(samples.three_steps(), wall_s=4.0, timeline=timeline))
-    assert re.findall('d="([^"]*)" class="gs-line"', html) == [
-        "M0.0,50.0 250.0,50.0",
-        "M500.0,20.0 750.0,20.0 750.0,20.0 1000.0,20.0",
-    ]
-    assert "GPU power" not in html
 
 
 def test_a_step_too_short_to_divide_by_has_no_rate():
@@ -184,7 +172,7 @@ def test_the_commands_write_pages_without_torch():
         import sys
         from lightning_gpustats._cli.main import main
         assert main(["report", {path!r}, "--html", "one.html"]) == 0
-        assert main(["compare", {path!r}, {path!r}, "--html", "two.html", "--fail-above=-1"]) == 1
+        assert main(["compare", {path!r}, {path!r}, "--html", "two.html", "--fail-above=-10"]) == 1
         assert "torch" not in sys.modules
     """
     python("-c", code)

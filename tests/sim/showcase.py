@@ -1,6 +1,6 @@
-"""The run behind the README's picture: `python -m tests.sim.showcase LOG_DIR`.
+"""The runs behind the docs' pictures: `python -m tests.sim.showcase LOG_DIR [GPUS [STEPS]]`.
 
-Two simulated cards train the demo's model. Halfway through, the loader turns slow. Every reading is scripted.
+Simulated cards train the demo's model. Halfway through, the loader turns slow. Every reading is scripted.
 """
 
 import ctypes
@@ -22,7 +22,8 @@ from tests.helpers import Fit
 from tests.sim import driver as sim
 from tests.sim.cuda import FakeCuda
 
-STEPS = 400
+GPUS = int(sys.argv[2]) if sys.argv[2:] else 2
+STEPS = int(sys.argv[3]) if sys.argv[3:] else 400
 
 
 class Script(Callback):
@@ -60,19 +61,21 @@ if __name__ == "__main__":
         sim.build(folder)
         os.environ["SIM_NVML_STATE"] = str(folder / "state")
         pynvml.nvmlLib = ctypes.CDLL(str(folder / "lib" / "libnvidia-ml.so.1"))
-        driver, gpu, data = sim.Driver(folder / "state"), FakeCuda().install(), HelpText()
-        driver.reset()
-        for card in (0, 1):
+        driver, gpu, data = sim.Driver(folder / "state"), FakeCuda(cards=range(GPUS)).install(), HelpText()
+        driver.reset(GPUS)
+        for card in range(GPUS):
             driver.set_card(card, mean_power=math.nan)
         Fit(
             OnTheCpu(32, 1),
             DataLoader(data, 12, shuffle=True),
             Script(driver, data),
             monitor={"temperature": True},
-            logger=TensorBoardLogger(sys.argv[1], "simulated", version="", default_hp_metric=False),
+            logger=TensorBoardLogger(
+                sys.argv[1], f"simulated_{GPUS}_gpus", version="", default_hp_metric=False
+            ),
             accelerator="cuda",
             strategy="ddp_fork",
-            devices=2,
+            devices=GPUS,
             max_steps=STEPS,
             log_every_n_steps=10,
         )

@@ -53,6 +53,7 @@ def test_the_keys_and_their_groups():
     }
     expected |= {f"time/{kind}_step_ms": f"{kind}_step_time" for kind in ("intra", "inter")}
     expected |= {"time/samples_per_s": "step_breakdown", "host/cpu_pct": "host", "host/rss_mib": "host"}
+    expected["time/job_samples_per_s"] = "step_breakdown"
     expected["section/<name>_ms"] = "section()"
     assert {key: row[0].strip("`") for key, row in rows("docs/keys.md").items()} == expected
     spread = page("docs/keys.md").partition("cover them all, for")[2].partition(".")[0]
@@ -97,7 +98,9 @@ def test_the_readmes_yaml(clock, monkeypatch, tmp_path):
     assert files.read("lightning_logs").steps == 5
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/reports.md", "docs/platforms.md", "docs/status.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/reports.md", "docs/platforms.md", "docs/status.md", "docs/comparing.md"]
+)
 def test_the_commands_parse(name):
     commands = re.findall(r"(?:^|&& |\$ )lightning-gpustats ([^#\n]+)", page(name), re.MULTILINE)
     assert commands

@@ -56,7 +56,7 @@ def test_the_page_and_a_comparison_show_it(clock):
     a, b = language_model(), language_model(head_ms=9)
     assert "blocks.*.attention" in page.render(a)
     lines = comparison_text.render(comparison.compare(a, b)).splitlines()
-    assert lines[lines.index("inside the model:") + 1].split() == [
+    assert lines[[line.startswith("inside the model") for line in lines].index(True) + 1].split() == [
         "head",
         "18.0",
         "ms",

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._outputs import comparison, comparison_text, files
+from lightning_gpustats._outputs import files
 from lightning_gpustats._private_api.operator_tap import can_tap
 from lightning_gpustats._topics.throughput import peaks
 from tests.adapters.test_lightning_cli import lightning_cli
@@ -170,15 +170,6 @@ def test_the_whole_job(gpu, monkeypatch, replicas):
     run = Fit(Text(forward=1000), texts(PADDED), **options).summary
     assert run.job_tokens_per_s == pytest.approx(15 * replicas, rel=0.01)
     assert run.gpu_hours == pytest.approx(2 * run.wall_s / 3600)
-
-
-def test_compare_shows_that_a_doubled_batch_is_no_slower(clock):
-    a = Fit(Text(forward=1000), texts({"input_ids": IDS})).summary
-    b = Fit(Text(forward=2000), texts({"input_ids": IDS.repeat(2, 1)})).summary
-    (row,) = (
-        line for line in comparison_text.render(comparison.compare(a, b)).splitlines() if "Tokens/s" in line
-    )
-    assert row.count("20.0") == 2
 
 
 def test_flops_from_a_number_against_the_peak_of_the_precision(h100):
