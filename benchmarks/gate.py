@@ -2,12 +2,14 @@
 
 Each round makes three groups of runs, in turns, each run in a process of its own: a baseline, an equal
 candidate, and a candidate whose every step takes 15% longer. The gate judges them with and without repeats.
+With --waiting, a step mostly sleeps, as the host does beside a busy GPU. Other load then matters little.
 """
 
 import argparse
 import contextlib
 import io
 import json
+import logging
 import multiprocessing
 import os
 import statistics
@@ -23,28 +25,34 @@ from lightning_gpustats._cli.main import main
 SLOWDOWNS = {"baseline": 0.0, "equal": 0.0, "slower": 0.15}
 REPEATS = 3
 STEPS = 120
+WAIT_S = 0.005
 LIMITS_PCT = (10, 5)
 
 
-def train(folder: Path, slowdown: float) -> None:
-    model = torch.nn.Sequential(torch.nn.Linear(256, 1024), torch.nn.GELU(), torch.nn.Linear(1024, 256))
+def train(folder: Path, slowdown: float, is_waiting: bool) -> None:
+    width = 8 if is_waiting else 256
+    model = torch.nn.Sequential(
+        torch.nn.Linear(width, 4 * width), torch.nn.GELU(), torch.nn.Linear(4 * width, width)
+    )
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    loader = torch.utils.data.DataLoader([torch.randn(192, 256)] * STEPS, batch_size=None)
+    loader = torch.utils.data.DataLoader([torch.randn(192, width)] * STEPS, batch_size=None)
     with contextlib.redirect_stdout(io.StringIO()), watch(log_dir=str(folder)) as monitor:
         for batch in monitor.batches(loader):
             began = time.perf_counter()
             optimizer.zero_grad()
             model(batch).square().mean().backward()
             optimizer.step()
+            if is_waiting:
+                time.sleep(WAIT_S)
             ended = time.perf_counter()
             while time.perf_counter() < ended + slowdown * (ended - began):
                 pass
 
 
-def make_round(folder: Path) -> None:
+def make_round(folder: Path, is_waiting: bool) -> None:
     for repeat in range(REPEATS):
         for group, slowdown in SLOWDOWNS.items():
-            arguments = (folder / group / str(repeat), slowdown)
+            arguments = (folder / group / str(repeat), slowdown, is_waiting)
             process = multiprocessing.get_context("fork").Process(target=train, args=arguments)
             process.start()
             process.join()
@@ -86,15 +94,17 @@ def run() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--keep", metavar="FOLDER", help="keep the runs here, and use those that it has")
+    parser.add_argument("--waiting", action="store_true", help="steps that sleep, in place of computing")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    logging.getLogger("lightning_gpustats").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as scratch:
         # One run here imports what they all need, so that the forked ones start at once.
-        train(Path(scratch, "first"), 0.0)
+        train(Path(scratch, "first"), 0.0, options.waiting)
         rounds = [Path(options.keep or scratch, str(number)) for number in range(options.rounds)]
         for folder in rounds:
             if not folder.exists():
-                make_round(folder)
+                make_round(folder, options.waiting)
         show(rounds)
     print(f"The load was {os.getloadavg()[1]:.1f} on {os.cpu_count()} cores.")
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from lightning_gpustats._outputs import caveats, short_names, work
 from lightning_gpustats._outputs.comparison import Comparison, TimeChange
 from lightning_gpustats._outputs.gate import Gate
+from lightning_gpustats._outputs.noise import REPEATS
 from lightning_gpustats._util.units import WIDTH, duration, memory, millis, number, plain
 
 _NAME_WIDTH = 42
@@ -40,6 +41,8 @@ def both(in_a: str, in_b: str) -> str:
 def _certainty(result: Comparison) -> str:
     noise = result.noise
     size = f"The noise is {noise.pct:.1f}%, by {noise.source}."
+    if noise.source != REPEATS:
+        size += " Only repeats show a machine that was slower for a whole run."
     direction = "slower" if result.whole_run.change_pct > 0 else "faster"
     sure = "over 99% sure" if noise.confidence > 0.99 else f"{noise.confidence:.0%} sure"
     if noise.is_exceeded:

@@ -6,7 +6,7 @@ from itertools import pairwise
 from statistics import median_high
 from typing import NamedTuple
 
-from lightning_gpustats._outputs import drawing, rank_table
+from lightning_gpustats._outputs import budget, drawing, rank_table
 from lightning_gpustats._outputs.drawing import Path, Plot, Span
 from lightning_gpustats._records.labels import PHASES
 from lightning_gpustats._records.memory import Trend
@@ -93,7 +93,7 @@ def _column(point: TimelinePoint) -> dict[str, float]:
 
 def _in_order(columns: list[dict[str, float]]) -> list[dict[str, float]]:
     """Stacks the phases as a step has them, and the pauses on top, whichever the first column has."""
-    names = dict.fromkeys([*PHASES, EPOCH_START, *(name for column in columns for name in column)])
+    names = dict.fromkeys([*PHASES, "stalls", *(name for column in columns for name in column)])
     return [{name: column.get(name, 0.0) for name in names} for column in columns]
 
 
@@ -143,7 +143,9 @@ def side_by_side(run: Summary) -> list[Plot]:
 
 def _time_axis(run: Summary) -> _Axis:
     times_s = [0.0, *(point.time_s for point in run.timeline)]
-    hung_s = run.hang.still_s if run.hang else 0.0  # It would squeeze the training into a sliver.
+    hung_s = budget.open_hang_s(run)  # It would squeeze the training into a sliver.
+    if hung_s and run.timeline:  # The last point of a run that ended in its hang reaches to that end.
+        times_s[-1] = max(times_s[-2], min(times_s[-1], run.wall_s - hung_s))
     end_s = max(*times_s, run.wall_s - hung_s, 1e-6)
     spans = list(pairwise(time_s / end_s for time_s in times_s))
     return _Axis(spans, ["start", duration(end_s / 2), duration(end_s)])

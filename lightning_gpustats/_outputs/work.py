@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from lightning_gpustats._outputs import budget
 from lightning_gpustats._records.labels import WARMUP
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._records.steps import TimelinePoint
@@ -63,7 +64,7 @@ def after_warmup_s(run: Summary) -> float:
     """Returns the time that the account covers, or would cover: the steps, validation and checkpoints."""
     if run.account:
         return run.account.total_s
-    hung_s = run.hang.still_s if run.hang else 0.0
+    hung_s = budget.open_hang_s(run)
     return run.wall_s - run.budget_s.get(WARMUP, 0.0) - run.rank_zero.suspended_s - hung_s
 
 

@@ -14,12 +14,6 @@ _LONGEST_NAME = 60
 
 def against_any_verdict(file: Evidence) -> str | None:
     """Why no rule may be applied to this file."""
-    if file.absurd:
-        length = millis((file.absurd.end - file.absurd.start) / 1000)
-        return (
-            f"one event ({file.absurd.name[:_LONGEST_NAME]}) claims to last {length}, far beyond the rest "
-            "of the trace, so its times cannot be trusted"
-        )
     if not file.kernel_count:
         if file.missing.has_launches:
             return "the trace has launches but no kernels, so the profiler failed to record the GPU"
@@ -27,6 +21,12 @@ def against_any_verdict(file: Evidence) -> str | None:
     busy_ms = (file.figures.total_ms or 0.0) - (file.figures.idle_ms or 0.0)
     if not busy_ms or (file.kernel_count < _FEWEST_KERNELS and busy_ms < _LEAST_BUSY_MS):
         return f"the trace has only {count(file.kernel_count, 'kernel')}, and under 1 ms of GPU work"
+    if file.absurd:
+        length = millis((file.absurd.end - file.absurd.start) / 1000)
+        return (
+            f"one event ({file.absurd.name[:_LONGEST_NAME]}) claims to last {length}, far beyond the rest "
+            "of the trace, so its times cannot be trusted"
+        )
     if file.share(file.missing.long_queued_ms) >= _MISSING_SHARE:
         return (
             f"the GPU seems idle for {part_of_total(file, file.missing.long_queued_ms)} while launched work "

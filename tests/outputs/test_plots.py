@@ -7,7 +7,7 @@ import pytest
 from lightning_gpustats._outputs import budget, page, plots, rows, short_names
 from lightning_gpustats._records.hangs import Hang, StuckRanks
 from lightning_gpustats._records.memory import MemoryByUse
-from lightning_gpustats._records.steps import TimelinePoint
+from lightning_gpustats._records.steps import Stall, TimelinePoint
 from tests import sample_reports as samples
 from tests.helpers import Fit, Model, loader
 
@@ -49,6 +49,21 @@ def test_a_hang_is_no_part_of_its_phase(is_over):
     run = replace(samples.STORED, budget_s={"forward": 700.0, "backward": 300.0}, **hangs)
     assert budget.seconds(run) == {"forward": 100, "backward": 300, "hang": 600}
     assert "hang 60%, backward 30%, forward 10%" in str(run)
+
+
+def test_a_hang_lasts_as_long_as_the_ledger_says():
+    seen = Hang(200.0, 5, (StuckRanks("0", 1, "forward"),))
+    stalls = (Stall(5, 1.0, 300.0, "forward"),)
+    rank = replace(samples.STORED.rank_zero, seconds={"forward": 400.0, "other": 10.0}, stalls=stalls)
+    run = replace(samples.STORED, budget_s={"forward": 400.0, "other": 260.0}, ranks=(rank,))
+    lines = budget.seconds(replace(run, hang=seen, past_hangs=(seen,)))
+    assert lines == {"forward": 100, "other": 10, "hang": 550}
+
+
+def test_the_last_column_does_not_span_a_hang():
+    timeline = tuple(TimelinePoint(time_s, 1, 1, {"forward": 9.0}) for time_s in (1.0, 2.0, 603.0))
+    run = replace(samples.hung(), wall_s=603.0, timeline=timeline)
+    assert plots.over_time(run)[0].axis[-1] == "3.0 s"
 
 
 def test_rows_that_say_nothing_are_left_out():

@@ -113,7 +113,7 @@ def test_a_doubled_batch_is_not_twice_as_slow():
     doubled = {phase: 2 * ms for phase, ms in a.rank_zero.phases_ms.items()}
     result = compare(a, replace(with_rank(a, phases_ms=doubled), wall_s=2 * a.wall_s - 30))
     assert (result.change_pct, result.whole_run.change_pct) == (100, pytest.approx(0))
-    assert comparison_text.render(result).splitlines()[6:8] == [
+    assert comparison_text.headlines(result)[3:5] == [
         "Step: 112 ms in A, 224 ms in B (+100%, for 2.0 times the work)",
         "Samples/s: 571 in A, 571 in B (+0%)",
     ]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch.nn import Module
 from torch.optim import Optimizer
 
 from lightning_gpustats._core import weights
@@ -10,7 +11,14 @@ from lightning_gpustats._private_api import transformers
 from lightning_gpustats._records.host import Settings
 from lightning_gpustats._util import passive
 
-_WRAPPERS_HOMES = ("torch.nn.parallel", "torch._dynamo", "torch.distributed", "lightning.fabric", "deepspeed")
+_WRAPPERS_HOMES = (
+    "torch.nn.parallel",
+    "torch._dynamo",
+    "torch.distributed",
+    "lightning.fabric",
+    "lightning_fabric",
+    "deepspeed",
+)
 
 
 def of(objects: Mapping[str, object], layers: Sequence[Any]) -> Settings:
@@ -34,8 +42,9 @@ def _class_of_model(model: object) -> str | None:
     """Looks inside wrappers, since to compile a model or to spread it over ranks makes it no other model."""
     for layer in weights.layers_in(model):
         kinds = passive.bases_of(type(layer))
-        if not any(passive.module_of(kind).startswith(_WRAPPERS_HOMES) for kind in kinds):
-            return passive.name_of(type(layer))
+        own = next(kind for kind in kinds if not passive.module_of(kind).startswith(_WRAPPERS_HOMES))
+        if own is not Module:
+            return passive.name_of(own)
     return None
 
 

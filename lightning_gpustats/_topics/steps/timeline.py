@@ -69,7 +69,7 @@ class TimelineCollector(Collector):
     def on_steps(self, block: Block) -> None:
         if not block.steps:
             return
-        self._take_news()
+        self._take_recompiles()
         if self._stretches.stride == 1:
             self._widen_for_short_steps()
         trainable = self._trainable_during(block)
@@ -81,6 +81,8 @@ class TimelineCollector(Collector):
             stretch.add_steps(steps[:room])
             self._steps_in_open += min(room, len(steps))
             steps = steps[room:]
+            if not steps:  # The reading was taken for a log point, which is where a block ends.
+                self._take_gpu_reading()
             if self._steps_in_open < self._stretches.stride:
                 break
             self._open = Stretch()
@@ -116,11 +118,14 @@ class TimelineCollector(Collector):
         took_s = clock.now() - began_at
         self._may_count_at = clock.now() + took_s / _SHARE_FOR_COUNTING
 
-    def _take_news(self) -> None:
+    def _take_gpu_reading(self) -> None:
         bulletin = self.context.bulletin
         if bulletin.gpu_reading is not self._gpu_reading:
             self._gpu_reading = bulletin.gpu_reading
             self._open.add_readings(self._gpu_reading)
+
+    def _take_recompiles(self) -> None:
+        bulletin = self.context.bulletin
         if bulletin.recompiles != self._recompiles:
             self._open.add_events("recompile", bulletin.recompiles - self._recompiles)
             self._recompiles = bulletin.recompiles

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from lightning_gpustats._outputs.comparison import compare
-from lightning_gpustats._topics.host import commit, fingerprints
+from lightning_gpustats._topics.host import commit, fingerprints, model_settings
 from tests.helpers import Fit, Model, loader
 
 
@@ -81,6 +81,11 @@ def test_the_switches_that_move_speed(clock):
         "gradient_checkpointing": (False, True),
         "sampler": ("SequentialSampler", "RandomSampler"),
     }
+
+
+def test_a_wrapper_makes_no_other_model(clock):
+    assert fit().settings["model"] == "Named"
+    assert model_settings.of({"module": torch.nn.DataParallel(Model())}, [])["model"] == "Model"
 
 
 def git(*arguments):
