@@ -2,7 +2,7 @@
 
 Each round makes three groups of runs, in turns, each run in a process of its own: a baseline, an equal
 candidate, and a candidate whose every step takes 15% longer. The gate judges them with and without repeats.
-With --waiting, a step mostly sleeps, as the host does beside a busy GPU. Other load then matters little.
+With --waiting, a step mostly sleeps, as the host does beside a busy GPU.
 """
 
 import argparse

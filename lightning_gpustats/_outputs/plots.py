@@ -175,8 +175,10 @@ def _over_their_intervals(values: Sequence[float | None]) -> list[float | None]:
     intervals = list(pairwise([-1, *places]))
     usual = median_high(place - before for before, place in intervals)
     for before, place in intervals:
-        length = place - before if place - before <= _LONGEST_WAIT * usual else usual
-        filled[place + 1 - length : place] = [values[place]] * (length - 1)
+        start = max(before + 1, place + 1 - usual)
+        filled[start:place] = [values[place]] * (place - start)
+        if place - before <= _LONGEST_WAIT * usual:  # A log point or two without an answer are no silence.
+            filled[before + 1 : start] = [values[before if before >= 0 else place]] * (start - before - 1)
     # The last steps come after the last log point.
     if len(values) - 1 - places[-1] <= usual:
         filled[places[-1] :] = [values[places[-1]]] * (len(values) - places[-1])
