@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from lightning_gpustats._core.tape import WARMUP_STEPS, Tape
-from lightning_gpustats._records.labels import line_of
+from lightning_gpustats._records.labels import VALIDATION, line_of
 from lightning_gpustats._records.memory import Surge
 from lightning_gpustats._records.resources import Climb, Resource
 from lightning_gpustats._util import clock
@@ -25,6 +25,8 @@ class Reading(NamedTuple):
     at: float
     step: int
     level: float
+    line: str
+    """Of the budget."""
 
 
 class Track:
@@ -66,7 +68,7 @@ class Track:
 
     def add(self, level: float) -> None:
         self.note(level)
-        reading = Reading(clock.now(), self._tape.step or 0, level)
+        reading = Reading(clock.now(), self._tape.step or 0, level, line_of(self._tape.label))
         kept = self._readings.items()
         if not kept or reading.at - kept[-1].at >= (reading.at - kept[0].at) / _MOST_READINGS:
             self._readings.add(reading)
@@ -94,7 +96,7 @@ class Track:
         readings = list(dict.fromkeys([*self._readings.items(), *list(self._recent.copy())[-1:]]))
         climbs = [self._earlier_climb] if self._earlier_climb else []
         if len(readings) > 1:
-            times, steps, levels = zip(*readings, strict=True)
+            times, steps, levels, _ = zip(*readings, strict=True)
             climbs.append(Climb(tuple(round(level, 1) for level in levels), steps, times[-1] - times[0]))
         return max(climbs, key=lambda climb: climb.rise, default=None)
 
@@ -127,7 +129,13 @@ def _surge_in(readings: list[Reading], highest_before: float) -> Surge | None:
         places = [start + span * part // _PARTS_OF_SURGE for part in range(_PARTS_OF_SURGE + 1)]
         levels = tuple(round(readings[place].level, 1) for place in places)
         if all(later - earlier >= _LEAST_RISE_OF_PART * rise for earlier, later in pairwise(levels)):
-            return Surge(levels, last.at - first.at, first.step, last.step - first.step)
+            pairs = pairwise(readings[start:])
+            in_validation = sum(
+                later.level - earlier.level for earlier, later in pairs if later.line == VALIDATION
+            )
+            return Surge(
+                levels, last.at - first.at, first.step, last.step - first.step, in_validation > rise / 2
+            )
     return None
 
 

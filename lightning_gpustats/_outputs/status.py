@@ -160,7 +160,8 @@ def as_lines(rows: Sequence[Status], width: int | None = None) -> list[tuple[str
     """Returns each row's name, state and the rest, padded to line up. With `width`, they are shortened."""
     names = [plain(row.path) for row in rows]
     if width:
-        names = short_names.of(names, width // _PARTS_OF_WIDTH)
+        name_width = width // _PARTS_OF_WIDTH
+        names = short_names.shorten(short_names.without_shared_folders(names, name_width), name_width)
     states = [row.state if row.is_sure else f"{row.state}?" for row in rows]
     progress = list(map(_progress, rows))
     widths = [max(map(len, column), default=0) for column in (names, states, progress)]

@@ -51,6 +51,8 @@ class Surge:
     seconds: float
     first_step: int
     steps: int
+    is_in_validation: bool = False
+    """Whether most of it came there."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from lightning_gpustats._util.units import count, millis
 _FEWEST_KERNELS = 20
 _LEAST_BUSY_MS = 1.0
 _MISSING_SHARE = 0.1
+_LONGEST_NAME = 60
 
 
 def against_any_verdict(file: Evidence) -> str | None:
@@ -20,6 +21,12 @@ def against_any_verdict(file: Evidence) -> str | None:
     busy_ms = (file.figures.total_ms or 0.0) - (file.figures.idle_ms or 0.0)
     if not busy_ms or (file.kernel_count < _FEWEST_KERNELS and busy_ms < _LEAST_BUSY_MS):
         return f"the trace has only {count(file.kernel_count, 'kernel')}, and under 1 ms of GPU work"
+    if file.absurd:
+        length = millis((file.absurd.end - file.absurd.start) / 1000)
+        return (
+            f"one event ({file.absurd.name[:_LONGEST_NAME]}) claims to last {length}, far beyond the rest "
+            "of the trace, so its times cannot be trusted"
+        )
     if file.share(file.missing.long_queued_ms) >= _MISSING_SHARE:
         return (
             f"the GPU seems idle for {part_of_total(file, file.missing.long_queued_ms)} while launched work "

@@ -201,7 +201,7 @@ def test_the_live_table_puts_trouble_first_and_fits_the_screen():
     terminal = Terminal(force_styling=None)
     lines = follow.screen(terminal, rows, 0, 10, "12:00:00").splitlines()
     assert lines[0].startswith("1 hung, 39 finished")
-    assert lines[2].split()[:2] == ["stuck", "hung"]
+    assert lines[2].split()[:2] == [".../stuck", "hung"]
     assert (len(lines), lines[-1].split(";")[0]) == (13, "rows 1-10 of 40")
     assert all(len(line) < terminal.width and "\x1b" not in line for line in lines)
 

@@ -8,7 +8,7 @@ from typing import Any
 from lightning_gpustats._adapters.block import Arguments
 from lightning_gpustats._adapters.start import start_run
 from lightning_gpustats._adapters.transformers.callbacks import TimedCallbacks
-from lightning_gpustats._adapters.transformers.job import job_info
+from lightning_gpustats._adapters.transformers.job import TrainerLoop, job_info
 from lightning_gpustats._adapters.transformers.marks import Marks
 from lightning_gpustats._adapters.transformers.trackers import TrackerLogger, trackers_of
 from lightning_gpustats._core.run import Run
@@ -48,6 +48,9 @@ class Session:
 
     def begin_training(self) -> None:
         """Only now has the Trainer worked out logging_steps, from a ratio or a checkpoint."""
+        loop = self.run.context.job.loop
+        if isinstance(loop, TrainerLoop):
+            loop.resumed_at_step = self._trainer.state.global_step
         steps = self._trainer.state.logging_steps
         is_charted = self.run.context.job.has_loggers
         is_by_steps = self._trainer.args.logging_strategy == "steps" and steps >= 1

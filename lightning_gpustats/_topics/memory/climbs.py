@@ -98,9 +98,9 @@ class Memory:
         return self.room_mib is None or to_come_mib < self.room_mib
 
     def _surge(self) -> Climb | None:
-        """Without steps in it, it is a validation's or a hook's, which will probably free it all again."""
+        """Without steps in it, it is a hook's, which will probably free it all again."""
         surge = self.evidence.surge
-        if surge is None or self.place != "host":
+        if surge is None or surge.is_in_validation or self.place != "host":
             return None
         after_steps = surge.first_step - (self.evidence.first_step or 0)
         climb = Climb(surge.mib, surge.steps / (len(surge.mib) - 1), after_steps, surge.seconds)

@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from lightning_gpustats._account.claims import Claim, Message
+from lightning_gpustats._records.framework import Framework
 from lightning_gpustats._records.labels import CHECKPOINT, OTHER, VALIDATION
 from lightning_gpustats._records.memory import WorkersClimb
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._topics.memory import holder_words
-from lightning_gpustats._topics.memory.climbs import OWNER_SHARE, Climb, Memory, is_gradual
+from lightning_gpustats._topics.memory.climbs import OWNER_SHARE, PRESSING_S, Climb, Memory, is_gradual
 from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._util.units import count, duration, memory, number
 
@@ -37,9 +38,27 @@ class Growth(NamedTuple):
 
 def memory_growth(run: Summary, context: RuleContext) -> Claim | None:
     for rank in run.ranks:
+        if claim := _in_a_validation(rank, context.framework):
+            return claim
         if growth := growth_of(run, rank):
             return growth.claim
     return None
+
+
+def _in_a_validation(rank: Rank, framework: Framework) -> Claim | None:
+    """It will probably free it all again, so it counts only where memory may not last until then."""
+    surge = rank.memory.surge
+    room_mib = rank.memory.host.room_mib
+    if surge is None or not surge.is_in_validation or room_mib is None:
+        return None
+    left_s = room_mib * surge.seconds / (surge.mib[-1] - surge.mib[0])
+    if left_s >= PRESSING_S:
+        return None
+    evidence = (
+        f"Host memory climbed from {memory(surge.mib[0])} to {memory(surge.mib[-1])} in "
+        f"{duration(surge.seconds)}, in validation. If that goes on, it runs out in about {duration(left_s)}."
+    )
+    return Claim(Message(evidence, framework.keep_less_in_validation), rank=rank.rank, phase=VALIDATION)
 
 
 def growth_of(run: Summary, rank: Rank) -> Growth | None:

@@ -21,7 +21,7 @@ from lightning.pytorch.tuner import Tuner
 from tqdm import tqdm
 
 from lightning_gpustats import GPUStatsMonitor, watch
-from lightning_gpustats._outputs import files, search, short_names, status, storing
+from lightning_gpustats._outputs import files, search, status, storing
 from lightning_gpustats._outputs.report_file import ReportFile
 from lightning_gpustats._records.findings import Finding
 from lightning_gpustats._records.hangs import Hang
@@ -174,6 +174,8 @@ def test_a_job_that_hung_and_was_killed_is_reported_as_the_hang(capsys):
 @pytest.mark.parametrize("arguments", [("status", "logs"), ("report", "logs"), ("compare", "logs", "logs")])
 def test_every_command_says_that_a_silent_job_elsewhere_may_be_suspended(capsys, arguments):
     leave("logs", 6 * 3600)
+    Path("logs/gpustats.json").unlink()
+    ReportFile("logs").write(dataclasses.replace(Fit(logger=False).summary, status="running", run_id="a"))
     assert "or suspended" in " ".join(command(capsys, *arguments)[1].split())
 
 
@@ -218,7 +220,7 @@ def test_old_figures_are_not_shown_as_current(capsys):
     ],
 )
 def test_short_names_still_tell_the_runs_apart(names):
-    short = short_names.of(names, 20)
+    short = [name for name, *_ in status.as_lines([status.Status(name, "finished") for name in names], 80)]
     assert (len(set(short)), max(map(len, short)) <= 20) == (len(names), True)
 
 

@@ -17,6 +17,7 @@ from lightning_gpustats._records.resources import Climb
 from lightning_gpustats._topics.memory.growth_rules import growth_of
 from lightning_gpustats._util import limits
 from tests.helpers import Fit, Model, loader
+from tests.judging import judge
 from tests.topics.memory.keeping import MIB, Keeping, block
 
 
@@ -125,3 +126,18 @@ def test_the_limit_is_that_of_the_tightest_cgroup_without_its_cached_files(monke
     monkeypatch.setattr(limits, "CGROUPS", Path())
     monkeypatch.setattr(limits, "MEMBERSHIPS", Path("memberships"))
     assert limits.of_memory() == (500, 900)
+
+
+@pytest.mark.parametrize(("room_mib", "is_told"), [(2000, True), (200_000, False)])
+def test_a_fast_climb_in_a_validation_is_not_put_down_to_the_steps_before_it(clock, room_mib, is_told):
+    tape = Tape(HostClock())
+    tape.start()
+    track = resources.Track(tape, surges=True)
+    for tick in range(12):
+        clock.sleep(0.5)
+        tape.step = min(tick, 1) * 50
+        tape.relabel("validation" if tick else "forward")
+        track.add(500 + 100 * tick)
+    memory = MemoryEvidence(surge=track.surge, host=Pool(room_mib=room_mib))
+    findings = judge(Summary(1, "fit", "running", 50, 9.0, {}, ranks=(Rank(0, memory=memory),))).findings
+    assert [(each.phase, each.advice[:9]) for each in findings] == [("validation", "Keep less")] * is_told

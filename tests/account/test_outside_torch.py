@@ -1,0 +1,102 @@
+"""Calls into C have no frame. These are seen on a real thread, as the sampler sees them."""
+
+import dis
+import os
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from lightning_gpustats._core.sampling import outside_torch
+from lightning_gpustats._core.sampling.bursts import FASTEST_S, Bursts
+from lightning_gpustats._private_api import bytecode, stack_copy
+from lightning_gpustats._util.background import BackgroundLoop
+from tests.helpers import Fit, Model, loader, wait_until
+
+
+def last_call(source):
+    code = compile(source, "train.py", "exec")
+    offset = [each.offset for each in dis.get_instructions(code) if each.opname.startswith("CALL")][-1]
+    return bytecode.method_called(code, offset)
+
+
+@pytest.mark.parametrize(
+    ("source", "method"),
+    [
+        ("self.simulator.stdout.readline()", "readline"),
+        ("pattern.findall(self.text.lower(), pos=args.start)", "findall"),
+        ("load(name).read(self.size)", "read"),
+        ("act(self.file.read)", ""),
+    ],
+)
+def test_the_method_that_a_line_calls(source, method):
+    assert last_call(source) == method
+
+
+def test_a_thread_that_waits_on_a_pipe_is_outside_torch():
+    def wait_for_simulator(pipe):
+        pipe.readline()
+
+    reading, writing = os.pipe()
+    with open(reading, "rb") as pipe:
+        thread = threading.Thread(target=wait_for_simulator, args=(pipe,))
+        thread.start()
+        try:
+            wait_until(lambda: outside_torch.is_outside(stack_copy.of_thread(thread.ident)))
+        finally:
+            os.close(writing)
+            thread.join()
+    assert outside_torch._methods_of_others().isdisjoint({"matmul", "sum", "split", "wait", "forward", "act"})
+
+
+def test_a_function_is_disassembled_once_however_many_of_its_lines_are_seen(monkeypatch):
+    code = compile("x = f(x)\n" * 200, "generated.py", "exec")
+    calls = []
+    disassemble = dis.get_instructions
+    monkeypatch.setattr(dis, "get_instructions", lambda code: calls.append(code) or disassemble(code))
+    for offset in range(0, len(code.co_code), 2):
+        bytecode.global_callee(code, offset)
+    assert len(calls) == 1
+
+
+def test_a_call_that_holds_the_gil_is_seen_at_its_own_line():
+    def reward():
+        pattern.findall(text)
+
+    def train():
+        while not is_done.is_set():
+            reward()
+            torch.ones(1).sum()
+
+    pattern, text, is_done = re.compile(r"(\w+)\s+\1x"), "hello world foo bar " * 5000, threading.Event()
+    thread = threading.Thread(target=train)
+    thread.start()
+    seen = []
+    bursts = Bursts(
+        thread.ident,
+        None,
+        lambda at, stack, _, samples: seen.extend([stack[0].function] * samples),
+        BackgroundLoop("", None),
+    )
+    while len(seen) < 90:
+        bursts.take_one(FASTEST_S)
+    is_done.set()
+    thread.join()
+    assert seen.count("reward") > len(seen) / 2
+
+
+def test_to_wait_for_a_model_on_another_thread_is_no_host_work():
+    class Teacher(torch.nn.Module):
+        def forward(self):
+            threading.Event().wait(0.01)
+
+    class Student(Model):
+        def loss(self, batch):
+            pool.submit(Teacher()).result()
+            return super().loss(batch)
+
+    with ThreadPoolExecutor(1) as pool:
+        account = Fit(Student(), loader(80)).summary.account
+    assert sum(account.share(loss.lost_s) for loss in account.losses if loss.code == "host_work") < 0.4
