@@ -42,6 +42,8 @@ class Doubt:
     seconds: Seconds = field(default_factory=dict)
     """These become unexplained."""
     where: tuple[Place, ...] = ()
+    needs_trace: bool = False
+    """Whether a profiler's trace of a few steps would settle it."""
 
 
 def spread(seconds: float, over: Seconds) -> dict[str, float]:

@@ -46,7 +46,6 @@ if hasattr(os, "register_at_fork"):
 
 class Hooks:
     def __init__(self, listener: object, notices: Notices) -> None:
-        """It imports Dynamo, which may take a second."""
         self._listener = listener
         self._notices = notices
         self._undo = ExitStack()
@@ -85,9 +84,12 @@ class Hooks:
 
     def wrap(self, site: Site | None, before: Before | None = None, after: After | None = None) -> None:
         if site:
-            patch = FunctionWrapper(site.owner, site.name, self.around(before, after))
-            self._undo.callback(patch.remove)
-            dynamo.never_compile(patch.code)
+            self.keep(FunctionWrapper(site.owner, site.name, self.around(before, after)))
+
+    def keep(self, patch: FunctionWrapper) -> None:
+        """Removes it with the others."""
+        self._undo.callback(patch.remove)
+        dynamo.never_compile(patch.code)
 
     def around(self, before: Before | None, after: After | None) -> Function:
         """A function that makes a call of `original` between those two."""

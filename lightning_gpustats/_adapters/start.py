@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from typing import Any
 
+from lightning_gpustats._adapters import runs_of_process
 from lightning_gpustats._core.clocks import clock_for
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
@@ -17,11 +20,12 @@ from lightning_gpustats._core.reporter import Judge
 from lightning_gpustats._core.run import Run
 from lightning_gpustats._core.tape import Tape
 from lightning_gpustats._outputs import loggers as logger_outputs
+from lightning_gpustats._outputs import own_board
 from lightning_gpustats._outputs.saver import Saver, ShortReports
 from lightning_gpustats._outputs.summary import Summary
 from lightning_gpustats._private_api import distributed
 from lightning_gpustats._private_api.loggers import has_open_bar
-from lightning_gpustats._records import report
+from lightning_gpustats._records import launch, report
 from lightning_gpustats._records.options import Options
 from lightning_gpustats._topics import TOPICS, verdict
 from lightning_gpustats._util import console
@@ -34,19 +38,28 @@ console.has_open_bar = has_open_bar
 
 def start_run(job: JobInfo, options: Options, loggers: Sequence[Any], short_reports: ShortReports) -> Run:
     """Blocks until the driver's first answer, or the limit. Whatever it raises, it leaves nothing behind."""
+    runs_of_process.before_start()
+    board_dir = None
+    if log_dir := launch.from_environment().log_dir:
+        board_dir = log_dir if own_board.is_installed() else None
+        job = replace(job, log_dir=log_dir, has_loggers=job.has_loggers or bool(board_dir))
     notices = Notices(job.rank, hold=job.stage != "fit")
     tape = Tape(clock_for(job.device))
     context = Context(job, options, notices, tape, Ledger(tape), _channel(job, options, notices))
     collectors: list[Collector] = []
     try:
         collectors = all_collectors(context)
-        run = Run(context, collectors, _outputs(context, loggers, short_reports), _judge(context))
+        run = Run(context, collectors, _outputs(context, loggers, short_reports, board_dir), _judge(context))
     except BaseException as error:
         for collector in collectors:
             with notices.guard(collector.name):
                 collector.stop(Deadline(0.0), error)
         tape.device_clock.close()
         raise
+    runs_of_process.under_way.add(id(run))
+    run.on_end = partial(runs_of_process.under_way.discard, id(run))
+    if job.framework.sees_forward:  # Of a loop that is only observed, the first step tells.
+        runs_of_process.on_report()
     try:
         run.start()
     except BaseException:
@@ -63,10 +76,14 @@ def all_collectors(context: Context) -> list[Collector]:
     return collectors
 
 
-def _outputs(context: Context, loggers: Sequence[Any], short_reports: ShortReports) -> list[Output]:
+def _outputs(
+    context: Context, loggers: Sequence[Any], short_reports: ShortReports, board_dir: str | None
+) -> list[Output]:
     if context.job.rank:
         return []
     outputs = logger_outputs.outputs_for(loggers, context)
+    if board_dir:
+        outputs.append(own_board.OwnBoard(context, board_dir))
     if context.options.report:
         outputs.insert(0, Saver(context, short_reports))
     return outputs

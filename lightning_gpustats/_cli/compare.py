@@ -67,7 +67,7 @@ def run(options: argparse.Namespace) -> int:
     if options.baseline or options.candidate:
         if paths or options.csv or not (options.baseline and options.candidate):
             raise BadInput("--baseline and --candidate go together, with no other run and no --csv")
-        return _compare_runs(options.baseline, options.candidate, options)
+        return _compare_runs(_all_fits(options.baseline), _all_fits(options.candidate), options)
     if not paths:
         raise BadInput("name two runs, two traces or a folder of runs, or give --baseline and --candidate")
     if len(paths) != 2 or options.csv:
@@ -138,6 +138,17 @@ def _rank_folder(location: str) -> sweep.Sweep:
 def _latest(location: str) -> runs.SavedRun:
     with inputs.pointing_to_trace(location):
         return runs.latest(location)[0]
+
+
+def _all_fits(locations: list[str]) -> list[str]:
+    """A folder that holds several stands for them all. Its latest alone could hide one that crashed."""
+    found = []
+    for location in _without_own_folder(locations):
+        with inputs.pointing_to_trace(location):
+            reports = files.find(location)
+            fits = [report.shown_path for report in reports if report.glance().stage == "fit"]
+        found += fits if len(fits) > 1 else [location]
+    return found
 
 
 def _repeats(locations: list[str]) -> list[runs.SavedRun]:

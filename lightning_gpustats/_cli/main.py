@@ -12,7 +12,8 @@ from lightning_gpustats._util.errors import BadInput
 _COMMANDS = {
     "demo": "train a small model with the monitor on",
     "doctor": "say whether training can use a GPU here, and why not",
-    "run": "run a script with every Lightning or transformers Trainer watched",
+    "run": "watch any training program, with no change to it",
+    "ask": "ask a live job where it is now, or for a trace",
     "report": "print a saved run",
     "status": "say which runs are alive, hung, dead or done",
     "compare": "say why two runs differ, or rank a sweep",

@@ -33,7 +33,8 @@ def run(options: argparse.Namespace) -> int:
         if others:
             common.complain(choice)
     else:
-        common.show(f"{choice}\n{text.render(summary)}" if others else text.render(summary))
+        shown = text.render(summary, path=name)
+        common.show(f"{choice}\n{shown}" if others else shown)
     return 0
 
 

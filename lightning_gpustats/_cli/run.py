@@ -1,35 +1,76 @@
-"""`lightning-gpustats run`: this process becomes a plain Python that runs the script."""
+"""`lightning-gpustats run`: this process becomes the program, and every Python in it is watched."""
 
 import argparse
+import json
 import os
+import shutil
+import signal
 import subprocess
 import sys
+import tempfile
+import uuid
 from pathlib import Path
 
+from lightning_gpustats._cli import run_flags
+from lightning_gpustats._cli.startup import sitecustomize
+from lightning_gpustats._records import launch
 from lightning_gpustats._util.errors import BadInput
 
-_STARTUP = Path(__file__).with_name("startup")
+_PASSED_ON = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+"""A terminal sends Ctrl-C to the program itself."""
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
+    command.usage = "%(prog)s [--OPTION VALUE]... (SCRIPT | -m MODULE | -- COMMAND) [ARGS ...]"
+    command.allow_abbrev = False
+    command.add_argument("--log-dir", metavar="FOLDER", help="for the report, and for TensorBoard's charts")
+    command.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
     # One argument for both, or argparse would take a "--" of the script's for its own.
-    command.add_argument("script", nargs=argparse.REMAINDER, help="a Python script, and its own arguments")
-    command.usage = "%(prog)s SCRIPT [ARGS ...]"
+    command.add_argument("script", nargs=argparse.REMAINDER, help="a Python script, and its arguments")
+    run_flags.add_to(command)
 
 
 def run(options: argparse.Namespace) -> int:
-    if not options.script:
+    log_dir = options.log_dir
+    if log_dir and "://" not in log_dir:
+        log_dir = os.path.abspath(os.path.expanduser(log_dir))
+    told = {"options": run_flags.given_in(options), "log_dir": log_dir}
+    command = _command(options)
+    # On Windows, exec would end this process while the program goes on.
+    takes_our_place = os.name != "nt" and _is_python(command[0])
+    notes = os.path.join(tempfile.gettempdir(), f"gpustats-{uuid.uuid4().hex}.notes")
+    told |= {"notes": notes, "first_pid": os.getpid()}
+    search_path = (str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH"))
+    environment = {
+        **os.environ,
+        "LIGHTNING_GPUSTATS": "1",
+        "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
+        launch.VARIABLE: json.dumps(told),
+    }
+    if takes_our_place:
+        # Python ignores these, and an ignored signal would stay so in the program.
+        for name in ("SIGPIPE", "SIGXFSZ"):
+            signal.signal(getattr(signal, name), signal.SIG_DFL)
+        os.execvpe(command[0], command, environment)
+    return _run_as_child(command, environment, notes)
+
+
+def _command(options: argparse.Namespace) -> list[str]:
+    python = [sys.executable, *_interpreters_options()]
+    if options.module:
+        return [*python, "-m", *options.module, *options.script]
+    first, *rest = options.script or [""]
+    if first == "--" and rest:
+        if shutil.which(rest[0]):
+            return rest
+        if not rest[0].endswith(".py"):
+            raise BadInput(f"there is no command {rest[0]}")
+        first, *rest = rest
+    if first in ("", "--"):
         raise BadInput("name the script to run, as in `lightning-gpustats run train.py --epochs 3`")
-    if not os.path.exists(options.script[0]):
-        raise BadInput(
-            f"there is no script {options.script[0]}. Write `run train.py`, with no `python` before it"
-        )
-    search_path = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
-    environment = {**os.environ, "LIGHTNING_GPUSTATS": "1", "PYTHONPATH": search_path}
-    command = [sys.executable, *_interpreters_options(), *options.script]
-    if os.name == "nt":  # There, exec would end this process while the script goes on.
-        return subprocess.call(command, env=environment)
-    os.execve(sys.executable, command, environment)
+    if not os.path.exists(first):
+        raise BadInput(f"there is no script {first}. For a command, write `run -- {first} ...`")
+    return [*python, first, *rest]
 
 
 def _interpreters_options() -> list[str]:
@@ -38,3 +79,34 @@ def _interpreters_options() -> list[str]:
     if options and options[-1].startswith("-") and options[-1].endswith("m"):  # As in -m, or -um.
         options[-1] = options[-1].removesuffix("m")
     return [option for option in options if option != "-"]
+
+
+def _is_python(program: str) -> bool:
+    """Only a Python can say by itself, as it ends, that nothing was watched."""
+    if program == sys.executable or os.path.basename(program).startswith("python"):
+        return True
+    try:
+        with open(shutil.which(program) or program, "rb") as file:
+            first_line = file.readline(512)
+    except OSError:
+        return False
+    return first_line.startswith(b"#!") and b"python" in first_line
+
+
+def _run_as_child(command: list[str], environment: dict[str, str], notes: str) -> int:
+    """Ends as the program did, by the same signal too."""
+    try:
+        child = subprocess.Popen(command, env=environment, close_fds=False)
+    except OSError as error:
+        raise BadInput(f"cannot run {command[0]}: {error.strerror}") from None
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for name in _PASSED_ON:
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda number, frame: child.send_signal(number))
+    code = child.wait()
+    sitecustomize.say_if_nothing_was_watched(notes)
+    if code < 0:
+        if -code != signal.SIGKILL:
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    return code

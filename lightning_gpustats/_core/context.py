@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from lightning_gpustats._core.ranks.channel import RankChannel
 from lightning_gpustats._core.resources import Resources
 from lightning_gpustats._core.sampling.call_tree import CallTree
 from lightning_gpustats._core.tape import Tape
+from lightning_gpustats._records.asking import CardNow, Question, TraceState
 from lightning_gpustats._records.hangs import Standing
 from lightning_gpustats._records.lineage import Unsaved
 from lightning_gpustats._records.options import Options
@@ -60,6 +62,10 @@ class Bulletin:
     # These are safe on any thread.
     summary: Callable[[], Summary | None] = lambda: None
     unsaved: Callable[[], Unsaved | None] = lambda: None
+    read_cards: Callable[[], tuple[CardNow, ...]] = tuple
+    """Blocks for a second at most."""
+    record_trace: Callable[[Question, Callable[[TraceState], object]], object] | None = None
+    """Its second argument hears how far the trace has come."""
     save_report_now: Callable[[], object] = lambda: None
     save_last_report: Callable[[Summary], object] = lambda summary: None
     """Blocks. For a process that is about to end without unwinding."""
@@ -74,17 +80,30 @@ class Schedule:
         self.next_due: float = math.inf
         self._waiting: list[tuple[int, int, Guard, Callable[[int], object]]] = []
         self._order = itertools.count()
+        self._posted: deque[tuple[int, Guard, Callable[[int], object]]] = deque()
+
+    def post(self, steps_done: int, guard: Guard, call: Callable[[int], object]) -> None:
+        """As `add`, for any other thread."""
+        self._posted.append((steps_done, guard, call))
+        self.next_due = 0
 
     def add(self, steps_done: int, guard: Guard, call: Callable[[int], object]) -> None:
         heapq.heappush(self._waiting, (steps_done, next(self._order), guard, call))
-        self.next_due = self._waiting[0][0]
+        self._find_next()
 
     def run_due(self, steps_done: int, step: int) -> None:
-        while self.next_due <= steps_done:
+        while self._posted:
+            self.add(*self._posted.popleft())
+        while self._waiting and self._waiting[0][0] <= steps_done:
             _, _, guard, call = heapq.heappop(self._waiting)
-            self.next_due = self._waiting[0][0] if self._waiting else math.inf
             with guard:
                 call(step)
+        self._find_next()
+
+    def _find_next(self) -> None:
+        self.next_due = self._waiting[0][0] if self._waiting else math.inf
+        if self._posted:  # It may have come just now, and its due step must not be overwritten.
+            self.next_due = 0
 
 
 @dataclass

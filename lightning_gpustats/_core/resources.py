@@ -30,7 +30,7 @@ class Reading(NamedTuple):
 
 
 class Track:
-    """One resource. One thread calls `add`. Any may call the rest."""
+    """One resource. One thread calls `add` and `start_again`. Any may read it, or `note` a level."""
 
     def __init__(self, tape: Tape, *, surges: bool = False) -> None:
         """With `surges` it looks for fast climbs, which evenly spaced readings would show too late."""

@@ -72,6 +72,7 @@ class Run:
         self._tick = self._each("tick")
         self._ticker = BackgroundLoop("ticks", self._take_tick, first_rest_s=_FIRST_TICKS_S)
         self.tape.on_read = self._fold
+        self.on_end: Callable[[], object] = lambda: None
 
     def _each(self, method: str) -> Each:
         return Each(self._collectors, method, self.notices)
@@ -345,6 +346,7 @@ class Run:
         self.context.job = replace(self.context.job, loop=Loop(), store=None)
         self.context.bulletin = Bulletin()
         self.outputs = ()
+        self.on_end()
         self._reporter.losses.end_run()
         self._reporter.parts = self._collectors
         self.points.forget_outputs()

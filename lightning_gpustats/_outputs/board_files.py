@@ -20,13 +20,21 @@ _CHUNK_BYTES = 4 * MIB
 _LONGEST_LENGTH_BYTES = 4
 
 
+def _is_tensorboardx(writer: Any) -> bool:
+    return any(kind.__module__.startswith("tensorboardX") for kind in type(writer).__mro__)
+
+
+def folder_of(writer: Any) -> str:
+    return str(writer.logdir if _is_tensorboardx(writer) else writer.get_logdir())
+
+
 def last_layout(writer: Any) -> Layout | None:
     """Returns the layout, which is empty if there is none. None where the search could not be finished."""
-    is_tensorboardx = any(kind.__module__.startswith("tensorboardX") for kind in type(writer).__mro__)
+    is_tensorboardx = _is_tensorboardx(writer)
     give_up_at = time.monotonic() + MOST_SEARCH_S
     try:
         writer.flush()
-        fs, folder = locate(str(writer.logdir if is_tensorboardx else writer.get_logdir()))
+        fs, folder = locate(folder_of(writer))
         fs.invalidate_cache(folder)
         files = [
             each for each in fs.ls(folder, detail=True) if "tfevents" in posixpath.basename(each["name"])
@@ -39,7 +47,7 @@ def last_layout(writer: Any) -> Layout | None:
                     return None
     except FileNotFoundError:  # An object store may show a file only once it is closed.
         return {}
-    except OSError:
+    except (OSError, ImportError, ValueError):
         return None
     return {}
 

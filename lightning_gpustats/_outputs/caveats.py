@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 
 from lightning_gpustats._outputs import differences, work
+from lightning_gpustats._records.endings import NO_LAST_REPORT
 from lightning_gpustats._records.findings import UNDECIDED
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._topics import accounting
@@ -29,6 +30,8 @@ def fault(run: Summary) -> str:
     if run.status != "finished":
         error = f" ({run.rank_zero.error})" if run.rank_zero.error else ""
         return _UNFINISHED.get(run.status, "did not finish") + error
+    if any(NO_LAST_REPORT in gap for gap in run.not_measured):
+        return "could not write its last report"
     return "had a loss that was NaN" if work.has_nan_loss(run) else ""
 
 

@@ -81,7 +81,7 @@ def among(runs: Sequence[Summary]) -> list[Settings]:
 def _differs(name: str, settings: Sequence[Settings]) -> bool:
     values = [each.get(name) for each in settings]
     if name in _NOT_ALWAYS_RECORDED:
-        values = [value for value in values if value is not None]
+        values = [each[name] for each in settings if name in each]
     return len(distinct(values)) > 1
 
 

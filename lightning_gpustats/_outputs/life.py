@@ -15,7 +15,6 @@ SILENT = "silent"
 """It no longer writes, and its process cannot be seen from here."""
 GONE = "gone"
 
-NO_LAST_REPORT = "its last report could not be written"
 CANNOT_WRITE = "it cannot write its report"
 
 LEAST_SILENCE_S = 60.0
@@ -23,6 +22,8 @@ LEAST_SILENCE_S = 60.0
 _MISSED_BEATS = 6
 SILENCE_WITHOUT_HEARTBEAT_S = 300.0
 """For a copied report, or one of an earlier release. Those are refreshed at least every 128 s."""
+_LONGEST_REFRESH_S = 35.0
+"""Between two reports of a job that is not large."""
 _LARGEST_SKEW_S = 3600.0
 _LONGEST_WAIT_S = 3.0
 
@@ -71,14 +72,27 @@ class Observer:
             state = processes.state_of(process.pid, (process.started_at, process.started_after_boot_s))
         if state is None:
             silent_s = self._silence_elsewhere_s(report.path, beat, ages_s, limit_s)
-            return Life(RUNNING if silent_s < limit_s else SILENT, silent_s, beat)
+            is_only_touched = self._is_only_touched(report, beat, ages_s)
+            if is_only_touched:
+                silent_s = min(silent_s, abs(ages_s[-1]))
+            return Life(RUNNING if silent_s < limit_s else SILENT, silent_s, beat, is_only_touched)
         silent_s = max(0.0, ages_s[0]) if ages_s else 0.0
-        if state == processes.ALIVE and ages_s and abs(ages_s[-1]) + _MISSED_BEATS * beat.every_s < silent_s:
+        if state == processes.ALIVE and self._is_only_touched(report, beat, ages_s):
             touched_s = abs(ages_s[-1])
             return Life(RUNNING if touched_s < limit_s else FROZEN, touched_s, beat, is_only_touched=True)
         if state == processes.ALIVE:
             return Life(RUNNING if silent_s < limit_s else FROZEN, silent_s, beat)
         return Life(SUSPENDED if state == processes.SUSPENDED else GONE, silent_s, beat)
+
+    @staticmethod
+    def _is_only_touched(report: Found, beat: Heartbeat, ages_s: list[float]) -> bool:
+        """Whether the heartbeat is newer than what it holds. The report's age rules out a wrong clock."""
+        report_age_s = report.age_s()
+        if len(ages_s) < 2 or report_age_s is None:
+            return False
+        by_content_s, by_file_s = ages_s
+        is_content_old = by_content_s - by_file_s > _MISSED_BEATS * beat.every_s
+        return is_content_old and report_age_s - by_file_s > _LONGEST_REFRESH_S
 
     def _silence_elsewhere_s(self, path: str, beat: Heartbeat, ages_s: list[float], limit_s: float) -> float:
         """The ages are by the job's clock and by the file server's. Either may differ from ours."""

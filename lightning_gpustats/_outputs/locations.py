@@ -26,6 +26,10 @@ def locate(location: str) -> tuple[Any, str]:
     return fs, path.replace(_COLONS, "::")
 
 
+def is_remote(location: str) -> bool:
+    return "://" in location and not location.startswith("file:")
+
+
 def number_of(path: str) -> int:
     """1 for gpustats.json, 2 for gpustats-2.json, and 0 for any other file."""
     match = _NAME.fullmatch(posixpath.basename(path))
@@ -34,6 +38,14 @@ def number_of(path: str) -> int:
 
 def heartbeat_of(report_path: str) -> str:
     return report_path.removesuffix(".json") + ".heartbeat"
+
+
+def request_of(report_path: str) -> str:
+    return report_path.removesuffix(".json") + ".request"
+
+
+def answer_of(report_path: str, request_id: str) -> str:
+    return f"{report_path.removesuffix('.json')}.answer-{request_id}"
 
 
 def ending_of(report_path: str, status: str) -> str:

@@ -9,10 +9,11 @@ from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from lightning_gpustats._outputs import storing
-from lightning_gpustats._outputs.locations import ending_of, heartbeat_of, locate, number_of
+from lightning_gpustats._outputs import requests, storing
+from lightning_gpustats._outputs.locations import answer_of, ending_of, heartbeat_of, locate, number_of
 from lightning_gpustats._outputs.storing import Way
 from lightning_gpustats._records import codec, report
+from lightning_gpustats._records.asking import Request
 from lightning_gpustats._records.endings import Heartbeat
 from lightning_gpustats._records.report_json import to_json
 
@@ -21,16 +22,17 @@ class ReportFile:
     """One file in a folder that other runs may share. Each write replaces the one before. Blocks."""
 
     def __init__(self, folder: str) -> None:
-        self._folder = folder
+        self.folder = folder
         self._name: str | None = None
         self._run_id = ""
         self._has_heartbeat = False
+        self._answers: list[str] = []
         self._way: Way | None = None
         self._new_folders: list[Path] = []
         """Those that it has made, innermost first."""
 
     def _open_folder(self) -> tuple[Any, str, Way]:
-        fs, folder = locate(self._folder)
+        fs, folder = locate(self.folder)
         if self._way is None and isinstance(fs, LocalFileSystem) and not self._new_folders:
             levels = (Path(folder), *Path(folder).parents)
             self._new_folders = list(takewhile(lambda level: not level.exists(), levels))
@@ -39,34 +41,46 @@ class ReportFile:
         return fs, folder, self._way
 
     def write(self, summary: report.Summary) -> str | None:
-        """Whole or not at all. Returns the path, or None where the folder takes only the last report."""
+        """Returns the path, or None where the folder takes only the last report."""
         fs, folder, way = self._open_folder()
         if way is Way.NEVER and summary.status == "running":
             return None
         data = to_json(summary).encode()
         # On a store that cannot claim a name, the run that finds another's report in its file moves on.
-        if (
-            self._name is None
-            or way is Way.NEVER
-            or _is_another_runs(fs, f"{folder}/{self._name}", self._run_id)
+        has_file = self._name is not None and way is not Way.NEVER
+        if not has_file or (
+            way is Way.WHOLE and _is_another_runs(fs, f"{folder}/{self._name}", self._run_id)
         ):
             self._name = _write_new(fs, folder, data, way)
         else:
             storing.put(fs, f"{folder}/{self._name}", data, way)
         self._run_id = summary.run_id
-        return os.path.join(self._folder, self._name)
+        return os.path.join(self.folder, str(self._name))
 
     def write_heartbeat(self, beat: Heartbeat) -> None:
         """Once the report has a name."""
         if self._name and self._way:
-            fs, folder = locate(self._folder)
+            fs, folder = locate(self.folder)
             data = json.dumps(codec.to_plain(beat)).encode()
             storing.put(fs, heartbeat_of(f"{folder}/{self._name}"), data, self._way)
             self._has_heartbeat = True
 
+    def take_request(self) -> Request | None:
+        if not self._has_heartbeat:
+            return None
+        fs, folder = locate(self.folder)
+        return requests.take(fs, f"{folder}/{self._name}", self._run_id)
+
+    def write_answer(self, request_id: str, data: bytes) -> None:
+        """The asker removes it. One that has given up leaves it to `clear_up`."""
+        fs, folder, way = self._open_folder()
+        path = answer_of(f"{folder}/{self._name}", request_id)
+        self._answers = [*(each for each in self._answers if each != path and fs.exists(each)), path]
+        storing.put(fs, path, data, way)
+
     def touch_heartbeat(self) -> None:
         """Shows life where nothing can be written, as on a full disk."""
-        fs, folder = locate(self._folder)
+        fs, folder = locate(self.folder)
         if self._has_heartbeat and isinstance(fs, LocalFileSystem):
             os.utime(heartbeat_of(f"{folder}/{self._name}"))
 
@@ -74,7 +88,7 @@ class ReportFile:
         """Says how the run ended by a file's name. To rename a file takes no room, and no open file."""
         if self._name is None:
             return
-        fs, folder = locate(self._folder)
+        fs, folder = locate(self.folder)
         path = f"{folder}/{self._name}"
         if isinstance(fs, LocalFileSystem):
             with suppress(OSError):
@@ -83,12 +97,12 @@ class ReportFile:
         fs.pipe_file(ending_of(path, status), b"")
 
     def clear_up(self, status: str | None = None) -> None:
-        """Removes the heartbeat, and the mark of this ending."""
+        """Removes the heartbeat, any answers, and the mark of this ending."""
         if self._name is None:
             return
-        fs, folder = locate(self._folder)
+        fs, folder = locate(self.folder)
         path = f"{folder}/{self._name}"
-        leftovers = [heartbeat_of(path)] if self._has_heartbeat else []
+        leftovers = [heartbeat_of(path), *self._answers] if self._has_heartbeat else []
         for leftover in [*leftovers, ending_of(path, status)] if status else leftovers:
             with suppress(OSError):  # A reader goes by the last report, whatever lies beside it.
                 fs.rm_file(leftover)
@@ -96,7 +110,7 @@ class ReportFile:
     def remove(self) -> None:
         """Leaves nothing of the run, and no folder that was made only for it."""
         self.clear_up()
-        fs, folder = locate(self._folder)
+        fs, folder = locate(self.folder)
         with suppress(OSError):
             if self._name:
                 fs.rm_file(f"{folder}/{self._name}")
@@ -107,7 +121,7 @@ class ReportFile:
         """Returns the path."""
         fs, folder, way = self._open_folder()
         storing.put(fs, f"{folder}/{name}", data, way)
-        return os.path.join(self._folder, name)
+        return os.path.join(self.folder, name)
 
 
 def _write_new(fs: Any, folder: str, data: bytes, way: Way) -> str:

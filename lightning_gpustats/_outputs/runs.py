@@ -8,6 +8,7 @@ from lightning_gpustats._outputs import files, life
 from lightning_gpustats._outputs.files import Found
 from lightning_gpustats._outputs.summary import Summary
 from lightning_gpustats._records import report
+from lightning_gpustats._records.endings import NO_LAST_REPORT
 from lightning_gpustats._records.findings import UNDECIDED
 from lightning_gpustats._records.hangs import Standing
 from lightning_gpustats._topics.endings.killed import as_killed
@@ -45,7 +46,7 @@ def read(saved: Found, observer: life.Observer) -> SavedRun:
 
 
 def _as_ended(run: Summary, status: str) -> report.Summary:
-    gaps = (*run.not_measured, f"all after its first {count(run.steps, 'step')}: {life.NO_LAST_REPORT}")
+    gaps = (*run.not_measured, f"all after its first {count(run.steps, 'step')}: {NO_LAST_REPORT}")
     return replace(run, status=status, not_measured=gaps, remaining_s=None, standstill=None, unsaved=None)
 
 

@@ -6,7 +6,8 @@ from functools import partial
 
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.output import SHORT_RUN_S, Judged, Output, is_short
-from lightning_gpustats._outputs import heartbeat, text
+from lightning_gpustats._outputs import heartbeat, listener, text
+from lightning_gpustats._outputs.locations import is_remote
 from lightning_gpustats._outputs.report_file import ReportFile
 from lightning_gpustats._private_api import cpython
 from lightning_gpustats._records.report import Summary
@@ -48,6 +49,9 @@ class Saver(Output):
         first_s, longest_s = job.refresh_s
         self._refresh = Backoff(first_s if job.stage == "fit" else max(first_s, SHORT_RUN_S), longest_s)
         self._guard = context.notices.guard(f"writing gpustats.json to {self._folder}")
+        self._listening_guard = context.notices.guard("listening for questions")
+        listen_every_s = listener.ON_REMOTE_STORE_S if is_remote(self._folder) else listener.ON_DISK_S
+        self._listener = listener.Listener(context, listen_every_s)
         self._loop = BackgroundLoop("file", self._take_turn, at_end=self._write_final, guard=self._guard)
 
     def start(self, judge_so_far: Callable[[], Judged]) -> None:
@@ -76,11 +80,13 @@ class Saver(Output):
             return self._refresh.left_s
         if not self._next_beat.left_s:
             self._beat(self._file)
-        return min(self._refresh.left_s, self._next_beat.left_s)
+        listen_in_s = listener.ON_REMOTE_STORE_S
+        with self._listening_guard, ignoring(OSError):
+            listen_in_s = self._listener.take_turn(self._file)
+        return min(self._refresh.left_s, self._next_beat.left_s, listen_in_s)
 
     def _beat(self, file: ReportFile) -> None:
-        is_remote = "://" in self._folder and not self._folder.startswith("file:")
-        every_s = heartbeat.ON_REMOTE_STORE_S if is_remote else heartbeat.ON_DISK_S
+        every_s = heartbeat.ON_REMOTE_STORE_S if is_remote(self._folder) else heartbeat.ON_DISK_S
         self._next_beat = Deadline(every_s)
         # A full disk is told of once, for the report. On Windows, a reader may hold the file for a moment.
         with self._guard, ignoring(OSError):

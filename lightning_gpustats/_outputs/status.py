@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from lightning_gpustats._outputs import files, life, short_names
 from lightning_gpustats._outputs.files import Found
+from lightning_gpustats._records.endings import NO_LAST_REPORT
 from lightning_gpustats._records.glance import Glance
 from lightning_gpustats._records.report_json import UnreadableReport
 from lightning_gpustats._topics.endings import killed
@@ -79,7 +80,7 @@ class Board:
             return _from_report(report.name, glance, glance.status, life.by_report(report, glance.updated))
         if ending := report.read_ending():
             verdict = glance.verdict.partition(":")[0]
-            notes = (verdict, life.NO_LAST_REPORT)
+            notes = (verdict, NO_LAST_REPORT)
             return Status(report.name, ending, None, glance.updated or None, None, glance.verdict, notes)
         if not (found and found.beat and found.beat.run_id == glance.run_id):
             found = life.by_report(report, glance.updated)
@@ -184,7 +185,7 @@ def _rest(row: Status, progress: str, room: int | None) -> str:
 
 
 def _progress(row: Status) -> str:
-    if row.state == UNREADABLE or life.NO_LAST_REPORT in row.notes:
+    if row.state == UNREADABLE or NO_LAST_REPORT in row.notes:
         return ""
     if row.step is None:
         return "no step yet" if row.state == "running" else "no step"

@@ -53,7 +53,7 @@ def _is_supported(action: Any, *arguments: object) -> bool:
 def put(fs: Any, path: str, data: bytes, way: Way, *, claim: bool = False) -> None:
     """With `claim`, raises FileExistsError where the name is taken."""
     if way is not Way.WHOLE:
-        _write(path, data, "xb" if claim else "wb")
+        _put_in_place(path, data, claim=claim)
         return
     is_local = isinstance(fs, LocalFileSystem)
     if claim and not is_local:
@@ -79,6 +79,16 @@ def put(fs: Any, path: str, data: bytes, way: Way, *, claim: bool = False) -> No
     finally:
         with suppress(OSError):
             fs.rm_file(draft)
+
+
+def _put_in_place(path: str, data: bytes, *, claim: bool) -> None:
+    try:
+        _write(path, data, "xb" if claim else "wb")
+    except OSError as error:
+        if claim and not isinstance(error, FileExistsError):  # The next try must find the name free.
+            with suppress(OSError):
+                os.remove(path)
+        raise
 
 
 def _draft_in(folder: str) -> str:

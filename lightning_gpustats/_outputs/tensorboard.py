@@ -3,14 +3,18 @@
 import sys
 import weakref
 from collections.abc import Iterable, Mapping
+from functools import partial
 from types import FunctionType
 from typing import Any
 
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._outputs import board_charts, board_files, text
 from lightning_gpustats._outputs.board_charts import Layout
+from lightning_gpustats._outputs.locations import is_remote
 from lightning_gpustats._private_api import loggers
 from lightning_gpustats._records.report import Summary
+from lightning_gpustats._util.background import BackgroundLoop
+from lightning_gpustats._util.notices import Notices
 from lightning_gpustats._util.patch import MethodWrapper
 
 _layouts: weakref.WeakKeyDictionary[Any, Layout] = weakref.WeakKeyDictionary()
@@ -37,9 +41,18 @@ class Charts:
         if own != self._own:
             self._own = own
             self._layout.update(own)
-            self.write(writer)
+            if is_remote(board_files.folder_of(writer)):  # Training must not wait for a store.
+                guard = Notices().guard("writing TensorBoard's layout")
+                BackgroundLoop("layout", partial(self._write, writer), guard=guard).start()
+            else:
+                self._write(writer)
 
-    def write(self, writer: Any) -> None:
+    def restore(self, writer: Any) -> None:
+        """Brings our charts back, where the user has written a layout after them. Only on a disk."""
+        if not is_remote(board_files.folder_of(writer)):
+            self._write(writer)
+
+    def _write(self, writer: Any) -> None:
         """Adds our charts to the folder's layout. One that cannot be read may be the user's, so it stays."""
         shown = board_files.last_layout(writer) if self._own else None
         if shown is None:
@@ -74,14 +87,16 @@ class Board:
         return home.endswith("fabric.loggers.tensorboard") and loggers.has_no_prefix(self._logger)
 
     def finish(self) -> None:
-        """Brings our charts back, where the user has written a layout after them."""
         if self._keys:
-            self._charts.write(self._logger.experiment)
+            self._charts.restore(self._logger.experiment)
 
     def add_report(self, summary: Summary) -> None:
-        # An indented block: nothing in a name can end it and become Markdown.
-        block = "\n".join(f"    {line}" for line in text.render(summary).splitlines())
-        self._logger.experiment.add_text(f"{self._prefix}gpustats", block, self._tape.step or 0)
+        self._logger.experiment.add_text(f"{self._prefix}gpustats", as_block(summary), self._tape.step or 0)
+
+
+def as_block(summary: Summary) -> str:
+    """Returns the report indented, so that nothing in a name can end it and become Markdown."""
+    return "\n".join(f"    {line}" for line in text.render(summary).splitlines())
 
 
 def write_as_one_event(summary_writer: Any, values: Mapping[str, float], step: int) -> bool:

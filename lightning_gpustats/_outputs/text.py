@@ -1,6 +1,7 @@
 """A summary as plain text. It is 80 columns wide, but for long paths, which are never broken."""
 
 import math
+import shlex
 from collections.abc import Sequence
 
 from lightning_gpustats._outputs import account_rows, layout, rows
@@ -27,7 +28,9 @@ _MOST_LINES_OF_ROW = {
 _MOST_PLACES = 3
 
 
-def render(run: Summary, *, saved_as: str | None = None, max_lines: int | None = None) -> str:
+def render(
+    run: Summary, *, saved_as: str | None = None, max_lines: int | None = None, path: str = "RUN"
+) -> str:
     """With `max_lines`, long rows are cut, and the faults and hints that do not fit are only named.
 
     The account then holds all losses but the verdict in short. Its lines do not count toward the limit.
@@ -39,6 +42,8 @@ def render(run: Summary, *, saved_as: str | None = None, max_lines: int | None =
         verdict = ". ".join(filter(None, (run.verdict or "no findings", run.seen)))
         head += layout.wrap("Verdict", plain(verdict), _MOST_LINES_OF_ROW["Verdict"] if is_brief else None)
         head += _where(run, run.seen_where[:_MOST_PLACES] if is_brief else run.seen_where)
+        if run.needs_trace and not run.trace:
+            head += _way_to_a_trace(run, saved_as or path)
     figures = _row("Time", _shares_of_time(run), is_brief)
     for title, parts in rows.figures(run).items():
         figures += _row(title, parts, is_brief)
@@ -56,11 +61,23 @@ def render(run: Summary, *, saved_as: str | None = None, max_lines: int | None =
     return "\n".join(head + findings + account + _earlier(run) + figures + hints + saved)
 
 
+def _way_to_a_trace(run: Summary, path: str) -> list[str]:
+    """The command has a line to itself, so that it can be copied."""
+    if run.status == "running":
+        lead_in = "A trace would tell:"
+    else:
+        lead_in = "A trace would tell. While such a run goes on, use its path in:"
+    return layout.under("  Try", [lead_in, plain(f"lightning-gpustats ask {shlex.quote(path)} --trace 3")])
+
+
 def _earlier(run: Summary) -> list[str]:
     """The warnings that no longer stand. Like the account's, their lines do not count toward a limit."""
     lines = []
     for warning in run.warnings:
-        lines += layout.wrap("Earlier", plain(f"{warning.code}. {warning.evidence} {warning.advice}".strip()))
+        said = f"{warning.evidence} {warning.advice}".strip()
+        lines += layout.wrap(
+            "Earlier", plain(f"{warning.code}, which no longer shows. The warning was: {said}")
+        )
     return lines
 
 

@@ -86,4 +86,5 @@ def rate(run: Summary, unit: str) -> float | None:
 
 def has_nan_loss(run: Summary) -> bool:
     """Tells whether the run computed with NaNs, which is no useful work at any speed."""
-    return any(finding.code == "nan_loss" for finding in run.findings)
+    has_ended_so = any(rank.non_finite_loss for rank in run.ranks)  # Perhaps too soon for the finding.
+    return has_ended_so or any(finding.code == "nan_loss" for finding in run.findings)

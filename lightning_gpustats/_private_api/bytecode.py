@@ -62,10 +62,11 @@ def method_called(code: CodeType, offset: int) -> str:
     if first == end:
         return ""
     # The method is the last attribute of the call's first value. Those of its arguments lie above that.
+    lowest = min(depths[first + 1 : end + 1])
     names = [
         instructions[each].argval
         for each in range(first, end)
-        if instructions[each].opname in _LOADING_AN_ATTRIBUTE and depths[each] == depths[first] + 1
+        if instructions[each].opname in _LOADING_AN_ATTRIBUTE and depths[each] == lowest
     ]
     return str(names[-1]) if names else ""
 

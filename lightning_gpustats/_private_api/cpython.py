@@ -20,6 +20,11 @@ def children() -> list[Any]:
     return [child for child in started if child._popen]
 
 
+def worker_pids() -> set[int]:
+    """A DataLoader's workers are daemons, and other ranks are not."""
+    return {child.pid for child in children() if child.daemon}
+
+
 @private(costs="the CPU time of a fork server's workers", otherwise=None)
 def fork_server_pid() -> int | None:
     """Workers that have ended count their CPU time to the server that forked them, which nothing lists."""

@@ -19,6 +19,12 @@ def worker_parts() -> tuple[list[Site], CodeType]:
     return [site(fetcher, "fetch") for fetcher in fetchers], loop.__code__
 
 
+@private(costs="the wait for data", otherwise=None)
+def fetch_site() -> Site:
+    """Where every DataLoader's iterator hands out a batch."""
+    return site(import_module("torch.utils.data.dataloader")._BaseDataLoaderIter, "__next__")
+
+
 @private(costs=_WORKERS, otherwise=True)
 def has_live_workers(attributes: Mapping[str, Any]) -> bool:
     """By a loader's attributes: whether its persistent workers have started already."""

@@ -93,7 +93,12 @@ def never_compile(code: CodeType) -> None:
 
     The public `torch.compiler.disable` would add a graph break, and leave the callees uncompiled.
     """
-    import_module("torch._dynamo.eval_frame").skip_code(code)
+    frames = import_module("torch._C._dynamo.eval_frame")  # To import Dynamo itself takes a second or two.
+    if hasattr(frames, "skip_code"):  # Before torch 2.7.
+        frames.skip_code(code)
+    else:
+        actions = frames._FrameAction
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
 
 
 @private(costs=None, otherwise=None)

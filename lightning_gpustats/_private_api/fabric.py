@@ -33,6 +33,11 @@ def model_wrapper(fabric: Fabric) -> type:
     return wrapper
 
 
+def without_wrapper(model: object) -> object:
+    """Returns the user's own module, where this is what `fabric.setup` has made of it."""
+    return vars(model).get("_modules", {}).get("_original_module", model)
+
+
 def was_set_up_by(fabric: Fabric, model: object) -> bool:
     """The wrappers of Fabric 2.2 do not know their strategy, and count as every Fabric's."""
     return vars(model).get("_strategy", fabric.strategy) is fabric.strategy

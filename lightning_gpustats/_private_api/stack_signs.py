@@ -12,11 +12,14 @@ from lightning_gpustats._records.labels import CHECKPOINT, OTHER, VALIDATION
 DATA_LOADER = "torch.utils.data.dataloader"
 SERIALIZATION = "torch.serialization"
 MODULE_CALL = ("torch.nn.modules.module", "_call_impl")
+COMPILED_CODE = ("torch._dynamo", "torch._inductor", "torch._functorch")
 SANITY_CHECK = "_run_sanity_check"
 EVALUATION_STEP = "_evaluation_step"
 BACKWARD = "_engine_run_backward"
 
 COLLECTIVES_MODULE = "torch.distributed.distributed_c10d"
+PICKLING = ("_object_to_tensor", "_tensor_to_object")
+"""For a collective of Python objects."""
 COLLECTIVES = ("all_reduce", "all_gather", "barrier", "broadcast", "gather", "reduce", "scatter")
 """None of these can pair up with another."""
 

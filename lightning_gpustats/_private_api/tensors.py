@@ -29,6 +29,12 @@ def hidden() -> AbstractContextManager[object]:
     return (hiding_from_torch_function() or contextlib.nullcontext)()
 
 
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """Whether it is of a subclass whose code would run in any operator, as a DTensor's does."""
+    kinds = passive.bases_of(type(tensor))
+    return any("__torch_dispatch__" in passive.members_of(kind) for kind in kinds[: kinds.index(Tensor)])
+
+
 def device_of(tensor: Tensor) -> torch.device:
     with hidden():
         return tensor.device

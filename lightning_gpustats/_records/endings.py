@@ -6,6 +6,8 @@ from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.lineage import Unsaved
 from lightning_gpustats._records.resources import Resource
 
+NO_LAST_REPORT = "its last report could not be written"
+
 
 @dataclass(frozen=True)
 class Crash:

@@ -25,6 +25,8 @@ class Framework:
     """What its user wrote to get the monitor."""
     marks_everything: bool
     """Whether every phase, validation and save is sure to be marked. If not, one may hide in another."""
+    sees_forward: bool = True
+    """If not, the label "forward" holds all between the last mark and a backward, and is shown as "other"."""
     without_logger: str | None
     """What to say where there is no logger. None where that is usual."""
 

@@ -75,6 +75,8 @@ class Summary(
     seen: str = ""
     """What follows a verdict that names no finding."""
     seen_where: tuple[Place, ...] = ()
+    needs_trace: bool = False
+    """Whether a trace would settle a verdict of "not enough to tell"."""
     hints: tuple[Hint, ...] = ()
     not_measured: tuple[str, ...] = ()
     unsaved: Unsaved | None = None

@@ -17,6 +17,8 @@ SHARED_MEMORY = "blocks of shared memory"
 IN_STEPS = "steps"
 """In place of a label, for the files that were opened between two pauses."""
 
+LEAST_READINGS = 20
+"""Of a loss that is not finite, in a row. An overflow now and then never makes as many."""
 NEAR_LIMIT = 0.9
 _GROWN_TIMES = 1.5
 _LEAST_GROWTH = {GPU_MEMORY: 1024, HOST_MEMORY: 1024, WORKERS_MEMORY: 1024, OPEN_FILES: 200, THREADS: 200}
@@ -57,7 +59,7 @@ class Resource:
     last: float
     limit: float | None = None
     fullest_share: float | None = None
-    """The most of the limit that was in use, with what other processes had of it."""
+    """The most of the limit that was in use, with what other processes had of the host's memory."""
     settled: float | None = None
     """Its level once warm-up was over."""
     peak_phase: str | None = None

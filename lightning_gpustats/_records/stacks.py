@@ -18,6 +18,8 @@ GC_COLLECT = "gc.collect"
 FREES_CACHE = "empty_cache"
 OUTSIDE_TORCH = "outside torch"
 """Plain Python, or a library that does not use torch. Only a stack with none of the others has it."""
+OUTSIDE_MODULES = "outside modules"
+"""An operation of torch's that no module has called. It is told only where forward is not marked."""
 
 TRAINING_THREAD = "training thread"
 

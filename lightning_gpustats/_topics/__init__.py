@@ -7,7 +7,7 @@ the folders are shared by all.
 
 TOPICS = (
     *("profiling", "host", "throughput", "steps", "memory", "pauses", "gpu"),
-    *("modules", "ranks", "loading", "stacks", "hangs", "endings", "resources"),
+    *("modules", "ranks", "loading", "stacks", "hangs", "endings", "asking", "resources"),
 )
 """Their collectors are called in this order, and stopped in the reverse.
 

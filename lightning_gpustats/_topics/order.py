@@ -72,6 +72,7 @@ LOSSES: tuple[tuple[str, Rule[Claim | Doubt]], ...] = (
     # Inside the step: first the time in which no operation runs, and then the operations that are waste.
     ("slow_module", modules.loop_in_a_module),
     ("host_work", stacks.host_work),
+    (UNEXPLAINED, stacks.work_outside_modules),
     ("gpu_underused", idle_rules.gpu_underused),
     (UNEXPLAINED, idle_rules.unproven_gpu_work),
     (UNEXPLAINED, resources.time_among_crowded_threads),

@@ -13,7 +13,7 @@ from lightning_gpustats._records.findings import HEALTHY, Account, Finding, Hint
 from lightning_gpustats._records.framework import Framework
 from lightning_gpustats._records.labels import COMPUTE
 from lightning_gpustats._records.report import Summary
-from lightning_gpustats._topics import accounting, order, phrases, spending
+from lightning_gpustats._topics import accounting, order, phrases, spending, unnamed_forward
 from lightning_gpustats._topics.rule import Rule, RuleContext
 from lightning_gpustats._util.notices import Notices
 
@@ -69,6 +69,7 @@ class Judge:
             warnings=self._earlier_warnings(run, verdict.findings),
             verdict=verdict.text,
             seen=_about_health(run, account) if verdict.text == HEALTHY else "",
+            needs_trace=bool(verdict.doubt and verdict.doubt.needs_trace),
             seen_where=verdict.doubt.where if verdict.doubt else (),
         )
         hints = [
@@ -81,6 +82,8 @@ class Judge:
             run = spending.add(run, self._price)
         not_measured = dict.fromkeys((*run.not_measured, *gaps, *self._notices.not_measured))
         run = replace(run, hints=tuple(hints[:MOST_HINTS]), not_measured=tuple(not_measured))
+        if not self._context.framework.sees_forward:
+            run = unnamed_forward.shown(run)
         return Judged(run, tuple(urgent))
 
     def _earlier_warnings(self, run: Summary, findings: Iterable[Finding]) -> tuple[Finding, ...]:

@@ -15,12 +15,12 @@ _THREAD_OF_PHASE = re.compile(
 _PHASES_THREAD = b"1"
 
 
-def main(raw: str, packed: str) -> None:
-    _pack(raw, packed)
+def pack_and_explain(raw: str, packed: str) -> None:
+    pack(raw, packed)
     print(json.dumps(codec.to_plain(explain([packed]))))
 
 
-def _pack(raw: str, packed: str) -> None:
+def pack(raw: str, packed: str) -> None:
     """The phases get a track of their own, since Perfetto cannot nest them with torch's ranges."""
     with (
         open(raw, "rb") as file,

@@ -13,7 +13,7 @@ from lightning_gpustats._outputs import noise, sweep
 from lightning_gpustats._outputs.report_file import ReportFile
 from lightning_gpustats._records.findings import Finding
 from tests.cli.jobs import command
-from tests.helpers import ROOT, host_work
+from tests.helpers import ROOT, Fit, Model, host_work, loader
 from tests.sample_reports import STORED
 
 NAN_LOSS = Finding("nan_loss", "The loss was NaN.", "")
@@ -175,3 +175,15 @@ def test_an_earlier_release_compares_by_its_phases(clock, capsys, stored):
 def test_misuse_gets_one_line(capsys, arguments):
     code, out, err = command(capsys, "compare", *arguments)
     assert (code, out, err.count("\n"), "--candidate" in err) == (2, "", 1, True)
+
+
+def test_a_folder_of_repeats_stands_for_them_all(clock, capsys):
+    def crash():
+        raise KeyError
+
+    Fit(Model(forward=100, at={9: crash}), loader(60), raises=KeyError)
+    Fit(Model(forward=100), loader(60))
+    code, out, err = command(
+        capsys, "compare", "--baseline", "logs", "--candidate", "logs", "--fail-above", "10"
+    )
+    assert (code, "KeyError" in out + err) == (1, True)

@@ -1,13 +1,17 @@
 """`lightning-gpustats run`. tests/extras has it with transformers and the launchers."""
 
 import os
+import signal
+import sys
 from pathlib import Path
 
 import pytest
 
-from lightning_gpustats._cli.main import main
+from lightning_gpustats._cli import run_flags
+from lightning_gpustats._cli.main import main, parser
 from lightning_gpustats._outputs import files
-from tests.helpers import python
+from lightning_gpustats._records.options import Options
+from tests.helpers import python, read_tensorboard
 
 SCRIPT = """
 import multiprocessing, sys
@@ -32,7 +36,9 @@ def test_the_script_runs_as_it_would_by_itself():
     options = {"check": False, "env": {**os.environ, "PYTHONPATH": os.path.abspath("site")}}
     alone = python("-O", *arguments, **options)
     under_run = python("-O", "-m", "lightning_gpustats", "run", *arguments, **options)
-    assert (under_run.stdout, under_run.stderr, under_run.returncode) == (alone.stdout, alone.stderr, 7)
+    assert (under_run.stdout, under_run.returncode, alone.stderr) == (alone.stdout, 7, "")
+    (line,) = under_run.stderr.splitlines()
+    assert line.startswith("lightning-gpustats: nothing was watched, since no process")
     assert alone.stdout.endswith("1 []\n")
 
 
@@ -43,6 +49,77 @@ def test_a_lightning_trainer_is_watched():
     assert files.read("logs").steps == 6
 
 
-@pytest.mark.parametrize("arguments", [[], ["python", "train.py"]])
-def test_no_script_gets_one_line(capsys, arguments):
+TRAIN = """
+import subprocess, sys, torch
+subprocess.run([sys.executable, "-c", "print('a child that does not train')"])
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for batch in torch.utils.data.DataLoader(torch.ones(24, 2), 2):
+    model(batch).sum().backward()
+    optimizer.step()
+print(sys.argv[1:])
+sys.exit(3)
+"""
+
+
+def test_a_plain_loop_as_a_module_with_flags():
+    Path("train.py").write_text(TRAIN)
+    flags = ("--log-dir", "out", "--log-every-n-steps=4", "--stacks", "false", "--stats", "host")
+    done = python(
+        "-m", "lightning_gpustats", "run", *flags, "-m", "train", "--stacks", "--", "x", check=False
+    )
+    run = files.read("out")
+    assert (done.returncode, run.status, run.steps, run.settings["stacks"]) == (3, "failed", 12, False)
+    assert done.stdout.startswith("a child that does not train\n['--stacks', '--', 'x']\ngpustats ")
+    assert ("nothing was watched" in done.stderr, list(read_tensorboard("out")["host/rss_mib"])) == (
+        False,
+        [3, 7, 11],
+    )
+
+
+@pytest.mark.slow
+def test_a_command_that_is_no_python():
+    Path("train.py").write_text(TRAIN)
+    done = python(
+        "-m", "lightning_gpustats", "run", "--", "sh", "-c", f"{sys.executable} train.py; exit 5", check=False
+    )
+    assert (done.returncode, files.read(".").steps, "nothing was watched" in done.stderr) == (5, 12, False)
+
+
+def test_a_command_that_a_signal_ends_is_seen_to_end_so():
+    done = python(
+        "-m", "lightning_gpustats", "run", "--", "sh", "-c", "kill -TERM $PPID; exec sleep 9", check=False
+    )
+    assert (done.returncode, done.stderr.count("nothing was watched")) == (-signal.SIGTERM, 1)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        [],
+        ["python", "train.py"],
+        ["--", "no-such-command"],
+        ["--stacks", "maybe", "train.py"],
+        ["--log-every-n-steps", "-1", "train.py"],
+        ["--stats", "pwoer", "train.py"],
+        ["--devices", "0", "train.py"],
+    ],
+)
+def test_a_wrong_line_is_refused_before_the_program_starts(capsys, monkeypatch, arguments):
+    Path("train.py").touch()
+    monkeypatch.setattr(os, "execvpe", None)
     assert (main(["run", *arguments]), len(capsys.readouterr().err.splitlines())) == (2, 1)
+
+
+def test_every_option_is_a_flag():
+    typed = {"hang-after-s": "1e2", "per-device": "none", "devices": "0,1", "flops": "count", "report": "Off"}
+    flags = [word for name, value in typed.items() for word in (f"--{name}", value)]
+    parsed = parser().parse_args(["run", *flags, "train.py"])
+    options = Options(**run_flags.given_in(parsed))
+    assert set(options.as_dict()) <= set(vars(parsed))
+    assert (options.hang_after_s, options.devices, options.flops, options.report) == (
+        100,
+        (0, 1),
+        "count",
+        False,
+    )

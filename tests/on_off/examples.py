@@ -3,6 +3,7 @@
 Each costs about a second, so add a new part to one of the mixtures before you add a program.
 """
 
+from tests.on_off.parts.options import UNCHANGED
 from tests.on_off.program import Program
 
 FAULTS = {
@@ -22,6 +23,15 @@ FAULTS = {
         sampler="shuffled", batch="object with properties", loop="next, with work between"
     ),
     "a bad batch is skipped": Program(loop="next, skipping a bad batch", optimizer="notes its closure"),
+    "an unchanged loop is observed": Program(
+        device="simulated GPU",
+        options=(UNCHANGED,),
+        workers="forked",
+        sampler="shuffled",
+        loop="for, with del",
+        mid_run=("deepcopy", "pickle"),
+        between_epochs=("validation", "checkpoint"),
+    ),
     "step takes the model": Program(optimizer="takes the model"),
     "loaders and a Fabric model are dropped": Program(
         "Fabric", loader_use=("made anew for each epoch",), afterwards="another model"

@@ -23,8 +23,8 @@ class Program:
 
     front_end: str = one_of(front_ends.FRONT_ENDS)
     device: str = one_of(DEVICES)
-    options: tuple[str, ...] = any_of(OPTIONS)
     threads: str = one_of(THREADS)
+    options: tuple[str, ...] = any_of(OPTIONS)
     loader: str = one_of(data.LOADERS)
     loader_use: tuple[str, ...] = any_of(data.LOADER_USES)
     sampler: str = one_of(data.SAMPLERS)

@@ -8,8 +8,8 @@ from tests.on_off import journal
 from tests.on_off.parts.batches import BATCHES
 from tests.on_off.parts.endings import ERRORS, LAST_BATCH
 from tests.on_off.parts.mid_run import MID_RUN
-from tests.on_off.parts.options import monitor_options
-from tests.on_off.sides import SIDES, no_section
+from tests.on_off.parts.options import UNCHANGED, monitor_options
+from tests.on_off.sides import SIDES, Observed, no_section
 
 
 class Run:
@@ -18,7 +18,8 @@ class Run:
     def __init__(self, name, program, side, gpu):
         self.name = name
         self.program = program
-        self.side = SIDES[side](monitor_options(program))
+        is_observed = side == "on" and UNCHANGED in program.options
+        self.side = (Observed if is_observed else SIDES[side])(monitor_options(program))
         self.gpu = gpu
         self.section = self.side.section if "sections" in program.options else no_section
         self.generator = torch.Generator().manual_seed(1)

@@ -1,7 +1,9 @@
 """The monitor, and its absence. Only the public surface is used, so that any commit can be tested."""
 
 import contextlib
+import json
 import logging
+import os
 
 import lightning_gpustats
 from lightning_gpustats import GPUStatsMonitor, section, watch
@@ -71,6 +73,32 @@ class On:
         # Lightning gives every callback these methods of the model, so any callback that is kept keeps that.
         for name in ("log", "log_dict"):
             vars(self.monitor).pop(name, None)
+
+
+class Observed(Off):
+    """A loop that `lightning-gpustats run` observes. Its block stands for the process."""
+
+    section = staticmethod(section)
+
+    def __init__(self, options):
+        super().__init__(options)
+        self._options = options
+
+    @contextlib.contextmanager
+    def watch(self, fabric, loggers):
+        from lightning_gpustats._adapters import runs_of_process
+        from lightning_gpustats._adapters.loop import trigger
+
+        self._loggers = loggers
+        os.environ["LIGHTNING_GPUSTATS_RUN"] = json.dumps({"options": self._options})
+        runs_of_process.on_report = lambda: self.steps.append(1)
+        trigger.arm()
+        try:
+            yield self.monitor
+        finally:
+            runs_of_process.before_start()
+            trigger.disarm()
+            del os.environ["LIGHTNING_GPUSTATS_RUN"]
 
 
 SIDES = {"off": Off, "on": On}

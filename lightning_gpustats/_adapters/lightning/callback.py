@@ -20,7 +20,7 @@ from lightning_gpustats._adapters.monitor import Monitor
 from lightning_gpustats._core.collector import Refusal
 from lightning_gpustats._outputs.saver import ShortReports
 from lightning_gpustats._private_api.lightning import returns_to_parent
-from lightning_gpustats._records import lineage, options
+from lightning_gpustats._records import launch, lineage, options
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._util.notices import Notices
 
@@ -272,6 +272,7 @@ class GpuUsageLogger(GPUStatsMonitor):
 def automatic_monitor() -> GPUStatsMonitor:
     """What LIGHTNING_GPUSTATS=1 adds. It gives way to a monitor of the user's."""
     monitor = GPUStatsMonitor()
+    monitor._options = launch.from_environment().options
     monitor._is_automatic = True
     # Trainer() may refuse two callbacks with one key, and it builds its list before this one can give way.
     monitor.state_key = f"{_STATE_KEY}[{id(monitor)}]"

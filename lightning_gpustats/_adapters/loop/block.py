@@ -62,12 +62,15 @@ class LoopBlock(Block):
         self._run = run = start_run(job, self._options, self._loggers, short_reports={})
         device = DeviceFinder(run, is_settled=given.device is None and self._library.device() is not None)
         try:  # This takes long enough for a Ctrl-C.
-            self._hooks = Hooks(Tracker(run, loop, device, given.first_step), run.notices)
-            install(self._hooks)
-            self._library.listen(self._hooks)
+            self._listen(run, loop, device)
         except BaseException as error:
             self._end(run, error, discard=True)
             raise
+
+    def _listen(self, run: Run, loop: UsersLoop, device: DeviceFinder) -> None:
+        self._hooks = Hooks(Tracker(run, loop, device, self._given.first_step), run.notices)
+        install(self._hooks)
+        self._library.listen(self._hooks)
 
     def summary(self) -> Summary | None:
         run = self._run
@@ -101,7 +104,7 @@ class LoopBlock(Block):
         if hooks is None:
             return
         try:
-            hooks.tell(Tracker.finish, has_finished)
+            hooks.tell(lambda listener: listener.finish(has_finished))
         finally:
             hooks.remove()
             self._hooks = None

@@ -48,3 +48,12 @@ ACCELERATE = replace(
     save_more_often=lambda settings: "Call accelerator.save_state more often.",
     own_names={"accumulate_grad_batches": "gradient_accumulation_steps"},
 )
+
+OBSERVED_LOOP = replace(
+    PLAIN_LOOP,
+    name="run",
+    monitor_name="lightning-gpustats run",
+    sees_forward=False,
+    mark_the_rest="Make that work cheaper or rarer",
+    without_batches="",
+)

@@ -14,7 +14,7 @@ from lightning_gpustats._adapters.loop.library import Library
 from lightning_gpustats._adapters.loop.source import Source
 from lightning_gpustats._core.job import JobInfo, Loop
 from lightning_gpustats._core.loader_info import LoaderInfo
-from lightning_gpustats._private_api import distributed, dynamo
+from lightning_gpustats._private_api import distributed, dynamo, fabric
 
 
 def job_info(loop: "UsersLoop", device: Any, log_every_n_steps: int, *, is_strict: bool) -> JobInfo:
@@ -85,7 +85,7 @@ class UsersLoop(Loop):
             self.look_around()
         if "module" not in self._objects:
             for number, model in enumerate(discovery.models_that_hold(weights), 1):
-                self._objects["module" if number == 1 else f"module{number}"] = model
+                self._objects["module" if number == 1 else f"module{number}"] = fabric.without_wrapper(model)
         if weights and self._may_hide_optimizers and not self.has_optimizer:
             self._witness = discovery.Witness(weights[0])
 

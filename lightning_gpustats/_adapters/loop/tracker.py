@@ -377,8 +377,8 @@ class Tracker:
             self._tape.switch(label)
             self._forward.begin_stretch()
 
-    def saved(self) -> None:
-        """By torch.save. That was no forward, and nothing tells whether it was a checkpoint."""
+    def after_torch_save(self) -> None:
+        """That was no forward, and nothing tells whether it was a checkpoint."""
         self._interrupt()
 
     def _interrupt(self) -> None:

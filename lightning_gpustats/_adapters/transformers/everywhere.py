@@ -7,7 +7,7 @@ from typing import Any
 from lightning_gpustats._adapters.block import Arguments, this_thread, watched_threads
 from lightning_gpustats._adapters.transformers.block import TrainerBlock
 from lightning_gpustats._adapters.transformers.job import STAGES
-from lightning_gpustats._records.options import Options
+from lightning_gpustats._records import launch
 
 
 def watch_every(trainer_class: type) -> None:
@@ -19,9 +19,10 @@ def _watched(method: str, original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def watched(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         thread = this_thread()
-        if thread in watched_threads:  # By a block of the user's own, or by an outer call.
+        is_off = launch.from_environment().options.log_every_n_steps == 0
+        if is_off or thread in watched_threads:  # By a block of the user's own, or by an outer call.
             return original(trainer, *args, **kwargs)
-        block = TrainerBlock(Arguments(trainer, None, None, None, 0), Options())
+        block = TrainerBlock(Arguments(trainer, None, None, None, 0), launch.from_environment().options)
         try:
             watched_threads.add(thread)
             return block.call(method, original, trainer, *args, **kwargs)

@@ -1,5 +1,6 @@
 """What a run hands to rank zero, and how that goes where there is one process."""
 
+import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 from lightning_gpustats._core.output import Point
 from lightning_gpustats._core.ranks.labels import CardValues, GpuLabels, RankInfo
+from lightning_gpustats._records.asking import Question, RankAnswer
 from lightning_gpustats._records.gpu import Gpu
 from lightning_gpustats._records.report import Rank
 from lightning_gpustats._util.clock import Deadline
@@ -49,6 +51,11 @@ class RankChannel:
         """Plain data that goes out with every heartbeat."""
         self.heard: dict[int, Heartbeat] = {}
         """The last from each rank. Rank zero hears all, and the others hear only rank zero."""
+        self.questions: tuple[Question, ...] = ()
+        """The user's that are open."""
+        self.answers: dict[str, dict[int, RankAnswer]] = {}
+        """By question and rank. It is replaced whole. Rank zero's gains the other ranks'."""
+        self._answering = threading.Lock()
 
     def start(self, summarize: Callable[[], RankSummary]) -> None:
         """`summarize` is called now and then, on another thread."""
@@ -61,6 +68,18 @@ class RankChannel:
     def send(self, source: str, step: int, cards: CardValues) -> None:
         """Charts values of cards. Each source's are merged apart, so that a slow one holds up no other."""
         self.points.append(Point(step, self.labels.chart([cards])))
+
+    def ask(self, questions: tuple[Question, ...]) -> None:
+        """On rank zero: these are now all that are open."""
+        self.questions = questions
+
+    def answer(self, question_id: str, answer: RankAnswer) -> None:
+        """Takes the place of that rank's earlier answer. Not for the training thread."""
+        with self._answering:
+            answers = {each.id: self.answers.get(each.id, {}) for each in self.questions}
+            if question_id in answers:
+                answers[question_id] = answers[question_id] | {answer.rank: answer}
+            self.answers = answers
 
     def missing_ranks(self) -> tuple[int, ...]:
         return ()

@@ -13,9 +13,11 @@ from lightning_gpustats._core.ranks.labels import GpuLabels, RankInfo
 from lightning_gpustats._core.ranks.merge import Merger
 from lightning_gpustats._core.ranks.store import LEAST_LEAD_S, NO_MESSAGE, StoreChannel
 from lightning_gpustats._records import codec
+from lightning_gpustats._records.asking import RankAnswer
 from lightning_gpustats._util.notices import Notices
 
 _POLL_S = 0.01
+_ANSWERS_POLL_S = 0.2
 _MOST_LEAD_S = 2.0
 
 
@@ -37,7 +39,7 @@ class Receiver(StoreChannel):
         super().connect()
         self._announce()
         for rank in self._peers:
-            for kind in ("news", "summary"):
+            for kind in ("news", "summary", "answers"):
                 self._store.compare_set(f"{kind}/{rank}", "", NO_MESSAGE)
 
     def exchange(self) -> float | None:
@@ -51,6 +53,8 @@ class Receiver(StoreChannel):
             if closing or self._summaries_due.is_due():
                 self._read_summaries()  # Before the news, since a final summary follows its rank's last news.
             self._read_news()
+            if self.questions:
+                self._read_answers()
             awaited = set(self._peers) - {rank for rank, summary in self.summaries.items() if summary.final}
 
         is_last = closing is not None and not (awaited and closing.left_s)
@@ -66,7 +70,7 @@ class Receiver(StoreChannel):
             return None if is_last else 2 * _POLL_S
         if any(merger.waiting for merger in self._mergers.values()):
             return min(max(_POLL_S, delay_s / 2), self.beat_s)
-        return self.beat_s
+        return min(_ANSWERS_POLL_S, self.beat_s) if self.questions else self.beat_s
 
     def _announce(self) -> None:
         self._write(
@@ -76,6 +80,7 @@ class Receiver(StoreChannel):
             lead_s=self.lead_s,
             left_s=self._closing.left_s if self._closing else None,
             status=self.status,
+            questions=[vars(question) for question in self.questions],
         )
 
     def _read(self, kind: str) -> dict[int, dict[str, Any]]:
@@ -97,6 +102,11 @@ class Receiver(StoreChannel):
             rank: codec.from_plain(RankSummary, message["summary"]) for rank, message in messages.items()
         }
         self.summaries = self.summaries | latest  # A new dict, since other threads read it.
+
+    def _read_answers(self) -> None:
+        for message in self._read("answers").values():
+            for question_id, answer in message["answers"].items():
+                self.answer(question_id, codec.from_plain(RankAnswer, answer))
 
     def _read_news(self) -> None:
         messages = self._read("news")

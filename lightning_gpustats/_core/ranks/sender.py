@@ -9,10 +9,14 @@ from lightning_gpustats._core.ranks.channel import Heartbeat
 from lightning_gpustats._core.ranks.labels import GpuLabels, RankInfo
 from lightning_gpustats._core.ranks.store import Readings, StoreChannel
 from lightning_gpustats._records import codec
+from lightning_gpustats._records.asking import Question, RankAnswer
 from lightning_gpustats._util.clock import Deadline
 from lightning_gpustats._util.notices import Notices
 
 _MOST_UNMERGED = 64
+_LISTENING_S = 0.8
+"""Between two looks for a question of the user's."""
+_MOST_READS_PER_S = 1000
 _EAGER_S = 2.0
 """For this long, it looks often for rank zero's start."""
 _EAGER_POLL_S = 0.02
@@ -30,6 +34,13 @@ class Sender(StoreChannel):
         self._unmerged: list[Readings] = []
         self._zero_sent_at: float | None = None
         self._saw_zero_open = False
+        self._listening_s = min(beat_s, max(_LISTENING_S, job.world_size / _MOST_READS_PER_S))
+        self._next_news = Deadline(0.0)
+        self._sent_answers: object = {}
+
+    def answer(self, question_id: str, answer: RankAnswer) -> None:
+        super().answer(question_id, answer)
+        self._loop.wake()
 
     def exchange(self) -> float | None:
         closing = self._closing
@@ -43,7 +54,10 @@ class Sender(StoreChannel):
             self._saw_zero_open = False
 
         self._hear(zero)
-        self._send_news(zero["merged"])
+        self._send_answers()
+        if closing or self._outbox or not self._next_news.left_s:
+            self._next_news = Deadline(self.beat_s - self._listening_s / 2)
+            self._send_news(zero["merged"])
         # A token that was closed when we first saw it may be left from before a restart.
         self._saw_zero_open |= zero["left_s"] is None
         zero_is_closing = self._saw_zero_open and zero["left_s"] is not None
@@ -53,7 +67,7 @@ class Sender(StoreChannel):
 
         if closing or (zero_is_closing and zero["left_s"] < _LAST_CALL_S):
             return None
-        return _CLOSING_POLL_S if zero_is_closing else self.beat_s
+        return _CLOSING_POLL_S if zero_is_closing else self._listening_s
 
     def _until_zero_begins(self) -> float | None:
         if self._closing and not self._closing.left_s:
@@ -62,9 +76,17 @@ class Sender(StoreChannel):
 
     def _hear(self, zero: dict[str, Any]) -> None:
         self.lead_s = zero["lead_s"]
+        self.questions = tuple(Question(**question) for question in zero.get("questions", ()))
         if zero["sent_at"] != self._zero_sent_at:
             self._zero_sent_at = zero["sent_at"]
             self.heard = {0: Heartbeat(time.monotonic(), zero["status"])}
+
+    def _send_answers(self) -> None:
+        answers = self.answers
+        if answers != self._sent_answers:
+            self._sent_answers = answers
+            own = {name: codec.to_plain(answer) for name, each in answers.items() for answer in each.values()}
+            self._write(f"answers/{self.info.rank}", answers=own)
 
     def _send_news(self, merged_steps: dict[str, int]) -> None:
         """Readings are sent again until rank zero has merged them, since each message replaces the last."""

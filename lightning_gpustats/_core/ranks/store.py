@@ -1,12 +1,13 @@
 """What all ranks share in talking through the process group's store, on a thread of their own.
 
-Each rank overwrites two keys of its own, so the store does not grow. Nothing here is a collective, and no key
+Each rank overwrites three keys of its own, so the store does not grow. Nothing here is a collective. No key
 is read before it exists, so no rank ever waits for another. The store outlives a run, and under torchrun even
 a restart. So rank zero names each run with a token, and messages without it are ignored.
 
     key            written by   holds
     zero           rank zero    the token, what it has merged, its status, and when it will leave
     news/RANK      that rank    its cards, its readings that rank zero has not merged, and its status
+    answers/RANK   that rank    its answers to the user's questions, which the key zero holds
     summary/RANK   that rank    its part of the report
 """
 
@@ -21,6 +22,7 @@ from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 from lightning_gpustats._core.job import JobInfo
 from lightning_gpustats._core.ranks.channel import RankChannel, RankSummary
 from lightning_gpustats._core.ranks.labels import CardValues, GpuLabels, RankInfo
+from lightning_gpustats._records.asking import Question
 from lightning_gpustats._util.background import BackgroundLoop
 from lightning_gpustats._util.clock import Backoff, Deadline
 from lightning_gpustats._util.notices import Notices
@@ -62,6 +64,10 @@ class StoreChannel(RankChannel):
 
     def send(self, source: str, step: int, cards: CardValues) -> None:
         self._outbox.append((source, step, cards))
+        self._loop.wake()
+
+    def ask(self, questions: tuple[Question, ...]) -> None:
+        super().ask(questions)
         self._loop.wake()
 
     def close(self, final: RankSummary, deadline: Deadline) -> None:

@@ -6,6 +6,7 @@ from lightning_gpustats._topics import phrases
 from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._util.units import count
 
+# Work that a failed run has not saved counts from this many steps, or from this long.
 UNSAVED_STEPS = 20
 UNSAVED_S = 60.0
 

@@ -81,7 +81,7 @@ def unproven_gpu_work(run: Summary, context: RuleContext) -> Doubt | None:
     idle_s = accounting.without_kernels_s(run, own, context.left)
     if idle_s is not None:
         text = f"the GPU ran no kernel for {phrases.cost(run, idle_s)}, though the host kept ahead of it"
-        return Doubt(text, spread(idle_s, context.left_of(*COMPUTE)))
+        return Doubt(text, spread(idle_s, context.left_of(*COMPUTE)), needs_trace=True)
 
     # Without readings, only a phase that leaves work in the GPU's queue is known to have kept it busy.
     busy = {phase for phase in own.leads_ms if not accounting.has_no_lead(run, phase)}
@@ -95,14 +95,15 @@ def unproven_gpu_work(run: Summary, context: RuleContext) -> Doubt | None:
         f"the GPU may have idled for {phrases.cost(run, sum(seconds.values()))}, "
         "and its utilization was not read often enough to tell"
     )
-    return Doubt(text, seconds, blame.places(own, spots))
+    return Doubt(text, seconds, blame.places(own, spots), needs_trace=True)
 
 
 def _in_compute(run: Summary) -> list[Hotspot]:
     return [
         spot
         for spot in run.rank_zero.hotspots
-        if spot.label in COMPUTE and spot.activity in ("", stacks.OUTSIDE_TORCH, stacks.FREES_CACHE)
+        if spot.label in COMPUTE
+        and spot.activity in ("", stacks.OUTSIDE_TORCH, stacks.OUTSIDE_MODULES, stacks.FREES_CACHE)
     ]
 
 

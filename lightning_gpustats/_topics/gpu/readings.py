@@ -9,6 +9,7 @@ from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.ranks.labels import CardValues
 from lightning_gpustats._records import metrics
+from lightning_gpustats._records.asking import CardNow
 from lightning_gpustats._records.gpu import UTILIZATION_PERIOD_S, GpuOfRank, GpusOfRun
 from lightning_gpustats._records.host import SettingsOfRun
 from lightning_gpustats._topics.gpu.cards import Cards
@@ -48,6 +49,8 @@ class ReadingCollector(Collector):
         self._poller: GpuPoller | None = None
         self._met: Reading | None = None
         """The first reading from the present source."""
+        self._latest: tuple[float, Reading] | None = None
+        """With when it was asked for."""
         self._unawaited_first: Query | None = None
         self._latest_query: Query | None = None
         self._answered_steps: deque[int] = deque(maxlen=4)
@@ -65,6 +68,7 @@ class ReadingCollector(Collector):
     def start(self) -> None:
         job = self.context.job
         options = self.context.options
+        self.context.bulletin.read_cards = self._read_now
         if job.is_device_known or self.cards.chosen:
             # Libraries call predict in loops, so it waits only where the answer may refuse the run.
             failure = self._connect(waits=job.stage == "fit" or options.strict or bool(options.devices))
@@ -200,6 +204,7 @@ class ReadingCollector(Collector):
 
     def _digest(self, reading: Reading, query: Query) -> CardValues:
         self._meet(reading)
+        self._latest = (query.started_at, reading)
         if query.latency_s >= SLOW_S:
             self._complain.of_failure(TimeoutError(f"the driver took {query.latency_s:.0f} s to answer"))
         tape = self.context.tape
@@ -243,6 +248,21 @@ class ReadingCollector(Collector):
             self._complain.of_driver(reading)
 
     # On any thread.
+
+    def _read_now(self) -> tuple[CardNow, ...]:
+        """Returns nothing where the driver gives no prompt answer, and never an earlier reading."""
+        poller = self._poller
+        if not (poller and self._wanted):
+            return ()
+        asked_at = clock.now()
+        poller.wait(poller.ask(), PROMPT_S)
+        read_at, reading = self._latest or (-math.inf, None)
+        if reading is None or read_at < asked_at:
+            return ()
+        return tuple(
+            CardNow(uuid, sample.values.get("util_pct"), sample.values.get("mem_used_mib"))
+            for uuid, sample in reading.samples.items()
+        )
 
     def evidence(self) -> Iterator[GpuOfRank | GpusOfRun | SettingsOfRun]:
         device = self.cards.device

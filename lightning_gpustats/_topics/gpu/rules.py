@@ -12,7 +12,7 @@ def low_utilization(run: Summary, context: RuleContext) -> Doubt | None:
     if not read or max(read) > accounting.SURELY_IDLE_PCT or accounting.sure_util_pct(run) is not None:
         return None
     when = "too seldom, or just after an epoch's start or a pause"
-    return Doubt(f"utilization was only {max(read):.0f}%, but was read {when}")
+    return Doubt(f"utilization was only {max(read):.0f}%, but was read {when}", needs_trace=True)
 
 
 def steady_utilization(run: Summary, context: RuleContext) -> str | None:

@@ -10,7 +10,7 @@ from lightning_gpustats._core.ranks.channel import Heartbeat
 from lightning_gpustats._records import codec
 from lightning_gpustats._records.hangs import Hang, HangsOfRank, HangsOfRun, Standing
 from lightning_gpustats._records.labels import phase_of
-from lightning_gpustats._topics.hangs import abort, grouping, limits, table
+from lightning_gpustats._topics.hangs import abort, grouping, patience, table
 from lightning_gpustats._topics.hangs.history import History
 from lightning_gpustats._topics.hangs.standstill import Standstill
 from lightning_gpustats._topics.hangs.stillness import Stillness
@@ -136,7 +136,7 @@ class HangWatch(Collector):
         # A rank that is not heard may be in one long call that holds the GIL, such as a large pickle.
         heard = sum(group.count for group in hang.groups if group.doing != grouping.SILENT)
         is_any_unheard = heard < self.context.job.world_size and self.context.job.stage == "fit"
-        return not hang.is_working and not (is_any_unheard and hang.still_s < limits.FIRST_TIME_S)
+        return not hang.is_working and not (is_any_unheard and hang.still_s < patience.FIRST_TIME_S)
 
     def _call_the_user(self) -> None:
         action = self.context.options.on_hang

@@ -60,7 +60,9 @@ def _waits_for_others(rank: Standstill) -> bool:
 
 def _are_in_different_collectives(ranks: Standstills) -> bool:
     names = {rank.collective for rank in ranks.values()} - {""}
-    return len(names) > 1 or bool(pairing.first_differing_operations(ranks))
+    # A rank that has started more may only have finished the one that the others are still in.
+    are_level = len({rank.collectives for rank in ranks.values()}) == 1
+    return (len(names) > 1 and are_level) or bool(pairing.first_differing_operations(ranks))
 
 
 def _doing(rank: Standstill, *, is_ahead: bool) -> str:

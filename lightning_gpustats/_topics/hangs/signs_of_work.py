@@ -1,17 +1,22 @@
 """Tells a loop that is slow from one that is stuck, by what its thread and its helpers get done."""
 
 import threading
+import time
 from collections.abc import Set
 from contextlib import suppress
 from typing import NamedTuple
 
 import psutil
 
+from lightning_gpustats._util import host
+
 OWN_CPU_SHARE = 0.002
-"""Of a core. A thread that is blocked, or that only sleeps in a loop, needs less."""
+"""Of a core. A thread that is blocked needs less. One that polls often may not, and is then spared."""
 HELPERS_CPU_SHARE = 0.05
 """Idle loggers and trackers need less."""
 BYTES_PER_S = 64 * 1024
+WAKES_PER_S = 1.0
+NETWORK_MODULES = ("socket", "ssl", "http.client")
 
 
 class Effort(NamedTuple):
@@ -19,22 +24,31 @@ class Effort(NamedTuple):
 
     own_cpu_s: float
     helpers_cpu_s: dict[int, float]
-    """By the id of a thread of Python's, or of a child process."""
+    """By the id of a thread, or of a child process."""
     bytes_moved: dict[int, int]
     """By process."""
+    wakes: int = 0
+    """Of the training thread."""
 
 
-def read(training_thread: int, other_ranks: Set[int]) -> Effort:
-    """Takes some milliseconds. Native threads are left out, since NCCL's spin while a job hangs."""
+def read(training_thread: int, other_ranks: Set[int], *, with_native_threads: bool) -> Effort:
+    """Takes some milliseconds. Leave native threads out where they may be NCCL's, which spin in a hang."""
     own = psutil.Process()
-    helpers = {each.native_id for each in threading.enumerate() if not each.name.startswith("gpustats-")}
+    pythons = {each.native_id: each.name for each in threading.enumerate()}
     by_thread: dict[int, float] = {}
     children = []
     with suppress(psutil.Error, OSError):
         by_thread = {thread.id: thread.user_time + thread.system_time for thread in own.threads()}
         children = _descendants(own, other_ranks)
+    if training_thread not in by_thread:  # macOS has other ids for them.
+        by_thread = {own.pid: time.process_time()} if with_native_threads else {}
     own_cpu_s = by_thread.pop(training_thread, 0.0)
-    effort = Effort(own_cpu_s, {thread: by_thread[thread] for thread in by_thread if thread in helpers}, {})
+    helpers_s = {
+        thread: cpu_s
+        for thread, cpu_s in by_thread.items()
+        if (with_native_threads or thread in pythons) and not pythons.get(thread, "").startswith("gpustats-")
+    }
+    effort = Effort(own_cpu_s, helpers_s, {}, host.sleeps(training_thread))
     for child in children:
         with suppress(psutil.Error, OSError):  # It has just ended.
             effort.helpers_cpu_s[child.pid] = sum(child.cpu_times()[:2])
@@ -61,8 +75,11 @@ def _bytes_moved(process: psutil.Process, *, is_own: bool) -> int:
     return int(sum(getattr(counters, name, 0) for name in ("read_chars", "write_chars", "read_bytes")))
 
 
-def shows_work(before: Effort, after: Effort, seconds: float, *, may_spin: bool) -> bool:
+def shows_work(before: Effort, after: Effort, seconds: float, *, may_spin: bool, is_on_network: bool) -> bool:
     """With `may_spin`, the training thread's CPU time proves nothing: CUDA waits by spinning."""
+    # No counter has a socket's bytes. But a thread that waits on a dead one does not wake.
+    if is_on_network and after.wakes - before.wakes >= WAKES_PER_S * seconds:
+        return True
     own_share = 0.0 if may_spin else (after.own_cpu_s - before.own_cpu_s) / seconds
     helpers_s = sum(cpu_s - before.helpers_cpu_s.get(who, 0.0) for who, cpu_s in after.helpers_cpu_s.items())
     moved = sum(total - before.bytes_moved.get(who, 0) for who, total in after.bytes_moved.items())

@@ -13,10 +13,10 @@ from lightning_gpustats._records import stacks
 from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.hangs import moment
 from lightning_gpustats._records.labels import OTHER, UNSPLIT, WARMUP, line_of
-from lightning_gpustats._topics.hangs import limits, signs_of_work
+from lightning_gpustats._topics.hangs import patience, signs_of_work
 from lightning_gpustats._topics.hangs.gpu_watch import GpuState, GpuWatch
 from lightning_gpustats._topics.hangs.history import History
-from lightning_gpustats._topics.hangs.limits import Limits, Spot
+from lightning_gpustats._topics.hangs.patience import Patience, Spot
 from lightning_gpustats._topics.hangs.standstill import BlockedGpu, Past, Standstill
 from lightning_gpustats._util import frames
 from lightning_gpustats._util.clock import Deadline
@@ -51,14 +51,15 @@ class Stillness:
         self._checked_at = time.monotonic()
         self._progress: object = None
         self._still_s = 0.0
-        self._limits = Limits(context)
+        self._patience = Patience(context)
         self._spot = Spot(WARMUP, "", ())
         """At the last look of the latest standstill."""
         self._native_id = threading.get_native_id()
         self._effort: tuple[float, signs_of_work.Effort] | None = None
         """The last reading, and how long it had stood still by then."""
         self._has_stack_moved = False
-        """Since that reading."""
+        """Since that reading, as is the next."""
+        self._was_on_network = False
         self._worked_until_s = -math.inf
         """How long it had stood still at the last sign of work."""
         self._history = history
@@ -168,8 +169,8 @@ class Stillness:
 
     def _note_movement(self) -> None:
         if self.now:
-            self._limits.learn(self._spot, self.now.still_s)
-        self._limits.note_movement()
+            self._patience.learn(self._spot, self.now.still_s)
+        self._patience.note_movement()
         self._still_s = 0.0
         self.just_ended = self.now
         self.now = None
@@ -180,33 +181,45 @@ class Stillness:
 
     @property
     def _usual_limit_s(self) -> float:
-        return self._context.options.hang_after_s or min(limits.LEAST_S, self._most_s)
+        return self._context.options.hang_after_s or min(patience.LEAST_S, self._most_s)
 
     def _limit_s(self, *, is_long: bool) -> float:
         if given_s := self._context.options.hang_after_s:
             return given_s
-        least_s = limits.FIRST_TIME_S if is_long else limits.LEAST_S
-        return min(max(least_s, self._limits.learnt_s(self._spot)), self._most_s)
+        least_s = patience.FIRST_TIME_S if is_long else patience.LEAST_S
+        return min(max(least_s, self._patience.learnt_s(self._spot)), self._most_s)
 
-    def _is_working(self, *, has_moved: bool) -> bool:
+    def _is_working(self, stack: Sequence[frames.Frame], *, has_moved: bool) -> bool:
         """Whether it has shown signs of work within the usual limit. A wait for other ranks is none."""
         self._has_stack_moved |= has_moved
-        gap_s = self._usual_limit_s / _LOOKS_FOR_WORK
-        before_s, before = self._effort or (0.0, None)
+        self._was_on_network |= bool(stack) and stack[0].module in signs_of_work.NETWORK_MODULES
+        read_at_s = self._effort[0] if self._effort else 0.0
+        is_due = self._still_s - read_at_s >= self._usual_limit_s / _LOOKS_FOR_WORK
         is_waiting = self._spot.activity in (stacks.COLLECTIVE, stacks.SYNC_DIST) or self._blocked_gpu()
-        if self._still_s - before_s >= gap_s and not is_waiting:
-            other_ranks = {pid for part in self._context.channel.summaries.values() for pid in part.rank.pids}
-            effort = signs_of_work.read(self._native_id, other_ranks)
-            self._effort = (self._still_s, effort)
-            may_spin = self._context.job.device.type != "cpu" and not (
-                self._is_gpu_idle or self._has_stack_moved
-            )
-            self._has_stack_moved = False
-            if before and signs_of_work.shows_work(
-                before, effort, self._still_s - before_s, may_spin=may_spin
+        if is_due and not is_waiting:
+            self._look_for_work()
+        return self._still_s - self._worked_until_s < self._usual_limit_s
+
+    def _look_for_work(self) -> None:
+        job = self._context.job
+        is_on_cpu = job.device.type == "cpu"
+        other_ranks = {pid for part in self._context.channel.summaries.values() for pid in part.rank.pids}
+        effort = signs_of_work.read(
+            self._native_id,
+            other_ranks,
+            with_native_threads=is_on_cpu or (job.world_size == 1 and self._is_gpu_idle),
+        )
+        if self._effort:
+            before_s, before = self._effort
+            may_spin = not (is_on_cpu or self._is_gpu_idle or self._has_stack_moved)
+            seconds = self._still_s - before_s
+            if signs_of_work.shows_work(
+                before, effort, seconds, may_spin=may_spin, is_on_network=self._was_on_network
             ):
                 self._worked_until_s = self._still_s
-        return self._still_s - self._worked_until_s < self._usual_limit_s
+        self._effort = (self._still_s, effort)
+        self._has_stack_moved = False
+        self._was_on_network = False
 
     @property
     def _is_gpu_idle(self) -> bool:
@@ -217,6 +230,8 @@ class Stillness:
         tape = self._context.tape
         workers = self._context.bulletin.workers
         activity, line = activities.describe(stack, workers.index_of)
+        if activity == stacks.COLLECTIVE and any(each.function in stack_signs.PICKLING for each in stack):
+            activity = ""  # It waits for nobody yet.
         worker = StuckWorker()
         if activity.startswith(stacks.LOADER):
             worker = workers.stuck_worker(int(activity.removeprefix(stacks.LOADER)))
@@ -226,8 +241,8 @@ class Stillness:
             place = Place(frames.shown(file), number, function, rank=job.rank, workers=int(bool(worker.line)))
         has_moved = self.now is not None and self._spot.calls != Spot.of(tape.label, activity, stack).calls
         self._spot = Spot.of(tape.label, activity, stack)
-        is_first_time = self._limits.is_first_time(self._spot) and not self._context.options.hang_after_s
-        is_working = self._is_working(has_moved=has_moved)
+        is_first_time = self._patience.is_first_time(self._spot) and not self._context.options.hang_after_s
+        is_working = self._is_working(stack, has_moved=has_moved)
         return Standstill(
             still_s=self._still_s,
             limit_s=self._limit_s(is_long=is_first_time or is_working),
@@ -265,7 +280,7 @@ class Stillness:
         # A hook that runs once in an epoch has no usual time.
         has_usual_time = line != OTHER and not standstill.is_first_time
         is_in_collective = line == OTHER and standstill.activity == stacks.COLLECTIVE
-        least_s = max(INTERRUPTED_AFTER_S, self._limits.learnt_s(self._spot))
+        least_s = max(INTERRUPTED_AFTER_S, self._patience.learnt_s(self._spot))
         return (has_usual_time or is_in_collective) and standstill.still_s >= least_s
 
 

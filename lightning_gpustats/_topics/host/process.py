@@ -54,10 +54,9 @@ class ProcessCollector(Collector):
 def _workers_rss_mib() -> float:
     """Pages that several workers share count once for each."""
     total_mib = 0.0
-    for child in cpython.children():
-        if child.daemon:
-            with ignoring(OSError, psutil.Error):  # It has just ended.
-                total_mib += host.resident(child.pid).mib
+    for pid in cpython.worker_pids():
+        with ignoring(OSError, psutil.Error):  # It has just ended.
+            total_mib += host.resident(pid).mib
     return total_mib
 
 

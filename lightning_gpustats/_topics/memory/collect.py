@@ -87,7 +87,7 @@ class MemoryCollector(Collector):
         # Its peak covers all the time since the last reading, so a validation's too.
         track.note(allocator["torch_allocated_mib"], peak=allocator["torch_peak_mib"])
         self._gpu_limit_mib = self._gpu_limit_mib or cuda.usable_mib(self.context.job.device)
-        track.note_limit(self._gpu_limit_mib, track.peak)
+        track.note_limit(self._gpu_limit_mib, max(track.peak, allocator["torch_reserved_mib"]))
         return allocator
 
     def _take_point(self, step: int) -> None:

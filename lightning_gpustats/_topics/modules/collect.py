@@ -65,6 +65,7 @@ class ModuleCollector(Collector):
         self._modules = 0
         self._tries = 0
         self._calls_in_batch = 0
+        self._batches_in_step = 1
         self._is_done = False
         self._record = ModulesOfRun()
 
@@ -160,10 +161,12 @@ class ModuleCollector(Collector):
             self.context.notices.not_measured.append(f"{self.name} ({why})")
 
     def after_batch(self, size: BatchSize, step: int | None) -> bool | None:
+        tape = self.context.tape
+        if step is not None:
+            self._batches_in_step = max(1, round(tape.batches / (tape.steps + 1)))
         stopwatch = self._running
         if stopwatch is None:
             return DONE if self._is_done else None
-        tape = self.context.tape
         if tape.steps >= WARMUP_STEPS:
             tape.skip_step(is_measuring=True)
         if stopwatch.needs_another_batch():
@@ -189,10 +192,7 @@ class ModuleCollector(Collector):
                 self._give_up(stopwatch.flaw)
             elif tally and tally.calls and stopwatch.flaw is None:
                 self._steady += [tally] * is_steady
-                tape = self.context.tape
-                figures = rows.Figures(
-                    self._steady or [tally], max(1, round(tape.batches / max(1, tape.steps)))
-                )
+                figures = rows.Figures(self._steady or [tally], self._batches_in_step)
                 self._have_all_run = rows.have_all_run(stopwatch.top, figures)
                 self._record = ModulesOfRun(
                     modules=rows.choose(stopwatch.top, figures),

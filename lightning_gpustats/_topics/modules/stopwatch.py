@@ -289,7 +289,7 @@ class Stopwatch:
             if autograd_graph.is_leaf(node):  # It lasts from step to step, and runs right after its source.
                 continue
             part = births.part_of(node)
-            is_outside = part is top or not part.name
+            is_outside = part is top or (not part.name and bool(part.children))
             name = node.name()
             owner = Owner(part, name if is_outside else "")
             self._tally.drops_padding |= any(sign in name for sign in work.DROPPING_PADDING)

@@ -15,6 +15,7 @@ from lightning_gpustats._records.host import as_settings
 from lightning_gpustats._records.labels import MEASURING
 from lightning_gpustats._records.trace import Trace, TraceOfRun
 from lightning_gpustats._topics.profiling import explaining, obstacles
+from lightning_gpustats._topics.profiling.asked import AskedTrace
 from lightning_gpustats._topics.profiling.capture import Capture
 from lightning_gpustats._util.background import BackgroundLoop
 from lightning_gpustats._util.clock import Deadline
@@ -28,7 +29,8 @@ _GAP = "the trace"
 
 
 def collectors(context: Context) -> list[Collector]:
-    return [TraceCollector(context)] if context.options.trace_steps else []
+    planned: list[Collector] = [TraceCollector(context)] if context.options.trace_steps else []
+    return [*planned, AskedTrace(context)] if context.options.report else planned
 
 
 class TraceCollector(Collector):

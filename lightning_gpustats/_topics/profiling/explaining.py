@@ -11,17 +11,26 @@ from lightning_gpustats._records.trace import Trace
 LONGEST_S = 120.0
 _PROGRAM = (
     "import sys; sys.path.append(sys.argv[1]); "
-    "from lightning_gpustats._traces.own import main; main(*sys.argv[2:])"
+    "from lightning_gpustats._traces.own import {0}; {0}(*sys.argv[2:])"
 )
 
 
 def pack_and_explain(raw: Path, packed: Path) -> Trace:
     """Blocks. `packed` is written first, so it may be there even where this raises."""
+    return codec.from_plain(Trace, json.loads(_run("pack_and_explain", raw, packed)))
+
+
+def pack(raw: Path, packed: Path) -> None:
+    """Blocks."""
+    _run("pack", raw, packed)
+
+
+def _run(function: str, raw: Path, packed: Path) -> str:
     home = Path(__file__).parents[3]
-    command = [sys.executable, "-c", _PROGRAM, str(home), str(raw), str(packed)]
+    command = [sys.executable, "-c", _PROGRAM.format(function), str(home), str(raw), str(packed)]
     done = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=LONGEST_S
     )
     if done.returncode:
         raise RuntimeError(done.stderr.strip().rpartition("\n")[2])
-    return codec.from_plain(Trace, json.loads(done.stdout))
+    return done.stdout

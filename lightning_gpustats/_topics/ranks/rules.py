@@ -147,7 +147,7 @@ def waits_inside_other_phases(run: Summary, context: RuleContext) -> Doubt | Non
         return None
     label = accounting.largest(waits)
     where = blame.places(run.rank_zero, accounting.doing(run.rank_zero, stacks.COLLECTIVE))
-    return Doubt(_about_meeting_in([label]), waits, where)
+    return Doubt(_about_meeting_in([label]), waits, where, needs_trace=True)
 
 
 def _surely_own_s(run: Summary, label: str, span: float) -> float:
@@ -183,7 +183,7 @@ def loaders_stall(run: Summary, context: RuleContext) -> Doubt | None:
 
 def ranks_meet_inside_a_phase(run: Summary, context: RuleContext) -> Doubt | None:
     labels = hiding_places(run) if timed_ranks(run) else []
-    return Doubt(_about_meeting_in(labels)) if labels else None
+    return Doubt(_about_meeting_in(labels), needs_trace=True) if labels else None
 
 
 def _about_meeting_in(labels: list[str]) -> str:

@@ -65,6 +65,7 @@ class WorkersMemory(Gauge):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
+        self._unreadable: set[int] = set()
         self._meet(set())
 
     def _meet(self, pids: set[int]) -> None:
@@ -75,7 +76,7 @@ class WorkersMemory(Gauge):
         self._mib_by_pid: dict[int, float] = {}
 
     def read(self) -> None:
-        pids = {child.pid for child in cpython.children() if child.daemon}
+        pids = cpython.worker_pids() - self._unreadable
         if pids != self._pids:
             self._meet(pids)
         now = time.monotonic()
@@ -93,6 +94,8 @@ class WorkersMemory(Gauge):
             with ignoring(psutil.Error, OSError):  # It has just ended, or the system does not tell.
                 if own_bytes := psutil.Process(pid).memory_full_info().uss:  # One that is ending has none.
                     self._mib_by_pid[pid] = own_bytes / MIB
+            if pid not in self._mib_by_pid:
+                self._unreadable = (self._unreadable & cpython.worker_pids()) | {pid}
             if time.thread_time() - began_s > _LONGEST_TURN_S:  # The others wait for the next tick.
                 break
 

@@ -3,7 +3,8 @@
 import math
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -14,12 +15,14 @@ from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._core.step import Block
 from lightning_gpustats._private_api import tensors, tracing
-from lightning_gpustats._records.resources import NonFiniteLoss, ResourcesOfRank
+from lightning_gpustats._records.resources import LEAST_READINGS, NonFiniteLoss, ResourcesOfRank
 from lightning_gpustats._util import clock
 from lightning_gpustats._util.clock import Deadline
 
-LEAST_READINGS = 20
-"""In a row. An overflow now and then, or a batch with no labels, never makes as many."""
+_LEAST_RECORDED = 3
+_MOST_STEPS_IN_DOUBT = 1000
+_MOST_IN_A_STEP = 4
+"""Of a step's backward passes. Each has a loss of its own, as in a GAN."""
 
 
 class _Moment(NamedTuple):
@@ -27,41 +30,59 @@ class _Moment(NamedTuple):
     at: float
 
 
+@dataclass
+class _Streak:
+    """Of the loss at one place in the step."""
+
+    last_finite: _Moment | None = None
+    first_bad: _Moment | None = None
+    bad_readings: int = 0
+
+
 class LossCollector(Collector):
-    """It reads one loss in each probe step. After one that is not finite, it reads one in every step."""
+    """It reads the losses of each probe step. After a bad one, it reads every step's until it is sure."""
 
     name = "whether the loss is finite"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._read_after_steps = -1
+        self._is_wanted = False
+        self._reading_after_steps = -1
+        """How many came before the step that is being read."""
+        self._place = 0
         self._steps_finished = 0
-        self._last_finite: _Moment | None = None
-        self._first_bad: _Moment | None = None
-        self._bad_readings = 0
-        self._arriving: deque[tuple[_Moment, Tensor]] = deque()
+        self._streaks = [_Streak() for _ in range(_MOST_IN_A_STEP)]
+        self._arriving: deque[tuple[_Streak, _Moment, Tensor]] = deque()
         # A copy from the GPU arrives in pinned memory, which is freed through CUDA.
         context.tape.device_clock.custody.keep(self._arriving)
 
     def probe(self, probe: Probe) -> None:
+        self._is_wanted = True
         self.context.bulletin.read_loss = self._read
 
     def _read(self, loss: object) -> None:
         tape = self.context.tape
-        if not self._is_in_doubt:
-            self.context.bulletin.read_loss = None
-        if tape.steps == self._read_after_steps or type(loss) is not Tensor or not tape.is_in_step:
+        if tape.steps != self._reading_after_steps:
+            if not (self._is_wanted or self._is_in_doubt):
+                self.context.bulletin.read_loss = None
+                return
+            self._is_wanted = False
+            self._reading_after_steps = tape.steps
+            self._place = 0
+        self._place += 1
+        if self._place > _MOST_IN_A_STEP or not tape.is_in_step:
             return
-        self._read_after_steps = tape.steps
         with self.guard, tensors.hidden():
             if _can_read_unseen(loss):
-                self._take(loss.detach(), _Moment(tape.steps, clock.now()))
+                self._take(
+                    Tensor.detach(loss), self._streaks[self._place - 1], _Moment(tape.steps, clock.now())
+                )
 
-    def _take(self, loss: Tensor, moment: _Moment) -> None:
+    def _take(self, loss: Tensor, streak: _Streak, moment: _Moment) -> None:
         if loss.is_cpu:
-            self._note(loss.item(), moment)
+            self._note(streak, moment, loss.item())
         elif loss.is_cuda and self._is_followed(loss.device):
-            self._arriving.append((moment, loss.to("cpu", non_blocking=True)))
+            self._arriving.append((streak, moment, loss.to("cpu", non_blocking=True)))
 
     def _is_followed(self, device: torch.device) -> bool:
         """Whether the tape's marks will show that a copy has arrived. None may be queued in a capture."""
@@ -72,37 +93,40 @@ class LossCollector(Collector):
     def on_steps(self, block: Block) -> None:
         """The device has passed these steps' last marks, so the copies queued before those have arrived."""
         self._steps_finished += len(block.steps)
-        while self._arriving and self._arriving[0][0].steps_before < self._steps_finished:
-            moment, loss = self._arriving.popleft()
+        while self._arriving and self._arriving[0][1].steps_before < self._steps_finished:
+            streak, moment, loss = self._arriving.popleft()
             with tensors.hidden():
-                self._note(loss.item(), moment)
+                self._note(streak, moment, loss.item())
 
     @property
     def _is_in_doubt(self) -> bool:
-        return 0 < self._bad_readings < LEAST_READINGS
+        """A place that later steps lack must not keep every step being read."""
+        lately = self.context.tape.steps - _MOST_STEPS_IN_DOUBT
+        return any(
+            each.first_bad and each.bad_readings < LEAST_READINGS and each.first_bad.steps_before > lately
+            for each in self._streaks
+        )
 
-    def _note(self, loss: float, moment: _Moment) -> None:
+    def _note(self, streak: _Streak, moment: _Moment, loss: float) -> None:
         if math.isfinite(loss):
-            self._bad_readings = 0
-            self._first_bad = None
-            self._last_finite = moment
+            streak.bad_readings = 0
+            streak.first_bad = None
+            streak.last_finite = moment
             return
-        self._first_bad = self._first_bad or moment
-        self._bad_readings += 1
-        if self._is_in_doubt:
-            self.context.bulletin.read_loss = self._read
-        elif self._bad_readings == LEAST_READINGS:
+        streak.first_bad = streak.first_bad or moment
+        streak.bad_readings += 1
+        self.context.bulletin.read_loss = self._read
+        if streak.bad_readings == LEAST_READINGS:
             self.context.bulletin.save_report_now()
 
     def evidence(self) -> Iterator[ResourcesOfRank]:
-        first = self._first_bad
-        finite = self._last_finite
-        if first and self._bad_readings >= LEAST_READINGS:
+        streak = replace(max(self._streaks, key=lambda each: each.bad_readings))
+        if streak.first_bad and streak.bad_readings >= _LEAST_RECORDED:
             found = NonFiniteLoss(
-                since_step=self._step_of(first),
-                last_finite_step=finite and self._step_of(finite),
-                readings=self._bad_readings,
-                seconds=clock.now() - first.at,
+                since_step=self._step_of(streak.first_bad),
+                last_finite_step=streak.last_finite and self._step_of(streak.last_finite),
+                readings=streak.bad_readings,
+                seconds=clock.now() - streak.first_bad.at,
             )
             yield ResourcesOfRank(non_finite_loss=found)
 
@@ -114,7 +138,9 @@ class LossCollector(Collector):
         self.context.bulletin.read_loss = None
 
 
-def _can_read_unseen(loss: Tensor) -> bool:
+def _can_read_unseen(loss: object) -> TypeGuard[Tensor]:
+    if not isinstance(loss, Tensor) or tensors.has_own_dispatch(loss):
+        return False
     if tracing.is_tracing_or_transforming() or tracing.are_operators_overheard():
         return False
-    return loss.layout == torch.strided and loss.is_floating_point() and loss.numel() == 1
+    return loss.layout == torch.strided and Tensor.is_floating_point(loss) and Tensor.numel(loss) == 1

@@ -8,6 +8,7 @@ from lightning_gpustats._records.labels import CHECKPOINT, COMPUTE, RESTART, VAL
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._records.resources import (
     IN_STEPS,
+    LEAST_READINGS,
     OPEN_FILES,
     PIPES,
     SHARED_MEMORY,
@@ -38,7 +39,11 @@ _WHEN_FILES_GROW = {
 
 
 def nan_loss(run: Summary, context: RuleContext) -> Claim | None:
-    found = [(rank.non_finite_loss, rank.rank) for rank in run.ranks if rank.non_finite_loss]
+    found = [
+        (loss, rank.rank)
+        for rank in run.ranks
+        if (loss := rank.non_finite_loss) and loss.readings >= LEAST_READINGS
+    ]
     if not found:
         return None
     loss, rank = min(found, key=lambda each: each[0].since_step)
@@ -47,7 +52,7 @@ def nan_loss(run: Summary, context: RuleContext) -> Claim | None:
     evidence += f" since step {loss.since_step:,}, in all {loss.readings:,} steps in which it was read."
     if loss.last_finite_step is not None:
         evidence += f" It was last seen finite at step {loss.last_finite_step:,}."
-    evidence += " The training since then is wasted."
+    evidence += " The training since then is wasted, unless its gradients are still finite."
     advice = "Stop the run, and resume from an earlier checkpoint with a lower learning rate or clipping."
     if loss.last_finite_step is None:
         advice = "Stop the run, and check the inputs and the loss function: it was never seen finite."
@@ -98,6 +103,13 @@ def _heads_for_the_limit(run: Summary, level: Resource, climb: Climb | None) -> 
 
 
 def _about_files(run: Summary, rank: Rank, opened: OpenFiles) -> Claim:
+    place = rank.crash.place if rank.crash else None
+    if place and place.workers:  # The files that were counted are the training process's.
+        words = Message(
+            "A DataLoader worker met its limit of open files.",
+            "Close each file that the data set opens. If it needs them all at once, raise `ulimit -n`.",
+        )
+        return Claim(words, rank=rank.rank if run.rank_count > 1 else None, phase="data", where=(place,))
     level = rank.resources.get(OPEN_FILES) or Resource(0, 0, 0)
     limit = f"the limit of {level.limit:,.0f}" if level.limit else "the limit"
     phase = _phase_of_growth(opened.gained_by_phase)
@@ -116,7 +128,7 @@ def _about_files(run: Summary, rank: Rank, opened: OpenFiles) -> Claim:
         Message(evidence.strip(), _cure_for_files(run, kind, phase, has_climbed=has_climbed)),
         rank=rank.rank if run.rank_count > 1 else None,
         phase=line_of(phase) if has_climbed and phase not in ("", IN_STEPS) else None,
-        where=(rank.crash.place,) if rank.crash and rank.crash.place and not has_climbed else (),
+        where=(place,) if place and not has_climbed else (),
     )
 
 

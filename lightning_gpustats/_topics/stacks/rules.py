@@ -74,6 +74,21 @@ def host_work(run: Summary, context: RuleContext) -> Claim | None:
     return Claim(message, seconds, phase=accounting.largest(seconds), where=where)
 
 
+def work_outside_modules(run: Summary, context: RuleContext) -> Doubt | None:
+    """Where forward is not marked, such work may as well make a batch. A GPU's is told by its kernels."""
+    own = run.rank_zero
+    spots = [
+        spot for spot in own.hotspots if (spot.label, spot.activity) == ("forward", stacks.OUTSIDE_MODULES)
+    ]
+    if run.clock == "device" or not spots:
+        return None
+    seconds = accounting.total_s(spots)
+    text = (
+        f"torch's operations outside any module took {phrases.cost(run, seconds)}, and may not be the model's"
+    )
+    return Doubt(text, {"forward": seconds}, blame.places(own, spots))
+
+
 def stacks_were_off(run: Summary, context: RuleContext) -> Doubt | None:
     if run.clock == "device" or run.settings.get("stacks") is not False:
         return None

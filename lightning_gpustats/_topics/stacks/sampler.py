@@ -11,8 +11,8 @@ from lightning_gpustats._core.sampling.call_tree import CallTree, path_of
 from lightning_gpustats._core.totals import Sums, new_sums
 from lightning_gpustats._private_api import stack_copy, stack_signs
 from lightning_gpustats._records.findings import NOTABLE_SHARE
-from lightning_gpustats._records.labels import COMPUTE, WARMUP, line_of
-from lightning_gpustats._records.stacks import OUTSIDE_TORCH, TRAINING_THREAD
+from lightning_gpustats._records.labels import COMPUTE, OTHER, WARMUP, line_of
+from lightning_gpustats._records.stacks import OUTSIDE_MODULES, OUTSIDE_TORCH, TRAINING_THREAD
 from lightning_gpustats._topics.stacks.long_calls import LATE_SAMPLES, LongCalls
 from lightning_gpustats._topics.stacks.metrics import Metrics
 from lightning_gpustats._util import clock
@@ -61,6 +61,8 @@ class Sampler:
         self.paths = CallTree()
         self._context = context
         self._metrics = metrics
+        self._sees_forward = context.job.framework.sees_forward
+        self._models_lines = COMPUTE if self._sees_forward else (*COMPUTE, OTHER)
         self._watched_thread = threading.get_ident()
         stack_copy.note_foreign_threads()
         self._bursts = bursts.Bursts(self._watched_thread, context.job.entry, self._look, self.loop)
@@ -88,7 +90,7 @@ class Sampler:
         seen = self._see(stack)
         self.paths.add(path_of(stack, TRAINING_THREAD, line), seconds)
         self._samples[line] += samples
-        if line in COMPUTE and seen.activity == OUTSIDE_TORCH and tape.is_steady:
+        if line in self._models_lines and seen.activity == OUTSIDE_TORCH and tape.is_steady:
             self._samples_outside_torch += samples
         if samples >= LATE_SAMPLES:
             self._long_calls_s[line] += seconds
@@ -102,6 +104,9 @@ class Sampler:
         seen = activities.describe(stack, self._context.bulletin.workers.index_of, self._metrics.name)
         if not seen.activity and outside_torch.is_outside(stack) and not self._waits_for_a_model(stack):
             return seen._replace(activity=OUTSIDE_TORCH)
+        may_be_forward = not self._sees_forward and self._context.tape.label == OTHER
+        if may_be_forward and not seen.activity and not _is_in_a_model(stack):
+            return seen._replace(activity=OUTSIDE_MODULES)
         return seen
 
     def _waits_for_a_model(self, stack: Sequence[Frame]) -> bool:
@@ -144,10 +149,12 @@ class Sampler:
         for label, span in self._context.ledger.seconds().items():
             if not label.startswith(WARMUP):
                 seconds[line_of(label)] += span
+        if not self._sees_forward:  # A sample is taken before that label is known.
+            seconds[OTHER] += seconds.pop("forward", 0.0)
         return seconds
 
     def _lacks_samples(self, large: set[str], notable: set[str]) -> bool:
-        in_compute = sum(self._samples[line] for line in COMPUTE)
+        in_compute = sum(self._samples[line] for line in self._models_lines)
         has_host_work = self._samples_outside_torch > 1 + NOTABLE_SHARE * in_compute
         return (
             any(self._samples[line] < _ENOUGH_SAMPLES for line in large)
@@ -160,3 +167,11 @@ class Sampler:
         large = {line for line, span in seconds.items() if span > least_s}
         is_gpu_idle = self._context.bulletin.gpu_reading.get("util_pct", 100) <= _IDLE_PCT
         return large if is_gpu_idle else large - set(COMPUTE)
+
+
+def _is_in_a_model(stack: Sequence[Frame]) -> bool:
+    return any(
+        (frame.module, frame.function) == stack_signs.MODULE_CALL
+        or frame.module.startswith(stack_signs.COMPILED_CODE)
+        for frame in stack
+    )

@@ -15,6 +15,7 @@ from lightning_gpustats._records.labels import (
     line_of,
 )
 from lightning_gpustats._records.steps import StepsOfRank, StepsOfRun
+from lightning_gpustats._topics import unnamed_forward
 from lightning_gpustats._util.clock import Deadline
 
 _MOST_DOUBT = 0.1
@@ -32,6 +33,8 @@ class PhaseCollector(Collector):
         absent = set()
         if job.world_size == 1:
             absent.add("rank_wait")
+        if not job.framework.sees_forward:
+            absent.add("forward")
         if job.stage != "fit":
             absent |= {"backward", "optimizer"}
         self._phases = [phase for phase in PHASES if phase not in absent]
@@ -53,6 +56,8 @@ class PhaseCollector(Collector):
 
     def _breakdown(self, steady: Totals) -> dict[str, float]:
         phases_ms = steady.phases_ms()
+        if not self.context.job.framework.sees_forward:
+            phases_ms = unnamed_forward.in_other(phases_ms)
         values = {"time/step_ms": sum(phases_ms.values())}
         # A light step that was unlike the others tells only its wait for data.
         is_split_known = steady.counts[DOUBT] <= _MOST_DOUBT * steady.total_s

@@ -23,7 +23,6 @@ from lightning_gpustats._util.units import count, duration, millis
 
 SLOW_START_SHARE = 0.25
 SLOW_START_S = 5.0
-# Work that a failed run has not saved counts from this many steps, or from this long.
 
 
 def callback_heavy(run: Summary, context: RuleContext) -> Claim | None:

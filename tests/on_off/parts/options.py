@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from tests.on_off.parts import Parts
+from tests.on_off.parts import Parts, has_own_loop
 from tests.sim.cuda import FakeCuda
 
 DEVICES = Parts()
@@ -37,6 +37,8 @@ OPTIONS.add("no report", {"report": False, "step_breakdown": False})
 OPTIONS.add("chart everything", {"stats": "all", "intra_step_time": True, "inter_step_time": True})
 OPTIONS.add("nvidia-smi", {"backend": "nvidia-smi"}, only_if=has_gpu)
 OPTIONS.add("sections", {})
+UNCHANGED = "unchanged, as under `run`"
+OPTIONS.add(UNCHANGED, {}, only_if=lambda program: has_own_loop(program) and program.threads == "one")
 
 
 def monitor_options(program):

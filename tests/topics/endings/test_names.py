@@ -87,12 +87,15 @@ def test_a_finished_job_is_never_called_killed(capsys, trouble):
     )
 
 
-def test_a_job_that_trains_on_a_full_disk_is_not_hung(capsys):
+@pytest.mark.parametrize("is_elsewhere", [False, True])
+def test_a_job_that_trains_on_a_full_disk_is_not_hung(capsys, is_elsewhere):
     with watch(log_dir="ours"):
         wait_until(Path("ours/gpustats.heartbeat").exists)
         beat = json.loads(Path("ours/gpustats.heartbeat").read_text())
         Path("logs").mkdir()
         Path("logs/gpustats.json").write_bytes(Path("ours/gpustats.json").read_bytes())
+    os.utime("logs/gpustats.json", (time.time() - 600,) * 2)
+    beat["process"]["machine"] += " elsewhere" * is_elsewhere
     Path("logs/gpustats.heartbeat").write_text(
         json.dumps(beat | {"updated": ago(600)})
     )  # Only touched since.

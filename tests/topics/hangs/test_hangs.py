@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from lightning_gpustats import GPUStatsMonitor, watch
 from lightning_gpustats._outputs import files
 from lightning_gpustats._records.report import Summary
-from lightning_gpustats._topics.hangs import grouping, limits, stillness
+from lightning_gpustats._topics.hangs import grouping, patience, stillness
 from lightning_gpustats._topics.hangs.standstill import Standstill
 from tests.helpers import Fit, Model, loader, trainer_with, wait_until
 from tests.judging import judge
@@ -131,7 +131,7 @@ def test_the_limit_is_learnt_and_first_times_get_longer(monkeypatch, said):
         def on_train_epoch_end(self, trainer, module):
             time.sleep([1.6, 3][trainer.current_epoch])  # The second is within ten times the first.
 
-    monkeypatch.setattr(limits, "LEAST_S", 2.0)
+    monkeypatch.setattr(patience, "LEAST_S", 2.0)
     Fit(Model(), loader(10), Pausing(), val=loader(1), max_epochs=2)
     assert hang_lines(said) == []
     model = Stuck()
@@ -140,7 +140,7 @@ def test_the_limit_is_learnt_and_first_times_get_longer(monkeypatch, said):
 
 
 def test_zero_turns_the_watch_off(monkeypatch, said):
-    monkeypatch.setattr(limits, "LEAST_S", 0.3)
+    monkeypatch.setattr(patience, "LEAST_S", 0.3)
     Fit(Model(at={8: lambda: time.sleep(1.5)}), loader(10), monitor={"hang_after_s": 0})
     assert hang_lines(said) == []
 

@@ -54,7 +54,7 @@ def watch(monkeypatch):
     for module in (collect, stillness):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: state.now))
     monkeypatch.setattr(stillness, "_LONGEST_STAKEOUT_S", 0.0)
-    monkeypatch.setattr(signs_of_work, "read", lambda *_: signs_of_work.Effort(state.cpu_s, {}, {}))
+    monkeypatch.setattr(signs_of_work, "read", lambda *_, **__: signs_of_work.Effort(state.cpu_s, {}, {}))
     monkeypatch.setattr(collect.HangWatch, "start", lambda self: setattr(state, "watch", self), raising=False)
     monkeypatch.setattr(collect.HangWatch, "tick", lambda self: None)
     monkeypatch.setattr(collect.HangWatch, "_abort", lambda self: state.aborted_at.append(state.now))
@@ -134,6 +134,20 @@ def test_a_hook_that_never_ends_is_aborted_at_the_long_limit(watch):
     assert watch.aborted_at[0] == 601
 
 
+def read(other_ranks):
+    return signs_of_work.read(threading.get_native_id(), other_ranks, with_native_threads=True)
+
+
+@pytest.mark.parametrize(
+    ("wakes", "is_on_network", "is_work"), [(90, True, True), (0, True, False), (90, False, False)]
+)
+def test_a_transfer_that_moves_is_a_sign_of_work(wakes, is_on_network, is_work):
+    before, after = (signs_of_work.Effort(0.0, {}, {}, count) for count in (0, wakes))
+    assert (
+        signs_of_work.shows_work(before, after, 15.0, may_spin=True, is_on_network=is_on_network) == is_work
+    )
+
+
 @pytest.mark.parametrize(
     ("code", "is_work"),
     [("import time; time.sleep(60)", False), ("while True: pass", True)],
@@ -145,12 +159,12 @@ def test_a_child_process_that_computes_is_a_sign_of_work(code, is_work):
     ) as child:
         try:
             child.stdout.readline()
-            before = signs_of_work.read(threading.get_native_id(), set())
-            assert child.pid not in signs_of_work.read(0, {child.pid}).helpers_cpu_s
+            before = read(set())
+            assert child.pid not in read({child.pid}).helpers_cpu_s
             time.sleep(0.3)
 
             def gained_s():
-                return signs_of_work.read(0, set()).helpers_cpu_s[child.pid] - before.helpers_cpu_s[child.pid]
+                return read(set()).helpers_cpu_s[child.pid] - before.helpers_cpu_s[child.pid]
 
             wait_until(lambda: (gained_s() > 0.1) == is_work)
         finally:

@@ -267,3 +267,24 @@ def test_the_monitors_own_work_is_no_stall(clock, monkeypatch):
     monkeypatch.setattr(sharding, "count_weights", slowly(sharding.count_weights))
     rank = fit(lambda model, batch: model.part(batch), 200, part=Part(2)).rank_zero
     assert (rank.step_ms, rank.stalls) == (pytest.approx(6), ())
+
+
+def test_a_model_that_is_one_module_has_its_own_backward_and_one_batch_of_it(clock):
+    class Lone(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(2))
+
+        def forward(self, batch):
+            scaled = batch * self.weight
+            scaled.grad_fn.register_hook(lambda *gradients: clock.sleep(0.02))
+            return scaled
+
+    model = Lone()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with watch() as monitor:
+        for batch in monitor.batches(loader(10)):
+            model(batch).sum().backward()
+            optimizer.step()
+    row = monitor.summary.modules[0]
+    assert (row.name, row.backward_ms, row.inner_calls) == ("Lone", pytest.approx(20), 1)

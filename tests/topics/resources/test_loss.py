@@ -1,11 +1,13 @@
 """A loss that stays NaN, and its nearest healthy runs."""
 
+import itertools
 import math
 
 import pytest
 import torch
 
 from lightning_gpustats import watch
+from tests.cli.jobs import command
 from tests.helpers import Fit, Model, TwoOptimizers, loader
 
 
@@ -69,3 +71,22 @@ def test_a_healthy_loss_is_read_in_few_steps(clock, monkeypatch):
     )
     Fit(Model(), loader(1000), logger=False)
     assert 10 < len(reads) < 70
+
+
+def test_the_gate_fails_a_run_too_short_for_the_finding(clock, capsys):
+    assert Fit(diverging(Model, lambda step: True), loader(15)).codes == []
+    code, out, err = command(capsys, "compare", "logs", "logs", "--fail-above", "10")
+    assert (code, "NaN" in out + err) == (1, True)
+
+
+def test_the_second_loss_of_a_step_counts_too_and_so_does_a_subclass(clock):
+    class Tagged(torch.Tensor):
+        pass
+
+    calls = itertools.count()
+
+    class Adversarial(TwoOptimizers):
+        def loss(self, batch):
+            return (super().loss(batch) + (math.nan if next(calls) % 2 else 0.0)).as_subclass(Tagged)
+
+    assert Fit(Adversarial(), loader(40)).codes == ["nan_loss"]

@@ -46,7 +46,7 @@ class Spot(NamedTuple):
         return [*kinds, stacks.LOADER] if self.activity.startswith(stacks.LOADER) else kinds
 
 
-class Limits:
+class Patience:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._longest_s: dict[Hashable, float] = {}

@@ -1,0 +1,1 @@
+"""Each rank's answer to `lightning-gpustats ask`."""
