@@ -12,5 +12,5 @@ def _nothing() -> None:
 
 before_start: Callable[[], object] = _nothing
 """A loop that is only observed gives way here to any run that knows more."""
-on_report: Callable[[], object] = _nothing
+on_watched: Callable[[], object] = _nothing
 """Is called as a run begins that is sure to be reported."""

@@ -59,7 +59,7 @@ def start_run(job: JobInfo, options: Options, loggers: Sequence[Any], short_repo
     runs_of_process.under_way.add(id(run))
     run.on_end = partial(runs_of_process.under_way.discard, id(run))
     if job.framework.sees_forward:  # Of a loop that is only observed, the first step tells.
-        runs_of_process.on_report()
+        runs_of_process.on_watched()
     try:
         run.start()
     except BaseException:

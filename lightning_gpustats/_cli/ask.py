@@ -5,6 +5,7 @@ import json
 import os
 import posixpath
 import tempfile
+import uuid
 from collections import Counter
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from lightning_gpustats._cli import common
 from lightning_gpustats._outputs import answer_text, asker, trace_text
 from lightning_gpustats._outputs.files import Found
 from lightning_gpustats._records import asking, codec
-from lightning_gpustats._records.asking import Answer
+from lightning_gpustats._records.asking import Answer, Request
 from lightning_gpustats._records.trace import Trace
 from lightning_gpustats._util.units import count, ranges
 
@@ -38,15 +39,16 @@ def run(options: argparse.Namespace) -> int:
     trace = None
     try:
         report, run_id = asker.live_run(options.path)
-        progress = ""
-        request_id = ""
-        for request_id, answer in asker.ask(report, run_id, options.trace or 0):  # noqa: B007
-            if asking.is_under_way(answer) and progress != (progress := _progress(answer)):
-                common.complain(progress)
+        request = Request(uuid.uuid4().hex, run_id, options.trace or 0)
+        shown = ""
+        for answer in asker.ask(report, request):
+            if asking.is_under_way(answer) and _progress(answer) != shown:
+                shown = _progress(answer)
+                common.complain(shown)
         if not answer.ranks:
             raise asker.NoAnswer(f"no rank of {report.name} has answered")
         if options.trace:
-            trace = _explain(report, request_id, answer)
+            trace = _explain(report, request.id, answer)
     except asker.NoAnswer as error:
         common.complain(str(error))
     if options.json:
@@ -65,7 +67,7 @@ def _progress(answer: Answer) -> str:
 
 
 def _explain(report: Found, request_id: str, answer: Answer) -> Trace:
-    """Raises NoAnswer. The work is done here, so that the job's machine is spared it."""
+    """Explains the ranks' traces here, so that the job's machine is spared that. Raises NoAnswer."""
     from lightning_gpustats._traces.explain import explain  # Only now, so that a plain answer comes sooner.
 
     folder = posixpath.dirname(report.path)

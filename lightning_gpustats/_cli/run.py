@@ -3,12 +3,15 @@
 import argparse
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import uuid
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from lightning_gpustats._cli import run_flags
@@ -16,8 +19,10 @@ from lightning_gpustats._cli.startup import sitecustomize
 from lightning_gpustats._records import launch
 from lightning_gpustats._util.errors import BadInput
 
-_PASSED_ON = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
-"""A terminal sends Ctrl-C to the program itself."""
+_PASSED_ON = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGINT", "SIGQUIT")
+_FROM_A_TERMINAL = ("SIGINT", "SIGQUIT")
+_ISOLATING = re.compile(r"-[a-zA-Z]*[IES][a-zA-Z]*")
+"""Under these options of Python's, it does not import our startup file."""
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
@@ -37,9 +42,9 @@ def run(options: argparse.Namespace) -> int:
     told = {"options": run_flags.given_in(options), "log_dir": log_dir}
     command = _command(options)
     # On Windows, exec would end this process while the program goes on.
-    takes_our_place = os.name != "nt" and _is_python(command[0])
+    takes_our_place = os.name != "nt" and _is_python(command[0]) and not _is_isolated(command)
     notes = os.path.join(tempfile.gettempdir(), f"gpustats-{uuid.uuid4().hex}.notes")
-    told |= {"notes": notes, "first_pid": os.getpid()}
+    told |= {"notes": notes, "first_pid": os.getpid(), "host": sitecustomize.host()}
     search_path = (str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH"))
     environment = {
         **os.environ,
@@ -51,8 +56,13 @@ def run(options: argparse.Namespace) -> int:
         # Python ignores these, and an ignored signal would stay so in the program.
         for name in ("SIGPIPE", "SIGXFSZ"):
             signal.signal(getattr(signal, name), signal.SIG_DFL)
-        os.execvpe(command[0], command, environment)
-    return _run_as_child(command, environment, notes)
+    try:
+        if takes_our_place:
+            os.execvpe(command[0], command, environment)
+        child = subprocess.Popen(command, env=environment, close_fds=False)
+    except OSError as error:
+        raise BadInput(f"cannot run {command[0]}: {error.strerror}") from None
+    return _end_as(child, notes)
 
 
 def _command(options: argparse.Namespace) -> list[str]:
@@ -74,15 +84,15 @@ def _command(options: argparse.Namespace) -> list[str]:
 
 
 def _interpreters_options() -> list[str]:
-    """Such as the -u that torchrun gives."""
+    """Returns those of our own Python, such as torchrun's -u. pipx's -E is for us alone."""
     options = sys.orig_argv[1 : -len(sys.argv)]
     if options and options[-1].startswith("-") and options[-1].endswith("m"):  # As in -m, or -um.
         options[-1] = options[-1].removesuffix("m")
-    return [option for option in options if option != "-"]
+    return [option for option in options if option not in ("-", "-E")]
 
 
 def _is_python(program: str) -> bool:
-    """Only a Python can say by itself, as it ends, that nothing was watched."""
+    """Tells whether it is a Python, which can say by itself as it ends that nothing was watched."""
     if program == sys.executable or os.path.basename(program).startswith("python"):
         return True
     try:
@@ -93,16 +103,30 @@ def _is_python(program: str) -> bool:
     return first_line.startswith(b"#!") and b"python" in first_line
 
 
-def _run_as_child(command: list[str], environment: dict[str, str], notes: str) -> int:
-    """Ends as the program did, by the same signal too."""
-    try:
-        child = subprocess.Popen(command, env=environment, close_fds=False)
-    except OSError as error:
-        raise BadInput(f"cannot run {command[0]}: {error.strerror}") from None
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _is_isolated(command: list[str]) -> bool:
+    pythons_options = takewhile(lambda word: word.startswith("-") and word not in ("-m", "-c"), command[1:])
+    return any(map(_ISOLATING.fullmatch, pythons_options))
+
+
+def _has_the_terminal() -> bool:
+    """Tells whether Ctrl-C reaches the program by itself. On Windows it always does."""
+    if sys.platform == "win32":
+        return True
+    with suppress(OSError), open("/dev/tty") as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def _end_as(child: "subprocess.Popen[bytes]", notes: str) -> int:
+    """Passes signals on, and ends as the program did, by the same signal too."""
+
+    def pass_on(number: int, frame: object) -> None:
+        if not (signal.Signals(number).name in _FROM_A_TERMINAL and _has_the_terminal()):
+            child.send_signal(number)
+
     for name in _PASSED_ON:
         if hasattr(signal, name):
-            signal.signal(getattr(signal, name), lambda number, frame: child.send_signal(number))
+            signal.signal(getattr(signal, name), pass_on)
     code = child.wait()
     sitecustomize.say_if_nothing_was_watched(notes)
     if code < 0:

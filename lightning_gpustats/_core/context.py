@@ -1,9 +1,5 @@
 """What the parts of one run share."""
 
-import heapq
-import itertools
-import math
-from collections import deque
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,6 +9,7 @@ from lightning_gpustats._core.ledger import Ledger
 from lightning_gpustats._core.ranks.channel import RankChannel
 from lightning_gpustats._core.resources import Resources
 from lightning_gpustats._core.sampling.call_tree import CallTree
+from lightning_gpustats._core.schedule import Schedule
 from lightning_gpustats._core.tape import Tape
 from lightning_gpustats._records.asking import CardNow, Question, TraceState
 from lightning_gpustats._records.hangs import Standing
@@ -20,7 +17,7 @@ from lightning_gpustats._records.lineage import Unsaved
 from lightning_gpustats._records.options import Options
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._util import frames
-from lightning_gpustats._util.notices import Guard, Notices
+from lightning_gpustats._util.notices import Notices
 
 
 class StuckWorker(NamedTuple):
@@ -71,39 +68,6 @@ class Bulletin:
     """Blocks. For a process that is about to end without unwinding."""
     save_trace: Callable[[bytes], str | None] = lambda packed: None
     """Blocks, and returns the path."""
-
-
-class Schedule:
-    """Calls that wait for a particular step. While none is due, a step pays for one comparison."""
-
-    def __init__(self) -> None:
-        self.next_due: float = math.inf
-        self._waiting: list[tuple[int, int, Guard, Callable[[int], object]]] = []
-        self._order = itertools.count()
-        self._posted: deque[tuple[int, Guard, Callable[[int], object]]] = deque()
-
-    def post(self, steps_done: int, guard: Guard, call: Callable[[int], object]) -> None:
-        """As `add`, for any other thread."""
-        self._posted.append((steps_done, guard, call))
-        self.next_due = 0
-
-    def add(self, steps_done: int, guard: Guard, call: Callable[[int], object]) -> None:
-        heapq.heappush(self._waiting, (steps_done, next(self._order), guard, call))
-        self._find_next()
-
-    def run_due(self, steps_done: int, step: int) -> None:
-        while self._posted:
-            self.add(*self._posted.popleft())
-        while self._waiting and self._waiting[0][0] <= steps_done:
-            _, _, guard, call = heapq.heappop(self._waiting)
-            with guard:
-                call(step)
-        self._find_next()
-
-    def _find_next(self) -> None:
-        self.next_due = self._waiting[0][0] if self._waiting else math.inf
-        if self._posted:  # It may have come just now, and its due step must not be overwritten.
-            self.next_due = 0
 
 
 @dataclass

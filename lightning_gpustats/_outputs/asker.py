@@ -4,7 +4,6 @@ import json
 import os
 import posixpath
 import time
-import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -59,9 +58,8 @@ def _why_not_alive(report: Found, summary: Summary, *, has_died: bool) -> str:
     return f"{report.name} has no heartbeat, so it has ended or this is a copy"
 
 
-def ask(report: Found, run_id: str, trace_steps: int) -> Iterator[tuple[str, Answer]]:
-    """Yields the request's id with each new answer, until the last. Raises NoAnswer."""
-    request = Request(uuid.uuid4().hex, run_id, trace_steps)
+def ask(report: Found, request: Request) -> Iterator[Answer]:
+    """Yields each answer, until the last. Raises NoAnswer."""
     path = answer_of(report.path, request.id)
     wait_s = WAIT_S if isinstance(report.fs, LocalFileSystem) else _REMOTE_WAIT_S
     _leave(report, request, Deadline(wait_s))
@@ -69,13 +67,13 @@ def ask(report: Found, run_id: str, trace_steps: int) -> Iterator[tuple[str, Ans
         answer = _next_answer(report, path, None, Deadline(wait_s))
         if answer is None:
             raise NoAnswer(_why_silent(report, wait_s))
-        yield request.id, answer
+        yield answer
         deadline = Deadline(asking.LONGEST_TRACE_S)
         while asking.is_under_way(answer):
             answer = _next_answer(report, path, answer, Deadline(_CHECK_LIFE_S)) or answer
             if asking.is_under_way(answer):
                 _refuse_to_wait_in_vain(report, deadline)
-            yield request.id, answer
+            yield answer
     finally:
         with suppress(OSError):
             report.fs.rm_file(path)

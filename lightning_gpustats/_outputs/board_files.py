@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from lightning_gpustats._outputs.board_charts import Layout
-from lightning_gpustats._outputs.locations import locate
+from lightning_gpustats._util.filesystems import locate
 from lightning_gpustats._util.units import MIB
 
 MOST_SEARCH_S = 0.5

@@ -21,7 +21,6 @@ from lightning_gpustats._outputs.locations import (
     ending_of,
     heartbeat_of,
     hidden_in,
-    locate,
     number_of,
     places_beside,
 )
@@ -32,6 +31,7 @@ from lightning_gpustats._records.endings import Heartbeat
 from lightning_gpustats._records.glance import Glance, glance_at
 from lightning_gpustats._records.report_json import MAX_BYTES, UnreadableReport, from_json
 from lightning_gpustats._util import console
+from lightning_gpustats._util.filesystems import locate
 from lightning_gpustats._util.units import plain
 from lightning_gpustats._util.urls import without_secrets
 

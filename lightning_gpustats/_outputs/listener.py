@@ -16,9 +16,9 @@ from lightning_gpustats._util.units import duration
 ON_DISK_S = 0.5
 ON_REMOTE_STORE_S = 3.0
 _WHILE_OPEN_S = 0.1
-_WAIT_FOR_RANKS_S = 3.0
-_NOTICE_S = 2.5
-"""By then every rank has heard of a trace."""
+# Both come on top of the time in which every rank hears of a question.
+_WAIT_FOR_RANKS_S = 2.2
+_NOTICE_S = 1.7
 _MOST_REMEMBERED = 64
 _LEAST_STEPS = WARMUP_STEPS + 2
 
@@ -45,7 +45,7 @@ class Listener:
         self._next_trace = Deadline(0.0)
 
     def take_turn(self, file: ReportFile) -> float:
-        """Returns the seconds until the next."""
+        """Takes any request, and writes what has come. Returns the seconds until the next turn."""
         if not self._next_look.left_s:
             self._next_look = Deadline(self._every_s)
             request = file.take_request()
@@ -64,7 +64,7 @@ class Listener:
 
     def _accept(self, request: Request, folder: str) -> _Open:
         refusal = self._why_no_trace() if request.trace_steps else ""
-        ranks_due = Deadline(_WAIT_FOR_RANKS_S)
+        ranks_due = Deadline(_WAIT_FOR_RANKS_S + self._context.channel.hearing_s)
         if refusal or not request.trace_steps:
             return _Open(Question(request.id), refusal, ranks_due, ranks_due)
         self._next_trace = Deadline(asking.LEAST_S_BETWEEN_TRACES)
@@ -91,7 +91,7 @@ class Listener:
             return 0
         steady = self._context.ledger.steady.copy()
         step_s = steady.total_s / steady.steps if steady.total_s else _NOTICE_S
-        return tape.steps + 1 + math.ceil(_NOTICE_S / step_s)
+        return tape.steps + 1 + math.ceil((_NOTICE_S + self._context.channel.hearing_s) / step_s)
 
     def _stays_open(self, asked: _Open, file: ReportFile) -> bool:
         """Writes what has come. Stacks are written once, and a trace's state whenever it changes."""

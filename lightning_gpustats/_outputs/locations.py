@@ -3,27 +3,12 @@
 import os
 import posixpath
 import re
-from typing import Any
-
-import fsspec
 
 OWN_FOLDER = "_gpustats"
 """transformers uploads nothing whose name begins with an underscore."""
 ENDINGS = ("finished", "interrupted", "failed")
 _MOST_LEVELS_UP = 4
 _NAME = re.compile(r"gpustats(?:-(\d{1,9}))?\.json")
-_ARCHIVES = ("zip", "tar")
-_COLONS = "\ue000"
-"""Hides "::" from fsspec, which takes it for a chain of file systems."""
-
-
-def locate(location: str) -> tuple[Any, str]:
-    """The file system and the path on it. "::" is part of a name, unless it joins protocols."""
-    protocol, *rest = location.split("://")
-    is_chain = len(rest) > 1 or (rest and ("::" in protocol or protocol in _ARCHIVES))
-    fs, path = fsspec.core.url_to_fs(location if is_chain else location.replace("::", _COLONS))
-    fs.invalidate_cache()  # Other processes write here too.
-    return fs, path.replace(_COLONS, "::")
 
 
 def is_remote(location: str) -> bool:

@@ -1,11 +1,12 @@
 """TensorBoard's charts for `run --log-dir`, through a writer of our own."""
 
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 from lightning_gpustats._core.context import Context
-from lightning_gpustats._core.output import Output, Point, is_short
+from lightning_gpustats._core.output import Judged, Output, Point, is_short
 from lightning_gpustats._outputs import tensorboard
 from lightning_gpustats._records.labels import MEASURING
 from lightning_gpustats._records.report import Summary
@@ -17,7 +18,7 @@ def is_installed() -> bool:
 
 
 class OwnBoard(Output):
-    """It writes no file before its first value."""
+    """It writes no file before the run's first step."""
 
     name = "writing to TensorBoard"
 
@@ -29,10 +30,19 @@ class OwnBoard(Output):
         self._charts = tensorboard.Charts(stage)
         self._writer: Any = None
 
-    def write(self, point: Point) -> None:
+    def start(self, judge_so_far: Callable[[], Judged]) -> None:
+        if (
+            self._context.job.stage == "fit"
+        ):  # Its only point may come as Python exits, when no thread starts.
+            self._context.schedule.add(0, self._context.notices.guard(self.name), lambda step: self._open())
+
+    def _open(self) -> None:
         if self._writer is None:
             with self._context.tape.under(MEASURING):  # The import takes a while.
                 self._writer = import_module("torch.utils.tensorboard").SummaryWriter(self._folder)
+
+    def write(self, point: Point) -> None:
+        self._open()
         self._charts.add_keys(self._writer, point.values)
         values = {self._prefix + key: float(value) for key, value in point.values.items()}
         if not tensorboard.write_as_one_event(self._writer, values, point.step):

@@ -9,13 +9,14 @@ from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from lightning_gpustats._outputs import requests, storing
-from lightning_gpustats._outputs.locations import answer_of, ending_of, heartbeat_of, locate, number_of
+from lightning_gpustats._outputs import request_file, storing
+from lightning_gpustats._outputs.locations import answer_of, ending_of, heartbeat_of, number_of
 from lightning_gpustats._outputs.storing import Way
 from lightning_gpustats._records import codec, report
 from lightning_gpustats._records.asking import Request
 from lightning_gpustats._records.endings import Heartbeat
 from lightning_gpustats._records.report_json import to_json
+from lightning_gpustats._util.filesystems import locate
 
 
 class ReportFile:
@@ -69,7 +70,7 @@ class ReportFile:
         if not self._has_heartbeat:
             return None
         fs, folder = locate(self.folder)
-        return requests.take(fs, f"{folder}/{self._name}", self._run_id)
+        return request_file.take(fs, f"{folder}/{self._name}", self._run_id)
 
     def write_answer(self, request_id: str, data: bytes) -> None:
         """The asker removes it. One that has given up leaves it to `clear_up`."""

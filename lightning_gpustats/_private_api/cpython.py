@@ -4,6 +4,9 @@ import multiprocessing
 import multiprocessing.util
 import sys
 from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 from lightning_gpustats._private_api.access import private
@@ -42,6 +45,19 @@ def abandon(child: Any) -> None:
 def call_at_exit(call: Callable[[], object]) -> None:
     """Unlike `atexit`, it also serves a process that multiprocessing has started, and no later fork."""
     multiprocessing.util.Finalize(None, call, exitpriority=0)
+
+
+@private(costs=None, otherwise=None)
+def bootstrap_frame() -> FrameType | None:
+    """Returns the call that runs this thread's work, in a process that multiprocessing has started."""
+    frames = (frame for frame, _ in walk_stack(sys._getframe()))
+    return next((frame for frame in frames if frame.f_code is BaseProcess._bootstrap.__code__), None)  # type: ignore[attr-defined]
+
+
+@private(costs=None, otherwise=None)
+def exit_code_in(bootstrap: FrameType) -> object:
+    """From Python 3.12 on, that call has handled any error before the exit handlers run."""
+    return bootstrap.f_locals.get("exitcode")
 
 
 @private(costs="lines and sections in spawned workers", otherwise=False)

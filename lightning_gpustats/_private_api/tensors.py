@@ -5,6 +5,7 @@ import functools
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from traceback import walk_stack
 from typing import Any, NamedTuple
 
 import torch
@@ -166,3 +167,11 @@ def weights_of(module: Any) -> list[Any]:
 def is_profiler_on() -> bool:
     """Safe on any thread."""
     return bool(torch.autograd.profiler._is_profiler_enabled)
+
+
+def is_inside_optimizer_step() -> bool:
+    """Whether this thread is, by its stack."""
+    callers = (
+        (frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in walk_stack(sys._getframe())
+    )
+    return ("torch.optim.optimizer", "wrapper") in callers

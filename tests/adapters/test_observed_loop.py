@@ -4,7 +4,8 @@ import atexit
 import json
 import os
 import sys
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ def observed(monkeypatch):
         os.environ[launch.VARIABLE] = json.dumps({"options": options, "log_dir": os.path.abspath("out")})
         exits = []
         monkeypatch.setattr(everywhere, "atexit", type(atexit)("atexit"))
-        everywhere.atexit.register = exits.append
+        everywhere.atexit.register, everywhere.atexit.unregister = exits.append, exits.remove
         monkeypatch.setattr(cpython, "call_at_exit", lambda call: None)
         monkeypatch.setattr(runs_of_process, "before_start", runs_of_process.before_start)
         monkeypatch.delattr(sys, "last_value", raising=False)
@@ -253,3 +254,27 @@ def test_a_validation_and_its_loader_are_no_part_of_the_steps(
     run = files.read("out")
     assert (run.steps, run.budget_s["validation"]) == (60, pytest.approx(3 * 4 * 0.060))
     assert (run.rank_zero.step_ms, run.rank_zero.samples_per_s) == (about(35), pytest.approx(4000 / 35))
+
+
+def test_steps_are_counted_on_after_one_that_raised(clock, observed):
+    class Failing(torch.optim.SGD):
+        def step(self):
+            if index == 5:
+                raise MemoryError
+
+    model = Net()
+    optimizer = Failing(model.parameters(), lr=0.1)
+    with observed():
+        for index, batch in enumerate(loader(20)):  # noqa: B007
+            model(batch).backward()
+            with suppress(MemoryError):
+                optimizer.step()
+    assert files.read("out").steps == 19
+
+
+def test_a_thread_that_only_loads_does_not_take_the_run(clock, observed):
+    model = Net()
+    sgd(model)
+    with observed(), ThreadPoolExecutor(1) as pool:
+        usual(model, pool.submit(list, loader(9)).result())
+    assert files.read("out").steps == 9

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,8 +15,9 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_gpustats import GPUStatsMonitor
-from lightning_gpustats._outputs import asker, files, requests, storing, text
+from lightning_gpustats._outputs import asker, files, request_file, storing, text
 from lightning_gpustats._outputs.report_file import ReportFile
+from lightning_gpustats._records.asking import Request
 from lightning_gpustats._topics.hangs import collect
 from tests.cli import jobs
 from tests.cli.jobs import command, heartbeat, job
@@ -55,7 +57,8 @@ def test_a_job_that_stands_still_answers_and_then_one_that_is_dead_does_not(caps
 
 
 def ask(steps=0):
-    *_, (_, answer) = asker.ask(*asker.live_run("logs"), steps)
+    report, run_id = asker.live_run("logs")
+    *_, answer = asker.ask(report, Request(uuid.uuid4().hex, run_id, steps))
     return answer
 
 
@@ -142,7 +145,7 @@ def plant(content, *, age_s=0):
 
 
 def take():
-    return requests.take(LocalFileSystem(), os.path.abspath("gpustats.json"), "a")
+    return request_file.take(LocalFileSystem(), os.path.abspath("gpustats.json"), "a")
 
 
 def test_a_sound_request_is_served_once():
@@ -195,3 +198,10 @@ def test_a_doubt_that_a_trace_would_settle_gives_the_command(gpu, driver):
     run = Fit(Model(forward=50, backward=50, pinned=True), loader(120), log_every_n_steps=10).summary
     assert run.verdict.startswith("not enough to tell: the GPU")
     assert "lightning-gpustats ask 'my logs' --trace 3" in text.render(files.read("logs"), path="my logs")
+
+
+@pytest.mark.contained_error
+def test_a_profiler_that_fails_is_told_of_at_once(monkeypatch):
+    monkeypatch.setattr(torch.profiler.profile, "step", None)
+    answer, run = fit_while(lambda: ask(1))
+    assert ("profiler failed" in answer.ranks[0].trace.why_not, run.summary.status) == (True, "finished")

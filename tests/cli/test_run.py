@@ -38,7 +38,7 @@ def test_the_script_runs_as_it_would_by_itself():
     under_run = python("-O", "-m", "lightning_gpustats", "run", *arguments, **options)
     assert (under_run.stdout, under_run.returncode, alone.stderr) == (alone.stdout, 7, "")
     (line,) = under_run.stderr.splitlines()
-    assert line.startswith("lightning-gpustats: nothing was watched, since no process")
+    assert line.startswith("lightning-gpustats: nothing was watched on this machine, since no process")
     assert alone.stdout.endswith("1 []\n")
 
 
@@ -52,13 +52,14 @@ def test_a_lightning_trainer_is_watched():
 TRAIN = """
 import subprocess, sys, torch
 subprocess.run([sys.executable, "-c", "print('a child that does not train')"])
+leave = sys.exit
 model = torch.nn.Linear(2, 1)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for batch in torch.utils.data.DataLoader(torch.ones(24, 2), 2):
     model(batch).sum().backward()
     optimizer.step()
 print(sys.argv[1:])
-sys.exit(3)
+leave(3)
 """
 
 
@@ -84,6 +85,13 @@ def test_a_command_that_is_no_python():
         "-m", "lightning_gpustats", "run", "--", "sh", "-c", f"{sys.executable} train.py; exit 5", check=False
     )
     assert (done.returncode, files.read(".").steps, "nothing was watched" in done.stderr) == (5, 12, False)
+
+
+def test_a_python_that_ignores_our_startup_file_is_told_of():
+    assert (
+        "nothing was watched"
+        in python("-m", "lightning_gpustats", "run", "--", sys.executable, "-Ic", "1").stderr
+    )
 
 
 def test_a_command_that_a_signal_ends_is_seen_to_end_so():

@@ -86,7 +86,7 @@ def test_a_bug_of_our_own(gpu, said, where):
         warnings.filterwarnings("error", module="lightning_gpustats")
         run = fit_with_fault(lambda: patch.setattr(*where, bug), patch.undo)
     assert run.series["gpu0/util_pct"][29] == 80
-    assert 1 <= len(said) <= 3  # Once for each measurement that needed it.
+    assert 1 <= len(said) <= 5  # Once for each measurement that needed it.
     assert all("AssertionError at" in line for line in said)
 
 

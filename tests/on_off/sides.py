@@ -1,6 +1,7 @@
 """The monitor, and its absence. Only the public surface is used, so that any commit can be tested."""
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -91,7 +92,7 @@ class Observed(Off):
 
         self._loggers = loggers
         os.environ["LIGHTNING_GPUSTATS_RUN"] = json.dumps({"options": self._options})
-        runs_of_process.on_report = lambda: self.steps.append(1)
+        runs_of_process.on_watched = functools.partial(self.steps.append, 1)
         trigger.arm()
         try:
             yield self.monitor

@@ -6,14 +6,11 @@ Whatever comes right before a backward is labelled "forward" afterwards, though 
 
 import weakref
 from collections import deque
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from lightning_gpustats._adapters import runs_of_process
-from lightning_gpustats._adapters.hooks import Hooks
 from lightning_gpustats._adapters.loop import discovery, graphs
 from lightning_gpustats._adapters.loop.device import DeviceFinder
 from lightning_gpustats._adapters.loop.habits import Habits
@@ -23,9 +20,8 @@ from lightning_gpustats._core import weights
 from lightning_gpustats._core.backward import mark_the_wait
 from lightning_gpustats._core.batch_size import BatchSize
 from lightning_gpustats._core.run import Run
-from lightning_gpustats._private_api import data_loader, dynamo
+from lightning_gpustats._private_api import tensors
 from lightning_gpustats._records.labels import OTHER, RESTART, VALIDATION
-from lightning_gpustats._util.patch import FunctionWrapper
 
 _MOST_READ_AHEAD = 2
 """Accelerate fetches one batch ahead. More mean that the loop leaves batches out, or joins them."""
@@ -48,7 +44,7 @@ class _Fetched(NamedTuple):
     of: _Pass
 
 
-class Observer:
+class LoopObserver:
     """For the training thread. The caller guards every call."""
 
     def __init__(self, run: Run, loop: UsersLoop, device: DeviceFinder) -> None:
@@ -130,6 +126,7 @@ class Observer:
         self._begin_loading(RESTART if known and not known.batches else "data")
 
     def _begin_loading(self, label: str) -> None:
+        self._forget_failed_step()
         self._fetch_depth += 1
         if self._fetch_depth > 1:  # A data set may read from a DataLoader of its own.
             return
@@ -200,6 +197,7 @@ class Observer:
         if self._backward_depth > 1 or self._is_aside:
             return
         self._begin_loop()
+        self._forget_failed_step()
         tape = self._tape
         if not self._has_seen_backward:
             self._meet_first_backward(losses)
@@ -274,10 +272,16 @@ class Observer:
             self._begin_loop()
             self._tape.enter("optimizer")
 
-    def expect_closure(self) -> None:
-        pass
+    def _forget_failed_step(self) -> None:
+        """torch calls no hook after a step that raised, as with an OOM that the loop has caught."""
+        if self._optimizer_depth and not tensors.is_inside_optimizer_step():
+            self._optimizer_depth = 0
+            self._tape.leave("optimizer")
 
-    begin_closure = end_closure = after_torch_save = expect_closure
+    def _ignore(self) -> None:
+        """Forward is not marked, so neither a closure nor a save can be mistaken for it."""
+
+    expect_closure = begin_closure = end_closure = after_torch_save = _ignore
 
     def end_optimizer(self, optimizer: Any) -> None:
         self._optimizer_depth = max(0, self._optimizer_depth - 1)
@@ -312,7 +316,7 @@ class Observer:
         if size is None:
             size = self._take_batch() if not self._backwards else _NO_BATCH.as_part()
         if not self._tape.steps:
-            runs_of_process.on_report()
+            runs_of_process.on_watched()
         self._size = None
         self._loop.has_stepped = False
         self._usual_backwards = self._backwards
@@ -362,32 +366,3 @@ class Observer:
         if self._has_updated_by_itself():
             self._end_step()
         self._device.look_around(is_last_chance=True)
-
-
-def hear_loaders(hooks: Hooks) -> None:
-    """The listener of `hooks` is an Observer."""
-
-    def iterate(original: Callable[..., Any], loader: object) -> Any:
-        iterator = None
-        hooks.tell(Observer.begin_pass, loader)
-        try:
-            iterator = original(loader)
-            return iterator
-        finally:
-            hooks.tell(Observer.end_pass_start, loader, iterator)
-
-    def fetch(original: Callable[..., Any], iterator: object) -> Any:
-        hooks.tell(Observer.begin_fetch, iterator)
-        try:
-            batch = original(iterator)
-        except BaseException as error:
-            hooks.tell(Observer.fail_fetch, iterator, isinstance(error, StopIteration))
-            raise
-        hooks.tell(Observer.end_fetch, iterator, batch)
-        return batch
-
-    for function in (iterate, fetch):
-        dynamo.never_compile(function.__code__)
-    hooks.keep(FunctionWrapper(DataLoader, "__iter__", iterate))
-    if site := data_loader.fetch_site():
-        hooks.keep(FunctionWrapper(*site, fetch))

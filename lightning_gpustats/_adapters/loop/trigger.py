@@ -86,6 +86,8 @@ def _start_if(is_a_sign: Callable[[], bool]) -> bool:
 
 
 def _may_feed_training() -> bool:
+    if threading.current_thread() is not threading.main_thread():  # It may only load, for another.
+        return False
     kinds = [torch.optim.Optimizer]
     for kind in kinds:
         kinds += type.__subclasses__(kind)

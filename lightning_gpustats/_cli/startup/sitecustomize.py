@@ -44,17 +44,18 @@ def _guarded(action: "Callable[[object], None]", module: object) -> None:
     if not importlib.util.find_spec("lightning_gpustats"):
         _note(f"{sys.executable} does not have lightning-gpustats installed")
         return
-    from lightning_gpustats._util.notices import Notices
-
-    with Notices().guard("adding the monitor"):
+    try:
         action(module)
+    except Exception as error:  # noqa: BLE001  (Our own guard may be what cannot be imported.)
+        _note(f"the lightning-gpustats of {sys.executable} failed with {type(error).__name__}")
 
 
 def _watch_loops(torch: object) -> None:
     from lightning_gpustats._adapters import runs_of_process
-    from lightning_gpustats._adapters.loop import trigger
+    from lightning_gpustats._adapters.loop import exits, trigger
 
-    runs_of_process.on_report = lambda: _note(_WATCHED)
+    runs_of_process.on_watched = lambda: _note(_WATCHED)
+    exits.note_calls_of_exit()
     trigger.arm()
 
 
@@ -74,15 +75,20 @@ def _told() -> "dict[str, object]":
     return told
 
 
+def host() -> str:
+    return os.uname().nodename if hasattr(os, "uname") else ""
+
+
 def _note(news: str) -> None:
-    is_new = news not in _own_notes
+    if news in _own_notes:
+        return
     _own_notes.append(news)
     told = _told()
-    if is_new and told.get("notes") and told.get("first_pid") != os.getpid():
+    if told.get("notes") and told.get("first_pid") != os.getpid() and told.get("host") == host():
         try:
             with open(str(told["notes"]), "a", encoding="utf-8") as file:
                 file.write(news + "\n")
-        except OSError:  # Another node may have no such folder.
+        except OSError:  # A container may have no such folder.
             pass
 
 
@@ -97,10 +103,10 @@ def say_if_nothing_was_watched(path: str) -> None:
         pass
     if _WATCHED in notes or sys.stderr is None:
         return
-    usual = "no process of it on this machine ran a Trainer, or stepped an optimizer or its weights"
+    usual = "no process ran a Trainer, or stepped an optimizer or its weights"
     why = next(iter(notes), usual)
     with suppress(OSError, ValueError):  # The program has closed it.
-        print(f"lightning-gpustats: nothing was watched, since {why}.", file=sys.stderr)
+        print(f"lightning-gpustats: nothing was watched on this machine, since {why}.", file=sys.stderr)
 
 
 def _at_exit_of(pid: int, path: str) -> None:

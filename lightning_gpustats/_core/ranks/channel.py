@@ -51,6 +51,8 @@ class RankChannel:
         """Plain data that goes out with every heartbeat."""
         self.heard: dict[int, Heartbeat] = {}
         """The last from each rank. Rank zero hears all, and the others hear only rank zero."""
+        self.hearing_s = 0.0
+        """The longest time until every rank has heard of a question."""
         self.questions: tuple[Question, ...] = ()
         """The user's that are open."""
         self.answers: dict[str, dict[int, RankAnswer]] = {}

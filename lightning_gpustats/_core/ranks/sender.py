@@ -14,9 +14,6 @@ from lightning_gpustats._util.clock import Deadline
 from lightning_gpustats._util.notices import Notices
 
 _MOST_UNMERGED = 64
-_LISTENING_S = 0.8
-"""Between two looks for a question of the user's."""
-_MOST_READS_PER_S = 1000
 _EAGER_S = 2.0
 """For this long, it looks often for rank zero's start."""
 _EAGER_POLL_S = 0.02
@@ -34,7 +31,6 @@ class Sender(StoreChannel):
         self._unmerged: list[Readings] = []
         self._zero_sent_at: float | None = None
         self._saw_zero_open = False
-        self._listening_s = min(beat_s, max(_LISTENING_S, job.world_size / _MOST_READS_PER_S))
         self._next_news = Deadline(0.0)
         self._sent_answers: object = {}
 
@@ -56,7 +52,7 @@ class Sender(StoreChannel):
         self._hear(zero)
         self._send_answers()
         if closing or self._outbox or not self._next_news.left_s:
-            self._next_news = Deadline(self.beat_s - self._listening_s / 2)
+            self._next_news = Deadline(self.beat_s - self.hearing_s / 2)
             self._send_news(zero["merged"])
         # A token that was closed when we first saw it may be left from before a restart.
         self._saw_zero_open |= zero["left_s"] is None
@@ -67,7 +63,7 @@ class Sender(StoreChannel):
 
         if closing or (zero_is_closing and zero["left_s"] < _LAST_CALL_S):
             return None
-        return _CLOSING_POLL_S if zero_is_closing else self._listening_s
+        return _CLOSING_POLL_S if zero_is_closing else self.hearing_s
 
     def _until_zero_begins(self) -> float | None:
         if self._closing and not self._closing.left_s:

@@ -30,6 +30,8 @@ from lightning_gpustats._util.notices import Notices
 LEAST_LEAD_S = 0.05
 NO_MESSAGE = "{}"
 _MOST_UNSENT = 1024
+_LEAST_HEARING_S = 0.8
+_MOST_READS_PER_S = 1000
 
 Readings = tuple[str, int, CardValues]
 """A source, a step, and that source's values there."""
@@ -45,6 +47,7 @@ class StoreChannel(RankChannel):
         super().__init__(labels, info)
         self.lead_s = LEAST_LEAD_S
         self.beat_s = beat_s
+        self.hearing_s = min(beat_s, max(_LEAST_HEARING_S, job.world_size / _MOST_READS_PER_S))
         self._store = job.store
         self._is_connected = False
         self._guard = notices.guard("the exchange between ranks")

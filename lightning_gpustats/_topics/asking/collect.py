@@ -66,8 +66,9 @@ class Answerer(Collector):
         self._send(question, replace(answer, gpus=context.bulletin.read_cards()))
 
     def _send(self, question: Question, answer: RankAnswer) -> None:
-        answer = self._answers[question.id] = replace(answer, trace=self._traces.get(question.id))
+        answer = replace(answer, trace=self._traces.get(question.id))
         self.context.channel.answer(question.id, answer)
+        self._answers[question.id] = answer  # Only now, so that no tick sends a later one before it.
 
     def _stacks(self) -> tuple[ThreadStack, ...]:
         stacks = [_as_record(TRAINING_THREAD, stack_copy.of_thread(self._training_thread))]
@@ -77,7 +78,7 @@ class Answerer(Collector):
             is_another = thread.ident != self._training_thread and not thread.name.startswith("gpustats-")
             if is_another and thread.ident and len(stacks) < _MOST_THREADS:
                 stacks.append(_as_record(thread.name, stack_copy.of_thread(thread.ident)))
-        return tuple(each for each in stacks if each.stack)
+        return (stacks[0], *(each for each in stacks[1:] if each.stack))
 
 
 def _as_record(name: str, stack: Sequence[frames.Frame]) -> ThreadStack:

@@ -2,11 +2,10 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-
-import fsspec
 
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
@@ -18,6 +17,7 @@ from lightning_gpustats._topics.profiling import explaining, obstacles
 from lightning_gpustats._topics.profiling.capture import Capture
 from lightning_gpustats._util.background import BackgroundLoop
 from lightning_gpustats._util.clock import Deadline
+from lightning_gpustats._util.filesystems import locate
 
 Tell = Callable[[TraceState], object]
 
@@ -34,7 +34,7 @@ class AskedTrace(Collector):
         self._question = Question("")
         self._tell: Tell = lambda state: None
         self._capture: Capture | None = None
-        self._folder = Path()
+        self._folder: Path | None = None
         self._steps_left = 0
         """In the try under way, with the one in which the profiler warms up."""
         self._tries_left = 0
@@ -50,7 +50,7 @@ class AskedTrace(Collector):
 
     def _begin(self, question: Question, tell: Tell, step: int) -> None:
         context = self.context
-        if question not in context.channel.questions or self._capture:  # Nobody waits for it any longer.
+        if question not in context.channel.questions:  # Nobody waits for it any longer.
             return
         if context.job.world_size > 1 and context.tape.steps > question.after_steps:
             tell(TraceState(asking.REFUSED, "it heard of the request too late, so ask again"))
@@ -59,13 +59,14 @@ class AskedTrace(Collector):
             context.tape.pause_listeners.append(self._on_pause)
         self._question = question
         self._tell = tell
-        self._tries_left = _MOST_TRIES
+        # One rank's pause may be its own, and its next try would then be of other steps than the others'.
+        self._tries_left = _MOST_TRIES if context.job.world_size == 1 else 1
         self._begin_try(step)
 
     def _begin_try(self, step: int) -> None:
         context = self.context
         self._tries_left -= 1
-        with context.tape.under(MEASURING):
+        with self._giving_up_on_error(), context.tape.under(MEASURING):
             if obstacle := obstacles.find(as_settings(context.job.loop.settings())):
                 self._tell(TraceState(asking.REFUSED, obstacle))
                 return
@@ -76,6 +77,20 @@ class AskedTrace(Collector):
         self._tell(TraceState(asking.RECORDING))
         self._after_next_step(partial(self._end_step, self._capture))
 
+    @contextmanager
+    def _giving_up_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self._tell(TraceState(asking.REFUSED, "torch's profiler failed, as the job's log says"))
+            capture = self._capture
+            self._capture = None
+            if self._folder:
+                shutil.rmtree(self._folder, ignore_errors=True)
+            if capture:
+                capture.end(is_wanted=False)
+            raise
+
     def _after_next_step(self, call: Callable[[int], object]) -> None:
         self.at_step(self.context.tape.steps + 1, call)
 
@@ -84,7 +99,8 @@ class AskedTrace(Collector):
         if capture is not self._capture:  # A pause has ended it.
             return
         self._steps_left -= 1
-        capture.end_step(is_last=not self._steps_left)
+        with self._giving_up_on_error():
+            capture.end_step(is_last=not self._steps_left)
         if self._steps_left:
             self._after_next_step(partial(self._end_step, capture))
         else:
@@ -102,8 +118,9 @@ class AskedTrace(Collector):
         self._capture = None
         if capture is None:
             return
-        with self.context.tape.under(MEASURING):
+        with self._giving_up_on_error(), self.context.tape.under(MEASURING):
             has_trace = capture.end(is_wanted=is_wanted and self._steps_left < self._question.trace_steps)
+        assert self._folder
         if has_trace:
             self._tell(TraceState(asking.SAVING))
             save = partial(self._save, self._folder, self._question, self._tell)
@@ -121,8 +138,8 @@ class AskedTrace(Collector):
         try:
             explaining.pack(folder / "raw.json", folder / "packed.json.gz")
             name = asking.trace_name(question.id, self.context.job.rank)
-            with fsspec.open(f"{question.folder}/{name}", "wb") as file:
-                file.write((folder / "packed.json.gz").read_bytes())
+            fs, runs_folder = locate(question.folder)
+            fs.pipe_file(f"{runs_folder}/{name}", (folder / "packed.json.gz").read_bytes())
             state = TraceState(asking.SAVED)
         finally:
             tell(state)

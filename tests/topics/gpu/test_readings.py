@@ -66,7 +66,7 @@ def test_the_defaults_chart_these_keys_and_say_nothing(gpu, said):
         "host/cpu_pct",
         "host/rss_mib",
         *(f"gpu0/{key}" for key in f"{card} {allocator}".split()),
-        *(f"time/{key}" for key in times.split()),
+        *(f"time/{key}" for key in f"{times} job_samples_per_s".split()),
     }
     assert said == []
 

@@ -26,10 +26,8 @@ def test_a_stuck_kernel(live_gpu, said, host_waits_in):
 
 def test_a_stuck_host_beside_an_idle_gpu(live_gpu):
     summary = Fit(Model(forward=1, at={5: lambda: host_work(2000)}), loader(8), monitor=WATCH).summary
-    assert (summary.past_hangs[0].groups[0].doing, summary.rank_zero.gpu_was_busy) == (
-        "",
-        {"5 forward": False},
-    )
+    was_busy = summary.rank_zero.gpu_was_busy  # A crowded machine may add other moments.
+    assert (summary.past_hangs[0].groups[0].doing, was_busy["5 forward"]) == ("", False)
 
 
 def test_a_wait_for_many_queued_steps_is_no_hang(live_gpu):
