@@ -23,7 +23,7 @@ from lightning_gpustats._outputs import loggers as logger_outputs
 from lightning_gpustats._outputs import own_board
 from lightning_gpustats._outputs.saver import Saver, ShortReports
 from lightning_gpustats._outputs.summary import Summary
-from lightning_gpustats._private_api import distributed
+from lightning_gpustats._private_api import distributed, stack_copy
 from lightning_gpustats._private_api.loggers import has_open_bar
 from lightning_gpustats._records import launch, report
 from lightning_gpustats._records.options import Options
@@ -39,11 +39,17 @@ console.has_open_bar = has_open_bar
 def start_run(job: JobInfo, options: Options, loggers: Sequence[Any], short_reports: ShortReports) -> Run:
     """Blocks until the driver's first answer, or the limit. Whatever it raises, it leaves nothing behind."""
     runs_of_process.before_start()
+    lacks_stacks = options.stacks and not stack_copy.has_gil()
+    if lacks_stacks:
+        options = replace(options, stacks=False)
     board_dir = None
     if log_dir := launch.from_environment().log_dir:
         board_dir = log_dir if own_board.is_installed() else None
         job = replace(job, log_dir=log_dir, has_loggers=job.has_loggers or bool(board_dir))
     notices = Notices(job.rank, hold=job.stage != "fit")
+    if lacks_stacks:
+        text = "not measured: lines of code, as free-threaded Python's stacks cannot be read safely."
+        notices.warn_once("no GIL", text, gap="lines of code", every_rank=False)
     tape = Tape(clock_for(job.device))
     context = Context(job, options, notices, tape, Ledger(tape), _channel(job, options, notices))
     collectors: list[Collector] = []

@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
         if not answer.ranks:
             raise asker.NoAnswer(f"no rank of {report.name} has answered")
         if options.trace:
-            trace = _explain(report, request.id, answer)
+            trace = _explain(report, request, answer)
     except asker.NoAnswer as error:
         common.complain(str(error))
     if options.json:
@@ -66,13 +66,13 @@ def _progress(answer: Answer) -> str:
     return f"{parts} (it was in {answer.ranks[0].phase or 'a step'} when asked)"
 
 
-def _explain(report: Found, request_id: str, answer: Answer) -> Trace:
+def _explain(report: Found, request: Request, answer: Answer) -> Trace:
     """Explains the ranks' traces here, so that the job's machine is spared that. Raises NoAnswer."""
     from lightning_gpustats._traces.explain import explain  # Only now, so that a plain answer comes sooner.
 
     folder = posixpath.dirname(report.path)
     saved = [rank.rank for rank in answer.ranks if rank.trace and rank.trace.state == asking.SAVED]
-    names = {rank: asking.trace_name(request_id, rank) for rank in saved}
+    names = {rank: asking.trace_name(request.id, rank) for rank in saved}
     names = {rank: name for rank, name in names.items() if report.fs.exists(f"{folder}/{name}")}
     reasons = [rank.trace.why_not for rank in answer.ranks if rank.trace and rank.trace.why_not]
     why = answer.refusal or next(iter(reasons), "no trace has reached this folder")
@@ -88,6 +88,8 @@ def _explain(report: Found, request_id: str, answer: Answer) -> Trace:
     ]
     missing = set(range(answer.world_size)) - names.keys()
     gaps = [f"Rank {ranges(missing, ', ')} is left out: {why}."] if missing else []
+    if any((each.steps or 0) < request.trace_steps for each in ranks):
+        gaps.append("It has fewer steps than were asked for, since a pause or another profiler came between.")
     return replace(trace, ranks=tuple(ranks), not_measured=(*trace.not_measured, *gaps))
 
 

@@ -14,20 +14,25 @@ def render(answer: Answer) -> str:
     groups = defaultdict[object, list[RankAnswer]](list)
     for rank in answer.ranks:
         training = rank.threads[0] if rank.threads else None
-        groups[rank.step, rank.phase, training and (training.blamed, training.stack[:1])].append(rank)
+        groups[rank.phase, training and (training.blamed, training.stack[:1])].append(rank)
     smallest_first = sorted(groups.values(), key=len)
     lines = [line for group in smallest_first[:_MOST_GROUPS] for line in _group(group)]
     if rest := [rank.rank for group in smallest_first[_MOST_GROUPS:] for rank in group]:
         lines.append(f"rank {ranges(rest, ', ')}: at other places, which --json shows")
     if silent := set(range(answer.world_size)) - {rank.rank for rank in answer.ranks}:
         lines.append(f"rank {ranges(silent, ', ')}: no answer")
+    if len({rank.step for rank in answer.ranks if not rank.still_s}) > 1:
+        lines.append("Each rank answered at its own moment, so their steps do not show which is ahead.")
     lines += [_card(card, rank.rank) for rank in answer.ranks for card in rank.gpus]
     return "\n".join(map(plain, lines))
 
 
 def _group(ranks: list[RankAnswer]) -> list[str]:
     first = ranks[0]
-    parts = ["before its first step" if first.step is None else f"step {first.step:,}"]
+    steps = sorted({rank.step for rank in ranks if rank.step is not None})
+    parts = [f"step {steps[0]:,}" if steps else "before its first step"]
+    if len(steps) > 1:
+        parts[0] += f" to {steps[-1]:,}"
     if first.phase:
         parts.append(f"in {first.phase}")
     if first.still_s:

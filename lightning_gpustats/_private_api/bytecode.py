@@ -6,7 +6,7 @@ import sys
 from bisect import bisect_right
 from collections.abc import Sequence
 from operator import attrgetter
-from types import CodeType
+from types import CodeType, FrameType
 
 _BETWEEN_CALLS: tuple[str, ...] = (
     "RESUME",
@@ -69,6 +69,11 @@ def method_called(code: CodeType, offset: int) -> str:
         if instructions[each].opname in _LOADING_AN_ATTRIBUTE and depths[each] == lowest
     ]
     return str(names[-1]) if names else ""
+
+
+def has_returned(frame: FrameType) -> bool:
+    """Tells whether a frame that is over has come to its end, and was not left by an exception."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
 
 
 def _call_at(code: CodeType, offset: int) -> tuple[Sequence[dis.Instruction], Sequence[int], tuple[int, int]]:

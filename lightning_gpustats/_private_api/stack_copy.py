@@ -63,11 +63,18 @@ def of_thread(thread: int, entry: CodeType | None = None, first: Sequence[Step] 
 
     The built-in calls in `first` come right before the copy, and the other thread cannot run in between.
     """
+    if not has_gil():  # The other thread would run on while we read its frames, and CPython may then crash.
+        return []
     stack = frames.inside(_copy_of(thread, first), entry)
     is_in_backward = any(frame.function == BACKWARD for frame in stack[:_MOST_ABOVE_BACKWARD])
     if is_in_backward:
         return [*_of_backward(), *stack]
     return stack
+
+
+def has_gil() -> bool:
+    """Free-threaded Python has none, unless an extension has switched it on."""
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
 
 
 def _copy_of(thread: int, first: Sequence[Step] = ()) -> Iterator[Frame]:
@@ -88,7 +95,8 @@ def _of_backward() -> list[Frame]:
 @private(costs=None, otherwise=None)
 def note_foreign_threads() -> None:
     """Call it outside any backward. A thread that has frames then is none of autograd's."""
-    _not_autograds.update(_foreign_threads())
+    if has_gil():
+        _not_autograds.update(_foreign_threads())
 
 
 def _foreign_threads() -> set[int]:

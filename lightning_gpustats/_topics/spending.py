@@ -35,8 +35,13 @@ def add(run: Summary, price_per_gpu_hour: float | None) -> Summary:
 
 
 def _gpus_in_use(run: Summary) -> int:
-    """One for each rank, but a card that several are known to share counts once."""
-    if run.settings.get("accelerator") != "cuda":
+    """One for each rank, but a card that several are known to share counts once.
+
+    It is 0 where the job has only a part of a card, since nothing tells what that part costs.
+    """
+    has_a_slice = any(gpu.board not in ("", gpu.uuid) for gpu in run.gpus)
+    is_shared = any(finding.code == "gpu_shared" for finding in run.findings)
+    if run.settings.get("accelerator") != "cuda" or has_a_slice or is_shared:
         return 0
     cards = [rank.gpu for rank in run.ranks if rank.gpu]
     return run.rank_count - (len(cards) - len(set(cards)))

@@ -3,6 +3,7 @@
 import dis
 import os
 import re
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -100,3 +101,11 @@ def test_to_wait_for_a_model_on_another_thread_is_no_host_work():
     with ThreadPoolExecutor(1) as pool:
         account = Fit(Student(), loader(80)).summary.account
     assert sum(account.share(loss.lost_s) for loss in account.losses if loss.code == "host_work") < 0.4
+
+
+def test_no_other_threads_frame_is_touched_without_a_gil(monkeypatch):
+    monkeypatch.setattr(sys, "_is_gil_enabled", lambda: False, raising=False)
+    monkeypatch.setattr(sys, "_current_frames", None)
+    run = Fit(Model(forward=5), loader(70)).summary
+    assert (run.call_paths, "lines of code" in run.not_measured) == ((), True)
+    assert run.verdict != "no bottleneck found"

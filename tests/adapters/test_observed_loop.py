@@ -6,6 +6,7 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from threading import Thread
 
 import pytest
 import torch
@@ -31,7 +32,6 @@ def observed(monkeypatch):
         monkeypatch.setattr(everywhere, "atexit", type(atexit)("atexit"))
         everywhere.atexit.register, everywhere.atexit.unregister = exits.append, exits.remove
         monkeypatch.setattr(cpython, "call_at_exit", lambda call: None)
-        monkeypatch.setattr(runs_of_process, "before_start", runs_of_process.before_start)
         monkeypatch.delattr(sys, "last_value", raising=False)
         trigger.arm()
         try:
@@ -40,6 +40,7 @@ def observed(monkeypatch):
             for call in exits:
                 call()
             trigger.disarm()
+            runs_of_process.forget_observed_loop()
 
     return as_under_run
 
@@ -278,3 +279,24 @@ def test_a_thread_that_only_loads_does_not_take_the_run(clock, observed):
     with observed(), ThreadPoolExecutor(1) as pool:
         usual(model, pool.submit(list, loader(9)).result())
     assert files.read("out").steps == 9
+
+
+def test_a_loop_that_goes_over_to_updates_by_hand_loses_one_step_at_most(clock, observed):
+    model = Net()
+    with observed():
+        usual(model, loader(10))
+        by_hand(model, loader(10))
+    assert files.read("out").steps in (19, 20)
+
+
+def test_training_is_followed_from_thread_to_thread(clock, observed):
+    def train_on_a_thread():
+        thread = Thread(target=usual, args=(Net(), loader(8)))
+        thread.start()
+        thread.join()
+
+    with observed():
+        Net()(torch.ones(2)).backward()
+        train_on_a_thread()
+        usual(Net(), loader(9))
+    assert sorted(report.read().steps for report in files.find("out")) == [8, 9]

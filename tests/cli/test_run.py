@@ -131,3 +131,38 @@ def test_every_option_is_a_flag():
         "count",
         False,
     )
+
+
+ENDINGS = """
+import sys, torch
+
+def train(steps):
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(steps):
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+
+def fail(rank):
+    train(6)
+    raise KeyError
+
+train(5)
+try:
+    torch.multiprocessing.start_processes(fail, start_method="fork")
+except Exception:
+    try:
+        sys.exit(2)
+    except SystemExit:
+        pass
+"""
+
+
+def test_a_forked_rank_has_its_own_error_and_an_exit_that_is_caught_is_none():
+    Path("train.py").write_text(ENDINGS)
+    python("-m", "lightning_gpustats", "run", "train.py")
+    runs = [report.read() for report in files.find(".")]
+    assert {(run.steps, run.status, run.rank_zero.error) for run in runs} == {
+        (5, "finished", None),
+        (6, "failed", "KeyError"),
+    }

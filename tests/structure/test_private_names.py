@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from lightning_gpustats import GPUStatsMonitor, watch
 from lightning_gpustats._private_api import access, stack_signs
-from lightning_gpustats._topics.hangs import stillness
+from lightning_gpustats._topics.hangs import patience
 from lightning_gpustats._util.notices import FAILED
 from tests.helpers import Fit, Model, loader, trainer_with
 from tests.structure.source import TREES, imports_in
@@ -190,7 +190,7 @@ def test_one_that_is_gone_costs_one_measurement(monkeypatch, said, name):
     if name in ("generated_products", "compiled_graphs") and torch.__version__ < "2.9":
         pytest.skip("this torch cannot count FLOPs")
     monkeypatch.setattr(use, "function", gone)
-    monkeypatch.setattr(stillness, "LEAST_S", 0.4)
+    monkeypatch.setattr(patience, "LEAST_S", 0.4)
     program = next((program for program, names in PROGRAMS.items() if name in names), a_fit)
     summary = program()
     assert Path("reached").exists()

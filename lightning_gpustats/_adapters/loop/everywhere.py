@@ -2,11 +2,12 @@
 
 import atexit
 import os
+import threading
 
 from lightning_gpustats._adapters import runs_of_process
 from lightning_gpustats._adapters.block import Arguments, this_thread, watched_threads
 from lightning_gpustats._adapters.hooks import Hooks
-from lightning_gpustats._adapters.loop import exits, trigger
+from lightning_gpustats._adapters.loop import exits
 from lightning_gpustats._adapters.loop.block import LoopBlock
 from lightning_gpustats._adapters.loop.device import DeviceFinder
 from lightning_gpustats._adapters.loop.framework import OBSERVED_LOOP
@@ -16,7 +17,7 @@ from lightning_gpustats._adapters.loop.library import Library
 from lightning_gpustats._adapters.loop.loader_hooks import hear_loaders
 from lightning_gpustats._adapters.loop.observer import LoopObserver
 from lightning_gpustats._core.run import Run
-from lightning_gpustats._private_api import cpython
+from lightning_gpustats._private_api import cpython, dynamo, module_calls
 from lightning_gpustats._records import launch
 from lightning_gpustats._records.options import Options
 
@@ -29,6 +30,7 @@ class ObservingBlock(LoopBlock):
     def __init__(self, options: Options) -> None:
         super().__init__(_Unknown(), Arguments(None, None, None, None, 0), options)
         self._bootstrap = cpython.bootstrap_frame()
+        self._owner = threading.current_thread()
         self._pid = os.getpid()
 
     def _listen(self, run: Run, loop: UsersLoop, device: DeviceFinder) -> None:
@@ -41,15 +43,31 @@ class ObservingBlock(LoopBlock):
         if run and os.getpid() == self._pid:
             self._end(run, error, discard=not run.tape.steps)
 
+    def has_moved_here(self) -> bool:
+        """Tells whether this is another thread, and the block's own has ended or has never trained."""
+        if threading.get_ident() == self._thread and self._owner.is_alive():
+            return False
+        run = self._run
+        is_over = not self._owner.is_alive() or not (run and run.tape.steps)
+        return is_over and not module_calls.is_in_backward()  # On a GPU, autograd has threads of its own.
+
+    def give_way(self) -> None:
+        """To another run. One on another thread goes on beside a loop that still trains."""
+        if threading.get_ident() == self._thread or self.has_moved_here():
+            runs_of_process.forget_observed_loop()
+            atexit.unregister(self.end_with_process)
+            self.end(None)
+
     def end_with_process(self) -> None:
         if self._run:
-            self.end(exits.error_at_exit(self._run.tape.stepped_at, self._bootstrap))
+            self.end(exits.error_at_exit(self._bootstrap))
 
 
 def start() -> RuntimeError | None:
     """Returns the error to end the program with, where `strict` has refused it."""
     options = launch.from_environment().options
     if options.log_every_n_steps == 0 or this_thread() in watched_threads:
+        runs_of_process.on_declined("log_every_n_steps is 0")
         return None
     block = ObservingBlock(options)
     try:
@@ -58,18 +76,9 @@ def start() -> RuntimeError | None:
         if options.strict:
             return refusal
         raise
-
-    def give_way() -> None:
-        if this_thread() != thread:  # That run goes on beside this one.
-            return
-        runs_of_process.before_start = before_start
-        atexit.unregister(block.end_with_process)
-        block.end(None)
-        trigger.arm()
-
-    thread = this_thread()
-    before_start = runs_of_process.before_start
-    runs_of_process.before_start = give_way
+    runs_of_process.before_start = block.give_way
+    runs_of_process.has_moved_here = block.has_moved_here
+    dynamo.never_compile(ObservingBlock.has_moved_here.__code__)
     atexit.register(block.end_with_process)
     cpython.call_at_exit(block.end_with_process)
     return None

@@ -2,16 +2,20 @@
 
 import functools
 import sys
+import threading
+from traceback import walk_stack
 from types import FrameType
 from typing import NamedTuple, NoReturn
 
-from lightning_gpustats._private_api import cpython
-from lightning_gpustats._util import clock
+from lightning_gpustats._private_api import bytecode, cpython
+
+_SPAWN = "torch.multiprocessing.spawn"
 
 
 class _Exit(NamedTuple):
-    at: float
-    code: object
+    error: BaseException
+    outermost: FrameType
+    """It shows afterwards whether the exit was caught."""
 
 
 _last_exit: _Exit | None = None
@@ -24,17 +28,25 @@ def note_calls_of_exit() -> None:
     @functools.wraps(leave)
     def noting(code: object = None, /) -> NoReturn:
         global _last_exit
-        _last_exit = _Exit(clock.now(), code if code is None or isinstance(code, int) else 1)
+        callers = [frame for frame, _ in walk_stack(sys._getframe())]
+        # torch's spawn turns a rank's error into an exit.
+        is_for_an_error = len(callers) > 1 and callers[1].f_globals.get("__name__") == _SPAWN
+        error = sys.exc_info()[1] if is_for_an_error else None
+        if threading.current_thread() is threading.main_thread():  # Any other only ends itself.
+            plain_code = code if code is None or isinstance(code, int) else 1
+            _last_exit = _Exit(error or SystemExit(plain_code), callers[-1])
+        del callers
         leave(code)  # type: ignore[arg-type]
 
     sys.exit = noting
 
 
-def error_at_exit(stepped_at: float, bootstrap: FrameType | None) -> BaseException | None:
-    """Returns None where the program has finished. An exit that a step has followed was caught."""
+def error_at_exit(bootstrap: FrameType | None) -> BaseException | None:
+    """Returns None where the program has finished."""
     error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-    if error is None and _last_exit and _last_exit.at >= stepped_at:
-        error = SystemExit(_last_exit.code)
     if error is None and bootstrap:
         error = SystemExit(cpython.exit_code_in(bootstrap))
+    has_exited = isinstance(error, SystemExit) and error.code
+    if _last_exit and (has_exited or (error is None and not bytecode.has_returned(_last_exit.outermost))):
+        error = _last_exit.error
     return None if isinstance(error, SystemExit) and not error.code else error

@@ -194,6 +194,8 @@ class LoopObserver:
         if self._is_in_other_pass and fills_gradients:  # It trains with some part in eval mode.
             self._trusts_eval_mode = False
             self._end_other_pass()
+        if self._unusual_block is not None and fills_gradients:  # It has switched gradients on again.
+            self.end_no_grad(self._unusual_block)
         if self._backward_depth > 1 or self._is_aside:
             return
         self._begin_loop()
@@ -206,6 +208,10 @@ class LoopObserver:
             tape.switch(OTHER if self._has_updated_by_itself() else "backward", was="forward")
         if self._loop.has_stepped:
             self._end_step()
+        elif (
+            self._backwards == self._usual_backwards > 0
+        ):  # It may have gone over to updates that call no hook.
+            self._choose_witness(graphs.weights_behind(losses))
         if self._is_of_a_new_batch:
             self._end_batch_if_open()
             self._size = self._take_batch()
@@ -232,13 +238,17 @@ class LoopObserver:
         self._loop.meet_first_backward(trained)
         self._is_ddp = bool(self._loop.ddp_models()) and self._run.context.job.world_size > 1
         self._device.look_at([*trained, *(loss for loss in losses if isinstance(loss, Tensor))])
-        if trained and not self._loop.has_optimizer:
-            self._witness = discovery.Witness(trained[0])
+        if not self._loop.has_optimizer:
+            self._choose_witness(trained)
+
+    def _choose_witness(self, trained: list[Tensor]) -> None:
+        self._witness = discovery.Witness(trained[0]) if trained else None
 
     def _has_updated_by_itself(self) -> bool:
         """Whether the weights were updated since the last backward, by hand or by a compiled optimizer."""
-        if self._backwards and self._leader is None:
-            self._loop.find_compiled_steps()
+        if self._backwards:
+            if self._leader is None:
+                self._loop.find_compiled_steps()
             self._loop.has_stepped |= self._witness is not None and self._witness.has_been_updated()
         return self._loop.has_stepped
 
@@ -294,6 +304,7 @@ class LoopObserver:
         self._forward.begin_stretch()
         if not self._device.is_settled:
             self._device.look_at(weights.of_optimizer(optimizer))
+        self._witness = None
         self._loop.stepped(optimizer)
         self._loop.has_stepped = False
         leader = self._leader() if self._leader else None
@@ -363,6 +374,8 @@ class LoopObserver:
         self._forward.begin_stretch()
 
     def finish(self, has_finished: bool) -> None:
-        if self._has_updated_by_itself():
+        # No later backward shows the last update by hand.
+        is_step_whole = self._witness is not None and 0 < self._usual_backwards <= self._backwards
+        if self._has_updated_by_itself() or (is_step_whole and has_finished):
             self._end_step()
         self._device.look_around(is_last_chance=True)

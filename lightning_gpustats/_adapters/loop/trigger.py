@@ -5,6 +5,7 @@ a DataLoader once an optimizer has been made.
 """
 
 import functools
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -25,23 +26,27 @@ from lightning_gpustats._util.patch import Patch
 _TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer", "transformers.trainer")
 _patches = ExitStack()
 _starting = threading.Lock()
-_is_spent = False
-"""Since it was last armed. A stand-in may stay, inside another library's wrapper."""
 
 
 def arm() -> None:
-    global _is_spent
+    """The stand-ins stay, since the program may train again, on another thread or in a fork."""
     disarm()
-    _is_spent = False
     if site := tensors.backward_site():
         _stand_in_front_of(site, lambda: True)
     _stand_in_front_of(Site(DataLoader, "__iter__"), _may_feed_training)
 
 
 def disarm() -> None:
-    global _is_spent
-    _is_spent = True
     _patches.close()
+
+
+def _after_fork() -> None:
+    global _starting
+    _starting = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _stand_in_front_of(site: Site, is_a_sign: Callable[[], bool]) -> None:
@@ -51,7 +56,7 @@ def _stand_in_front_of(site: Site, is_a_sign: Callable[[], bool]) -> None:
             return patch.original(*args, **kwargs)
         # Another library's wrapper around this one must not be called twice.
         may_call_again = patch.is_outermost
-        if runs_of_process.under_way or not _start_if(is_a_sign) or not may_call_again:
+        if not (_start_if(is_a_sign) and may_call_again):
             return patch.original(*args, **kwargs)
         return getattr(*site)(*args, **kwargs)  # Now through the run's own stand-in.
 
@@ -63,8 +68,10 @@ def _stand_in_front_of(site: Site, is_a_sign: Callable[[], bool]) -> None:
 
 def _start_if(is_a_sign: Callable[[], bool]) -> bool:
     """Tells whether it has started a run, which now hears the call."""
+    if runs_of_process.under_way and not runs_of_process.has_moved_here():
+        return False
     switch_compiler = dynamo.compiler_switch()
-    if switch_compiler is None or _is_spent or not _starting.acquire(blocking=False):
+    if switch_compiler is None or not _starting.acquire(blocking=False):
         return False
     compiler = switch_compiler(None)
     has_started = False
@@ -72,7 +79,6 @@ def _start_if(is_a_sign: Callable[[], bool]) -> bool:
     try:
         with Notices().guard("starting the monitor"):
             if is_a_sign() and _is_a_loop_of_the_users():
-                disarm()
                 from lightning_gpustats._adapters.loop import everywhere
 
                 refusal = everywhere.start()
@@ -86,7 +92,8 @@ def _start_if(is_a_sign: Callable[[], bool]) -> bool:
 
 
 def _may_feed_training() -> bool:
-    if threading.current_thread() is not threading.main_thread():  # It may only load, for another.
+    # Another thread may only load for the one that trains, and the main one may only look at a batch.
+    if runs_of_process.under_way or threading.current_thread() is not threading.main_thread():
         return False
     kinds = [torch.optim.Optimizer]
     for kind in kinds:
@@ -95,7 +102,9 @@ def _may_feed_training() -> bool:
 
 
 def _is_a_loop_of_the_users() -> bool:
-    """A Trainer that has no run has chosen so, as under fast_dev_run."""
     if get_worker_info() is not None or tracing.is_tracing_or_transforming():
         return False
-    return not any(frame.f_globals.get("__name__") in _TRAINERS for frame, _ in walk_stack(sys._getframe()))
+    if any(frame.f_globals.get("__name__") in _TRAINERS for frame, _ in walk_stack(sys._getframe())):
+        runs_of_process.on_declined("its Trainer had fast_dev_run, barebones or log_every_n_steps=0")
+        return False
+    return True

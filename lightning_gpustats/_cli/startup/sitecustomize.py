@@ -55,6 +55,7 @@ def _watch_loops(torch: object) -> None:
     from lightning_gpustats._adapters.loop import exits, trigger
 
     runs_of_process.on_watched = lambda: _note(_WATCHED)
+    runs_of_process.on_declined = _note
     exits.note_calls_of_exit()
     trigger.arm()
 

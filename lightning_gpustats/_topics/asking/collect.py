@@ -16,6 +16,7 @@ from lightning_gpustats._records.stacks import TRAINING_THREAD
 from lightning_gpustats._util import frames
 from lightning_gpustats._util.background import BackgroundLoop
 
+_STAND_INS = ("lightning_gpustats._adapters", "lightning_gpustats._util", "lightning_gpustats._topics")
 _MOST_THREADS = 16
 _MOST_FRAMES = 48
 _LARGE_JOB_RANKS = 64
@@ -31,7 +32,7 @@ class Answerer(Collector):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._training_thread = threading.get_ident()
+        self._training_thread = threading.current_thread()
         self._answers: dict[str, RankAnswer | None] = {}
         """By the id of an open question. None while the first is under way."""
         self._traces: dict[str, TraceState] = {}
@@ -71,18 +72,20 @@ class Answerer(Collector):
         self._answers[question.id] = answer  # Only now, so that no tick sends a later one before it.
 
     def _stacks(self) -> tuple[ThreadStack, ...]:
-        stacks = [_as_record(TRAINING_THREAD, stack_copy.of_thread(self._training_thread))]
+        training = self._training_thread
+        own = stack_copy.of_thread(training.ident) if training.ident and training.is_alive() else ()
+        stacks = [_as_record(TRAINING_THREAD, own)]
         if self.context.job.world_size > _LARGE_JOB_RANKS:
             return tuple(stacks)
         for thread in threading.enumerate():
-            is_another = thread.ident != self._training_thread and not thread.name.startswith("gpustats-")
+            is_another = thread is not training and not thread.name.startswith("gpustats-")
             if is_another and thread.ident and len(stacks) < _MOST_THREADS:
                 stacks.append(_as_record(thread.name, stack_copy.of_thread(thread.ident)))
         return (stacks[0], *(each for each in stacks[1:] if each.stack))
 
 
 def _as_record(name: str, stack: Sequence[frames.Frame]) -> ThreadStack:
-    theirs = [frame for frame in stack if not frame.module.startswith("lightning_gpustats._adapters")]
+    theirs = [frame for frame in stack if not frame.module.startswith(_STAND_INS)]
     blamed = frames.blame(stack)
     return ThreadStack(
         name, tuple(_place(each.line) for each in theirs[:_MOST_FRAMES]), blamed and _place(blamed)

@@ -12,6 +12,10 @@ from torch.utils.data import DataLoader
 from lightning_gpustats import GPUStatsMonitor
 from lightning_gpustats._outputs import files
 from lightning_gpustats._private_api.operator_tap import can_tap
+from lightning_gpustats._records.findings import Finding
+from lightning_gpustats._records.gpu import Gpu
+from lightning_gpustats._records.report import Rank, Summary
+from lightning_gpustats._topics import spending
 from lightning_gpustats._topics.throughput import peaks
 from tests.adapters.test_lightning_cli import lightning_cli
 from tests.helpers import Fit, Model, SlowDisk, TwoOptimizers, loader, trainer_with
@@ -384,3 +388,19 @@ def test_no_hook_is_put_on_all_modules_since_that_would_change_compiled_code(h10
     seen = []
     Fit(Model(at=dict.fromkeys(range(6), lambda: seen.extend(hooks))), loader(6))
     assert seen == []
+
+
+@pytest.mark.parametrize(
+    ("board", "findings", "hours"),
+    [("GPU-a", (), 1), ("GPU-of-a-slice", (), None), ("GPU-a", (Finding("gpu_shared", "", ""),), None)],
+)
+def test_a_part_of_a_card_is_not_billed_as_a_whole_one(board, findings, hours):
+    on_gpu = {
+        "settings": {"accelerator": "cuda"},
+        "ranks": (Rank(0, gpu="GPU-a"),),
+        "gpus": (Gpu("GPU-a", board),),
+    }
+    assert (
+        spending.add(Summary(1, "fit", "finished", 5, 3600.0, {}, findings=findings, **on_gpu), 2.0).gpu_hours
+        == hours
+    )
