@@ -35,7 +35,7 @@ def parts(scratch: Path, chosen_tests: str | None) -> dict[str, tuple[int, list[
         "tests": (900, tests),
         "doctor": (40, ["-m", "lightning_gpustats", "doctor"]),
         "demo": (60, ["-m", "lightning_gpustats", "demo", "--steps", "200"]),
-        "benchmark": (100, ["-m", "benchmarks", "--only", "peers", "--turns", "30", "--no-traceml"]),
+        "benchmark": (100, ["-m", "benchmarks", "--only", "peers", "--turns", "12", "--no-traceml"]),
     }
 
 

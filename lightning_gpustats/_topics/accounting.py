@@ -180,17 +180,34 @@ def is_compute_the_limit(run: Summary) -> bool:
     return run.clock == "host" or (gpu is not None and gpu.util_pct is not None and not is_shared)
 
 
-def without_kernels_s(run: Summary, rank: Rank, seconds: Seconds) -> float | None:
-    """For how much of these seconds of the model's phases the GPU ran no kernel. None if that is unknown."""
+def util_pct_of(run: Summary, rank: Rank) -> float | None:
+    """Of the rank's card where that is sure, and else of the busiest that is."""
     gpu = run.gpu_of(rank)
-    util_pct = gpu.util_pct if gpu and is_util_sure(run, gpu) else sure_util_pct(run)
+    return gpu.util_pct if gpu and is_util_sure(run, gpu) else sure_util_pct(run)
+
+
+def waits_read_as_busy(run: Summary) -> bool:
+    """Whether a card that waits for other ranks may be running a kernel that does only that."""
+    return run.settings.get("gpu_collectives") == "nccl"
+
+
+def without_kernels_s(run: Summary, rank: Rank, seconds: Seconds, *, at_most: bool = False) -> float | None:
+    """For how much of these seconds of the model's phases the GPU ran no kernel. None if that is unknown.
+
+    Readings do not tell how much of the waits for other ranks was busy. `at_most` takes it that all was.
+    """
+    util_pct = util_pct_of(run, rank)
     if util_pct is None:
         return None
     # No reading that holds a loader's restart counts.
-    busy_s = (rank.steady_steps * rank.step_ms / 1000 - rank.restart_s) * util_pct / 100
-    busy_s -= rank.steady_steps * rank.hooks_gpu_ms / 1000
-    if run.settings.get("gpu_collectives") == "nccl":  # A card that waits in NCCL reads as busy.
-        busy_s -= sum(rank.seconds.get(label, 0.0) for label in WAITING)
+    read_s = rank.steady_steps * rank.step_ms / 1000 - rank.restart_s
+    other_kernels_s = rank.steady_steps * rank.hooks_gpu_ms / 1000
+    if at_most and waits_read_as_busy(run):
+        # Readings follow the steps, so they may have missed a long wait. It must not use up what they saw.
+        long_waits_s = sum(rank.stalled_s.get(label, 0.0) for label in WAITING)
+        read_s -= long_waits_s
+        other_kernels_s += sum(rank.seconds.get(label, 0.0) for label in WAITING) - long_waits_s
+    busy_s = read_s * util_pct / 100 - other_kernels_s
     return max(0.0, _in_models_phases_s(seconds) - max(0.0, busy_s))
 
 

@@ -40,7 +40,8 @@ def test_two_ranks_of_an_unchanged_script_answer_while_they_run_and_while_they_h
             running = json.loads(ask("--json"))
             trace = json.loads(ask("--trace", "3", "--json"))["trace"]
             Path("hang").touch()
-            time.sleep(6)
+            # Each card first works off what its host has queued.
+            wait_until(lambda: ask().count("no progress for") == 2)
             hanging = ask()
         finally:
             for process in (*psutil.Process(job.pid).children(recursive=True), job):
@@ -48,7 +49,6 @@ def test_two_ranks_of_an_unchanged_script_answer_while_they_run_and_while_they_h
     assert ([rank["rank"] for rank in running["ranks"]], len(running["gpus"])) == ([0, 1], 2)
     assert all(card["util_pct"] is not None for card in running["gpus"])
     assert [(each["code"], each["rank"]) for each in trace["findings"][:1]] == [("straggler", 1)]
-    assert hanging.count("no progress for") == 2
     assert "in wait_for_ever" in hanging
 
 

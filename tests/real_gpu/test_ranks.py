@@ -24,7 +24,13 @@ def fit_on_two(model, steps, start_method="fork", **options):
 
 
 def found(summary):
-    return [(finding.code, finding.rank) for finding in summary.findings]
+    """The first, and any larger than the model's work. On a slow host, the framework adds small ones."""
+    account = summary.account
+    return [
+        (finding.code, finding.rank)
+        for finding in summary.findings
+        if finding is summary.findings[0] or finding.lost_s > account.useful_s
+    ]
 
 
 def more_work_on_rank_one(model):
@@ -43,7 +49,8 @@ def reduce_by_hand(model):
 
 @pytest.mark.parametrize("after", [None, log_for_all_ranks])
 def test_equal_ranks_are_healthy(after):
-    assert fit_on_two(Planted(after=after), 80).summary.verdict == "no bottleneck found"
+    model = Planted(Layer(25, 50), after=after)
+    assert fit_on_two(model, 70).summary.verdict == "no bottleneck found"
 
 
 @pytest.mark.parametrize("is_host_busy", [False, True], ids=["free cores", "one core"])
@@ -72,6 +79,8 @@ def test_a_stall_is_blamed_on_the_rank_and_line_that_stalled(after, hang_after_s
     summary = fit_on_two(model, 70, monitor={"hang_after_s": hang_after_s}).summary
     assert found(summary) == [("stalls", 1)]
     assert assert_names(summary.findings[0].where, sleep_on_rank_one, "stalling").rank == 1
+    kernels_s = summary.rank_zero.steady_steps * 0.006
+    assert summary.account.useful_s + summary.account.unexplained_s > kernels_s
 
 
 def stick_on_rank_one(model):

@@ -40,7 +40,7 @@ def gpu_underused(run: Summary, context: RuleContext) -> Claim | Doubt | None:
     evidence = (
         f"The GPU waits for the host for {phrases.of_each_step(run, lost_s)}: {phrases.cost(run, lost_s)}."
     )
-    if (util_pct := accounting.sure_util_pct(run)) is not None:
+    if (util_pct := accounting.util_pct_of(run, own)) is not None:
         evidence += f" It ran a kernel {util_pct:.0f}% of the time."
     if seconds.get(OTHER, 0.0) > lost_s / 2:
         return _claim(run, evidence, _HOST_WORK, between, seconds)
@@ -78,9 +78,13 @@ def unproven_gpu_work(run: Summary, context: RuleContext) -> Doubt | None:
     own = run.rank_zero
     if run.clock != "device":
         return None
-    idle_s = accounting.without_kernels_s(run, own, context.left)
+    idle_s = accounting.without_kernels_s(run, own, context.left, at_most=True)
     if idle_s is not None:
-        text = f"the GPU ran no kernel for {phrases.cost(run, idle_s)}, though the host kept ahead of it"
+        cost = phrases.cost(run, idle_s)
+        if accounting.waits_read_as_busy(run):
+            text = f"the GPU may have idled for {cost}, and a card that waits for other ranks reads as busy"
+        else:
+            text = f"the GPU ran no kernel for {cost}, though the host kept ahead of it"
         return Doubt(text, spread(idle_s, context.left_of(*COMPUTE)), needs_trace=True)
 
     # Without readings, only a phase that leaves work in the GPU's queue is known to have kept it busy.

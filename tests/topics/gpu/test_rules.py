@@ -1,11 +1,13 @@
 """An idle, hot, broken, shared or unused card, each beside a near miss."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from lightning_gpustats._topics import accounting
 from tests.helpers import loader
 from tests.sim import driver as sim
 from tests.topics.steady import assert_only, fit
@@ -23,6 +25,26 @@ def test_gpu_underused(gpu, driver, util, planted):
 def test_a_reading_that_the_hosts_lead_contradicts_is_not_called_healthy(gpu, driver):
     driver.set_card(0, util=55)
     assert fit().summary.verdict.startswith("not enough to tell: the GPU ran no kernel for 45% of the time")
+
+
+def test_a_wait_in_nccl_is_never_counted_as_idle_for_sure_and_a_long_one_not_at_all(gpu, driver):
+    driver.set_card(0, util=60)
+    run = fit().summary
+    steps = run.rank_zero.steady_steps
+    working = {"forward": 0.5 * steps, "backward": 0.3 * steps}
+    # Each step of a second waits for a fifth of it, and one step waits for ten minutes more.
+    seconds = working | {"rank_wait": 0.2 * steps + 600}
+    rank = replace(
+        run.rank_zero,
+        seconds=seconds,
+        phases_ms={label: 1000 * span / steps for label, span in seconds.items()},
+        stalled_s={"rank_wait": 600},
+        restart_s=0.0,
+        hooks_gpu_ms=0.0,
+    )
+    run = replace(run, ranks=(rank,), settings={**run.settings, "gpu_collectives": "nccl"})
+    assert accounting.without_kernels_s(run, rank, working) == 0
+    assert accounting.without_kernels_s(run, rank, working, at_most=True) == pytest.approx(0.4 * steps)
 
 
 def test_low_utilization_for_want_of_batches_is_input_bound_alone(gpu, driver):
