@@ -202,6 +202,7 @@ def test_the_trainer_can_be_copied_in_mid_run(clock):
     assert "the twin's" not in run.trainer.profiler.recorded_durations
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("manual", [False, True])
 def test_torch_compile_gains_no_graph_break_and_compiling_is_warm_up(clock, manual):
     from torch._dynamo.utils import counters

@@ -360,6 +360,7 @@ def test_a_validation_before_the_first_step_is_warm_up(gpu, is_announced):
     assert monitor.summary.budget_s["warmup"] == pytest.approx(60 * 0.02 + 3 * 0.07)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["before training", "announced before training", "copies alone"])
 def test_a_validation_that_moves_is_no_hang_where_it_changes_no_label(said, shape):
     training, fabric = Training(), Fabric(accelerator="cpu")
@@ -462,6 +463,7 @@ def test_a_logger_that_fails_does_not_end_the_run(clock, said):
     assert sum("ZeroDivisionError" in line for line in said) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", ["model", "step"])
 def test_compiled_code_keeps_its_graphs_and_its_numbers(clock, compiled):
     def train(monitor):

@@ -24,6 +24,7 @@ def start(*arguments, **options):
     return subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("item", ["[]", "{}", '"ab"', "0.5"])
 def test_a_file_of_countless_small_values_gets_one_line_under_a_cap(item):
     values = ",".join([item] * (15 * 2**20 // (len(item) + 1)))

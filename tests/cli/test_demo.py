@@ -9,6 +9,7 @@ from lightning_gpustats._outputs import files
 from tests.helpers import read_tensorboard
 
 
+@pytest.mark.slow
 def test_the_demo_without_a_gpu_invents_nothing(capsys):
     assert main(["demo", "--steps", "20", "--log-dir", "my logs"]) == 0
     out = capsys.readouterr().out
@@ -35,6 +36,7 @@ def test_the_demo_in_a_slurm_job_of_many_tasks_and_in_the_current_folder(capsys)
     assert files.read(".").steps == 2
 
 
+@pytest.mark.slow
 def test_the_demo_with_a_slow_loader(clock, monkeypatch):
     monkeypatch.setattr("lightning_gpustats._cli.demo_training.time", clock)
     main(["demo", "--steps", "55", "--plant", "slow-loader"])

@@ -63,6 +63,7 @@ leave(3)
 """
 
 
+@pytest.mark.slow
 def test_a_plain_loop_as_a_module_with_flags():
     Path("train.py").write_text(TRAIN)
     flags = ("--log-dir", "out", "--log-every-n-steps=4", "--stacks", "false", "--stats", "host")
@@ -158,6 +159,7 @@ except Exception:
 """
 
 
+@pytest.mark.slow
 def test_a_forked_rank_has_its_own_error_and_an_exit_that_is_caught_is_none():
     Path("train.py").write_text(ENDINGS)
     python("-m", "lightning_gpustats", "run", "train.py")

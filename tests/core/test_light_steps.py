@@ -141,18 +141,19 @@ def check_against_twin(monkeypatch, pattern, seed):
     assert_same_steps(light.summary.rank_zero, twin.summary.rank_zero)
 
 
-@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize("pattern", [alternating, with_a_rare_long_one])
 def test_a_gpus_charts_are_those_of_a_fully_marked_twin(gpu, monkeypatch, pattern):
     check_against_twin(monkeypatch, pattern, seed=0)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(1, 13))
+@pytest.mark.parametrize("seed", range(13))
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_so_are_those_of_many_more_runs(gpu, monkeypatch, pattern, seed):
     check_against_twin(monkeypatch, pattern, seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [None, 1, 2])
 def test_a_cpus_charts_are_exactly_its_twins(clock, monkeypatch, ranks):
     changes = at_random(random.Random(1))
@@ -195,6 +196,7 @@ def count_records(monkeypatch):
     return counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("waits_in", ["transfer", "callback"])
 def test_a_first_long_step_on_the_gpu_gets_no_phase_that_was_not_seen(gpu, waits_in):
     long_steps = (232, 333)
@@ -206,6 +208,7 @@ def test_a_first_long_step_on_the_gpu_gets_no_phase_that_was_not_seen(gpu, waits
     assert [stall.label for stall in run.summary.rank_zero.stalls] == ["other/unsplit", "backward"]
 
 
+@pytest.mark.slow
 def test_the_finding_for_such_a_step_names_no_phase(gpu):
     finding = fit(lambda step: {"backward": 3000} if step == 232 else {}).finding("stalls")
     assert (finding.phase, finding.step, finding.where) == (None, 232, ())

@@ -30,6 +30,7 @@ def fit_that_pauses(pause):
     return Fit(model, loader(60), monitor={"hang_after_s": PAUSE_S - 0.5}, strategy="ddp_fork")
 
 
+@pytest.mark.slow
 def test_a_suspension_is_no_stall_and_no_hang():
     run = fit_that_pauses(suspend)
     own = run.summary.rank_zero
@@ -39,6 +40,7 @@ def test_a_suspension_is_no_stall_and_no_hang():
     assert "suspended for" in str(run.summary)
 
 
+@pytest.mark.slow
 def test_a_call_that_holds_the_gil_is_a_stall_and_no_suspension():
     run = fit_that_pauses(hold_the_gil)
     assert ("stalls" in run.codes, run.summary.rank_zero.suspended_s) == (True, 0)

@@ -68,6 +68,7 @@ def test_nothing_is_recorded_or_queried_during_graph_capture(gpu, said):
     assert len([line for line in said if "graph capture" in line]) == 1
 
 
+@pytest.mark.slow
 def test_the_pool_of_events_is_bounded_and_reused(gpu):
     gpu.queue_slots = 10_000  # Or the full queue would hold the host back before the pool runs out.
     Fit(Model(**COMPUTE), loader(300), monitor={"modules": False})

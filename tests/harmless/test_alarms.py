@@ -161,6 +161,7 @@ def test_a_logger_that_holds_its_callers_frame_is_no_signal_handler(clock, said)
     assert sum("ValueError at" in line for line in said) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("front_end", ["trainer", "watch"])
 def test_a_handler_may_read_the_summary_wherever_it_lands(gpu, front_end):
     """A tracer stands in for it, at an early and a later call of each function of ours."""

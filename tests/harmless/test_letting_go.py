@@ -54,6 +54,7 @@ def test_an_error_in_the_middle_of_a_copy_leaves_the_collector_as_it_was():
     assert (gc.isenabled(), gc.get_threshold(), held) == (*before, [])
 
 
+@pytest.mark.slow
 def test_a_loop_that_is_only_ever_seen_at_its_jump_back_has_a_line():
     def spin(turns):
         for turn in turns:

@@ -82,6 +82,7 @@ def test_settings_that_mean_never(gpu, ranks):
     assert run.monitor.summary.stage == "test"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["with", "decorator"])
 @pytest.mark.parametrize("is_monitored", [False, True])
 def test_a_graph_break_in_a_section_leaves_the_rest_compiled(clock, form, is_monitored):
@@ -197,6 +198,7 @@ def test_a_device_side_assert_leaves_a_report(gpu, capsys, step, steps_until_see
     assert "RuntimeError" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_logger", [False, True])
 def test_fifty_predictions_print_nothing_and_leave_ten_files(clock, capsys, said, has_logger):
     monitor, ids = GPUStatsMonitor(), []
@@ -210,6 +212,7 @@ def test_fifty_predictions_print_nothing_and_leave_ten_files(clock, capsys, said
     assert len(list(Path().glob("gpustats/*"))) == (0 if has_logger else 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shares", ["the monitor", "the folder", "nothing"])
 def test_each_trial_of_a_sweep_keeps_its_own_report(clock, shares):
     shared, expected = GPUStatsMonitor(), {}

@@ -121,6 +121,7 @@ def test_search(server, number):
     search()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a language model with every stage", "fits overlap"])
 def test_a_program_repeats_itself(server, name):
     assert_repeats(server, QUICK[name], run_without_monitor(server, QUICK[name]))

@@ -61,6 +61,7 @@ def test_time_that_no_hook_shows_is_not_called_healthy(clock):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", ["thermal_throttling", "gpu_fault", "memory_growth"])
 def test_a_grave_finding_warns_once_while_the_run_goes_on(gpu, driver, said, code):
     plant = {
@@ -87,6 +88,7 @@ def test_a_rule_that_raises_spares_the_others(clock, monkeypatch):
     assert (run.codes, run.summary.not_measured[-1]) == (["input_bound"], "some findings")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("accumulate", "planted"), [(16, True), (1, False)])
 def test_batches_count_as_evidence(clock, accumulate, planted):
     run = Fit(Model(forward=10), loader(40 * accumulate, 13), accumulate_grad_batches=accumulate)

@@ -164,6 +164,7 @@ def bomb(name, start, filling, mib):
     return name
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
 def test_bombs_are_refused_in_bounded_memory():
     Path("lists.json").write_bytes(b"[" + b"[]," * 5_000_000 + b"[]]")

@@ -174,6 +174,7 @@ def test_a_job_that_hung_and_was_killed_is_reported_as_the_hang(capsys):
     assert json.loads(command(capsys, "status", "logs", "--json")[1])[0]["verdict"] == "hang"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [("status", "logs"), ("report", "logs"), ("compare", "logs", "logs")])
 def test_every_command_says_that_a_silent_job_elsewhere_may_be_suspended(capsys, arguments):
     leave("logs", 6 * 3600)

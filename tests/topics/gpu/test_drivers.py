@@ -106,6 +106,7 @@ def test_a_uuid_without_its_prefix(gpu, driver, backend, said, devices):
     assert said == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [sim.NOT_SUPPORTED, sim.UNKNOWN])
 def test_a_card_that_refuses_memory_and_says_only_0_has_no_utilization(gpu, driver, backend, said, error):
     driver.set_card(0, util=0, mem_busy=0)

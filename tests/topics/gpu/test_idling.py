@@ -57,6 +57,7 @@ def fit(inside, scale=1):
     return Fit(Stepping(inside, scale), loader(75 if scale == 1 else 58), log_every_n_steps=10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1, 8], ids=["short steps", "long steps"])
 def test_a_line_that_idles_the_gpu_for_a_third_of_each_step(card, scale):
     run = fit(matching, scale)
@@ -66,18 +67,21 @@ def test_a_line_that_idles_the_gpu_for_a_third_of_each_step(card, scale):
     assert "move that work" in finding.advice
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", SCALES)
 @pytest.mark.parametrize("inside", [hidden_matching, only_reading])
 def test_host_work_that_the_gpu_hides_and_a_sync_alone_cost_nothing(card, inside, scale):
     assert fit(inside, scale).codes == []
 
 
+@pytest.mark.slow
 def test_freeing_the_cache(card):
     finding = fit(freeing).finding("gpu_underused")
     assert "empty_cache" in finding.advice
     assert_names(finding.where, freeing, "freeing")
 
 
+@pytest.mark.slow
 def test_a_loop_of_tiny_operations_is_not_told_to_raise_the_batch_size(card):
     class PerSample(Model):
         def loss(self, batch):
@@ -96,6 +100,7 @@ def test_a_loop_of_tiny_operations_is_not_told_to_raise_the_batch_size(card):
     assert "A larger batch would not help" in finding.advice
 
 
+@pytest.mark.slow
 def test_many_syncs_get_their_line_and_no_cause(card, monkeypatch):
     def reading(loss, scale):
         for _ in range(20):
@@ -122,6 +127,7 @@ def test_long_steps_in_which_the_host_never_gets_ahead(gpu, driver):
     assert "raise batch_size (now 4)." in finding.advice
 
 
+@pytest.mark.slow
 def test_one_activation_that_is_used_four_times_is_no_loop(card):
     class Reusing(Model):
         def loss(self, batch):

@@ -80,6 +80,7 @@ def test_one_pass_for_each_interval_with_each_call_made_once(gpu, driver):
     assert set(calls.values()) == {passes}
 
 
+@pytest.mark.slow
 def test_counters_and_what_only_the_rules_need_are_read_once_a_second_in_a_fast_loop(gpu, driver):
     run = Fit(Model(forward=10), loader(500), monitor={"temperature": True})
     assert len(run.series["gpu0/temp_c"]) == 100
@@ -89,6 +90,7 @@ def test_counters_and_what_only_the_rules_need_are_read_once_a_second_in_a_fast_
     assert calls["sm_clock"] == calls["processes"] == calls["energy"] == 1 + 16 + 4 + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["none", "lasting", "now and then"])
 def test_counters_stay_right_in_a_fast_loop_whatever_another_sensor_does(gpu, driver, fault):
     def plant(step):
@@ -105,6 +107,7 @@ def test_counters_stay_right_in_a_fast_loop_whatever_another_sensor_does(gpu, dr
     assert run.summary.energy_j == pytest.approx(400 * 6.5, abs=400 * 0.11)
 
 
+@pytest.mark.slow
 def test_energy_runs_to_the_end_of_a_fast_loop_without_a_report(gpu):
     run = Fit(Model(forward=10), loader(190), monitor={"report": False})
     assert run.summary.energy_j == pytest.approx(400 * 1.9, abs=400 * 0.11)
@@ -131,6 +134,7 @@ def test_a_card_that_gives_no_handle_is_told_of(gpu, driver, backend, said, devi
     assert run.summary.not_measured
 
 
+@pytest.mark.slow
 def test_no_rate_spans_a_loss_between_two_readings_of_the_counters(gpu, driver):
     lost = {
         200: lambda: driver.set_card(0, error=pynvml.NVML_ERROR_GPU_IS_LOST),

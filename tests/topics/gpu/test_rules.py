@@ -52,6 +52,7 @@ def test_low_utilization_for_want_of_batches_is_input_bound_alone(gpu, driver):
     assert fit(load_ms=500).codes == ["input_bound"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interruption", ["epochs", "validation", "checkpoints"])
 def test_utilization_just_after_an_interruption_is_ignored(gpu, driver, interruption):
     driver.set_card(0, util=5)
@@ -151,6 +152,7 @@ def test_gpu_not_used_warns_at_the_start_and_says_why(
     assert not any(driver.calls(card) for card in range(4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mask", ["3", sim.uuid(1)])
 @pytest.mark.parametrize("devices", [None, [0], "all"])
 def test_gpu_not_used_counts_lost_and_unread_cards_too(driver, clock, monkeypatch, mask, devices):

@@ -24,6 +24,7 @@ class MostlyIdle(Model):
         return super().loss(batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step_ms", [300, 2000, 5000])
 def test_the_drivers_buffer_covers_long_steps_with_one_query_for_each_interval(gpu, driver, step_ms):
     driver.set_card(0, busy_util=100)

@@ -98,6 +98,7 @@ class Bucketing:
         return iter([range(4)] * 15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}])
 def test_a_slow_sampler_is_not_cured_by_workers(sampled, options):
     data = DataLoader(Rows(1, 0), batch_sampler=Bucketing(), **options)

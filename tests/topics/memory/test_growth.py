@@ -29,6 +29,7 @@ def on_gpu(gpu, mib_at, batches, *callbacks, field="allocated_mib", **options):
     return Fit(Model(forward=100, at=plan), loader(batches), *callbacks, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("field", "mib_at", "planted"),
     [
@@ -48,6 +49,7 @@ def test_a_first_epoch_tells_only_the_rate_and_when_memory_runs_out(gpu, field, 
             assert words in run.finding("memory_growth").evidence
 
 
+@pytest.mark.slow
 def test_a_leak_that_begins_late(gpu):
     finding = on_gpu(gpu, lambda step: 40 * max(step, 300), 500).finding("memory_growth")
     assert finding.step == pytest.approx(300, abs=20)
@@ -66,6 +68,7 @@ def test_a_first_epoch_warns_only_where_memory_may_not_last(gpu, mib_a_step, war
     assert seen == ["memory_growth"] * warns
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("leaks", [True, False])
 @pytest.mark.parametrize("epochs", [2, 3, 10])
 def test_epochs_are_compared_like_with_like(gpu, epochs, leaks):
@@ -200,6 +203,7 @@ class Caching(Dataset):
         return torch.ones(4, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keeps", [True, False])
 def test_the_workers_own_memory_counts(monkeypatch, keeps):
     read, steps = WorkersMemory.read, []

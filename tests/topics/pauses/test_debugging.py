@@ -8,6 +8,7 @@ import torch
 from tests.helpers import Fit, Model, loader
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "words"),
     [

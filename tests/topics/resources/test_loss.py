@@ -64,6 +64,7 @@ def test_a_loss_that_came_back_is_still_in_the_report(clock, capsys):
     assert "Earlier    nan_loss" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_healthy_loss_is_read_in_few_steps(clock, monkeypatch):
     reads = []
     monkeypatch.setattr(

@@ -119,6 +119,7 @@ def test_files_that_do_not_head_for_the_limit(levels):
     assert with_files(levels) == ()
 
 
+@pytest.mark.slow
 def test_a_loader_that_is_made_anew_is_never_told_to_keep_its_workers(free_cores):
     model = torch.nn.Linear(2, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)

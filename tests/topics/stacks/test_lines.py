@@ -28,6 +28,7 @@ def test_on_a_gpu_the_line_that_only_waits_for_it_is_not_blamed_but_is_mentioned
     assert f"{sync}, so this work cannot run while the GPU computes" in finding.evidence
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("waits", [True, False])
 def test_a_wait_for_the_gpu_that_exposes_the_loader(gpu, sampled, waits):
     class Logging(Model):
@@ -90,6 +91,7 @@ def test_a_slow_start_names_the_line_and_what_it_was_for(sampled):
     assert "save_hyperparameters(ignore=" in finding.advice
 
 
+@pytest.mark.slow
 def test_a_line_on_autograds_thread_is_named(live_gpu):
     def slow_hook(gradient):
         time.sleep(0.03)  # in backward

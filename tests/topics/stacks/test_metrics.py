@@ -43,6 +43,7 @@ def test_a_slow_metric_is_named_and_not_whoever_asked_for_it(sampled, seconds, b
         assert "thresholds" not in run.finding("metrics_heavy").advice  # It has no such argument.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("slow", "options", "advised"),
     [
@@ -83,6 +84,7 @@ class Syncing(Model):
         return loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_step", [True, False])
 def test_a_reduction_in_every_step(sampled, monkeypatch, on_step):
     reduce = torch.distributed.all_reduce
@@ -96,6 +98,7 @@ def test_a_reduction_in_every_step(sampled, monkeypatch, on_step):
         assert_names(run.finding("metrics_heavy").where, Syncing, "reducing")
 
 
+@pytest.mark.slow
 def test_a_metrics_wait_for_the_gpu_is_not_its_cost(sampled, gpu, driver):
     class Scored(Model):
         def __init__(self):

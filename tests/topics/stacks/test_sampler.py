@@ -92,6 +92,7 @@ def test_without_stacks_nothing_is_sampled_and_loaders_are_left_alone():
     assert "gpustats-stacks" not in seen
 
 
+@pytest.mark.slow
 def test_a_tracer_is_no_obstacle():
     def trace(frame, event, argument):
         return trace if frame.f_code.co_filename == __file__ else None

@@ -112,6 +112,7 @@ def test_a_progress_bar_that_waits_for_the_gpu_costs_nothing(gpu, pinned):
     assert run.summary.ranks[0].other_s["Waiting"] == pytest.approx(0)
 
 
+@pytest.mark.slow
 def test_a_rare_stall_in_one_phase_leaves_the_others_right_in_very_short_steps(clock):
     stalls = {step: lambda: host_work(20) for step in range(25, 300, 50)}
     run = Fit(

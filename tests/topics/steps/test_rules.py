@@ -43,6 +43,7 @@ def test_slow_start(gpu, ms, planted):
         assert "paid once" in finding.advice
 
 
+@pytest.mark.slow
 def test_a_slow_start_in_a_loader_without_workers_is_not_told_to_use_fewer(sampled):
     class Replaying(IterableDataset):
         def __iter__(self):

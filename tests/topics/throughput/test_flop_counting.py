@@ -186,6 +186,7 @@ def test_a_few_shapes_are_each_counted():
     assert (flops(run), run.summary.rank_zero.steady_steps) == (2 * MLP, 6)
 
 
+@pytest.mark.slow
 def test_endless_shapes_that_no_formula_fits_are_withheld_after_a_bounded_number():
     class Erratic(torch.nn.Linear):
         def forward(self, rows):
@@ -336,6 +337,7 @@ def test_autotuned_kernels_are_withheld(graphs):
     assert "autotuned" in withheld(counted(mlp(), ROWS))
 
 
+@pytest.mark.slow
 def test_recomputation_inside_a_compiled_graph_is_withheld(graphs):
     net = nn.Sequential(nn.BatchNorm1d(8), mlp())
     loss = torch.compile(
@@ -407,6 +409,7 @@ def test_under_ddp_a_rank_counts_its_own_work():
     assert [round(rank.throughput.tflops * 1e12) for rank in run.summary.ranks] == [MLP, MLP]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", ["columns", "rows"])
 def test_under_tensor_parallelism_a_rank_counts_its_own_shard(style):
     from torch.distributed.device_mesh import init_device_mesh
