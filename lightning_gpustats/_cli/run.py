@@ -59,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
     try:
         if takes_our_place:
             os.execvpe(command[0], command, environment)
-        child = subprocess.Popen(command, env=environment, close_fds=False)
+        child = _start_child(command, environment)
     except OSError as error:
         raise BadInput(f"cannot run {command[0]}: {error.strerror}") from None
     return _end_as(child, notes)
@@ -117,16 +117,32 @@ def _has_the_terminal() -> bool:
     return False
 
 
-def _end_as(child: "subprocess.Popen[bytes]", notes: str) -> int:
-    """Passes signals on, and ends as the program did, by the same signal too."""
+def _start_child(command: list[str], environment: dict[str, str]) -> "subprocess.Popen[bytes]":
+    """Starts the program, and passes signals on to it. One that comes before it has started is kept."""
+    child: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
 
     def pass_on(number: int, frame: object) -> None:
-        if not (signal.Signals(number).name in _FROM_A_TERMINAL and _has_the_terminal()):
+        if child is None:
+            early.append(number)
+        elif not (signal.Signals(number).name in _FROM_A_TERMINAL and _has_the_terminal()):
             child.send_signal(number)
 
-    for name in _PASSED_ON:
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), pass_on)
+    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
+    # The program must inherit an ignored signal as ignored, as under nohup.
+    ignored = [number for number in numbers if signal.getsignal(number) is signal.SIG_IGN]
+    for number in set(numbers).difference(ignored):
+        signal.signal(number, pass_on)
+    child = subprocess.Popen(command, env=environment, close_fds=False)
+    for number in ignored:
+        signal.signal(number, pass_on)
+    for number in early:
+        child.send_signal(number)
+    return child
+
+
+def _end_as(child: "subprocess.Popen[bytes]", notes: str) -> int:
+    """Ends as the program did, by the same signal too."""
     code = child.wait()
     sitecustomize.say_if_nothing_was_watched(notes)
     if code < 0:

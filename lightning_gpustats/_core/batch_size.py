@@ -114,10 +114,22 @@ class _SampleCounter:
 
     def _confirm(self, declared: int, sizes: dict[_Place, int]) -> float:
         """The declared size must show in the batch, since an epoch's last batch may be short."""
-        places = self._places or {place for place, size in sizes.items() if size == declared}
+        places = self._places or _places_of(declared, sizes)
         if not sizes.keys() & places:  # It has another form, as when a collate_fn gives None.
             return UNKNOWN
         # A size that is larger than a batch can be was equal only by chance.
         self._places = {place for place in places if sizes.get(place, 0) <= declared}
         shown = {sizes[place] for place in self._places if place in sizes}
         return shown.pop() if len(shown) == 1 else UNKNOWN
+
+
+def _places_of(declared: int, sizes: dict[_Place, int]) -> set[_Place]:
+    """Returns where a batch shows the declared size.
+
+    A second dimension counts only if the first is too long to be the samples, some of which may be left out.
+    """
+    return {
+        (index, dimension)
+        for (index, dimension), size in sizes.items()
+        if size == declared and (dimension == 0 or sizes[index, 0] >= declared)
+    }

@@ -15,6 +15,7 @@ import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from lightning_gpustats._core.tape import Tape
+from lightning_gpustats._private_api.dynamo import is_called_in_with
 from lightning_gpustats._records import option_checks
 from lightning_gpustats._util import clock as host_clock
 from lightning_gpustats._util.notices import Notices
@@ -43,7 +44,8 @@ class section:
 
         def __new__(cls, *args: Any, **kwargs: Any) -> "section":
             # Dynamo resumes after a graph break inside a context manager only where it knows that manager.
-            if is_dynamo_compiling():
+            # Anywhere else the result may be called as a decorator, which a nullcontext cannot be.
+            if is_dynamo_compiling() and is_called_in_with():
                 return contextlib.nullcontext()  # type: ignore[return-value]
             return object.__new__(cls)
 

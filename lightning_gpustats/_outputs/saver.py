@@ -22,8 +22,8 @@ _LAST_REPORT_S = 30.0
 """How long the process's exit waits for a last report that is under way."""
 _MARKING_S = 0.1
 
-ShortReports = dict[tuple[str, str], list[ReportFile]]
-"""The files of one monitor's short runs, by folder and stage."""
+ShortReports = dict[tuple[str, str], int]
+"""How many short runs one monitor has had, by folder and stage."""
 
 
 class Saver(Output):
@@ -112,6 +112,8 @@ class Saver(Output):
             if self._file:  # As after a search of the Tuner's, which is no run.
                 self._file.remove()
             return
+        if self._file is None and is_short(final) and not self._has_room_for_short_run(final.stage):
+            return
         try:
             self._final_path = self._write(final)
         except Exception:
@@ -128,7 +130,7 @@ class Saver(Output):
 
     def _write(self, summary: Summary) -> str | None:
         if self._file is None:
-            self._file = self._choose_file(summary)
+            self._file = self._new_file(summary)
         self._run_id = summary.run_id
         return self._file.write(summary)
 
@@ -137,15 +139,16 @@ class Saver(Output):
             return ReportFile(os.path.join(self._folder, "gpustats", summary.run_id))
         return ReportFile(self._folder)
 
-    def _choose_file(self, summary: Summary) -> ReportFile:
-        new = self._new_file(summary)
-        if not (summary is self._final and is_short(summary)):
-            return new
-        # Libraries call predict in loops, which must not fill the folder.
-        earlier = self._short_reports.setdefault((self._folder, summary.stage), [])
-        if len(earlier) < MOST_SHORT_FILES:
-            earlier.append(new)
-        return earlier[-1]
+    def _has_room_for_short_run(self, stage: str) -> bool:
+        """Counts the run. Libraries call predict in loops, which must not fill the folder."""
+        earlier = self._short_reports.get((self._folder, stage), 0)
+        self._short_reports[self._folder, stage] = earlier + 1
+        if earlier == MOST_SHORT_FILES:
+            self._context.notices.warn(
+                f"{MOST_SHORT_FILES} short runs of {stage} are saved in {self._folder}. A further one is "
+                f"saved only if it has a finding or takes {SHORT_RUN_S:.0f} s. monitor.summary has each."
+            )
+        return earlier < MOST_SHORT_FILES
 
     def finish(self, summary: Summary | None, deadline: Deadline) -> None:
         if self._loop.is_stopping:  # A signal has made the run close again.

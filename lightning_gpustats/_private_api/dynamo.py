@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from lightning_gpustats._private_api.access import private
 
 _RECOMPILES = "torch.compile's work"
+_ENTERING = ("SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL")
+"""The instructions that begin a `with`, by Python's release. The last comes after a COPY."""
 
 
 def _utils() -> Any:
@@ -155,3 +157,22 @@ def before_compiling(call: Callable[[], object]) -> Callable[[], object]:
     handler.register_start_callback(callback)
     # torch.compiler.reset() empties the list.
     return lambda: callback in handler.start_callbacks and handler.remove_start_callback(callback)
+
+
+@private(costs=None, otherwise=True)
+def _enters_result_at_once() -> bool:
+    converter = sys.modules["torch._dynamo.symbolic_convert"]
+    caller = converter.InstructionTranslator.current_tx().output.current_tx.parent
+    while caller.f_globals["__name__"].startswith("torch._dynamo"):  # Its own way to make an instance.
+        caller = caller.parent
+    following = caller.instructions[caller.instruction_pointer :][:2]
+    return any(instruction.opname in _ENTERING for instruction in following)
+
+
+def is_called_in_with() -> bool:
+    """Tells whether the function that Dynamo is inlining was called as in `with function():`."""
+    return _enters_result_at_once()
+
+
+# Dynamo calls it as it traces. torch.compiler.assume_constant_result does the same, but imports Dynamo.
+is_called_in_with._dynamo_marked_constant = True  # type: ignore[attr-defined]

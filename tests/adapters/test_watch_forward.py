@@ -48,8 +48,8 @@ def test_an_unnamed_validation_without_gradients_is_not_forward(gpu, switch):
     assert monitor.summary.findings == ()
 
 
-@pytest.mark.parametrize("every", [1, 2])
-def test_a_teachers_work_without_gradients_is_forward(gpu, every):
+@pytest.mark.parametrize(("every", "billed"), [(1, {"forward": 30}), (2, {"other": 10}), (3, {"other": 10})])
+def test_work_without_gradients_is_forward_only_where_every_batch_has_it(gpu, every, billed):
     training = Training()
     with watch(modules=False) as monitor:
         for step, batch in enumerate(monitor.batches(loader(63))):
@@ -57,7 +57,7 @@ def test_a_teachers_work_without_gradients_is_forward(gpu, every):
                 with torch.no_grad():
                     device_work(10 * every)
             training.step(batch)
-    assert phases(monitor) == USUAL | {"forward": 30}
+    assert phases(monitor) == USUAL | billed
 
 
 def test_gradients_taken_by_autograd_grad_are_a_backward(gpu):
@@ -106,6 +106,40 @@ def test_updates_by_hand_are_steps_after_gc_freeze(clock, freeze):
                 for weight in model.parameters():
                     weight -= 0.01 * weight.grad
     assert monitor.summary.steps == 10
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize("through_data", [False, True])
+def test_updates_by_hand_are_steps_beside_an_optimizer_that_is_never_used(clock, through_data, accumulate):
+    training = Training()
+    with watch() as monitor:
+        for number, batch in enumerate(monitor.batches(loader(10 * accumulate)), 1):
+            training.model(batch).backward()
+            if number % accumulate:
+                continue
+            with torch.no_grad():
+                for weight in training.model.parameters():
+                    (weight.data if through_data else weight).sub_(0.01 * weight.grad)
+            training.model.zero_grad()
+    assert (monitor.summary.steps, phases(monitor)["backward"]) == (10, 40 * accumulate)
+
+
+def test_replays_are_steps_where_the_graph_was_captured_inside_the_loop(gpu):
+    training = Training()
+    with watch() as monitor:
+        for step, batch in enumerate(monitor.batches(loader(30))):
+            if step < 4:
+                gpu.capturing = step == 3
+                training.model(batch).backward()
+                training.optimizer.step()
+                gpu.capturing = False
+            if step >= 3:
+                device_work(70)
+        with torch.no_grad():
+            for _ in monitor.batches(loader(5)):
+                pass
+        wait_for_device()
+    assert (monitor.summary.steps, monitor.summary.rank_zero.step_ms) == (30, about(70))
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")

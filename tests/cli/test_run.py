@@ -102,6 +102,19 @@ def test_a_command_that_a_signal_ends_is_seen_to_end_so():
     assert (done.returncode, done.stderr.count("nothing was watched")) == (-signal.SIGTERM, 1)
 
 
+def test_a_signal_that_comes_as_the_command_starts_reaches_it():
+    signalled_early = """
+import signal, subprocess
+from lightning_gpustats._cli.main import main
+
+start = subprocess.Popen
+subprocess.Popen = lambda *args, **kwargs: signal.raise_signal(signal.SIGTERM) or start(*args, **kwargs)
+main(["run", "--", "sleep", "200"])
+"""
+    done = python("-c", signalled_early, check=False)
+    assert (done.returncode, done.stderr.count("nothing was watched")) == (-signal.SIGTERM, 1)
+
+
 @pytest.mark.parametrize(
     "arguments",
     [

@@ -71,6 +71,8 @@ class Pair:
         ([torch.zeros(70, 2), torch.zeros(2, 300)], None, None),
         (object(), 8, None),
         (torch.zeros(35, 20), 20, 20),
+        (torch.zeros(5, 512), 512, None),
+        ((torch.zeros(9, 20), torch.zeros(20)), 20, 20),
         (type("Attributes", (dict,), {"__getattr__": dict.__getitem__})(), 8, None),
     ],
     ids=[
@@ -87,6 +89,8 @@ class Pair:
         "nodes and edges",
         "opaque",
         "time first",
+        "as wide as the budget of tokens",
+        "a short time first, with labels",
         "odd",
     ],
 )

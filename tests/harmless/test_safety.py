@@ -83,22 +83,25 @@ def test_settings_that_mean_never(gpu, ranks):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["with", "decorator"])
+@pytest.mark.parametrize("form", ["with", "decorator", "decorator applied inside"])
 @pytest.mark.parametrize("is_monitored", [False, True])
 def test_a_graph_break_in_a_section_leaves_the_rest_compiled(clock, form, is_monitored):
     if form == "with" and torch.__version__ < "2.7":
         pytest.skip("this dynamo cannot resume inside a context manager of ours")
 
-    @section("decorated")
-    def decorated(x):
+    def plain(x):
         x = x.cos().cos()
         torch._dynamo.graph_break()
         return x.exp().exp()
+
+    decorated = section("decorated")(plain)
 
     def compute(x):
         x = x.sin()
         if form == "decorator":
             return decorated(x).tan().tan()
+        if form == "decorator applied inside":
+            return section("inside")(plain)(x).tan().tan()
         with section("inside"):
             x = x.cos().cos()
             torch._dynamo.graph_break()
@@ -200,15 +203,16 @@ def test_a_device_side_assert_leaves_a_report(gpu, capsys, step, steps_until_see
 
 @pytest.mark.slow
 @pytest.mark.parametrize("has_logger", [False, True])
-def test_fifty_predictions_print_nothing_and_leave_ten_files(clock, capsys, said, has_logger):
+def test_fifty_predictions_say_one_line_and_leave_the_first_ten_files(clock, capsys, said, has_logger):
     monitor, ids = GPUStatsMonitor(), []
     trainer = trainer_with(monitor, **({} if has_logger else {"logger": False}))
     for _ in range(50):
         trainer.predict(Model(validation=10), loader(2))
         ids.append(monitor.summary.run_id)
-    assert (capsys.readouterr().out, said, len(set(ids))) == ("", [], 50)
+    assert (capsys.readouterr().out, len(said), len(set(ids))) == ("", 1, 50)
+    assert "10 short runs of predict are saved" in said[0]
     saved = [files.read(str(path)).run_id for path in Path().rglob("gpustats*.json")]
-    assert sorted(saved) == sorted(ids[:9] + ids[-1:])
+    assert sorted(saved) == sorted(ids[:10])
     assert len(list(Path().glob("gpustats/*"))) == (0 if has_logger else 10)
 
 

@@ -15,7 +15,7 @@ from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from lightning_gpustats import GPUStatsMonitor, watch
+from lightning_gpustats import GPUStatsMonitor, section, watch
 from lightning_gpustats._private_api import access, stack_signs
 from lightning_gpustats._topics.hangs import patience
 from lightning_gpustats._util.notices import FAILED
@@ -98,6 +98,20 @@ def a_fit_that_recompiles():
     return Fit(Recompiling(), loader(8)).summary
 
 
+def a_fit_that_compiles_a_section():
+    def double(loss):
+        with section("inside"):
+            return 2 * loss
+
+    class Compiling(Model):
+        def loss(self, batch):
+            return compiled(super().loss(batch))
+
+    torch.compiler.reset()
+    compiled = torch.compile(double, backend="eager")
+    return Fit(Compiling(), loader(8)).summary
+
+
 def a_fit_with_a_backward_inside_another():
     class Checkpointing(Model):
         def loss(self, batch):
@@ -145,6 +159,7 @@ PROGRAMS = {
     a_fit_that_keeps_a_graph: ("birth_of",),
     a_fit_that_accumulates: ("is_accumulating",),
     a_fit_that_recompiles: ("compilations_since", "limit_that_was_met"),
+    a_fit_that_compiles_a_section: ("_enters_result_at_once",),
     a_fit_with_a_backward_inside_another: ("is_in_backward",),
     a_fit_with_a_tracker: ("mlflow_run_id",),
     a_fit_whose_worker_is_spawned: ("is_spawning",),
@@ -189,6 +204,8 @@ def test_one_that_is_gone_costs_one_measurement(monkeypatch, said, name):
     use = all_uses()[name]
     if name in ("generated_products", "compiled_graphs") and torch.__version__ < "2.9":
         pytest.skip("this torch cannot count FLOPs")
+    if name == "_enters_result_at_once" and torch.__version__ < "2.7":
+        pytest.skip("this dynamo cannot resume inside a context manager of ours")
     monkeypatch.setattr(use, "function", gone)
     monkeypatch.setattr(patience, "LEAST_S", 0.4)
     program = next((program for program, names in PROGRAMS.items() if name in names), a_fit)

@@ -123,13 +123,21 @@ class Witness:
     def __init__(self, weight: Any) -> None:
         self._weight = weakref.ref(weight)
         self._changes = tensors.changes_of(weight)
+        self._gradient: weakref.ref[Any] | None = None
 
-    def has_been_updated(self) -> bool:
-        """Since it was last asked. An update through `.data` shows only in the gradient's being dropped."""
+    def has_been_updated(self, *, by_gradient_too: bool = True) -> bool:
+        """Tells whether it was, since it was last asked.
+
+        An update through `.data` shows only in the gradient: accumulating keeps one and the same tensor.
+        """
         weight = self._weight()
         if weight is None:
-            return True
+            return by_gradient_too
         before = self._changes
         self._changes = tensors.changes_of(weight)
         with tensors.hidden():
-            return self._changes != before or weight.grad is None
+            gradient = weight.grad
+            is_kept = gradient is not None and (self._gradient is None or self._gradient() is gradient)
+            # A backward that builds a graph adds out of place.
+            self._gradient = None if gradient is None or gradient.requires_grad else weakref.ref(gradient)
+        return self._changes != before or (by_gradient_too and not is_kept)

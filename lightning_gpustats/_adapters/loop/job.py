@@ -52,6 +52,8 @@ class UsersLoop(Loop):
         """Whether an optimizer has stepped, or has yet to make its first step."""
         self.has_stepped = False
         """Whether an optimizer has stepped since the run was last told of a step."""
+        self.steps_in_a_graph = False
+        """Whether a step was captured in a CUDA graph, whose replays call no hook."""
         self._loggers = loggers
         self._ddp_models: weakref.WeakSet[Any] = weakref.WeakSet()
         self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -86,14 +88,16 @@ class UsersLoop(Loop):
         if "module" not in self._objects:
             for number, model in enumerate(discovery.models_that_hold(weights), 1):
                 self._objects["module" if number == 1 else f"module{number}"] = fabric.without_wrapper(model)
-        if weights and self._may_hide_optimizers and not self.has_optimizer:
+        if weights and not self._optimizer_count and (self.has_optimizer or self._may_hide_optimizers):
             self._witness = discovery.Witness(weights[0])
 
     def is_accumulating(self) -> bool:
         """Is asked after a batch that had a backward, and in which no optimizer was seen to step."""
-        if self.has_optimizer:
-            return True
-        return self._witness is not None and not self._witness.has_been_updated()
+        if self._witness is None:
+            return self.has_optimizer
+        # An optimizer that has never stepped may be unused. A sharding one moves gradients away by itself.
+        may_move_gradients = self.has_optimizer and distributed.is_up()
+        return not self._witness.has_been_updated(by_gradient_too=not may_move_gradients)
 
     def find_compiled_steps(self) -> None:
         """A compiled optimizer calls no hook, but its weights count their changes."""
@@ -109,6 +113,7 @@ class UsersLoop(Loop):
         self.has_optimizer = True
         self.expects_training = True
         self.has_stepped = True
+        self._witness = None
         if self._unheard:
             self._unheard.pop(optimizer, None)
         if optimizer not in self._named_optimizers:

@@ -231,7 +231,10 @@ class Tracker:
         self._is_in_eval_mode = False
 
     def _awaits_optimizer(self) -> bool:
-        return self._loop.is_accumulating() if self._has_backward else self._loop.expects_training
+        if self._has_backward:
+            return self._loop.is_accumulating()
+        may_have_replayed = self._loop.steps_in_a_graph and torch.is_grad_enabled()
+        return self._loop.expects_training and not may_have_replayed
 
     def _pass_over_batch(self, epoch: Epoch) -> None:
         self._passed_over = epoch
@@ -347,6 +350,8 @@ class Tracker:
         if not self._device.is_settled:
             self._device.look_at(weights.of_optimizer(optimizer))
         self._loop.stepped(optimizer)
+        if self._run.context.job.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            self._loop.steps_in_a_graph = True
 
     # Validation and saving.
 
@@ -357,7 +362,7 @@ class Tracker:
         self._is_in_eval_mode = not is_training
 
     def begin_no_grad(self, block: int) -> None:
-        """Work without gradients that most batches lack is a validation that was not announced."""
+        """Work without gradients that some batches lack may be a validation that was not announced."""
         label = self._tape.label
         trains = self._loop.expects_training or self._has_seen_backward
         if not (trains and label in ("forward", OTHER) and self._is_training):

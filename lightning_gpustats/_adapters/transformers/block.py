@@ -23,7 +23,6 @@ _MARKS_OF_EVENTS: dict[str, Callable[[Marks], None]] = {
     "on_step_end": Marks.end_step,
     "on_epoch_end": Marks.end_epoch,
     "on_prediction_step": Marks.end_eval_batch,
-    "on_save": Marks.end_checkpoint,
 }
 _SHORT_REPORTS: ShortReports = {}
 """A script may call predict in a loop, and `run` gives each call a block of its own."""
@@ -127,6 +126,8 @@ class TrainerBlock(Block):
         try:  # The guard is written out, since this runs in every step.
             if event == "on_train_begin":
                 self._begin_training(session)
+            elif event == "on_save":
+                session.end_checkpoint()
             elif mark := _MARKS_OF_EVENTS.get(event):
                 mark(session.marks)
         except Exception as error:  # noqa: BLE001

@@ -8,10 +8,12 @@ from typing import Any
 from lightning_gpustats._adapters.block import Arguments
 from lightning_gpustats._adapters.start import start_run
 from lightning_gpustats._adapters.transformers.callbacks import TimedCallbacks
+from lightning_gpustats._adapters.transformers.checkpoint_totals import CheckpointTotals
 from lightning_gpustats._adapters.transformers.job import TrainerLoop, job_info
 from lightning_gpustats._adapters.transformers.marks import Marks
 from lightning_gpustats._adapters.transformers.trackers import TrackerLogger, trackers_of
 from lightning_gpustats._core.run import Run
+from lightning_gpustats._outputs.locations import is_remote
 from lightning_gpustats._outputs.saver import ShortReports
 from lightning_gpustats._records.options import Options
 from lightning_gpustats._records.report import Summary
@@ -36,6 +38,9 @@ class Session:
             log_every_n_steps=min(options.log_every_n_steps or _UNCHARTED_EVERY_N_STEPS, sys.maxsize),
         )
         self.run: Run = start_run(job, options, loggers, short_reports)
+        folder = job.log_dir or ""
+        keeps_totals = options.report and job.rank == 0 and not is_remote(folder)
+        self._totals = CheckpointTotals(folder) if keeps_totals else None
         self._undo: list[Callable[[], object]] = []
         try:
             self.marks = Marks(trainer, self.run)
@@ -51,6 +56,8 @@ class Session:
         loop = self.run.context.job.loop
         if isinstance(loop, TrainerLoop):
             loop.resumed_at_step = self._trainer.state.global_step
+        if self._trainer.state.global_step and self.run.context.job.rank == 0:
+            self.run.resume(self._totals and self._totals.find(self._trainer.state))
         steps = self._trainer.state.logging_steps
         is_charted = self.run.context.job.has_loggers
         is_by_steps = self._trainer.args.logging_strategy == "steps" and steps >= 1
@@ -59,6 +66,12 @@ class Session:
         for tracker in self._trackers:
             tracker.is_open = True
         self.marks.begin_training()
+
+    def end_checkpoint(self) -> None:
+        with self.run.notices.guard("keeping a checkpoint's totals"):
+            if self._totals:
+                self._totals.add(self._trainer.state, self.run.state())
+        self.marks.end_checkpoint()
 
     def close(self, error: BaseException | None) -> Summary | None:
         return self.run.end(error, self._remove_patches)

@@ -7,6 +7,8 @@ from typing import Any
 from lightning_gpustats._outputs.tensorboard import Charts, write_as_one_event
 
 _HOME = "transformers.integrations"
+_COUNTING_CALLS = ("DVCLiveCallback",)
+"""Each call is their next step, so one of our own would move the user's charts."""
 
 
 def trackers_of(trainer: Any) -> list[Any]:
@@ -28,11 +30,12 @@ class TrackerLogger:
         kind = type(callback)
         self.is_stock_board = kind.__name__ == "TensorBoardCallback" and kind.__module__.startswith(_HOME)
         """Its writer takes our values at less cost than its own call would."""
+        self._counts_calls = any(base.__name__ in _COUNTING_CALLS for base in kind.__mro__)
         self._trainer = trainer
         self._charts = Charts()
 
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
-        if not self.is_open:
+        if not self.is_open or self._counts_calls:
             return
         if self.is_stock_board:
             with_its_prefix = {f"train/{key}": value for key, value in metrics.items()}

@@ -81,6 +81,22 @@ def test_a_subclass_of_a_tracker_gets_them_in_the_call_with_the_loss(clock):
     assert calls == [(5, True, True), (10, True, True), (10, False, False)]
 
 
+def test_dvclive_gets_no_call_of_ours_since_each_call_is_its_next_step(clock):
+    class Noting(transformers.integrations.DVCLiveCallback):
+        def __init__(self):
+            self._initialized = False
+
+        def on_train_begin(self, *args, **keywords):
+            pass
+
+        def on_log(self, args, state, control, logs, **keywords):
+            calls.append((state.global_step, "loss" in logs))
+
+    calls = []
+    train(trainer_for(Texts(10), logging_steps=5, given={"callbacks": [Noting()]}), log_every_n_steps=4)
+    assert calls == [(5, True), (10, True), (10, False)]
+
+
 def test_an_interval_and_loggers_of_the_users_own(clock):
     charts = Charts()
     train(trainer_for(Texts(20)), loggers=charts, log_every_n_steps=8)
@@ -180,6 +196,26 @@ def test_a_resumed_run_keeps_the_losss_axis(clock):
     charts = Charts()
     summary = train(trainer_for(Texts(20), logging_steps=4), "out/checkpoint-8", loggers=charts).summary
     assert (summary.steps, summary.step, list(charts["time/step_ms"])) == (12, 20, [12, 16, 20])
+
+
+def test_a_resumed_run_adds_the_totals_up_to_its_checkpoint(clock):
+    saving = {"save_strategy": "steps", "save_steps": 8, "logging_steps": 4}
+    train(trainer_for(Texts(20), **saving))
+    second = train(trainer_for(Texts(20), **saving), "out/checkpoint-8").summary
+    assert (second.lineage.steps, second.lineage.runs) == (20, 2)
+    assert second.lineage.wall_s - second.wall_s == pytest.approx(8 * 0.07, abs=0.05)
+    third = train(trainer_for(Texts(20), **saving), "out/checkpoint-16").summary
+    assert (third.steps, third.lineage.steps, third.lineage.runs) == (4, 20, 3)
+    assert not list(Path("out").glob("checkpoint-*/*gpustats*"))
+
+
+@pytest.mark.parametrize("stored", [None, "", "[]", '{"8": 1}'])
+def test_a_resumed_run_says_where_the_earlier_totals_are_gone(clock, stored):
+    train(trainer_for(Texts(20), save_strategy="steps", save_steps=8))
+    totals = Path("out/_gpustats/checkpoint-totals.json")
+    totals.unlink() if stored is None else totals.write_text(stored)
+    summary = train(trainer_for(Texts(20)), "out/checkpoint-8").summary
+    assert (summary.lineage.runs, "the runs before this one" in summary.not_measured) == (1, True)
 
 
 @pytest.mark.parametrize("from_step", [0, 5])
