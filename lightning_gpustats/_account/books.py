@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 
-from lightning_gpustats._account.claims import Claim, Doubt, Seconds
+from lightning_gpustats._account.claims import Claim, Inconclusive, Seconds
 from lightning_gpustats._records.cures import Advice
 from lightning_gpustats._records.findings import Account, Finding
 
@@ -20,14 +20,14 @@ class Books:
         self._own_work = own_work
         self._word = word
         self._losses: list[Finding] = []
-        self._doubts: list[tuple[float, Doubt]] = []
+        self._doubts: list[tuple[float, Inconclusive]] = []
 
-    def enter(self, code: str, answer: Claim | Doubt | None) -> None:
+    def enter(self, code: str, answer: Claim | Inconclusive | None) -> None:
         """It gets only the seconds that earlier ones have left."""
         if answer is None:
             return
         taken_s = self._take(answer.seconds)
-        if isinstance(answer, Doubt):
+        if isinstance(answer, Inconclusive):
             self._doubts.append((taken_s, answer))
         elif taken_s > _NOTHING_S:
             self._losses.append(self.as_finding(code, answer, taken_s))
@@ -65,7 +65,7 @@ class Books:
         unclaimed_s = sum(span for label, span in self.left.items() if label not in self._own_work)
         return unclaimed_s + sum(taken_s for taken_s, _ in self._doubts)
 
-    def largest_doubt(self) -> Doubt | None:
+    def largest_doubt(self) -> Inconclusive | None:
         """Returns the one that holds the most of the unexplained time, if that is a good part of it."""
         taken_s, doubt = max(self._doubts, key=lambda entry: entry[0], default=(0.0, None))
         return doubt if taken_s > self._unexplained_s / 3 else None

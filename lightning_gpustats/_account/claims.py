@@ -34,7 +34,7 @@ class Claim:
 
 
 @dataclass(frozen=True)
-class Doubt:
+class Inconclusive:
     """Something that the evidence does not settle."""
 
     text: str

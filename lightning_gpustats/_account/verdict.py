@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lightning_gpustats._account.books import Books
-from lightning_gpustats._account.claims import Doubt
+from lightning_gpustats._account.claims import Inconclusive
 from lightning_gpustats._records.findings import (
     HEALTHY,
     HEALTHY_SHARE,
@@ -18,7 +18,7 @@ from lightning_gpustats._records.findings import (
 class Verdict(NamedTuple):
     text: str
     findings: tuple[Finding, ...] = ()
-    doubt: Doubt | None = None
+    doubt: Inconclusive | None = None
     """Why there is not enough to tell."""
 
 
@@ -27,8 +27,8 @@ def conclude(
     *,
     faults: Sequence[Finding] = (),
     is_toy: bool = False,
-    against_any_verdict: Doubt | None = None,
-    against_health: Doubt | None = None,
+    against_any_verdict: Inconclusive | None = None,
+    against_health: Inconclusive | None = None,
 ) -> Verdict:
     """Faults come first. Of a toy, all that is not its own work is too little to matter."""
     account = books.account()
@@ -58,5 +58,5 @@ def with_consequences(verdict: Verdict, consequences: Sequence[Finding]) -> Verd
     return Verdict(consequences[0].code, (*consequences, *verdict.findings))
 
 
-def _unexplained(account: Account) -> Doubt:
-    return Doubt(f"{account.share(account.unexplained_s):.0%} of the time is unexplained")
+def _unexplained(account: Account) -> Inconclusive:
+    return Inconclusive(f"{account.share(account.unexplained_s):.0%} of the time is unexplained")

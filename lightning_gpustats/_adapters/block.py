@@ -34,7 +34,7 @@ def is_from(given: object, package: str, name: str) -> bool:
     return any(kind.__name__ == name and kind.__module__.startswith(package) for kind in type(given).__mro__)
 
 
-class Block:
+class WatchSession:
     """This one watches nothing."""
 
     def start(self) -> None:

@@ -12,7 +12,7 @@ import numpy
 
 from lightning_gpustats._private_api.lightning import omegaconf_content
 from lightning_gpustats._records.host import SecretText
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 
 _MOST = 100
 """Of numbers, and as many again of texts."""
@@ -29,11 +29,13 @@ def as_settings(prefix: str, given: object) -> dict[str, object]:
 
 
 def _values_in(name: str, value: Any, depth: int) -> Iterator[tuple[str, object]]:
-    if passive.module_of(type(value)).startswith("omegaconf."):  # Hydra's. It stores a node for each entry.
+    if safe_inspect.module_of(type(value)).startswith(
+        "omegaconf."
+    ):  # Hydra's. It stores a node for each entry.
         yield from _values_in(name, omegaconf_content(value), depth)
     elif any(type(value) is kind for kind in (bool, int, float)):
         yield name, value
-    elif passive.is_a(value, (numpy.bool_, numpy.integer, numpy.floating)):
+    elif safe_inspect.is_a(value, (numpy.bool_, numpy.integer, numpy.floating)):
         yield name, value.item()
     elif (text := _text_of(value)) is not None:
         yield name, SecretText(text)
@@ -48,11 +50,11 @@ def _values_in(name: str, value: Any, depth: int) -> Iterator[tuple[str, object]
 
 
 def _text_of(value: Any) -> str | None:
-    if passive.is_a(value, str):
+    if safe_inspect.is_a(value, str):
         return str.__str__(value)
-    if passive.is_a(value, enum.Enum):
-        return _text_of(passive.attributes(value).get("_name_"))
-    if passive.is_a(value, PurePath) and passive.module_of(type(value)).startswith("pathlib"):
+    if safe_inspect.is_a(value, enum.Enum):
+        return _text_of(safe_inspect.attributes(value).get("_name_"))
+    if safe_inspect.is_a(value, PurePath) and safe_inspect.module_of(type(value)).startswith("pathlib"):
         return str(value)
     return None
 
@@ -72,6 +74,6 @@ def _as_part(value: object) -> str:
 
 
 def _entries_of(value: object) -> dict[Any, Any]:
-    if passive.is_a(value, argparse.Namespace) or dataclasses.is_dataclass(type(value)):
-        return passive.attributes(value)
-    return {} if (entries := passive.entries(value)) is None else entries
+    if safe_inspect.is_a(value, argparse.Namespace) or dataclasses.is_dataclass(type(value)):
+        return safe_inspect.attributes(value)
+    return {} if (entries := safe_inspect.entries(value)) is None else entries

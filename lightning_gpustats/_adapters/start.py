@@ -49,7 +49,7 @@ def start_run(job: JobInfo, options: Options, loggers: Sequence[Any], short_repo
     notices = Notices(job.rank, hold=job.stage != "fit")
     if lacks_stacks:
         text = "not measured: lines of code, as free-threaded Python's stacks cannot be read safely."
-        notices.warn_once("no GIL", text, gap="lines of code", every_rank=False)
+        notices.warn_once("no GIL", text, not_measured="lines of code", every_rank=False)
     tape = Tape(clock_for(job.device))
     context = Context(job, options, notices, tape, Ledger(tape), _channel(job, options, notices))
     collectors: list[Collector] = []
@@ -111,7 +111,7 @@ def _channel(job: JobInfo, options: Options, notices: Notices) -> RankChannel:
         return RankChannel(labels, info)
     if job.store is None:
         text = "this strategy has no torch.distributed store, so only rank zero is shown."
-        notices.warn_once("no store", text, gap="the other ranks", every_rank=False)
+        notices.warn_once("no store", text, not_measured="the other ranks", every_rank=False)
         return RankChannel(labels, info)
     # Only now, since some builds of torch have no stores.
     from lightning_gpustats._core.ranks.receiver import Receiver

@@ -8,15 +8,22 @@ from typing import Any, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
-from lightning_gpustats._adapters.block import Arguments, Block, Thread, is_from, this_thread, watched_threads
+from lightning_gpustats._adapters.block import (
+    Arguments,
+    Thread,
+    WatchSession,
+    is_from,
+    this_thread,
+    watched_threads,
+)
 from lightning_gpustats._adapters.loop.accelerate import Accelerate
 from lightning_gpustats._adapters.loop.batches import Batches
-from lightning_gpustats._adapters.loop.block import LoopBlock
+from lightning_gpustats._adapters.loop.block import LoopWatchSession
 from lightning_gpustats._adapters.loop.fabric import Fabric
 from lightning_gpustats._adapters.loop.library import Library
 from lightning_gpustats._adapters.loop.tracker import Tracker
 from lightning_gpustats._adapters.monitor import Monitor
-from lightning_gpustats._adapters.transformers.block import TrainerBlock
+from lightning_gpustats._adapters.transformers.block import TrainerWatchSession
 from lightning_gpustats._records import option_checks
 from lightning_gpustats._records.labels import CHECKPOINT, VALIDATION
 from lightning_gpustats._records.options import Options, refuse_unknown_names
@@ -32,19 +39,19 @@ def _is_fabric(subject: object) -> bool:
     return any(is_from(subject, package, "Fabric") for package in LIGHTNING_PACKAGES)
 
 
-def _block_for(given: Arguments, options: Options) -> Block:
+def _block_for(given: Arguments, options: Options) -> WatchSession:
     """Raises TypeError for what no adapter takes. It touches nothing yet."""
     subject = given.fabric
     if subject is None:
-        return LoopBlock(Library(), given, options)
+        return LoopWatchSession(Library(), given, options)
     if _is_fabric(subject):
-        return LoopBlock(Fabric(subject), given, options)
+        return LoopWatchSession(Fabric(subject), given, options)
     if is_from(subject, "accelerate.", "Accelerator"):
-        return LoopBlock(Accelerate(subject), given, options)
+        return LoopWatchSession(Accelerate(subject), given, options)
     if is_from(subject, "transformers.", "Trainer"):
         if given.device is not None or given.first_step:
             raise TypeError("the Trainer tells its own device and steps, so leave device and first_step out.")
-        return TrainerBlock(given, options)
+        return TrainerWatchSession(given, options)
     if any(is_from(subject, package, "Trainer") for package in LIGHTNING_PACKAGES):
         raise TypeError("Lightning's Trainer takes a callback: Trainer(callbacks=[GPUStatsMonitor()]).")
     raise TypeError(
@@ -116,7 +123,7 @@ class watch(Monitor):
         """For another block, after the first."""
         self._thread: Thread | None = None
         """The one that is inside the block."""
-        self._block = Block()
+        self._block = WatchSession()
 
     @property
     def summary(self) -> Summary | None:
@@ -144,7 +151,7 @@ class watch(Monitor):
             self._block.end(error)
         finally:
             self._last = self.summary
-            self._block = Block()
+            self._block = WatchSession()
             self._given = self._without_the_model()
 
     def batches(self, iterable: Iterable[T]) -> Batches[T]:

@@ -12,7 +12,7 @@ from lightning_gpustats._outputs import (
     comparison_text,
     files,
     gate,
-    life,
+    liveness,
     page,
     runs,
     sweep,
@@ -117,7 +117,7 @@ def _rank_folder(location: str) -> sweep.Sweep:
     """Ranks its fits, or all its runs where it has no fit."""
     with inputs.pointing_to_trace(location):
         reports = sorted(files.find(location, is_deep=True), key=files.natural_order)
-    observer = life.Observer()
+    observer = liveness.HeartbeatChecker()
     for report in reports:  # One wait for heartbeats then serves them all.
         observer.by_heartbeat(report)
     saved = []
@@ -146,7 +146,7 @@ def _all_fits(locations: list[str]) -> list[str]:
     for location in _without_own_folder(locations):
         with inputs.pointing_to_trace(location):
             reports = files.find(location)
-            fits = [report.shown_path for report in reports if report.glance().stage == "fit"]
+            fits = [report.shown_path for report in reports if report.status_fields().stage == "fit"]
         found += fits if len(fits) > 1 else [location]
     return found
 

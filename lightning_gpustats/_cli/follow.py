@@ -10,7 +10,7 @@ from blessed import Terminal
 
 from lightning_gpustats._cli import common
 from lightning_gpustats._outputs import status
-from lightning_gpustats._outputs.status import Board, Status
+from lightning_gpustats._outputs.status import Status, StatusTable
 from lightning_gpustats._util.errors import BadInput
 from lightning_gpustats._util.units import plain
 
@@ -32,7 +32,7 @@ _FRAME_LINES = 4
 
 
 class _Follower:
-    def __init__(self, board: Board, rows: list[Status]) -> None:
+    def __init__(self, board: StatusTable, rows: list[Status]) -> None:
         self.rows = rows
         self.seen_at = time.strftime("%H:%M:%S")
         self._board = board
@@ -47,7 +47,7 @@ class _Follower:
 
 
 def until_stopped(
-    board: Board, rows: list[Status], render: Callable[[Sequence[Status]], str], *, is_for_people: bool
+    board: StatusTable, rows: list[Status], render: Callable[[Sequence[Status]], str], *, is_for_people: bool
 ) -> list[Status]:
     """Returns the last rows. Into a pipe or a file, it prints the whole table again and again."""
     follower = _Follower(board, rows)

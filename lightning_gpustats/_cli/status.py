@@ -19,7 +19,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    board = status.Board(options.paths)
+    board = status.StatusTable(options.paths)
     rows = board.look()
     for text in board.unsearched:
         console.warn(text)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 
 _MAX_DEPTH = 4
 _MAX_PARTS = 16
@@ -29,49 +29,51 @@ def parts_of(item: Any) -> list[Any]:
     """The first few things that a list, a tuple, a dict or a dataclass holds."""
     if type(item) is list:
         return item[:_MAX_PARTS]
-    if passive.is_a(item, list):
+    if safe_inspect.is_a(item, list):
         return list(islice(list.__iter__(item), _MAX_PARTS))
-    if passive.is_a(item, tuple):
+    if safe_inspect.is_a(item, tuple):
         return list(islice(tuple.__iter__(item), _MAX_PARTS))
-    if (entries := passive.entries(item)) is not None:
+    if (entries := safe_inspect.entries(item)) is not None:
         return list(islice(dict.values(entries), _MAX_PARTS))
-    names = passive.stored(item, "__dataclass_fields__") or ()
-    return [passive.stored(item, name) for name in islice(names, _MAX_PARTS)]
+    names = safe_inspect.stored(item, "__dataclass_fields__") or ()
+    return [safe_inspect.stored(item, name) for name in islice(names, _MAX_PARTS)]
 
 
 def field_of(batch: object, name: str) -> Any:
     """The entry or the attribute of that name, or None."""
-    entries = passive.entries(batch)
-    return passive.stored(batch, name) if entries is None else dict.get(entries, name)
+    entries = safe_inspect.entries(batch)
+    return safe_inspect.stored(batch, name) if entries is None else dict.get(entries, name)
 
 
 def field_names(batch: object) -> list[object]:
-    entries = passive.entries(batch)
+    entries = safe_inspect.entries(batch)
     if entries is not None:
         return list(dict.keys(entries))
-    declared = passive.stored(batch, "_fields") or passive.stored(batch, "__dataclass_fields__") or ()
-    return [*declared, *passive.attributes(batch)]
+    declared = (
+        safe_inspect.stored(batch, "_fields") or safe_inspect.stored(batch, "__dataclass_fields__") or ()
+    )
+    return [*declared, *safe_inspect.attributes(batch)]
 
 
 def length_of(item: Any) -> int:
     """Of a list or a tuple. 0 for anything else."""
-    if passive.is_a(item, list):
+    if safe_inspect.is_a(item, list):
         return list.__len__(item)
-    return tuple.__len__(item) if passive.is_a(item, tuple) else 0
+    return tuple.__len__(item) if safe_inspect.is_a(item, tuple) else 0
 
 
 def is_strings(item: Any) -> bool:
     """Whether it is a list or a tuple that begins with a string."""
-    return bool(length_of(item)) and passive.is_a(parts_of(item)[0], str)
+    return bool(length_of(item)) and safe_inspect.is_a(parts_of(item)[0], str)
 
 
 def shape_of(item: Any) -> tuple[int, ...] | None:
     """Of a tensor or another library's array. Of a nested tensor, only the first dimension is known."""
-    if passive.is_a(item, Tensor):
-        shape = (Tensor.size(item, 0),) if passive.stored(item, "is_nested") else Tensor.size(item)
+    if safe_inspect.is_a(item, Tensor):
+        shape = (Tensor.size(item, 0),) if safe_inspect.stored(item, "is_nested") else Tensor.size(item)
     else:
-        shape = passive.stored(item, "shape")
-    if not passive.is_a(shape, tuple):
+        shape = safe_inspect.stored(item, "shape")
+    if not safe_inspect.is_a(shape, tuple):
         return None
     # To compare or hash a symbolic size would fix it in the graph that is being made.
     return shape if all(type(size) is int for size in tuple.__iter__(shape)) else None
@@ -104,7 +106,7 @@ class _Sizer:
         self._visits_left -= 1
         if item is None or type(item) in (int, float, bool):
             yield 1
-        elif type(item) is Tensor or passive.is_a(item, Tensor):
+        elif type(item) is Tensor or safe_inspect.is_a(item, Tensor):
             yield Tensor.numel(item)
         elif type(item) in (str, bytes):
             yield len(item)
@@ -114,7 +116,7 @@ class _Sizer:
             yield from self._fields_inside(item, depth + 1)
 
     def _fields_inside(self, item: Any, depth: int) -> Iterator[int]:
-        parts = parts_of(item) or list(islice(passive.attributes(item).values(), _MAX_PARTS))
+        parts = parts_of(item) or list(islice(safe_inspect.attributes(item).values(), _MAX_PARTS))
         length = length_of(item)
         # A batch's own short list holds its fields, and a list inside it holds samples.
         if not length or (depth == 1 and length <= _MAX_PARTS // 2):

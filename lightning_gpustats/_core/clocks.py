@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lightning_gpustats._core.custody import Custody
+from lightning_gpustats._core.cuda_objects import CudaObjectOwner
 from lightning_gpustats._core.events import EventPool
 from lightning_gpustats._private_api import streams
 from lightning_gpustats._records.labels import COMPUTE
@@ -27,8 +27,8 @@ Stamp = Any
 class HostClock:
     """A stamp is the time itself."""
 
-    def __init__(self, custody: Custody | None = None) -> None:
-        self.custody = custody or Custody()
+    def __init__(self, cuda_objects: CudaObjectOwner | None = None) -> None:
+        self.cuda_objects = cuda_objects or CudaObjectOwner()
         """For all of the run's objects that are freed through CUDA."""
 
     def stamp(self, ended: str = "", begun: str = "") -> Stamp | None:
@@ -60,7 +60,7 @@ class HostClock:
 
     def close(self) -> None:
         """The run has ended, and no stamp is read again."""
-        self.custody.free()
+        self.cuda_objects.free()
 
 
 class Events(list[int]):
@@ -76,9 +76,9 @@ class CudaClock(HostClock):
     So a phase gets its work's time whichever stream ran it, and work that ran beside other work counts once.
     """
 
-    def __init__(self, device: torch.device, custody: Custody | None = None) -> None:
-        super().__init__(custody)
-        self.pool = EventPool(self.custody)
+    def __init__(self, device: torch.device, cuda_objects: CudaObjectOwner | None = None) -> None:
+        super().__init__(cuda_objects)
+        self.pool = EventPool(self.cuda_objects)
         self.index = torch.cuda.current_device() if device.index is None else device.index
         self._current_handle = streams.handle_finder()
         self._followed: dict[int, torch.cuda.Stream] = {}
@@ -202,5 +202,5 @@ def _leading(stamp: list[int]) -> int:
     return stamp.leading if isinstance(stamp, Events) else 1
 
 
-def clock_for(device: torch.device, custody: Custody | None = None) -> HostClock:
-    return CudaClock(device, custody) if device.type == "cuda" else HostClock(custody)
+def clock_for(device: torch.device, cuda_objects: CudaObjectOwner | None = None) -> HostClock:
+    return CudaClock(device, cuda_objects) if device.type == "cuda" else HostClock(cuda_objects)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from lightning_gpustats._core.batch_size import BatchSize
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.probes import Probe
-from lightning_gpustats._core.step import Block
+from lightning_gpustats._core.step import StepBatch
 from lightning_gpustats._core.totals import Totals
 from lightning_gpustats._util.clock import Deadline
 
@@ -59,7 +59,7 @@ class Collector:
     def after_batch(self, size: BatchSize, step: int | None) -> bool | None:
         """The loop has trained on a batch. `step` is None while gradients accumulate."""
 
-    def on_steps(self, block: Block) -> bool | None:
+    def on_steps(self, block: StepBatch) -> bool | None:
         """The device has finished some steps, and their times are in the ledger. Comes once for many."""
 
     def end_epoch(self) -> None:

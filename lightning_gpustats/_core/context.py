@@ -43,7 +43,7 @@ class Workers:
 
 
 @dataclass
-class Bulletin:
+class SharedFacts:
     """The few live facts that one topic posts for the others, since no topic imports another."""
 
     gpu_reading: dict[str, float] = field(default_factory=dict)
@@ -79,7 +79,7 @@ class Context:
     ledger: Ledger
     channel: RankChannel
     """Takes the values to chart that do not come from `Collector.values`, from any thread."""
-    bulletin: Bulletin = field(default_factory=Bulletin)
+    shared: SharedFacts = field(default_factory=SharedFacts)
     schedule: Schedule = field(default_factory=Schedule)
     resources: Resources = field(init=False)
 

@@ -47,7 +47,7 @@ def allocator_statistics(device: torch.device, notices: Notices) -> dict[str, An
     except RuntimeError as error:  # A pluggable allocator, such as RMM, keeps none.
         pass_on_if_signalled(error)
         text = f"torch's allocator gives no statistics: {error}"
-        notices.warn_once("allocator", text, gap="torch's allocator", every_rank=False)
+        notices.warn_once("allocator", text, not_measured="torch's allocator", every_rank=False)
         return {}
 
 

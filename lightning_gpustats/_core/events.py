@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 
 import torch
 
-from lightning_gpustats._core.custody import Custody
+from lightning_gpustats._core.cuda_objects import CudaObjectOwner
 from lightning_gpustats._util.signals import ignoring, pass_on_if_signalled
 
 MAX_EVENTS = 4096
@@ -16,13 +16,13 @@ class EventPool:
     After a CUDA error every call of CUDA raises RuntimeError. That error is the user's to see.
     """
 
-    def __init__(self, custody: Custody) -> None:
+    def __init__(self, cuda_objects: CudaObjectOwner) -> None:
         self.events: list[torch.cuda.Event] = []
         self.is_off_limits: Callable[[], bool] = torch.cuda.is_current_stream_capturing
         """Recording into a CUDA graph makes an event unreadable, and a query would break the capture."""
         self._free: list[int] = []
-        self._custody = custody
-        custody.keep(self.events, self._free)
+        self._cuda_objects = cuda_objects
+        cuda_objects.keep(self.events, self._free)
 
     def record(self, streams: Collection[torch.cuda.Stream]) -> list[int] | None:
         """Records an event on each stream. Returns None where the pool has too few left."""
@@ -62,9 +62,9 @@ class EventPool:
         is_safe_to_free = not self.events or self.does_cuda_answer()
         self.is_off_limits = lambda: True
         if is_safe_to_free:
-            self._custody.free()
+            self._cuda_objects.free()
         else:
-            self._custody.never_free()
+            self._cuda_objects.never_free()
 
     def does_cuda_answer(self) -> bool:
         """False after a CUDA error, in a graph capture, and before the first event."""

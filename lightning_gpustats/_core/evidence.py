@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_gpustats._core.each import Part
+from lightning_gpustats._core.dispatcher import Part
 from lightning_gpustats._records import allowed, codec
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._util.notices import Guard, Notices

@@ -160,7 +160,7 @@ class Ledger:
     def _holds_a_long_wait(self, step: Step) -> bool:
         """In a loader or a hook, where it is not our doing. It must not be lost with a timed step."""
         waited_s = sum(span for label, span in step.seconds.items() if label.startswith(("data", OTHER)))
-        usual_s = self.steady.total_s / self.steady.steps if self.steady.steps else math.inf
+        usual_s = self.steady.mean_step_s or math.inf
         return waited_s > _LONG_WAIT_S + 2 * usual_s
 
     def seconds(self) -> Sums:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from torch.utils.data import default_collate
 
 from lightning_gpustats._records.host import Settings, as_settings
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 from lightning_gpustats._util.frames import address_of
-from lightning_gpustats._util.passive import stored
+from lightning_gpustats._util.safe_inspect import stored
 
 _SETTINGS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
 _DEEPEST_SAMPLER = 4
@@ -34,7 +34,7 @@ def describe_loader(loader: object) -> LoaderInfo:
     declared_size = next((size for size in sizes if type(size) is int), None)
     replicas = stored(sampler, "num_replicas")
     settings = {name: stored(loader, name) for name in _SETTINGS}
-    plain = {name: value if passive.is_a(value, int) else None for name, value in settings.items()}
+    plain = {name: value if safe_inspect.is_a(value, int) else None for name, value in settings.items()}
     return LoaderInfo(
         address=address_of(loader),
         declared_size=declared_size,
@@ -54,9 +54,9 @@ def _name_of_sampler(loader: object) -> str | None:
         if inner is None:
             break
         sampler = inner
-        if passive.name_of(type(sampler)) not in ("BatchSampler", "BatchSamplerShard"):
+        if safe_inspect.name_of(type(sampler)) not in ("BatchSampler", "BatchSamplerShard"):
             break
-    return None if sampler is loader else passive.name_of(type(sampler))
+    return None if sampler is loader else safe_inspect.name_of(type(sampler))
 
 
 NO_LOADER = describe_loader(None)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
-from lightning_gpustats._core.each import Each
+from lightning_gpustats._core.dispatcher import Dispatcher
 from lightning_gpustats._core.output import Output, Point
 from lightning_gpustats._core.totals import Totals
 from lightning_gpustats._util import clock
@@ -26,10 +26,10 @@ class LogPoints:
         self._collectors = collectors
         self._to_count = 1 - context.job.step_origin
         """Added to a step's number, it gives how many are done."""
-        self._prepare = Each(collectors, "prepare", context.notices)
-        self._request = Each(collectors, "request", context.notices)
-        self._values = Each(collectors, "values", context.notices)
-        self._write = Each(outputs, "write", context.notices)
+        self._prepare = Dispatcher(collectors, "prepare", context.notices)
+        self._request = Dispatcher(collectors, "request", context.notices)
+        self._values = Dispatcher(collectors, "values", context.notices)
+        self._write = Dispatcher(outputs, "write", context.notices)
         self._unwritten: dict[int, dict[str, float]] = {}
         self._opened_steps = deque([-1], maxlen=_REMEMBERED_POINTS)
         self._charted_steady = Totals()
@@ -64,7 +64,7 @@ class LogPoints:
             return
         self._prepared_step = point
         if self._will_come(point):
-            self._prepare.tell(point, steps_left * step_s - channel_lead_s, step_s)
+            self._prepare.call(point, steps_left * step_s - channel_lead_s, step_s)
 
     def _will_come(self, step: int) -> bool:
         """A short call would otherwise wait, as it ends, for a reading that nobody charts."""
@@ -75,7 +75,7 @@ class LogPoints:
         if step > self._opened_steps[-1]:
             self.open_step = step
             self._opened_steps.append(step)
-            self._request.tell(step)
+            self._request.call(step)
 
     def publish(self) -> None:
         """Hands the outputs the open point as far as it has come, and the late values of earlier ones."""
@@ -96,7 +96,7 @@ class LogPoints:
                 break
             values = self._unwritten.pop(step)
             if values and step in reversed(self._opened_steps):
-                self._write.tell(Point(step, values))
+                self._write.call(Point(step, values))
 
     def _take_times(self) -> dict[str, float]:
         """Steps that the device has not finished are carried into the next point."""
@@ -118,7 +118,7 @@ class LogPoints:
         self.publish()
         step = self._context.tape.step
         if self._lacks_times and step is not None and (times := self._take_times()):
-            self._write.tell(Point(step, times))
+            self._write.call(Point(step, times))
 
     def forget_outputs(self) -> None:
         self._write.calls = []

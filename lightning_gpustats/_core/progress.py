@@ -23,7 +23,7 @@ class Progress:
             self._ancestors = from_state(state)
         except UnusableState as problem:
             text = f"the checkpoint {problem}, so the lineage starts afresh."
-            self._notices.warn_once("state", text, gap="the runs before this one", every_rank=False)
+            self._notices.warn_once("state", text, not_measured="the runs before this one", every_rank=False)
 
     def lineage(self, steps: int, wall_s: float, energy_j: float | None) -> Lineage:
         """This run's figures, added to those of the runs before it."""

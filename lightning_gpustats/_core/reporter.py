@@ -9,7 +9,7 @@ from itertools import chain
 from lightning_gpustats import __version__
 from lightning_gpustats._core import evidence
 from lightning_gpustats._core.context import Context
-from lightning_gpustats._core.each import Part
+from lightning_gpustats._core.dispatcher import Part
 from lightning_gpustats._core.output import Judged
 from lightning_gpustats._core.progress import Progress
 from lightning_gpustats._core.totals import by_line
@@ -18,7 +18,7 @@ from lightning_gpustats._records.gpu import Gpu
 from lightning_gpustats._records.labels import BUDGET
 from lightning_gpustats._records.lineage import Unsaved
 from lightning_gpustats._records.report import FORMAT, Rank, Summary
-from lightning_gpustats._util import clock, frames, passive
+from lightning_gpustats._util import clock, frames, safe_inspect
 from lightning_gpustats._util.units import count
 
 Judge = Callable[[Summary], Judged]
@@ -42,8 +42,8 @@ def _is_end_of_a_trial(error: BaseException) -> bool:
     if isinstance(error, SystemExit):
         raised_in = [frames.package_of(frame.module) for frame in frames.of_error(error)[:1]]
         return error.code == 0 and raised_in == ["ray"]
-    kinds = passive.bases_of(type(error))
-    return any((passive.module_of(kind), kind.__name__) == _PRUNED for kind in kinds)
+    kinds = safe_inspect.bases_of(type(error))
+    return any((safe_inspect.module_of(kind), kind.__name__) == _PRUNED for kind in kinds)
 
 
 class Reporter:

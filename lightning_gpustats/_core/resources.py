@@ -21,7 +21,7 @@ _PARTS_OF_SURGE = 4
 _LEAST_RISE_OF_PART = 0.1
 
 
-class Reading(NamedTuple):
+class ResourceReading(NamedTuple):
     at: float
     step: int
     level: float
@@ -44,8 +44,8 @@ class Track:
         self._peak_phase: str | None = None
         self._limit: float | None = None
         self._fullest_share: float | None = None
-        self._readings = BoundedSeries[Reading](_MOST_READINGS)
-        self._recent: deque[Reading] = deque(maxlen=_RECENT_READINGS)
+        self._readings = BoundedSeries[ResourceReading](_MOST_READINGS)
+        self._recent: deque[ResourceReading] = deque(maxlen=_RECENT_READINGS)
         self._highest_before_recent = 0.0
         self._earlier_climb: Climb | None = None
 
@@ -68,7 +68,7 @@ class Track:
 
     def add(self, level: float) -> None:
         self.note(level)
-        reading = Reading(clock.now(), self._tape.step or 0, level, line_of(self._tape.label))
+        reading = ResourceReading(clock.now(), self._tape.step or 0, level, line_of(self._tape.label))
         kept = self._readings.items()
         if not kept or reading.at - kept[-1].at >= (reading.at - kept[0].at) / _MOST_READINGS:
             self._readings.add(reading)
@@ -88,7 +88,7 @@ class Track:
     def start_again(self) -> None:
         """For a resource whose holders were replaced, so that earlier levels say nothing of later ones."""
         self._earlier_climb = self.climb()
-        self._readings = BoundedSeries[Reading](_MOST_READINGS)
+        self._readings = BoundedSeries[ResourceReading](_MOST_READINGS)
         self._recent = deque(maxlen=_RECENT_READINGS)
 
     def climb(self) -> Climb | None:
@@ -116,7 +116,7 @@ class Track:
         )
 
 
-def _surge_in(readings: list[Reading], highest_before: float) -> Surge | None:
+def _surge_in(readings: list[ResourceReading], highest_before: float) -> Surge | None:
     """Returns the longest last stretch in which memory has risen steadily, to a height that is new."""
     last = readings[-1]
     old_height = highest_before

@@ -12,8 +12,8 @@ from lightning_gpustats._core import light_steps
 from lightning_gpustats._core.batch_size import BatchMeter, BatchSize
 from lightning_gpustats._core.clocks import CudaClock, clock_for
 from lightning_gpustats._core.collector import Collector
-from lightning_gpustats._core.context import Bulletin, Context
-from lightning_gpustats._core.each import Each
+from lightning_gpustats._core.context import Context, SharedFacts
+from lightning_gpustats._core.dispatcher import Dispatcher
 from lightning_gpustats._core.job import Loop
 from lightning_gpustats._core.light_steps import GpuEstimator
 from lightning_gpustats._core.log_points import LogPoints
@@ -23,7 +23,7 @@ from lightning_gpustats._core.probes import Scheduler
 from lightning_gpustats._core.ranks.channel import RankSummary
 from lightning_gpustats._core.reporter import Judge, Reporter, status_after
 from lightning_gpustats._core.sections import SectionRecorder
-from lightning_gpustats._core.step import Block
+from lightning_gpustats._core.step import StepBatch
 from lightning_gpustats._core.totals import INTRA_STEP
 from lightning_gpustats._records.lineage import Unsaved, to_state
 from lightning_gpustats._records.report import Rank, Summary
@@ -61,33 +61,33 @@ class Run:
         self._thread = threading.get_ident()
         self._meter = BatchMeter()
         self._sections = SectionRecorder(self.notices, self.tape)
-        self._before_batch = self._each("before_batch")
-        self._after_batch = self._each("after_batch")
-        self._on_probe = self._each("probe")
+        self._before_batch = self._dispatcher_of("before_batch")
+        self._after_batch = self._dispatcher_of("after_batch")
+        self._on_probe = self._dispatcher_of("probe")
         self._probes = Scheduler(self.tape)
         self._estimator = GpuEstimator()
         self._lateness_to_read_s = math.inf
         self._light_from_step: float = 0
-        self._on_steps = self._each("on_steps")
-        self._tick = self._each("tick")
+        self._on_steps = self._dispatcher_of("on_steps")
+        self._tick = self._dispatcher_of("tick")
         self._ticker = BackgroundLoop("ticks", self._take_tick, first_rest_s=_FIRST_TICKS_S)
         self.tape.on_read = self._fold
         self.on_end: Callable[[], object] = lambda: None
 
-    def _each(self, method: str) -> Each:
-        return Each(self._collectors, method, self.notices)
+    def _dispatcher_of(self, method: str) -> Dispatcher:
+        return Dispatcher(self._collectors, method, self.notices)
 
     def start(self) -> None:
-        self.context.bulletin.summary = self.summary
-        self.context.bulletin.unsaved = self._unsaved
-        self._each("start").tell()
+        self.context.shared.summary = self.summary
+        self.context.shared.unsaved = self._unsaved
+        self._dispatcher_of("start").call()
         self.context.channel.start(self._rank_summary)
-        Each(self.outputs, "start", self.notices).tell(self._judge_so_far)
+        Dispatcher(self.outputs, "start", self.notices).call(self._judge_so_far)
         self._ticker.start()
 
     def _take_tick(self) -> float:
         self.context.ledger.suspensions.beat()
-        self._tick.tell()
+        self._tick.call()
         if self._wall_s < SHORT_RUN_S:
             return _FIRST_TICKS_S
         self.notices.release()
@@ -97,25 +97,25 @@ class Run:
 
     def begin_loop(self, first_step: int = 0) -> None:
         self._choose_light_steps()
-        self._on_probe.tell(self._probes.begin(0))
+        self._on_probe.call(self._probes.begin(0))
         self._sections.start()
         self.context.ledger.begin_loop()
         self.tape.start()
         self.points.look_ahead(first_step - 1)
         if self.context.job.stage == "fit":
-            self.context.bulletin.save_report_now()
+            self.context.shared.save_report_now()
 
     def use_device(self, device: Any) -> None:
         """For a run that began without one."""
         self.context.job = replace(self.context.job, device=device)
-        self.tape.change_clock(clock_for(device, self.tape.device_clock.custody))
+        self.tape.change_clock(clock_for(device, self.tape.device_clock.cuda_objects))
         self._choose_light_steps()
-        self._each("meet_device").tell()
+        self._dispatcher_of("meet_device").call()
 
     def show_batch(self, batch: object) -> bool:
         """A batch has been loaded, and is still on the host. Tells whether anyone wants to see the next."""
         if self._before_batch.calls and self.tape.is_in_step:
-            self._before_batch.tell(batch)
+            self._before_batch.call(batch)
         return bool(self._before_batch.calls)
 
     def begin_batch(self) -> None:
@@ -130,12 +130,12 @@ class Run:
                 self._meter.follow(self.context.job.loop)
             return self._meter.measure(batch, loader)
         except Exception as error:  # noqa: BLE001
-            self.notices.failed(_SAMPLES, error, gap=_SAMPLES)
+            self.notices.failed(_SAMPLES, error, not_measured=_SAMPLES)
             return BatchSize()
 
     def show_loss(self, loss: object) -> None:
         """It is about to go to backward."""
-        if read_loss := self.context.bulletin.read_loss:
+        if read_loss := self.context.shared.read_loss:
             read_loss(loss)
 
     def end_batch(self, size: BatchSize, step: int | None, *, stopping: bool = False) -> None:
@@ -147,7 +147,7 @@ class Run:
         tape.batches += 1
         if self._sections.host_s:
             self._sections.move_to_tape()
-        self._after_batch.tell(size, step)
+        self._after_batch.call(size, step)
         if step is None:
             tape.end_batch(None, size)
             return
@@ -176,7 +176,7 @@ class Run:
         self._probes.end(step)
         self.context.schedule.run_due(steps_before, step)
         if steps_before + 1 >= self._probes.due_at_steps:
-            self._on_probe.tell(self._probes.begin(steps_before + 1))
+            self._on_probe.call(self._probes.begin(steps_before + 1))
 
     def _choose_light_steps(self) -> None:
         """Sets the step from which all but the probes are light. On the host's clock they lose nothing."""
@@ -202,7 +202,7 @@ class Run:
         self.end_other_batch()
 
     def end_epoch(self) -> None:
-        self._each("end_epoch").tell()
+        self._dispatcher_of("end_epoch").call()
         self.tape.batches_before_epoch = self.tape.batches
 
     def _fold(self, marks: FinishedMarks) -> None:
@@ -213,7 +213,7 @@ class Run:
         else:
             light_steps.fill_host_spans(marks)
         steps = self.context.ledger.fold(marks)
-        self._on_steps.tell(Block(steps, marks.labels, marks.times, marks.spans, gpu_began_at))
+        self._on_steps.call(StepBatch(steps, marks.labels, marks.times, marks.spans, gpu_began_at))
 
     # Checkpoints.
 
@@ -299,7 +299,7 @@ class Run:
     def _close(self, error: BaseException | None, *, discard: bool) -> Summary | None:
         if os.getpid() != self._pid:
             return None
-        self._each("finish_asked_work").tell(error)
+        self._dispatcher_of("finish_asked_work").call(error)
         for_collectors = clock.Deadline(COLLECTORS_END_S)
         for_ranks = clock.Deadline(RANKS_END_S)
         for_outputs = clock.Deadline(OUTPUTS_END_S)
@@ -312,11 +312,11 @@ class Run:
             self._sections.stop()
             self._probes.end(None)
             self._ticker.join(for_collectors.left_s)
-            Each(self._collectors[::-1], "stop", self.notices).tell(for_collectors, error)
+            Dispatcher(self._collectors[::-1], "stop", self.notices).call(for_collectors, error)
             summary = self._final_summary(error, for_ranks, discard=discard)
             if summary and not is_short(summary):
                 self.notices.release()
-            Each(self.outputs, "finish", self.notices).tell(summary, for_outputs)
+            Dispatcher(self.outputs, "finish", self.notices).call(summary, for_outputs)
         return summary
 
     def _final_summary(
@@ -344,7 +344,7 @@ class Run:
         The run's parts refer to each other, so they last until a collection, or while a stuck thread lives.
         """
         self.context.job = replace(self.context.job, loop=Loop(), store=None)
-        self.context.bulletin = Bulletin()
+        self.context.shared = SharedFacts()
         self.outputs = ()
         self.on_end()
         self._reporter.losses.end_run()

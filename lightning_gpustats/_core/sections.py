@@ -164,7 +164,9 @@ class SectionRecorder:
         with self._lock:
             if len(self._keys) >= MAX_NAMES:
                 text = f"more than {MAX_NAMES} section names: {name!r} and later new ones are ignored"
-                self._notices.warn_once("section names", text, gap=f"sections past the first {MAX_NAMES}")
+                self._notices.warn_once(
+                    "section names", text, not_measured=f"sections past the first {MAX_NAMES}"
+                )
                 return None
             key = _safe_key(name)
             if PREFIX + key in self._keys.values() or not key.strip("_/"):

@@ -3,7 +3,7 @@
 from lightning_gpustats._core import weights
 from lightning_gpustats._core.job import Loop
 from lightning_gpustats._private_api import tensors
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 
 FSDP1 = "FSDP1"
 FSDP2 = "FSDP2"
@@ -16,7 +16,7 @@ def kind_of(loop: Loop) -> str | None:
     objects = loop.objects()
     models = [*weights.models_among(objects), *loop.wrappers()]
     classes = {id(type(layer)): type(layer) for model in models for layer in weights.layers_in(model)}
-    names = {passive.name_of(base) for each in classes.values() for base in passive.bases_of(each)}
+    names = {safe_inspect.name_of(base) for each in classes.values() for base in safe_inspect.bases_of(each)}
     for name, kind in _BY_CLASS.items():
         if name in names:
             return kind

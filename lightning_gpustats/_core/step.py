@@ -37,7 +37,7 @@ class Step:
     stall: Stall | None = None
 
 
-class Block(NamedTuple):
+class StepBatch(NamedTuple):
     """What one reading of the tape brought. The labels, times and spans are one for each mark."""
 
     steps: list[Step]

@@ -56,6 +56,11 @@ class Totals:
     counts: Sums = field(default_factory=new_sums)
     """By name: samples, batches, the sections' seconds, and whatever was given to `Tape.count`."""
 
+    @property
+    def mean_step_s(self) -> float:
+        """0 without steps."""
+        return self.total_s / self.steps if self.steps else 0.0
+
     def add_count(self, name: str, amount: float, step_s: float) -> None:
         """A step whose count is NaN stays out of that count's rate, and so does its time."""
         if math.isnan(amount):

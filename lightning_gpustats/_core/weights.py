@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_gpustats._private_api import tensors
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 
 
 class Count(NamedTuple):
@@ -16,7 +16,7 @@ class Count(NamedTuple):
 
 
 def of_optimizer(optimizer: object) -> list[Any]:
-    groups = passive.stored(optimizer, "param_groups") or ()
+    groups = safe_inspect.stored(optimizer, "param_groups") or ()
     return [weight for group in groups for weight in group["params"]]
 
 
@@ -35,7 +35,9 @@ def layers_in(module: object) -> Iterator[Any]:
 
 def models_among(objects: Mapping[str, object]) -> list[Any]:
     return [
-        each for name, each in objects.items() if name.startswith("module") and passive.is_a(each, nn.Module)
+        each
+        for name, each in objects.items()
+        if name.startswith("module") and safe_inspect.is_a(each, nn.Module)
     ]
 
 
@@ -43,7 +45,7 @@ def among(objects: Mapping[str, object]) -> list[Any]:
     """The models' weights and the optimizers', each once."""
     found = []
     for each in objects.values():
-        if passive.is_a(each, Optimizer):
+        if safe_inspect.is_a(each, Optimizer):
             found += of_optimizer(each)
     for model in models_among(objects):
         for layer in layers_in(model):
@@ -64,4 +66,4 @@ def count(weights: Iterable[Any]) -> Count:
 
 def _whole_size(weight: Any) -> int:
     """Between its uses, ZeRO-3 empties a weight, and keeps its size in an attribute."""
-    return int(passive.attributes(weight).get("ds_numel") or Tensor.numel(weight))
+    return int(safe_inspect.attributes(weight).get("ds_numel") or Tensor.numel(weight))

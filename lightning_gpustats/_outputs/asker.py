@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from fsspec.implementations.local import LocalFileSystem
 
-from lightning_gpustats._outputs import files, life, storing
+from lightning_gpustats._outputs import files, liveness, storing
 from lightning_gpustats._outputs.files import Found
 from lightning_gpustats._outputs.locations import answer_of, heartbeat_of, request_of
 from lightning_gpustats._records import asking, codec
@@ -32,11 +32,11 @@ class NoAnswer(Exception):
 def live_run(location: str) -> tuple[Found, str]:
     """Returns the one run there that goes on, and its id. Raises BadInput and NoAnswer."""
     reports = files.find(location)
-    observer = life.Observer()
+    observer = liveness.HeartbeatChecker()
     lives = [(report, found) for report in reports if (found := observer.by_heartbeat(report))]
-    alive = [(report, found) for report, found in lives if found.state != life.GONE]
+    alive = [(report, found) for report, found in lives if found.state != liveness.GONE]
     # One that is only silent may have another clock, and its answer would show that.
-    alive = [each for each in alive if each[1].state != life.SILENT] or alive
+    alive = [each for each in alive if each[1].state != liveness.SILENT] or alive
     if len(alive) > 1:
         raise BadInput(
             f"{location} holds {count(len(alive), 'live run')}. Name one, such as {alive[0][0].name}"
@@ -44,7 +44,7 @@ def live_run(location: str) -> tuple[Found, str]:
     if not alive:
         raise NoAnswer(_why_not_alive(*files.latest_fit(reports), has_died=bool(lives)))
     report, found = alive[0]
-    if found.state == life.SUSPENDED:
+    if found.state == liveness.SUSPENDED:
         raise NoAnswer(f"{report.name} is suspended, so it cannot answer")
     assert found.beat
     return report, found.beat.run_id
@@ -123,7 +123,7 @@ def _next_answer(report: Found, path: str, last: Answer | None, deadline: Deadli
 
 
 def _why_silent(report: Found, waited_s: float) -> str:
-    found = life.Observer().by_heartbeat(report)
+    found = liveness.HeartbeatChecker().by_heartbeat(report)
     if found is None:
         return f"{report.name} ended before it could answer"
     text = f"{report.name} gave no answer in {waited_s:.0f} s, and last wrote {roughly(found.silent_s)} ago. "
@@ -131,8 +131,8 @@ def _why_silent(report: Found, waited_s: float) -> str:
 
 
 def _refuse_to_wait_in_vain(report: Found, deadline: Deadline) -> None:
-    found = life.Observer().by_heartbeat(report)
-    if found is None or found.state == life.GONE:
+    found = liveness.HeartbeatChecker().by_heartbeat(report)
+    if found is None or found.state == liveness.GONE:
         raise NoAnswer(f"{report.name} ended before its trace was saved")
     if not deadline.left_s:
         raise NoAnswer(f"{report.name} has not made those steps in {roughly(asking.LONGEST_TRACE_S)}")

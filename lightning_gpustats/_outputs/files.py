@@ -28,8 +28,8 @@ from lightning_gpustats._outputs.search import reports_below
 from lightning_gpustats._outputs.summary import Summary
 from lightning_gpustats._records import codec
 from lightning_gpustats._records.endings import Heartbeat
-from lightning_gpustats._records.glance import Glance, glance_at
 from lightning_gpustats._records.report_json import MAX_BYTES, UnreadableReport, from_json
+from lightning_gpustats._records.status_fields import StatusFields, read_status_fields
 from lightning_gpustats._util import console
 from lightning_gpustats._util.filesystems import locate
 from lightning_gpustats._util.units import plain
@@ -61,9 +61,9 @@ class Found:
         with _reading(self.shown_path):
             return from_json(Summary, self._bytes(self.path, MAX_BYTES))
 
-    def glance(self) -> Glance:
+    def status_fields(self) -> StatusFields:
         with _reading(self.shown_path):
-            return glance_at(self._bytes(self.path, MAX_BYTES))
+            return read_status_fields(self._bytes(self.path, MAX_BYTES))
 
     def read_heartbeat(self) -> Heartbeat | None:
         """None where it has none that can be read."""

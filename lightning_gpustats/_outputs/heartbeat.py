@@ -27,7 +27,7 @@ class Pulse:
 
     def take(self, run_id: str) -> Heartbeat:
         tape = self._context.tape
-        standstill = self._context.bulletin.standstill
+        standstill = self._context.shared.standstill
         limit = limits.of_memory()
         resources = self._context.resources
         framework = self._context.job.framework
@@ -41,7 +41,7 @@ class Pulse:
             last_step_s=None if tape.step is None else round(clock.now() - tape.stepped_at, 3),
             phase=line_of(tape.label),
             still_s=round(standstill.still_s, 1) if standstill else None,
-            unsaved=self._context.bulletin.unsaved(),
+            unsaved=self._context.shared.unsaved(),
             host_mib=round(limit.used_mib),
             host_limit_mib=round(limit.limit_mib),
             is_memory_climbing=resources.host_memory_mib.has_lately_risen_by(_LEAST_CLIMB_MIB),

@@ -73,7 +73,7 @@ class Listener:
 
     def _why_no_trace(self) -> str:
         context = self._context
-        if standstill := context.bulletin.standstill:
+        if standstill := context.shared.standstill:
             return (
                 f"it has made no step for {duration(standstill.still_s)}, as in a hang or while it compiles"
             )
@@ -90,7 +90,7 @@ class Listener:
         if self._context.job.world_size == 1:
             return 0
         steady = self._context.ledger.steady.copy()
-        step_s = steady.total_s / steady.steps if steady.total_s else _NOTICE_S
+        step_s = steady.mean_step_s or _NOTICE_S
         return tape.steps + 1 + math.ceil((_NOTICE_S + self._context.channel.hearing_s) / step_s)
 
     def _stays_open(self, asked: _Open, file: ReportFile) -> bool:

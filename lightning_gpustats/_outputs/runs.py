@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 from typing import NamedTuple
 
-from lightning_gpustats._outputs import files, life
+from lightning_gpustats._outputs import files, liveness
 from lightning_gpustats._outputs.files import Found
 from lightning_gpustats._outputs.summary import Summary
 from lightning_gpustats._records import report
@@ -25,10 +25,10 @@ def latest(location: str) -> tuple[SavedRun, int]:
     """The latest fit there, and how many other runs there are. Raises UnreadableReport."""
     reports = files.find(location)
     chosen, _ = files.latest_fit(reports)
-    return read(chosen, life.Observer()), len(reports) - 1
+    return read(chosen, liveness.HeartbeatChecker()), len(reports) - 1
 
 
-def read(saved: Found, observer: life.Observer) -> SavedRun:
+def read(saved: Found, observer: liveness.HeartbeatChecker) -> SavedRun:
     """Raises UnreadableReport. It may wait a few seconds for the next heartbeat of another host's job."""
     observer.begin_look()
     found = observer.by_heartbeat(saved)
@@ -41,7 +41,7 @@ def read(saved: Found, observer: life.Observer) -> SavedRun:
     if status := saved.read_ending():
         return SavedRun(saved.name, Summary.of(_as_ended(summary, status)))
     if not (found and found.beat and found.beat.run_id == summary.run_id):
-        found = life.by_report(saved, summary.updated)
+        found = liveness.by_report(saved, summary.updated)
     return SavedRun(saved.name, Summary.of(_as_it_stands(summary, found)))
 
 
@@ -50,20 +50,20 @@ def _as_ended(run: Summary, status: str) -> report.Summary:
     return replace(run, status=status, not_measured=gaps, remaining_s=None, standstill=None, unsaved=None)
 
 
-def _as_it_stands(run: Summary, found: life.Life) -> report.Summary:
+def _as_it_stands(run: Summary, found: liveness.Liveness) -> report.Summary:
     state, silent_s, beat, _ = found
-    if state in (life.GONE, life.SILENT):
-        return as_killed(run, beat, silent_s, is_sure=state == life.GONE)
+    if state in (liveness.GONE, liveness.SILENT):
+        return as_killed(run, beat, silent_s, is_sure=state == liveness.GONE)
     if beat is None:
         return run
-    if found.is_only_touched and state == life.RUNNING:
-        gap = f"the last {duration(found.age_of_figures_s)}: {life.CANNOT_WRITE}"
-        return replace(run, not_measured=(*run.not_measured, gap), remaining_s=None)
-    if state == life.RUNNING and beat.still_s is None:
+    if found.is_only_touched and state == liveness.RUNNING:
+        unmeasured = f"the last {duration(found.age_of_figures_s)}: {liveness.CANNOT_WRITE}"
+        return replace(run, not_measured=(*run.not_measured, unmeasured), remaining_s=None)
+    if state == liveness.RUNNING and beat.still_s is None:
         return run
     still_s = (beat.still_s or 0.0) + silent_s
     standing = run.standstill or Standing(still_s, beat.phase)
-    standing = replace(standing, still_s=still_s, is_suspended=state == life.SUSPENDED)
+    standing = replace(standing, still_s=still_s, is_suspended=state == liveness.SUSPENDED)
     run = replace(run, standstill=standing, remaining_s=None)
     if run.findings:
         return run

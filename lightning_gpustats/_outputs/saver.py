@@ -56,10 +56,10 @@ class Saver(Output):
 
     def start(self, judge_so_far: Callable[[], Judged]) -> None:
         self._judge_so_far = judge_so_far
-        bulletin = self._context.bulletin
-        bulletin.save_report_now = self._save_now
-        bulletin.save_last_report = lambda summary: self.finish(summary, Deadline(_LAST_REPORT_S))
-        bulletin.save_trace = self._save_trace
+        shared = self._context.shared
+        shared.save_report_now = self._save_now
+        shared.save_last_report = lambda summary: self.finish(summary, Deadline(_LAST_REPORT_S))
+        shared.save_trace = self._save_trace
         self._loop.start()
         if self._context.job.stage == "fit":
             self._warn(judge_so_far())

@@ -1,14 +1,14 @@
-"""The state of every run in some folders, from a glance at each one's files."""
+"""The state of every run in some folders, from a few fields of each one's files."""
 
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lightning_gpustats._outputs import files, life, short_names
+from lightning_gpustats._outputs import files, liveness, short_names
 from lightning_gpustats._outputs.files import Found
 from lightning_gpustats._records.endings import NO_LAST_REPORT
-from lightning_gpustats._records.glance import Glance
 from lightning_gpustats._records.report_json import UnreadableReport
+from lightning_gpustats._records.status_fields import StatusFields
 from lightning_gpustats._topics.endings import killed
 from lightning_gpustats._util.units import duration, millis, plain, roughly
 
@@ -17,7 +17,7 @@ _GAP = "   "
 _PARTS_OF_WIDTH = 4
 """A name may take one of so many."""
 TROUBLE = ("hung", "dead", "failed")
-_STATES = {life.FROZEN: "hung", life.SILENT: "dead", life.GONE: "dead"}
+_STATES = {liveness.FROZEN: "hung", liveness.SILENT: "dead", liveness.GONE: "dead"}
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,12 @@ class Status:
     """False where the state rests only on the job's silence."""
 
 
-class Board:
+class StatusTable:
     """The runs under some locations, which it can look at again and again."""
 
     def __init__(self, locations: Sequence[str]) -> None:
         self._locations = locations
-        self._observer = life.Observer()
+        self._observer = liveness.HeartbeatChecker()
         self.unsearched: list[str] = []
         """What the last look has left out, in words."""
 
@@ -73,87 +73,91 @@ class Board:
     def _row(self, report: Found) -> Status:
         found = self._observer.by_heartbeat(report)
         try:
-            glance = report.glance()
+            fields = report.status_fields()
         except UnreadableReport as error:
             return Status(report.name, UNREADABLE, notes=(str(error),))
-        if glance.status != "running":
-            return _from_report(report.name, glance, glance.status, life.by_report(report, glance.updated))
+        if fields.status != "running":
+            return _from_report(
+                report.name, fields, fields.status, liveness.by_report(report, fields.updated)
+            )
         if ending := report.read_ending():
-            verdict = glance.verdict.partition(":")[0]
+            verdict = fields.verdict.partition(":")[0]
             notes = (verdict, NO_LAST_REPORT)
-            return Status(report.name, ending, None, glance.updated or None, None, glance.verdict, notes)
-        if not (found and found.beat and found.beat.run_id == glance.run_id):
-            found = life.by_report(report, glance.updated)
-        state = _STATES.get(found.state, "hung" if glance.hang else "running")
-        return _from_report(report.name, glance, state, found)
+            return Status(report.name, ending, None, fields.updated or None, None, fields.verdict, notes)
+        if not (found and found.beat and found.beat.run_id == fields.run_id):
+            found = liveness.by_report(report, fields.updated)
+        state = _STATES.get(found.state, "hung" if fields.hang else "running")
+        return _from_report(report.name, fields, state, found)
 
 
-def _from_report(name: str, glance: Glance, state: str, found: life.Life) -> Status:
+def _from_report(name: str, fields: StatusFields, state: str, found: liveness.Liveness) -> Status:
     beat = found.beat
-    step = glance.last_step
-    last_step_s = None if step is None or glance.hang else found.silent_s
+    step = fields.last_step
+    last_step_s = None if step is None or fields.hang else found.silent_s
     if beat:
         step = beat.step
         last_step_s = None if beat.last_step_s is None else beat.last_step_s + found.silent_s
     if beat and found.is_only_touched:
         last_step_s = None
-    if not beat and step is not None and glance.hang:
-        last_step_s = glance.hang.still_s + found.silent_s
-    verdict = "killed" if state == "dead" and not glance.hang else glance.verdict
+    if not beat and step is not None and fields.hang:
+        last_step_s = fields.hang.still_s + found.silent_s
+    verdict = "killed" if state == "dead" and not fields.hang else fields.verdict
     return Status(
         path=name,
         state=state,
         step=step,
-        updated=(beat.updated if beat else glance.updated) or None,
+        updated=(beat.updated if beat else fields.updated) or None,
         last_step_s=None if last_step_s is None else round(last_step_s, 1),
         verdict=verdict,
-        notes=tuple(filter(None, _notes(glance, state, found))),
-        figures=_figures(glance) if state != "dead" and _are_figures_current(glance, state, found) else (),
-        is_sure=found.state not in (life.SILENT, life.FROZEN) or glance.status != "running",
+        notes=tuple(filter(None, _notes(fields, state, found))),
+        figures=_figures(fields) if state != "dead" and _are_figures_current(fields, state, found) else (),
+        is_sure=found.state not in (liveness.SILENT, liveness.FROZEN) or fields.status != "running",
     )
 
 
-def _are_figures_current(glance: Glance, state: str, found: life.Life) -> bool:
+def _are_figures_current(fields: StatusFields, state: str, found: liveness.Liveness) -> bool:
     """Those of a run that has ended are its last. Those of one that stands still would seem to be of now."""
-    if glance.status != "running":
+    if fields.status != "running":
         return True
     beat = found.beat
-    is_moving = state == "running" and found.state == life.RUNNING and not (beat and beat.still_s)
+    is_moving = state == "running" and found.state == liveness.RUNNING and not (beat and beat.still_s)
     return is_moving and not found.is_only_touched
 
 
-def _figures(glance: Glance) -> tuple[str, ...]:
+def _figures(fields: StatusFields) -> tuple[str, ...]:
     figures = [
-        "" if glance.stage == "fit" else glance.stage,
-        f"{millis(glance.step_ms)} a step" if glance.step_ms else "",
-        "" if glance.util_pct is None else f"GPU {glance.util_pct:.0f}%",
+        "" if fields.stage == "fit" else fields.stage,
+        f"{millis(fields.step_ms)} a step" if fields.step_ms else "",
+        "" if fields.util_pct is None else f"GPU {fields.util_pct:.0f}%",
     ]
     return tuple(filter(None, figures))
 
 
-def _notes(glance: Glance, state: str, found: life.Life) -> list[str]:
+def _notes(fields: StatusFields, state: str, found: liveness.Liveness) -> list[str]:
     beat = found.beat
-    verdict = glance.verdict.partition(":")[0]
+    verdict = fields.verdict.partition(":")[0]
     if state == "dead":
-        ending = "killed" if found.state == life.GONE else "killed or suspended"
-        return [killed.about_memory(beat) if beat else "", f"hang, then {ending}" if glance.hang else ending]
-    if found.state == life.SUSPENDED:
+        ending = "killed" if found.state == liveness.GONE else "killed or suspended"
+        return [killed.about_memory(beat) if beat else "", f"hang, then {ending}" if fields.hang else ending]
+    if found.state == liveness.SUSPENDED:
         return ["suspended"]
-    if found.state == life.FROZEN:
+    if found.state == liveness.FROZEN:
         return ["it no longer writes: a call holds the GIL, or its disk is stuck"]
     if state != "running":
         return [verdict]
     if found.is_only_touched:
-        return [f"{life.CANNOT_WRITE}, so the step is {roughly(found.age_of_figures_s)} old"]
+        return [f"{liveness.CANNOT_WRITE}, so the step is {roughly(found.age_of_figures_s)} old"]
     if beat and beat.still_s:
         return [f"no progress for {duration(beat.still_s + found.silent_s)}, in {beat.phase}"]
-    return [verdict, _time_left(glance, found)]
+    return [verdict, _time_left(fields, found)]
 
 
-def _time_left(glance: Glance, found: life.Life) -> str:
+def _time_left(fields: StatusFields, found: liveness.Liveness) -> str:
     """Counted down since the report. Empty once that has run out, as when the run has slowed."""
-    age_s = found.silent_s + (life.seconds_between(glance.updated, found.beat.updated) if found.beat else 0.0)
-    left_s = (glance.remaining_s or 0.0) - age_s
+    age_s = found.silent_s + (
+        liveness.seconds_between(fields.updated, found.beat.updated) if found.beat else 0.0
+    )
+    left_s = (fields.remaining_s or 0.0) - age_s
     return f"{duration(left_s)} left" if left_s > 0 else ""
 
 

@@ -24,7 +24,7 @@ _SMALLEST_CAUSE_SHARE = 0.005
 _KERNEL_NOISE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
 
 
-class Part(NamedTuple):
+class TimePart(NamedTuple):
     name: str
     ms: float
     share: float
@@ -52,7 +52,7 @@ def headline(trace: Trace) -> list[str]:
     return parts
 
 
-def time_parts(rank: TraceRank) -> list[Part]:
+def time_parts(rank: TraceRank) -> list[TimePart]:
     if not rank.total_ms:
         return []
     times = {
@@ -61,15 +61,15 @@ def time_parts(rank: TraceRank) -> list[Part]:
         "copies": rank.copy_ms,
         "idle": rank.idle_ms,
     }
-    return [Part(name, ms, ms / rank.total_ms) for name, ms in times.items() if ms is not None]
+    return [TimePart(name, ms, ms / rank.total_ms) for name, ms in times.items() if ms is not None]
 
 
-def idle_parts(rank: TraceRank) -> list[Part]:
+def idle_parts(rank: TraceRank) -> list[TimePart]:
     """Without the causes that have next to none of the idle time."""
     if not rank.total_ms or not rank.idle_ms:
         return []
     return [
-        Part(cause(name), ms, ms / rank.total_ms)
+        TimePart(cause(name), ms, ms / rank.total_ms)
         for name, ms in rank.idle_by_cause_ms.items()
         if ms >= _SMALLEST_CAUSE_SHARE * rank.idle_ms
     ]

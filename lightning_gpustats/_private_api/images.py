@@ -1,11 +1,11 @@
 """Pillow's images."""
 
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 
 
 def pixels_of_image(image: object) -> int:
     """0 unless they are in memory. The public `im` would load them."""
-    own = passive.attributes(image)
+    own = safe_inspect.attributes(image)
     if own.get("_im", own.get("im")) is None:
         return 0
     width, height = own.get("_size", (0, 0))

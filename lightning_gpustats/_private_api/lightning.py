@@ -7,7 +7,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from lightning_gpustats._private_api.access import Site, private, site
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 
 Trainer = Any
 
@@ -116,18 +116,18 @@ def hidden_settings(trainer: Trainer) -> HiddenSettings:
 
 def hyperparameters_of(owner: object) -> object:
     """What `save_hyperparameters` has stored, or None. The public `hparams` would set an attribute."""
-    return passive.stored(owner, "_hparams")
+    return safe_inspect.stored(owner, "_hparams")
 
 
 def omegaconf_content(node: object) -> object:
     """A DictConfig's entries or a leaf's value, as stored. The public ways resolve them, which runs code."""
-    own = passive.attributes(node)
+    own = safe_inspect.attributes(node)
     return own.get("_content", own.get("_val"))
 
 
 def is_no_closure(closure: object) -> bool:
     """Whether this is what Lightning passes where the user gave `optimizer.step` none."""
-    return bool(passive.stored(closure, "__name__") == "do_nothing_closure")
+    return bool(safe_inspect.stored(closure, "__name__") == "do_nothing_closure")
 
 
 # Methods that hold time which no hook and no profiler action brackets.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_gpustats._private_api.access import Site, private, site
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 from lightning_gpustats._util.signals import ignoring
 
 LAYERS_ATTRIBUTE = "_modules"
@@ -32,8 +32,8 @@ def hidden() -> AbstractContextManager[object]:
 
 def has_own_dispatch(tensor: Tensor) -> bool:
     """Whether it is of a subclass whose code would run in any operator, as a DTensor's does."""
-    kinds = passive.bases_of(type(tensor))
-    return any("__torch_dispatch__" in passive.members_of(kind) for kind in kinds[: kinds.index(Tensor)])
+    kinds = safe_inspect.bases_of(type(tensor))
+    return any("__torch_dispatch__" in safe_inspect.members_of(kind) for kind in kinds[: kinds.index(Tensor)])
 
 
 def device_of(tensor: Tensor) -> torch.device:
@@ -50,7 +50,7 @@ class Storage(NamedTuple):
 def storage_of(tensor: Any) -> Storage | None:
     """The memory behind a tensor, or this rank's shard of it. None where it has none that can be read."""
     with hidden(), ignoring(RuntimeError):  # One that wraps other tensors has no storage.
-        local = passive.stored(tensor, "_local_tensor")
+        local = safe_inspect.stored(tensor, "_local_tensor")
         tensor = tensor if local is None else local
         if tensor.layout == torch.sparse_coo:
             tensor = tensor._values()
@@ -62,13 +62,13 @@ def storage_of(tensor: Any) -> Storage | None:
 
 def is_flattened_by_fsdp(weight: Any) -> bool:
     """Whether it is one of FSDP1's flat weights, or this rank's piece of a weight inside one."""
-    own = passive.attributes(weight)
+    own = safe_inspect.attributes(weight)
     return bool(own.get("_is_flat_param") or own.get("_fsdp_flattened"))
 
 
 def is_distributed(weight: Any) -> bool:
     """Whether it is a DTensor."""
-    return passive.stored(weight, "_local_tensor") is not None
+    return safe_inspect.stored(weight, "_local_tensor") is not None
 
 
 def saved_by(node: Any) -> list[object]:
@@ -154,7 +154,9 @@ def _state_of(module: Any) -> dict[str, Any]:
 def layers_of(module: Any) -> dict[str, Any]:
     """Its direct submodules. The public `named_children` is a method that the user may have overridden."""
     layers: dict[str, Any] = _state_of(module)["_modules"]
-    return layers if passive.is_a(layers, dict) else dict(layers.items())  # TorchScript has its own kind.
+    return (
+        layers if safe_inspect.is_a(layers, dict) else dict(layers.items())
+    )  # TorchScript has its own kind.
 
 
 @private(costs="the number of weights", otherwise=())

@@ -7,7 +7,7 @@ from lightning_gpustats._records.cures import Advice, Change, Cure, Part, Remedy
 from lightning_gpustats._records.host import Settings
 
 NO_BATCH_SEEN = "step times (no batch was seen)"
-"""The gap that an adapter notes where it was never shown the loop."""
+"""What an adapter gives as not measured where it was never shown the loop."""
 ON_ANOTHER_THREAD = "batches that were taken on another thread than the one that entered the block"
 
 

@@ -1,6 +1,6 @@
 """Every rule, in the order in which it is asked."""
 
-from lightning_gpustats._account.claims import Claim, Doubt, Message
+from lightning_gpustats._account.claims import Claim, Inconclusive, Message
 from lightning_gpustats._topics.endings import rules as endings
 from lightning_gpustats._topics.gpu import fault_rules, idle_rules
 from lightning_gpustats._topics.gpu import rules as gpu
@@ -45,7 +45,7 @@ CONSEQUENCES: tuple[tuple[str, Rule[Claim]], ...] = (("unsaved_progress", ending
 UNEXPLAINED = ""
 """In place of a code, for a rule that only ever sets time aside."""
 
-LOSSES: tuple[tuple[str, Rule[Claim | Doubt]], ...] = (
+LOSSES: tuple[tuple[str, Rule[Claim | Inconclusive]], ...] = (
     # Warm-up, which lies beside the account.
     ("recompiling", pauses.recompiling),
     ("slow_start", steps.slow_start),
@@ -82,10 +82,14 @@ LOSSES: tuple[tuple[str, Rule[Claim | Doubt]], ...] = (
 )
 """Each gets the time that those before it have left. The rest of the model's phases is its own work."""
 
-WHILE_IT_RUNS: tuple[Rule[Doubt], ...] = (hangs.standing_still,)
+WHILE_IT_RUNS: tuple[Rule[Inconclusive], ...] = (hangs.standing_still,)
 """These replace any verdict that has no finding."""
-AGAINST_ANY_VERDICT: tuple[Rule[Doubt], ...] = (steps.untimed, steps.no_batch_seen, steps.too_few_steps)
-AGAINST_HEALTH: tuple[Rule[Doubt], ...] = (
+AGAINST_ANY_VERDICT: tuple[Rule[Inconclusive], ...] = (
+    steps.untimed,
+    steps.no_batch_seen,
+    steps.too_few_steps,
+)
+AGAINST_HEALTH: tuple[Rule[Inconclusive], ...] = (
     ranks.ranks_were_not_heard,
     ranks.loaders_stall,
     ranks.ranks_meet_inside_a_phase,
@@ -104,7 +108,7 @@ HINTS: tuple[tuple[str, Rule[Message]], ...] = (
 )
 """What is worth trying in a run that may be healthy."""
 
-GAPS: tuple[Rule[str], ...] = (
+NOT_MEASURED: tuple[Rule[str], ...] = (
     steps.queued_steps,
     gpu.steady_utilization,
     ranks.wait_in_backward,
@@ -116,7 +120,7 @@ GAPS: tuple[Rule[str], ...] = (
 PAST_HANGS = hangs.past_hangs
 """They were warned of, though no rule found them."""
 
-URGENT: frozenset[Rule[Claim | Doubt]] = frozenset(
+URGENT: frozenset[Rule[Claim | Inconclusive]] = frozenset(
     (
         fault_rules.gpu_unsupported,
         fault_rules.ecc_errors,

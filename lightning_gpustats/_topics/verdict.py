@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from lightning_gpustats._account.books import Books
-from lightning_gpustats._account.claims import Claim, Doubt
+from lightning_gpustats._account.claims import Claim, Inconclusive
 from lightning_gpustats._account.verdict import conclude, with_consequences
 from lightning_gpustats._core.output import Judged
 from lightning_gpustats._records.findings import HEALTHY, Account, Finding, Hint
@@ -77,7 +77,7 @@ class Judge:
             for code, rule in order.HINTS
             if (message := self._ask(rule, run))
         ]
-        gaps = [gap for rule in order.GAPS if (gap := self._ask(rule, run))]
+        gaps = [gap for rule in order.NOT_MEASURED if (gap := self._ask(rule, run))]
         with self._guard:
             run = spending.add(run, self._price)
         not_measured = dict.fromkeys((*run.not_measured, *gaps, *self._notices.not_measured))
@@ -121,12 +121,12 @@ class Judge:
                 urgent += books.always_shown[shown_before:]
         return urgent
 
-    def _first_doubt(self, run: Summary, rules: Iterable[Rule[Doubt]]) -> Doubt | None:
+    def _first_doubt(self, run: Summary, rules: Iterable[Rule[Inconclusive]]) -> Inconclusive | None:
         return next(filter(None, (self._ask(rule, run) for rule in rules)), None)
 
-    def _overriding_doubt(self, run: Summary) -> Doubt | None:
+    def _overriding_doubt(self, run: Summary) -> Inconclusive | None:
         if _GAP_AFTER_ERROR in self._notices.not_measured:
-            return Doubt("some of the checks failed")
+            return Inconclusive("some of the checks failed")
         return self._first_doubt(run, order.WHILE_IT_RUNS)
 
 

@@ -10,7 +10,7 @@ from lightning_gpustats._traces.blocks import Progress
 from lightning_gpustats._traces.errors import NotATrace, UnreadableTrace
 from lightning_gpustats._traces.evidence import Evidence
 from lightning_gpustats._traces.recording import Recording
-from lightning_gpustats._traces.sources import Source
+from lightning_gpustats._traces.sources import TracePath
 from lightning_gpustats._traces.verdict import Judge
 
 MOST_ROWS = 100
@@ -55,7 +55,7 @@ class _Reader:
         self._progress = progress
         self._most_rows = most_rows
 
-    def add(self, source: Source) -> None:
+    def add(self, source: TracePath) -> None:
         """Of a folder, the traces that lie least deep."""
         for level in source.levels:
             are_traces = [self._add_file(path, source.is_folder) for path in level]

@@ -1,6 +1,6 @@
 """The losses that one file can show by itself. Each rule has its thresholds and its words beside it."""
 
-from lightning_gpustats._account.claims import Claim, Doubt, Message, Seconds, spread
+from lightning_gpustats._account.claims import Claim, Inconclusive, Message, Seconds, spread
 from lightning_gpustats._records.trace import LAUNCH, LOADER, OTHER_HOST, PAGEABLE_COPY, SETUP, SYNC, UNKNOWN
 from lightning_gpustats._traces import names
 from lightning_gpustats._traces.evidence import Evidence
@@ -130,13 +130,13 @@ def _transfer_cure(file: Evidence) -> str:
     return "Send fewer bytes, such as uint8 images that are converted on the GPU."
 
 
-def cost_of_profiling(file: Evidence, left: Seconds) -> Doubt:
+def cost_of_profiling(file: Evidence, left: Seconds) -> Inconclusive:
     launching_ms = file.idle_from(LAUNCH).ms
     text = (
         f"the GPU waited for launches for {part_of_total(file, launching_ms)}, "
         "much of which may be the profiler's own cost"
     )
-    return Doubt(text, {LAUNCH: PROFILERS_SHARE * (file.figures.total_ms or 0.0) / 1000})
+    return Inconclusive(text, {LAUNCH: PROFILERS_SHARE * (file.figures.total_ms or 0.0) / 1000})
 
 
 def gpu_underused(file: Evidence, left: Seconds) -> Claim | None:
@@ -152,17 +152,19 @@ def gpu_underused(file: Evidence, left: Seconds) -> Claim | None:
     return Claim(Message(evidence, advice), seconds, where=file.idle_from(cause).where)
 
 
-def idle_without_launches(file: Evidence, left: Seconds) -> Doubt:
+def idle_without_launches(file: Evidence, left: Seconds) -> Inconclusive:
     idle = part_of_total(file, file.idle_from(UNKNOWN).ms)
-    return Doubt(f"the GPU was idle for {idle}, and the trace has no launch calls", _left_of(left, UNKNOWN))
+    return Inconclusive(
+        f"the GPU was idle for {idle}, and the trace has no launch calls", _left_of(left, UNKNOWN)
+    )
 
 
-def unexplained_collectives(file: Evidence, left: Seconds) -> Doubt:
+def unexplained_collectives(file: Evidence, left: Seconds) -> Inconclusive:
     text = (
         f"collectives took {part_of_total(file, file.figures.communication_ms or 0.0)}, "
         "but neither one late rank nor the transfers explain that"
     )
-    return Doubt(text, _left_of(left, COMMUNICATION))
+    return Inconclusive(text, _left_of(left, COMMUNICATION))
 
 
 def explain_idle(file: Evidence, cause: str) -> tuple[str, str]:

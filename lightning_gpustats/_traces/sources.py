@@ -15,7 +15,7 @@ _START_BYTES = 2**16
 _SIGN_OF_TRACE = re.compile(rb'"(?:traceEvents|schemaVersion)"\s*:')
 
 
-class Source(NamedTuple):
+class TracePath(NamedTuple):
     """One path that the user named."""
 
     path: Path
@@ -24,7 +24,7 @@ class Source(NamedTuple):
     is_folder: bool
 
 
-def find(paths: Iterable[str | Path]) -> list[Source]:
+def find(paths: Iterable[str | Path]) -> list[TracePath]:
     """Raises UnreadableTrace, so that a mistyped path is refused before any long read."""
     sources = []
     for typed in paths:
@@ -55,12 +55,12 @@ def _begins_like_a_trace(path: Path) -> bool:
     return bool(_SIGN_OF_TRACE.search(start))
 
 
-def _source(path: Path) -> Source:
+def _source(path: Path) -> TracePath:
     if path.is_file():
-        return Source(path, [[path]], is_folder=False)
+        return TracePath(path, [[path]], is_folder=False)
     if path.is_dir():
         levels = [_candidates(path, depth) for depth in range(_SEARCH_DEPTH)]
-        return Source(path, levels, is_folder=True)
+        return TracePath(path, levels, is_folder=True)
     reason = "it is not a regular file" if path.exists() else "no such file or folder"
     raise UnreadableTrace(f"cannot read {path}: {reason}")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_gpustats._account.books import Books
-from lightning_gpustats._account.claims import Claim, Doubt, Seconds
+from lightning_gpustats._account.claims import Claim, Inconclusive, Seconds
 from lightning_gpustats._account.verdict import Verdict, conclude
 from lightning_gpustats._records.findings import HEALTHY, UNDECIDED, Account, Finding, Hint
 from lightning_gpustats._records.trace import Trace, TraceRank
@@ -16,7 +16,7 @@ from lightning_gpustats._traces.evidence import Evidence
 from lightning_gpustats._traces.waiting import Waits
 from lightning_gpustats._util.units import count, millis, ranges
 
-_Rule = Callable[[Evidence, Seconds], Claim | Doubt | None]
+_Rule = Callable[[Evidence, Seconds], Claim | Inconclusive | None]
 _OF_THE_JOB = ("straggler", "communication_bound")
 _MOST_FILES_NAMED = 3
 
@@ -82,7 +82,9 @@ class Judge:
         for code, rule in self._rules_in_order():
             books.enter(code, rule(file, books.left))
         doubt = doubts.against_health(file)
-        return _Judged(file, books.account(), conclude(books, against_health=Doubt(doubt) if doubt else None))
+        return _Judged(
+            file, books.account(), conclude(books, against_health=Inconclusive(doubt) if doubt else None)
+        )
 
     def _findings(self, judged: list[_Judged]) -> tuple[Finding, ...]:
         """The costliest first. A straggler leads, since it explains what is found on that rank."""

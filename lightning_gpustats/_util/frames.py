@@ -11,7 +11,7 @@ from traceback import walk_tb
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 
 Line = tuple[str, int, str]
 """File, line number and function."""
@@ -70,11 +70,11 @@ def is_framework(module: str) -> bool:
 def imports_torch(module: str) -> bool:
     """Whether a library's module has torch, or one of its modules or classes, among its globals."""
     found = sys.modules.get(module)
-    for value in passive.attributes(found).copy().values() if found else ():
+    for value in safe_inspect.attributes(found).copy().values() if found else ():
         if issubclass(type(value), ModuleType):
-            home = passive.attributes(value).get("__name__")
+            home = safe_inspect.attributes(value).get("__name__")
         else:
-            home = passive.stored(value, "__module__") if issubclass(type(value), type) else None
+            home = safe_inspect.stored(value, "__module__") if issubclass(type(value), type) else None
         if type(home) is str and package_of(home) == "torch":
             return True
     return False

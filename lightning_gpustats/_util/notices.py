@@ -24,14 +24,14 @@ class Notices:
         self._held: list[str] | None = [] if hold else None
 
     def warn_once(
-        self, about: Hashable, text: str, *, gap: str | None = None, every_rank: bool = True
+        self, about: Hashable, text: str, *, not_measured: str | None = None, every_rank: bool = True
     ) -> None:
         """Warns unless it has warned `about` this before.
 
-        `gap` names what could not be measured. Without `every_rank`, rank zero speaks for all.
+        `not_measured` names what could not be measured. Without `every_rank`, rank zero speaks for all.
         """
         is_ours_to_say = every_rank or self._rank == 0
-        if not (self._is_new(about, gap) and is_ours_to_say):
+        if not (self._is_new(about, not_measured) and is_ours_to_say):
             return
         held = self._held
         if held is None:
@@ -45,6 +45,10 @@ class Notices:
         one_line = plain(without_secrets(" ".join(text.split())))
         console.warn("\n".join([f"{speaker}: {one_line}", *rows]))
 
+    def leave_out(self, what: str) -> None:
+        """Names something in the report's `not_measured`, with no warning."""
+        self.not_measured.append(what)
+
     def release(self) -> None:
         """Says what was kept back, and keeps nothing back from now on."""
         held = self._held or []
@@ -52,26 +56,26 @@ class Notices:
         for text in held:
             self.warn(text)
 
-    def failed(self, what: str, error: Exception, gap: str | None = None) -> None:
+    def failed(self, what: str, error: Exception, not_measured: str | None = None) -> None:
         """Turns an error of ours into one warning. One from the user's signal handler is raised again."""
         pass_on_if_signalled(error)
         if isinstance(error, OSError) and error.errno == errno.EMFILE:  # It is no fault of that part's.
             self.warn_once("files", "the process has too many open files, so some readings are left out.")
-        elif self._is_new((what, type(error).__name__), gap):
+        elif self._is_new((what, type(error).__name__), not_measured):
             with ignoring(Exception):  # Even an exception's text may raise.
                 console.log.debug("%s failed", what, exc_info=error)
                 self.warn(f"{what} {FAILED}: {_described(error)}")
 
-    def guard(self, what: str, gap: str | None = None) -> "Guard":
+    def guard(self, what: str, not_measured: str | None = None) -> "Guard":
         """A reusable context manager that hands any error inside it to `failed`."""
-        return Guard(self, what, gap)
+        return Guard(self, what, not_measured)
 
-    def _is_new(self, about: Hashable, gap: str | None) -> bool:
+    def _is_new(self, about: Hashable, not_measured: str | None) -> bool:
         if about in self._said:
             return False
         self._said.add(about)
-        if gap:
-            self.not_measured.append(gap)
+        if not_measured:
+            self.leave_out(not_measured)
         return True
 
 
@@ -92,10 +96,10 @@ def _described(error: Exception) -> str:
 class Guard:
     """The edge between us and the user's run: an error inside becomes one warning."""
 
-    def __init__(self, notices: Notices, what: str, gap: str | None) -> None:
+    def __init__(self, notices: Notices, what: str, not_measured: str | None) -> None:
         self._notices = notices
         self._what = what
-        self._gap = gap
+        self._gap = not_measured
 
     def __enter__(self) -> None:
         pass

@@ -17,7 +17,7 @@ import pytest
 from blessed import Terminal
 
 from lightning_gpustats._cli import follow
-from lightning_gpustats._outputs import life, status
+from lightning_gpustats._outputs import liveness, status
 from lightning_gpustats._outputs.report_file import ReportFile
 from lightning_gpustats._records.endings import Heartbeat, Process
 from lightning_gpustats._records.lineage import Unsaved
@@ -162,7 +162,7 @@ def test_a_job_that_died_near_its_memory_limit(capsys):
 
 
 @pytest.mark.parametrize(
-    ("age_s", "state"), [(10, "running"), (life.SILENCE_WITHOUT_HEARTBEAT_S + 1, "dead")]
+    ("age_s", "state"), [(10, "running"), (liveness.SILENCE_WITHOUT_HEARTBEAT_S + 1, "dead")]
 )
 def test_a_report_of_an_earlier_release_goes_by_its_files_age(capsys, age_s, state):
     path = ReportFile("logs").write(RUNNING)

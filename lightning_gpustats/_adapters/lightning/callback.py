@@ -165,7 +165,7 @@ class GPUStatsMonitor(Monitor, Callback):
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
         # Under manual optimization, torch.compile may be tracing this call.
         session = None if is_dynamo_compiling() else self._session
-        if session and (session.is_ddp or session.run.context.bulletin.read_loss):
+        if session and (session.is_ddp or session.run.context.shared.read_loss):
             self._forward(trainer, Session.begin_backward, loss)
 
     def on_train_batch_end(

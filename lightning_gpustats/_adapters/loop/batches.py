@@ -9,9 +9,9 @@ from typing import Any, Generic, TypeVar
 
 from torch.utils.data import DataLoader
 
-from lightning_gpustats._adapters.loop.source import Source, source_of
+from lightning_gpustats._adapters.loop.source import BatchSource, source_of
 from lightning_gpustats._adapters.loop.tracker import Epoch, Tracker
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 from lightning_gpustats._util.pickled import call_class_method
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class Batches(Generic[T]):
         self._length: int | None = None
         # From Python 3.12, Fabric's check for these does not ask `__getattr__`.
         for name in ("state_dict", "load_state_dict"):
-            if passive.declares(type(iterable), name):
+            if safe_inspect.declares(type(iterable), name):
                 vars(self)[name] = partial(call_class_method, iterable, name)
 
     def __iter__(self) -> Iterator[T]:
@@ -89,7 +89,7 @@ class Batches(Generic[T]):
 class BatchIterator(Generic[T]):
     """One pass. Not a generator, which would keep the batch, and could not go on after an error."""
 
-    def __init__(self, iterator: Iterator[T], source: Source, tell: Tell) -> None:
+    def __init__(self, iterator: Iterator[T], source: BatchSource, tell: Tell) -> None:
         self._iterator = iterator
         self._epoch = Epoch(source, partial(_iterator_in, weakref.ref(self)))
         self._tell = tell

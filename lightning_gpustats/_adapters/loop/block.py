@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from lightning_gpustats._adapters.block import Arguments, Block
+from lightning_gpustats._adapters.block import Arguments, WatchSession
 from lightning_gpustats._adapters.hooks import Hooks
 from lightning_gpustats._adapters.loop.device import DeviceFinder
 from lightning_gpustats._adapters.loop.hooks import install
@@ -26,7 +26,7 @@ from lightning_gpustats._util.notices import Notices
 _LOG_EVERY_N_STEPS = 50
 
 
-class LoopBlock(Block):
+class LoopWatchSession(WatchSession):
     def __init__(self, library: Library, given: Arguments, options: Options) -> None:
         self._library = library
         self._given = given
@@ -81,7 +81,7 @@ class LoopBlock(Block):
             hooks.tell(action, *arguments)
         if self._thread != threading.get_ident() and self._run:
             text = f"not measured: {ON_ANOTHER_THREAD}. Enter watch() on the thread that trains."
-            self._run.notices.warn_once("thread", text, gap=ON_ANOTHER_THREAD, every_rank=False)
+            self._run.notices.warn_once("thread", text, not_measured=ON_ANOTHER_THREAD, every_rank=False)
 
     def end(self, error: BaseException | None) -> None:
         run = self._run

@@ -61,7 +61,7 @@ class DeviceFinder:
                 f"the model's weights are on {device}, but {job.device} is the device that is timed and "
                 "read. Leave `device` out of watch() to follow the weights."
             )
-            self._run.notices.warn_once("device", text, gap=f"{device}, which holds the weights")
+            self._run.notices.warn_once("device", text, not_measured=f"{device}, which holds the weights")
 
     def look_around(self, *, is_last_chance: bool) -> None:
         """For a loop that has shown no backward and no optimizer. Blocks for a pass over Python's objects."""

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from lightning_gpustats._adapters.loop.library import Library
 from lightning_gpustats._core import weights
 from lightning_gpustats._private_api import tensors
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 
 _MOST_CHANGES_UNTRAINED = 8
 """Initialising and loading change a weight a few times. Training does so at every step."""
@@ -39,7 +39,7 @@ def look_around(library: Library) -> Found:
     wrapper = library.model_wrapper()
     if wrapper:
         kinds.add(wrapper)
-    instances = passive.instances_of(kinds)
+    instances = safe_inspect.instances_of(kinds)
     models: list[Any] = [each for each in instances if type(each) is wrapper and library.owns(each)]
 
     layers = [layer for model in models for layer in model.modules()]
@@ -58,7 +58,7 @@ def look_around(library: Library) -> Found:
 
 def all_weights() -> list[Parameter]:
     """Blocks for one pass over Python's objects."""
-    return passive.instances_of({Parameter})
+    return safe_inspect.instances_of({Parameter})
 
 
 def models_that_hold(trained: list[Any]) -> list[Any]:
@@ -117,7 +117,7 @@ def _groups(optimizer: Optimizer) -> list[list[Any]]:
     return [group["params"] for group in getattr(optimizer, "param_groups", ())]
 
 
-class Witness:
+class WeightUpdateProbe:
     """One weight, which shows whether a loop updates its weights by hand, or is still accumulating."""
 
     def __init__(self, weight: Any) -> None:

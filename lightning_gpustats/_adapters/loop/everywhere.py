@@ -8,7 +8,7 @@ from lightning_gpustats._adapters import runs_of_process
 from lightning_gpustats._adapters.block import Arguments, this_thread, watched_threads
 from lightning_gpustats._adapters.hooks import Hooks
 from lightning_gpustats._adapters.loop import exits
-from lightning_gpustats._adapters.loop.block import LoopBlock
+from lightning_gpustats._adapters.loop.block import LoopWatchSession
 from lightning_gpustats._adapters.loop.device import DeviceFinder
 from lightning_gpustats._adapters.loop.framework import OBSERVED_LOOP
 from lightning_gpustats._adapters.loop.hooks import install
@@ -26,7 +26,7 @@ class _Unknown(Library):
     framework = OBSERVED_LOOP
 
 
-class ObservingBlock(LoopBlock):
+class ObservingBlock(LoopWatchSession):
     def __init__(self, options: Options) -> None:
         super().__init__(_Unknown(), Arguments(None, None, None, None, 0), options)
         self._bootstrap = cpython.bootstrap_frame()

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from lightning_gpustats._adapters.loop import discovery
 from lightning_gpustats._adapters.loop.device import NOT_YET_KNOWN, device_of, with_index
 from lightning_gpustats._adapters.loop.library import Library
-from lightning_gpustats._adapters.loop.source import Source
+from lightning_gpustats._adapters.loop.source import BatchSource
 from lightning_gpustats._core.job import JobInfo, Loop
 from lightning_gpustats._core.loader_info import LoaderInfo
 from lightning_gpustats._private_api import distributed, dynamo, fabric
@@ -43,7 +43,7 @@ class UsersLoop(Loop):
 
     def __init__(self, library: Library, loggers: list[Any]) -> None:
         self.library = library
-        self.source = Source()
+        self.source = BatchSource()
         """The iterable that is being read."""
         self.find_iterator: Callable[[], object] = lambda: None
         """Gives the user's iterator over the batches that are trained on, while the loop holds it."""
@@ -58,9 +58,9 @@ class UsersLoop(Loop):
         self._ddp_models: weakref.WeakSet[Any] = weakref.WeakSet()
         self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._may_hide_optimizers = False
-        self._witness: discovery.Witness | None = None
+        self._update_probe: discovery.WeightUpdateProbe | None = None
         self._epoch_length: int | None = None
-        self._last_whole_pass = Source()
+        self._last_whole_pass = BatchSource()
         """The last loader that was trained on to its end, with the batches that it gave."""
         self._objects: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._named_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -89,15 +89,15 @@ class UsersLoop(Loop):
             for number, model in enumerate(discovery.models_that_hold(weights), 1):
                 self._objects["module" if number == 1 else f"module{number}"] = fabric.without_wrapper(model)
         if weights and not self._optimizer_count and (self.has_optimizer or self._may_hide_optimizers):
-            self._witness = discovery.Witness(weights[0])
+            self._update_probe = discovery.WeightUpdateProbe(weights[0])
 
     def is_accumulating(self) -> bool:
         """Is asked after a batch that had a backward, and in which no optimizer was seen to step."""
-        if self._witness is None:
+        if self._update_probe is None:
             return self.has_optimizer
         # An optimizer that has never stepped may be unused. A sharding one moves gradients away by itself.
         may_move_gradients = self.has_optimizer and distributed.is_up()
-        return not self._witness.has_been_updated(by_gradient_too=not may_move_gradients)
+        return not self._update_probe.has_been_updated(by_gradient_too=not may_move_gradients)
 
     def find_compiled_steps(self) -> None:
         """A compiled optimizer calls no hook, but its weights count their changes."""
@@ -113,7 +113,7 @@ class UsersLoop(Loop):
         self.has_optimizer = True
         self.expects_training = True
         self.has_stepped = True
-        self._witness = None
+        self._update_probe = None
         if self._unheard:
             self._unheard.pop(optimizer, None)
         if optimizer not in self._named_optimizers:
@@ -122,12 +122,12 @@ class UsersLoop(Loop):
             name = "optimizer" if self._optimizer_count == 1 else f"optimizer{self._optimizer_count}"
             self._objects[name] = optimizer
 
-    def begin_epoch(self, source: Source) -> None:
+    def begin_epoch(self, source: BatchSource) -> None:
         self._epoch_length = source.length
         if source.length is None and source.identity and source.identity is self._last_whole_pass.identity:
             self._epoch_length = self._last_whole_pass.length
 
-    def count_epoch(self, source: Source, batches: int) -> None:
+    def count_epoch(self, source: BatchSource, batches: int) -> None:
         self._last_whole_pass = source._replace(length=batches)
         self._epoch_length = batches
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from lightning_gpustats._adapters import runs_of_process
 from lightning_gpustats._adapters.loop import discovery, graphs
 from lightning_gpustats._adapters.loop.device import DeviceFinder
-from lightning_gpustats._adapters.loop.habits import Habits
 from lightning_gpustats._adapters.loop.job import UsersLoop
-from lightning_gpustats._adapters.loop.source import Source, source_of
+from lightning_gpustats._adapters.loop.no_grad_lines import NoGradLines
+from lightning_gpustats._adapters.loop.source import BatchSource, source_of
 from lightning_gpustats._core import weights
 from lightning_gpustats._core.backward import mark_the_wait
 from lightning_gpustats._core.batch_size import BatchSize
@@ -32,7 +32,7 @@ _NO_BATCH = BatchSize()
 class _Pass:
     """One pass over a DataLoader."""
 
-    def __init__(self, source: Source, loader_id: int | None = None) -> None:
+    def __init__(self, source: BatchSource, loader_id: int | None = None) -> None:
         self.source = source
         self.loader_id = loader_id
         self.batches = 0
@@ -54,7 +54,7 @@ class LoopObserver:
         self._device = device
         self._guard = run.notices.guard("the monitor")
         self._forward = graphs.ForwardFinder()
-        self._habits = Habits()
+        self._no_grad_lines = NoGradLines()
         self._passes: dict[int, _Pass] = {}
         """By the id of the iterator."""
         self._fetched: deque[_Fetched] = deque()
@@ -70,7 +70,7 @@ class LoopObserver:
         self._is_ddp = False
         self._is_waiting_for_ranks = False
         self._has_seen_backward = False
-        self._witness: discovery.Witness | None = None
+        self._update_probe: discovery.WeightUpdateProbe | None = None
         self._leader: weakref.ref[Any] | None = None
         """The optimizer whose steps are counted."""
         self._others_that_stepped: set[int] = set()
@@ -150,7 +150,9 @@ class LoopObserver:
         self._end_loading()
         if self._fetch_depth:
             return
-        current = self._passes.get(id(iterator)) or self._passes.setdefault(id(iterator), _Pass(Source()))
+        current = self._passes.get(id(iterator)) or self._passes.setdefault(
+            id(iterator), _Pass(BatchSource())
+        )
         current.batches += 1
         if self._is_aside:
             return
@@ -211,7 +213,7 @@ class LoopObserver:
         elif (
             self._backwards == self._usual_backwards > 0
         ):  # It may have gone over to updates that call no hook.
-            self._choose_witness(graphs.weights_behind(losses))
+            self._choose_update_probe(graphs.weights_behind(losses))
         if self._is_of_a_new_batch:
             self._end_batch_if_open()
             self._size = self._take_batch()
@@ -239,17 +241,17 @@ class LoopObserver:
         self._is_ddp = bool(self._loop.ddp_models()) and self._run.context.job.world_size > 1
         self._device.look_at([*trained, *(loss for loss in losses if isinstance(loss, Tensor))])
         if not self._loop.has_optimizer:
-            self._choose_witness(trained)
+            self._choose_update_probe(trained)
 
-    def _choose_witness(self, trained: list[Tensor]) -> None:
-        self._witness = discovery.Witness(trained[0]) if trained else None
+    def _choose_update_probe(self, trained: list[Tensor]) -> None:
+        self._update_probe = discovery.WeightUpdateProbe(trained[0]) if trained else None
 
     def _has_updated_by_itself(self) -> bool:
         """Whether the weights were updated since the last backward, by hand or by a compiled optimizer."""
         if self._backwards:
             if self._leader is None:
                 self._loop.find_compiled_steps()
-            self._loop.has_stepped |= self._witness is not None and self._witness.has_been_updated()
+            self._loop.has_stepped |= self._update_probe is not None and self._update_probe.has_been_updated()
         return self._loop.has_stepped
 
     def end_backward(self) -> None:
@@ -304,7 +306,7 @@ class LoopObserver:
         self._forward.begin_stretch()
         if not self._device.is_settled:
             self._device.look_at(weights.of_optimizer(optimizer))
-        self._witness = None
+        self._update_probe = None
         self._loop.stepped(optimizer)
         self._loop.has_stepped = False
         leader = self._leader() if self._leader else None
@@ -319,7 +321,7 @@ class LoopObserver:
     def _end_batch_if_open(self) -> None:
         if self._size is not None:
             self._run.end_batch(self._size, None)
-            self._habits.end_batch()
+            self._no_grad_lines.end_batch()
             self._size = None
 
     def _end_step(self) -> None:
@@ -333,7 +335,7 @@ class LoopObserver:
         self._usual_backwards = self._backwards
         self._backwards = 0
         self._others_that_stepped.clear()
-        self._habits.end_batch()
+        self._no_grad_lines.end_batch()
         self._run.end_batch(size, self._tape.steps)
         self._run.points.publish()
 
@@ -348,7 +350,7 @@ class LoopObserver:
     def begin_no_grad(self, block: int) -> None:
         """A teacher's, which comes in most steps, is the model's own work."""
         is_between_phases = self._tape.is_running and self._tape.label == OTHER and not self._is_aside
-        if is_between_phases and not self._habits.is_callers_line_usual():
+        if is_between_phases and not self._no_grad_lines.is_callers_line_usual():
             self._unusual_block = block
             if self._forward.has_built_a_graph:
                 self._tape.switch(OTHER, was="forward")
@@ -375,7 +377,7 @@ class LoopObserver:
 
     def finish(self, has_finished: bool) -> None:
         # No later backward shows the last update by hand.
-        is_step_whole = self._witness is not None and 0 < self._usual_backwards <= self._backwards
+        is_step_whole = self._update_probe is not None and 0 < self._usual_backwards <= self._backwards
         if self._has_updated_by_itself() or (is_step_whole and has_finished):
             self._end_step()
         self._device.look_around(is_last_chance=True)

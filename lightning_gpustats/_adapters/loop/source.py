@@ -7,10 +7,10 @@ from torch.utils.data import DataLoader
 
 from lightning_gpustats._core.loader_info import LoaderInfo, describe_loader
 from lightning_gpustats._private_api import accelerate, fabric
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 
 
-class Source(NamedTuple):
+class BatchSource(NamedTuple):
     """It does not keep the iterable alive."""
 
     loader: LoaderInfo | None = None
@@ -19,12 +19,12 @@ class Source(NamedTuple):
     length: int | None = None
 
 
-def source_of(iterable: Any, length: int | None) -> Source:
+def source_of(iterable: Any, length: int | None) -> BatchSource:
     """`length` is what the user was told, if they asked."""
     for inner in ("iterable", fabric.INNER_LOADER, accelerate.INNER_LOADER):  # tqdm's wrapper comes first.
-        iterable = passive.attributes(iterable).get(inner, iterable)
+        iterable = safe_inspect.attributes(iterable).get(inner, iterable)
     if type(iterable) in (list, tuple):
-        return Source(length=len(iterable))
+        return BatchSource(length=len(iterable))
     if DataLoader in type(iterable).__mro__:
-        return Source(describe_loader(iterable), weakref.ref(iterable), length)
-    return Source(length=length)
+        return BatchSource(describe_loader(iterable), weakref.ref(iterable), length)
+    return BatchSource(length=length)

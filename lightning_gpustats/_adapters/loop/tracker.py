@@ -11,9 +11,9 @@ import torch
 
 from lightning_gpustats._adapters.loop import graphs
 from lightning_gpustats._adapters.loop.device import DeviceFinder
-from lightning_gpustats._adapters.loop.habits import Habits
 from lightning_gpustats._adapters.loop.job import UsersLoop
-from lightning_gpustats._adapters.loop.source import Source
+from lightning_gpustats._adapters.loop.no_grad_lines import NoGradLines
+from lightning_gpustats._adapters.loop.source import BatchSource
 from lightning_gpustats._core import weights
 from lightning_gpustats._core.backward import mark_the_wait
 from lightning_gpustats._core.batch_size import BatchSize
@@ -29,7 +29,7 @@ _NO_BATCH = BatchSize()
 class Epoch:
     """One pass over an iterable."""
 
-    source: Source
+    source: BatchSource
     find_iterator: Callable[[], object]
     outer: "Epoch | None" = None
     """The pass in whose body this one runs."""
@@ -59,7 +59,7 @@ class Tracker:
         self._times_batches = run.context.options.times_batches
         self._device = device
         self._forward = graphs.ForwardFinder()
-        self._habits = Habits()
+        self._no_grad_lines = NoGradLines()
         self._unusual_block: tuple[int, str] | None = None
         """A rare block without gradients that the loop is inside, and the label that it interrupted."""
         self._has_looked_around = False
@@ -204,7 +204,7 @@ class Tracker:
         epoch.outer = None
         if self._loop.source is epoch.source:
             current = _if_open(self._epoch)
-            self._loop.source = current.source if current else Source()
+            self._loop.source = current.source if current else BatchSource()
 
     def _end_batch(self) -> None:
         tape = self._tape
@@ -245,7 +245,7 @@ class Tracker:
             self._run.end_other_batch()
 
     def _end_trained_batch(self, epoch: Epoch, *, is_step: bool) -> None:
-        self._habits.end_batch()
+        self._no_grad_lines.end_batch()
         if not self._device.is_settled and is_step:
             self._device.look_around(is_last_chance=self._tape.steps >= WARMUP_STEPS - 2)
         if not epoch.has_trained:
@@ -304,9 +304,9 @@ class Tracker:
         if label != "optimizer":
             return label
         # The optimizer has worked and then called a closure, and nothing tells when it made that call.
-        gap = "forward in the optimizer's closure"
-        text = f"not measured: {gap}, as it cannot be told from the optimizer's own work."
-        self._run.notices.warn_once("closure", text, gap=gap, every_rank=False)
+        unmeasured = "forward in the optimizer's closure"
+        text = f"not measured: {unmeasured}, as it cannot be told from the optimizer's own work."
+        self._run.notices.warn_once("closure", text, not_measured=unmeasured, every_rank=False)
         return OTHER
 
     def end_backward(self) -> None:
@@ -367,7 +367,7 @@ class Tracker:
         trains = self._loop.expects_training or self._has_seen_backward
         if not (trains and label in ("forward", OTHER) and self._is_training):
             return
-        if not self._habits.is_callers_line_usual():
+        if not self._no_grad_lines.is_callers_line_usual():
             self._unusual_block = (block, label)
             self._tape.switch(OTHER, was=label if self._forward.has_built_a_graph else OTHER)
 
@@ -417,9 +417,10 @@ class Tracker:
     # The end.
 
     def lose_loader(self) -> None:
-        gap = "the batches of a loader that Accelerate made from monitor.batches(...)"
-        text = f"not measured: {gap}. Put it outermost, as in monitor.batches(skip_first_batches(loader, n))."
-        self._run.notices.warn_once("lost loader", text, gap=gap, every_rank=False)
+        unmeasured = "the batches of a loader that Accelerate made from monitor.batches(...)"
+        cure = "Put it outermost, as in monitor.batches(skip_first_batches(loader, n))."
+        text = f"not measured: {unmeasured}. {cure}"
+        self._run.notices.warn_once("lost loader", text, not_measured=unmeasured, every_rank=False)
 
     def chart_what_has_come(self) -> None:
         if self._loop.has_stepped:
@@ -436,10 +437,10 @@ class Tracker:
         if self._tape.steps:
             self._tell_of_unseen_phases()
         elif has_finished and self._epoch:
-            self._tell_of_gap("step times", "no optimizer was seen to step")
+            self._tell_of_unmeasured("step times", "no optimizer was seen to step")
         elif has_finished and ON_ANOTHER_THREAD not in self._run.notices.not_measured:
             text = f"watch saw no batch. {self._run.context.job.framework.without_batches}"
-            self._run.notices.warn_once("unseen", text, gap=NO_BATCH_SEEN, every_rank=False)
+            self._run.notices.warn_once("unseen", text, not_measured=NO_BATCH_SEEN, every_rank=False)
 
     def _tell_of_unseen_phases(self) -> None:
         was_seen = {
@@ -448,9 +449,11 @@ class Tracker:
             "optimizer": self._has_seen_optimizer,
         }
         if unseen := ", ".join(phase for phase in was_seen if not was_seen[phase]):
-            self._tell_of_gap(
+            self._tell_of_unmeasured(
                 f"time in {unseen}", "the loop has none, or runs it in a compiled or captured graph"
             )
 
-    def _tell_of_gap(self, gap: str, why: str) -> None:
-        self._run.notices.warn_once("unseen", f"not measured: {gap}, as {why}.", gap=gap, every_rank=False)
+    def _tell_of_unmeasured(self, unmeasured: str, why: str) -> None:
+        self._run.notices.warn_once(
+            "unseen", f"not measured: {unmeasured}, as {why}.", not_measured=unmeasured, every_rank=False
+        )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lightning_gpustats._adapters.block import Arguments, Block
+from lightning_gpustats._adapters.block import Arguments, WatchSession
 from lightning_gpustats._adapters.transformers.job import STAGES
 from lightning_gpustats._adapters.transformers.marks import Marks
 from lightning_gpustats._adapters.transformers.methods import WrappedMethods
@@ -45,7 +45,7 @@ class WatchCallback:
         return WatchCallback, ()
 
 
-class TrainerBlock(Block):
+class TrainerWatchSession(WatchSession):
     def __init__(self, given: Arguments, options: Options) -> None:
         self._trainer = given.fabric
         self._given = given

@@ -13,7 +13,7 @@ from lightning_gpustats._adapters.transformers.trackers import TrackerLogger
 from lightning_gpustats._core.run import Run
 from lightning_gpustats._outputs.loggers import LoggerOutput
 from lightning_gpustats._records.labels import OTHER
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 from lightning_gpustats._util.patch import FunctionWrapper, Patch
 
 _TOO_SLIGHT = ("TrainerCallback", "DefaultFlowCallback")
@@ -62,8 +62,10 @@ class TimedCallbacks:
     def _is_timed(self, callback: object, event: str) -> bool:
         kind = type(callback)
         if id(kind) not in self._timed_events:
-            bases = [base for base in passive.bases_of(kind) if passive.name_of(base) not in _TOO_SLIGHT]
-            names = frozenset(name for base in bases for name in passive.members_of(base))
+            bases = [
+                base for base in safe_inspect.bases_of(kind) if safe_inspect.name_of(base) not in _TOO_SLIGHT
+            ]
+            names = frozenset(name for base in bases for name in safe_inspect.members_of(base))
             self._timed_events[id(kind)] = (kind, names)
         return event in self._timed_events[id(kind)][1]
 
@@ -88,7 +90,9 @@ class TimedCallbacks:
                 self._run.points.publish()
             output.logger.is_open = False
         with self._guard:
-            tape.enter(f"{OTHER}/{passive.name_of(type(callback))}" if tape.is_running else None, "callback")
+            tape.enter(
+                f"{OTHER}/{safe_inspect.name_of(type(callback))}" if tape.is_running else None, "callback"
+            )
         try:
             if output and event == "on_log" and "loss" in (kwargs.get("logs") or ()):
                 return self._join(output, call, state.global_step, kwargs)

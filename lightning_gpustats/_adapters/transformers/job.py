@@ -18,7 +18,7 @@ from lightning_gpustats._core.loader_info import LoaderInfo, describe_loader
 from lightning_gpustats._outputs import locations
 from lightning_gpustats._private_api import dynamo
 from lightning_gpustats._private_api.accelerate import INNER_LOADER
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 
 Trainer = Any
 
@@ -62,15 +62,17 @@ def job_info(trainer: Trainer, method: str, log_dir: str | None) -> JobInfo:
 
 def _report_folder(trainer: Trainer) -> str:
     output_dir = str(trainer.args.output_dir)
-    kinds = [kind for each in trainer.callback_handler.callbacks for kind in passive.bases_of(type(each))]
-    is_uploaded_whole = any(passive.name_of(kind) in _UPLOADERS for kind in kinds)
+    kinds = [
+        kind for each in trainer.callback_handler.callbacks for kind in safe_inspect.bases_of(type(each))
+    ]
+    is_uploaded_whole = any(safe_inspect.name_of(kind) in _UPLOADERS for kind in kinds)
     return locations.beside(output_dir) if is_uploaded_whole else locations.hidden_in(output_dir)
 
 
 def _pretrained_name(model: object) -> object:
     """Returns the name that the model was loaded by. PEFT keeps the loaded model two levels down."""
     layers = islice(weights.layers_in(model), _DEEPEST_MODEL)
-    return next(filter(None, (passive.attributes(layer).get("name_or_path") for layer in layers)), None)
+    return next(filter(None, (safe_inspect.attributes(layer).get("name_or_path") for layer in layers)), None)
 
 
 def _word(strategy: Any) -> str:
@@ -89,14 +91,14 @@ class TrainerLoop(Loop):
         loader = handler.train_dataloader if self._is_training else handler.eval_dataloader
         if loader is None:
             return []
-        return [describe_loader(passive.attributes(loader).get(INNER_LOADER, loader))]
+        return [describe_loader(safe_inspect.attributes(loader).get(INNER_LOADER, loader))]
 
     def objects(self) -> Mapping[str, object]:
         trainer = self._trainer
         found = {
             "module": self._model(),
             # Accelerate wraps the optimizer, and keeps the real one under this name.
-            "optimizer": passive.attributes(trainer.optimizer).get("optimizer", trainer.optimizer),
+            "optimizer": safe_inspect.attributes(trainer.optimizer).get("optimizer", trainer.optimizer),
             **{type(callback).__name__: callback for callback in trainer.callback_handler.callbacks},
         }
         return {name: each for name, each in found.items() if each is not None}

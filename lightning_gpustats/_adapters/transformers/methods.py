@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import partial, update_wrapper
 from typing import Any
 
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 from lightning_gpustats._util.patch import FunctionWrapper, MethodWrapper, Patch, Wrapper
 from lightning_gpustats._util.pickled import call_class_method
 
@@ -23,13 +23,13 @@ class WrappedMethods:
         self._undo = ExitStack()
 
     def wrap(self, owner: object, name: str, wrapper: Wrapper) -> None:
-        bases = passive.bases_of(type(owner))
-        homes = [base for base in bases if name in passive.members_of(base)]
+        bases = safe_inspect.bases_of(type(owner))
+        homes = [base for base in bases if name in safe_inspect.members_of(base)]
         librarys_home = next(filter(_is_librarys, homes), None)
         if librarys_home is None:
             return
         is_users_attribute = name in vars(owner) and type(vars(owner)[name]) is not MethodWrapper
-        if homes[0] is librarys_home or is_users_attribute or passive.declares(type(owner), "__copy__"):
+        if homes[0] is librarys_home or is_users_attribute or safe_inspect.declares(type(owner), "__copy__"):
             self._undo.callback(
                 FunctionWrapper(librarys_home, name, partial(_if_owner, owner, wrapper)).remove
             )
@@ -46,7 +46,7 @@ class WrappedMethods:
 
 
 def _is_librarys(kind: type) -> bool:
-    return passive.module_of(kind).partition(".")[0] in _LIBRARIES
+    return safe_inspect.module_of(kind).partition(".")[0] in _LIBRARIES
 
 
 def _if_owner(

@@ -25,7 +25,7 @@ class RankSummary:
     final: bool = False
 
 
-class Heartbeat(NamedTuple):
+class RankBeat(NamedTuple):
     heard_at: float
     """By time.monotonic."""
     status: Any
@@ -49,7 +49,7 @@ class RankChannel:
         """The longest time between two heartbeats."""
         self.status: Any = None
         """Plain data that goes out with every heartbeat."""
-        self.heard: dict[int, Heartbeat] = {}
+        self.heard: dict[int, RankBeat] = {}
         """The last from each rank. Rank zero hears all, and the others hear only rank zero."""
         self.hearing_s = 0.0
         """The longest time until every rank has heard of a question."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning_gpustats._core.job import JobInfo
 from lightning_gpustats._core.output import Point
-from lightning_gpustats._core.ranks.channel import Heartbeat, RankSummary
+from lightning_gpustats._core.ranks.channel import RankBeat, RankSummary
 from lightning_gpustats._core.ranks.labels import GpuLabels, RankInfo
 from lightning_gpustats._core.ranks.merge import Merger
 from lightning_gpustats._core.ranks.store import LEAST_LEAD_S, NO_MESSAGE, StoreChannel
@@ -111,7 +111,7 @@ class Receiver(StoreChannel):
     def _read_news(self) -> None:
         messages = self._read("news")
         self.labels.register(RankInfo(**message["info"]) for message in messages.values())
-        beats = {rank: Heartbeat(time.monotonic(), message["status"]) for rank, message in messages.items()}
+        beats = {rank: RankBeat(time.monotonic(), message["status"]) for rank, message in messages.items()}
         self.heard = self.heard | beats
         for rank, message in messages.items():
             self.energy_j.update(message["energy_j"])

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from lightning_gpustats._core.job import JobInfo
-from lightning_gpustats._core.ranks.channel import Heartbeat
+from lightning_gpustats._core.ranks.channel import RankBeat
 from lightning_gpustats._core.ranks.labels import GpuLabels, RankInfo
 from lightning_gpustats._core.ranks.store import Readings, StoreChannel
 from lightning_gpustats._records import codec
@@ -75,7 +75,7 @@ class Sender(StoreChannel):
         self.questions = tuple(Question(**question) for question in zero.get("questions", ()))
         if zero["sent_at"] != self._zero_sent_at:
             self._zero_sent_at = zero["sent_at"]
-            self.heard = {0: Heartbeat(time.monotonic(), zero["status"])}
+            self.heard = {0: RankBeat(time.monotonic(), zero["status"])}
 
     def _send_answers(self) -> None:
         answers = self.answers

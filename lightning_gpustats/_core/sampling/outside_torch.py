@@ -15,7 +15,7 @@ import numpy
 import torch
 
 from lightning_gpustats._private_api import bytecode, stack_signs
-from lightning_gpustats._util import frames, passive
+from lightning_gpustats._util import frames, safe_inspect
 from lightning_gpustats._util.frames import Frame
 
 _MAY_CALL_TORCH = ("builtins", "_operator", "_functools", "itertools")
@@ -67,7 +67,9 @@ def _deals_with_torch(package: str) -> bool:
     if package in sys.stdlib_module_names:
         return False
     # A package that is one compiled file cannot show it, and is most often an operation written in C++.
-    is_compiled = str(passive.attributes(sys.modules.get(package)).get("__file__")).endswith((".so", ".pyd"))
+    is_compiled = str(safe_inspect.attributes(sys.modules.get(package)).get("__file__")).endswith(
+        (".so", ".pyd")
+    )
     return is_compiled or package in frames.FRAMEWORKS or _has_imported_torch(package, len(sys.modules))
 
 
@@ -95,9 +97,9 @@ def callee_of(frame: Frame) -> Callee:
     for name in names[:-1]:
         if not issubclass(_type_of(module, name), ModuleType):
             return Callee()
-        module = passive.attributes(module)[name]
+        module = safe_inspect.attributes(module)[name]
 
-    attributes = passive.attributes(module)
+    attributes = safe_inspect.attributes(module)
     if _type_of(module, names[-1]) is BuiltinFunctionType and attributes[names[-1]].__module__:
         function = attributes[names[-1]]
         return Callee(function.__module__, function.__name__)
@@ -109,5 +111,5 @@ def callee_of(frame: Frame) -> Callee:
 
 def _type_of(module: object, name: str) -> type:
     """No bytecode runs while the value is held, so a tensor of the user's is never freed on this thread."""
-    (kind,) = map(type, map(methodcaller("get", name), [passive.attributes(module)]))
+    (kind,) = map(type, map(methodcaller("get", name), [safe_inspect.attributes(module)]))
     return kind

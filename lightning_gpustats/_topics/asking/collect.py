@@ -54,9 +54,9 @@ class Answerer(Collector):
         """On a thread of its own, since the driver may be slow."""
         context = self.context
         tape = context.tape
-        if question.trace_steps and (record_trace := context.bulletin.record_trace):
+        if question.trace_steps and (record_trace := context.shared.record_trace):
             record_trace(question, partial(self._traces.__setitem__, question.id))
-        standstill = context.bulletin.standstill
+        standstill = context.shared.standstill
         answer = RankAnswer(
             rank=context.job.rank,
             step=None if tape.step is None else tape.step + 1,
@@ -64,7 +64,7 @@ class Answerer(Collector):
             still_s=round(standstill.still_s, 1) if standstill else None,
             threads=allowed.only_allowed("threads", self._stacks()),
         )
-        self._send(question, replace(answer, gpus=context.bulletin.read_cards()))
+        self._send(question, replace(answer, gpus=context.shared.read_cards()))
 
     def _send(self, question: Question, answer: RankAnswer) -> None:
         answer = replace(answer, trace=self._traces.get(question.id))

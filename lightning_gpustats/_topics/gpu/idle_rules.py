@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from lightning_gpustats._account.claims import Claim, Doubt, Message, spread
+from lightning_gpustats._account.claims import Claim, Inconclusive, Message, spread
 from lightning_gpustats._records import stacks
 from lightning_gpustats._records.cures import Change, Cure
 from lightning_gpustats._records.labels import COMPUTE, OTHER
@@ -20,14 +20,14 @@ REPEATED_CALLS = 32
 _LEAST_SAMPLES = 8
 
 
-def gpu_underused(run: Summary, context: RuleContext) -> Claim | Doubt | None:
+def gpu_underused(run: Summary, context: RuleContext) -> Claim | Inconclusive | None:
     own = run.rank_zero
     if run.clock != "device":
         return None
     in_compute = context.left_of(*COMPUTE)
     idle_s = accounting.idle_in_compute_s(run, own, context.left)
     if own.debug_modes:
-        return Doubt("a debug mode slows the host", spread(idle_s or 0.0, in_compute))
+        return Inconclusive("a debug mode slows the host", spread(idle_s or 0.0, in_compute))
     if idle_s is None and _is_unnamed_host_limit(run, context):
         return _without_a_size(run)
 
@@ -74,7 +74,7 @@ def _claim(
     return Claim(Message(evidence + cause.evidence, cause.advice), seconds, phase=phase, where=where)
 
 
-def unproven_gpu_work(run: Summary, context: RuleContext) -> Doubt | None:
+def unproven_gpu_work(run: Summary, context: RuleContext) -> Inconclusive | None:
     own = run.rank_zero
     if run.clock != "device":
         return None
@@ -85,7 +85,7 @@ def unproven_gpu_work(run: Summary, context: RuleContext) -> Doubt | None:
             text = f"the GPU may have idled for {cost}, and a card that waits for other ranks reads as busy"
         else:
             text = f"the GPU ran no kernel for {cost}, though the host kept ahead of it"
-        return Doubt(text, spread(idle_s, context.left_of(*COMPUTE)), needs_trace=True)
+        return Inconclusive(text, spread(idle_s, context.left_of(*COMPUTE)), needs_trace=True)
 
     # Without readings, only a phase that leaves work in the GPU's queue is known to have kept it busy.
     busy = {phase for phase in own.leads_ms if not accounting.has_no_lead(run, phase)}
@@ -99,7 +99,7 @@ def unproven_gpu_work(run: Summary, context: RuleContext) -> Doubt | None:
         f"the GPU may have idled for {phrases.cost(run, sum(seconds.values()))}, "
         "and its utilization was not read often enough to tell"
     )
-    return Doubt(text, seconds, blame.places(own, spots), needs_trace=True)
+    return Inconclusive(text, seconds, blame.places(own, spots), needs_trace=True)
 
 
 def _in_compute(run: Summary) -> list[Hotspot]:

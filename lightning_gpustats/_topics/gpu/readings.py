@@ -13,9 +13,9 @@ from lightning_gpustats._records.asking import CardNow
 from lightning_gpustats._records.gpu import UTILIZATION_PERIOD_S, GpuOfRank, GpusOfRun
 from lightning_gpustats._records.host import SettingsOfRun
 from lightning_gpustats._topics.gpu.cards import Cards
-from lightning_gpustats._topics.gpu.complaints import Complaints
 from lightning_gpustats._topics.gpu.driver.connection import Connection, Reading
 from lightning_gpustats._topics.gpu.driver.poller import GpuPoller, Query
+from lightning_gpustats._topics.gpu.driver_warnings import DriverWarnings
 from lightning_gpustats._util import clock
 from lightning_gpustats._util.counters import MIN_SPAN_S
 
@@ -43,7 +43,7 @@ class ReadingCollector(Collector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.cards = Cards(context)
-        self._complain = Complaints(context, self.cards)
+        self._warnings = DriverWarnings(context, self.cards)
         self._guard = context.notices.guard("reading the GPU", self.name)
         self._wanted: tuple[metrics.Metric, ...] = ()
         self._poller: GpuPoller | None = None
@@ -68,17 +68,17 @@ class ReadingCollector(Collector):
     def start(self) -> None:
         job = self.context.job
         options = self.context.options
-        self.context.bulletin.read_cards = self._read_now
+        self.context.shared.read_cards = self._read_now
         if job.is_device_known or self.cards.chosen:
             # Libraries call predict in loops, so it waits only where the answer may refuse the run.
             failure = self._connect(waits=job.stage == "fit" or options.strict or bool(options.devices))
-            self._complain.at_start(failure if self.cards.has_any else None)
+            self._warnings.at_start(failure if self.cards.has_any else None)
 
     def meet_device(self) -> None:
         self.cards.device = cuda.describe(self.context.job.device)
         if not self.cards.chosen:
             self._connect(waits=False)
-        self._complain.at_start(None)
+        self._warnings.at_start(None)
 
     def _connect(self, *, waits: bool) -> Exception | None:
         """Returns why the cards cannot be read, if the driver's first answer was awaited and tells so."""
@@ -142,7 +142,7 @@ class ReadingCollector(Collector):
         self._skipped += 1
         waited_s = now - running.started_at
         if waited_s >= SLOW_S:
-            self._complain.of_failure(TimeoutError(f"the driver has given no answer for {waited_s:.0f} s"))
+            self._warnings.of_failure(TimeoutError(f"the driver has given no answer for {waited_s:.0f} s"))
 
     def stop(self, deadline: clock.Deadline, error: BaseException | None) -> None:
         poller = self._poller
@@ -167,7 +167,7 @@ class ReadingCollector(Collector):
         if had_not_begun and latest and latest.step == self._last_point and not last:
             last = poller.ask(latest.step)
         if last and not poller.wait(last, deadline.left_s):
-            self._complain.of_failure(TimeoutError("the driver had given no answer when the run ended"))
+            self._warnings.of_failure(TimeoutError("the driver had given no answer when the run ended"))
             return
         # One more pass gives the last stretch's energy.
         is_too_short = self._unawaited_first and clock.now() - self.context.tape.started_at < MIN_SPAN_S
@@ -184,7 +184,7 @@ class ReadingCollector(Collector):
             if isinstance(query.result, Reading):
                 values = self._digest(query.result, query)
             elif query.result and self._is_admitted:
-                self._complain.of_failure(query.result)
+                self._warnings.of_failure(query.result)
             if step is not None:
                 self.context.channel.send("driver", step, values)
 
@@ -206,7 +206,7 @@ class ReadingCollector(Collector):
         self._meet(reading)
         self._latest = (query.started_at, reading)
         if query.latency_s >= SLOW_S:
-            self._complain.of_failure(TimeoutError(f"the driver took {query.latency_s:.0f} s to answer"))
+            self._warnings.of_failure(TimeoutError(f"the driver took {query.latency_s:.0f} s to answer"))
         tape = self.context.tape
         steady_since = tape.steady_since
         valid_age_s = -math.inf
@@ -218,7 +218,7 @@ class ReadingCollector(Collector):
             newly_lacking = sample.lacking - history.lacking
             values = history.add(sample, query.started_at + query.latency_s, query.latency_s)
             if sample.faults or newly_lacking or history.counter_was_reset:
-                self._complain.of_card(uuid, sample, newly_lacking)
+                self._warnings.of_card(uuid, sample, newly_lacking)
             if (energy_j := history.energy_j) is not None:
                 self.context.channel.energy_j[history.card.board] = energy_j
             if uuid == self.cards.own_uuid and "mem_used_mib" in values and self._is_reserve_known(query):
@@ -228,7 +228,7 @@ class ReadingCollector(Collector):
             charted[uuid] = values
             history.record(values, sample, steady=tape.is_steady, valid_age_s=valid_age_s)
             if uuid == self.cards.own_uuid:
-                self.context.bulletin.gpu_reading = {**values, "processes": len(sample.processes)}
+                self.context.shared.gpu_reading = {**values, "processes": len(sample.processes)}
         return charted
 
     def _is_reserve_known(self, query: Query) -> bool:
@@ -245,7 +245,7 @@ class ReadingCollector(Collector):
         if self.cards.has_any:
             self.cards.meet(reading.cards)
             self.context.channel.register(self.cards.numbers())
-            self._complain.of_driver(reading)
+            self._warnings.of_driver(reading)
 
     # On any thread.
 

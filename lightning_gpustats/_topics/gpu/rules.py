@@ -1,18 +1,18 @@
 """The doubts and the gaps that the GPU's readings leave."""
 
-from lightning_gpustats._account.claims import Doubt
+from lightning_gpustats._account.claims import Inconclusive
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._topics import accounting
 from lightning_gpustats._topics.rule import RuleContext
 
 
-def low_utilization(run: Summary, context: RuleContext) -> Doubt | None:
+def low_utilization(run: Summary, context: RuleContext) -> Inconclusive | None:
     """Low readings that prove nothing still forbid calling the run healthy."""
     read = [gpu.any_util_pct for gpu, _ in accounting.cards_in_use(run) if gpu.any_util_pct is not None]
     if not read or max(read) > accounting.SURELY_IDLE_PCT or accounting.sure_util_pct(run) is not None:
         return None
     when = "too seldom, or just after an epoch's start or a pause"
-    return Doubt(f"utilization was only {max(read):.0f}%, but was read {when}", needs_trace=True)
+    return Inconclusive(f"utilization was only {max(read):.0f}%, but was read {when}", needs_trace=True)
 
 
 def steady_utilization(run: Summary, context: RuleContext) -> str | None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
-from lightning_gpustats._core.ranks.channel import Heartbeat
+from lightning_gpustats._core.ranks.channel import RankBeat
 from lightning_gpustats._records import codec
 from lightning_gpustats._records.hangs import Hang, HangsOfRank, HangsOfRun, Standing
 from lightning_gpustats._records.labels import phase_of
@@ -66,19 +66,19 @@ class HangWatch(Collector):
 
     def _post(self, own: Standstill | None) -> None:
         """Long before the limit, a reader of the report should not be told that the job is moving."""
-        bulletin = self.context.bulletin
-        before = bulletin.standstill
+        shared = self.context.shared
+        before = shared.standstill
         is_unusual = own and own.still_s >= max(NOTABLE_S, _NOTABLE_STEPS * self._step_s())
-        bulletin.standstill = _standing(own.as_its_gpu_stands()) if own and is_unusual else None
-        if (before is None) != (bulletin.standstill is None) and self.context.tape.is_running:
-            bulletin.save_report_now()
+        shared.standstill = _standing(own.as_its_gpu_stands()) if own and is_unusual else None
+        if (before is None) != (shared.standstill is None) and self.context.tape.is_running:
+            shared.save_report_now()
 
     def _step_s(self) -> float:
         ledger = self.context.ledger
         steady = ledger.steady.copy()
-        return steady.total_s / steady.steps if steady.steps else ledger.first_step_s or 0.0
+        return steady.mean_step_s or ledger.first_step_s or 0.0
 
-    def _recent_heartbeats(self) -> dict[int, Heartbeat]:
+    def _recent_heartbeats(self) -> dict[int, RankBeat]:
         channel = self.context.channel
         silent_before = time.monotonic() - (3 * channel.beat_s + 1)
         return {rank: beat for rank, beat in channel.heard.items() if beat.heard_at > silent_before}
@@ -123,7 +123,7 @@ class HangWatch(Collector):
             self.context.notices.warn(f"progress has resumed after {duration(before.still_s)}.")
             self._past_hangs = [*self._past_hangs, before][-_MOST_PAST_HANGS:]
         if bool(hang) != bool(before):
-            self.context.bulletin.save_report_now()
+            self.context.shared.save_report_now()
         if hang and self.context.options.on_hang == "abort" and self._is_sure_of(hang):
             self._abort()
         elif hang and not before:
@@ -140,7 +140,7 @@ class HangWatch(Collector):
 
     def _call_the_user(self) -> None:
         action = self.context.options.on_hang
-        if callable(action) and (summary := self.context.bulletin.summary()):
+        if callable(action) and (summary := self.context.shared.summary()):
 
             def call() -> None:
                 action(summary)
@@ -153,9 +153,9 @@ class HangWatch(Collector):
         job_pids: set[int] = set()
         with context.notices.guard("saving the last report"):
             context.notices.warn(f'ending the job with exit code {abort.EXIT_CODE}, since on_hang="abort".')
-            if summary := context.bulletin.summary():
+            if summary := context.shared.summary():
                 job_pids = {pid for rank in summary.ranks for pid in rank.pids}
-                context.bulletin.save_last_report(replace(summary, status="failed", remaining_s=None))
+                context.shared.save_last_report(replace(summary, status="failed", remaining_s=None))
         abort.end_process(job_pids)
 
     def _headline(self, hang: Hang) -> str:
@@ -164,17 +164,17 @@ class HangWatch(Collector):
         if hang.step is not None:
             text += f" at step {hang.step}"
         if steady.steps:
-            text += f" (a step takes {duration(steady.total_s / steady.steps)})"
+            text += f" (a step takes {duration(steady.mean_step_s)})"
         return f"{text}. It still computes or does I/O." if hang.is_working else f"{text}."
 
     def evidence(self) -> Iterator[HangsOfRank | HangsOfRun]:
         yield HangsOfRank(gpu_was_busy=self._stillness.gpu_was_busy.copy())
-        standstill = self.context.bulletin.standstill
+        standstill = self.context.shared.standstill
         yield HangsOfRun(hang=self._hang, past_hangs=tuple(self._past_hangs), standstill=standstill)
 
     def stop(self, deadline: Deadline, error: BaseException | None) -> None:
         self._stillness.gpu_watch.stop(deadline.left_s)
-        self.context.bulletin.standstill = None
+        self.context.shared.standstill = None
         own = self._stillness.now or self._stillness.just_ended
         has_moved_on = own is None and self.context.job.world_size == 1
         was_interrupted = isinstance(error, KeyboardInterrupt | SystemExit)
@@ -188,7 +188,7 @@ def _standing(standstill: Standstill) -> Standing:
     return Standing(standstill.still_s, phase_of(standstill.label), standstill.place)
 
 
-def _standstill_in(beat: Heartbeat, *, stack: bool) -> Standstill:
+def _standstill_in(beat: RankBeat, *, stack: bool) -> Standstill:
     """As it stands now, if it has gone on since the heartbeat."""
     standstill = codec.from_plain(Standstill, beat.status if stack else {**beat.status, "stack": []})
     return replace(standstill, still_s=standstill.still_s + time.monotonic() - beat.heard_at)

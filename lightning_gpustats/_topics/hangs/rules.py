@@ -1,6 +1,6 @@
 """The finding that the job has stopped moving."""
 
-from lightning_gpustats._account.claims import Claim, Doubt, Message
+from lightning_gpustats._account.claims import Claim, Inconclusive, Message
 from lightning_gpustats._records.findings import Finding
 from lightning_gpustats._records.hangs import Hang, Mismatch
 from lightning_gpustats._records.report import Summary
@@ -142,5 +142,5 @@ def _as_warning(past: Hang) -> Finding:
     return Finding("hang", evidence, "", step=past.step, where=past.places[:1])
 
 
-def standing_still(run: Summary, context: RuleContext) -> Doubt | None:
-    return Doubt(run.standstill.doubt, where=run.standstill.places) if run.standstill else None
+def standing_still(run: Summary, context: RuleContext) -> Inconclusive | None:
+    return Inconclusive(run.standstill.doubt, where=run.standstill.places) if run.standstill else None

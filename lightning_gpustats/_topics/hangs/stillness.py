@@ -127,7 +127,7 @@ class Stillness:
 
     def _note_gpu(self, standstill: Standstill) -> None:
         steady = self._context.ledger.steady.copy()
-        is_usual = steady.steps and standstill.still_s <= steady.total_s / steady.steps
+        is_usual = steady.steps and standstill.still_s <= steady.mean_step_s
         if is_usual or len(self.gpu_was_busy) >= MOST_LISTED:
             return
         if standstill.gpu:
@@ -228,7 +228,7 @@ class Stillness:
     def _describe(self, stack: Sequence[frames.Frame]) -> Standstill:
         job = self._context.job
         tape = self._context.tape
-        workers = self._context.bulletin.workers
+        workers = self._context.shared.workers
         activity, line = activities.describe(stack, workers.index_of)
         if activity == stacks.COLLECTIVE and any(each.function in stack_signs.PICKLING for each in stack):
             activity = ""  # It waits for nobody yet.

@@ -18,7 +18,7 @@ from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._private_api import distributed, tensors
 from lightning_gpustats._records.host import Job, SecretText, Settings, SettingsOfRun, as_settings
 from lightning_gpustats._topics.host import commit, fingerprints, model_settings
-from lightning_gpustats._util import host, passive
+from lightning_gpustats._util import host, safe_inspect
 from lightning_gpustats._util.signals import ignoring
 from lightning_gpustats._util.units import ranges
 
@@ -54,7 +54,7 @@ class SettingsCollector(Collector):
         objects = self.context.job.loop.objects()
         count = sharding.count_weights(self.context.job.loop)
         if count is None:
-            self.context.notices.not_measured.append("the number of parameters (the model is sharded)")
+            self.context.notices.leave_out("the number of parameters (the model is sharded)")
         elif count.all:
             # An optimizer is often given only the weights that train.
             found = {"parameters": count.all} if "module" in objects else {}
@@ -62,7 +62,7 @@ class SettingsCollector(Collector):
         layers = [layer for model in weights.models_among(objects) for layer in weights.layers_in(model)]
         self._of_weights = self._of_weights | model_settings.of(objects, layers)
         wrappers: list[Any] = [*layers, *self.context.job.loop.machinery().values()]
-        gpus = [len(each.device_ids) for each in wrappers if passive.is_a(each, torch.nn.DataParallel)]
+        gpus = [len(each.device_ids) for each in wrappers if safe_inspect.is_a(each, torch.nn.DataParallel)]
         if max(gpus, default=0) > 1:
             self._of_weights["data_parallel_gpus"] = max(gpus)
         cards = {device for device in map(tensors.device_of, weights.among(objects)) if device.type == "cuda"}

@@ -9,7 +9,7 @@ from lightning_gpustats._records.loading import Loader
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._topics import accounting, phrases
 from lightning_gpustats._topics.accounting import MOSTLY_WAITING_CORES
-from lightning_gpustats._topics.loading.causes import Cause, SlowLoader, cores_of_a_worker
+from lightning_gpustats._topics.loading.causes import LoadingCause, SlowLoader, cores_of_a_worker
 from lightning_gpustats._util.units import count, duration, millis
 
 _PERSISTENT = Change("persistent_workers", True)
@@ -31,40 +31,40 @@ def explain(run: Summary, slow: SlowLoader | None) -> Message:
     which = _which(run, loader)
     keeping_up = f" Its workers keep up, at {millis(loader.fetch_ms or 0.0)} a batch each"
     match slow.cause:
-        case Cause.SAMPLER:
+        case LoadingCause.SAMPLER:
             return Message(
                 " Most of it was in the sampler, which the training process runs, with workers or without.",
                 "Make the sampler cheaper: compute what it needs once, or with NumPy.",
             )
-        case Cause.CHEAP:
+        case LoadingCause.CHEAP:
             return Message(
                 " A worker would take as long to hand a batch over.",
                 f"Index whole batches at once{which}, as with __getitems__, or keep the data in one tensor.",
             )
-        case Cause.STREAM:
+        case LoadingCause.STREAM:
             return Message(
                 " It is a stream, whose data each further worker would repeat unless it is split.",
                 f"Make each sample cheaper{which}. Or first give each worker a shard of its own "
                 "(get_worker_info), and only then add workers.",
             )
-        case Cause.RESTARTS:
+        case LoadingCause.RESTARTS:
             return Message(
                 f" Starting the loader each time took {duration(slow.restart_s)}.",
                 _fewer_restarts(run, slow),
             )
-        case Cause.THREADS:
+        case LoadingCause.THREADS:
             return Message(
                 f" Each of {workers} workers keeps {loader.worker_threads} threads busy, on {cores:g} cores.",
                 "Give each worker one thread: torch.set_num_threads(1) or cv2.setNumThreads(0) in "
                 "worker_init_fn, and OMP_NUM_THREADS=1. If that gains little, make each sample cheaper.",
             )
-        case Cause.TRAINING_PROCESS:
+        case LoadingCause.TRAINING_PROCESS:
             return Message(
                 " Most of it ran in the training process, where workers cannot take it over.",
                 "Make that line cheaper, or move its work into the data set or collate_fn, "
                 "which workers run.",
             )
-        case Cause.BURSTS:
+        case LoadingCause.BURSTS:
             return Message(
                 f"{keeping_up}, but some batches take far longer.",
                 Cure(
@@ -73,30 +73,32 @@ def explain(run: Summary, slow: SlowLoader | None) -> Message:
                     f"{which}.",
                 ),
             )
-        case Cause.HANDING_OVER:
+        case LoadingCause.HANDING_OVER:
             return Message(
                 f"{keeping_up}, so the time goes in handing batches over.", _quicker_handover(run, slow)
             )
-        case Cause.UNEVEN:
+        case LoadingCause.UNEVEN:
             return Message(
                 f" One of its {workers} workers loaded {loader.busiest_share:.0%} of the batches.",
                 f"Give each worker an equal part{which}, as by splitting the data into more shards.",
             )
-        case Cause.FEW_WORKERS if workers and cores_of_a_worker(run.rank_zero, loader) < MOSTLY_WAITING_CORES:
+        case LoadingCause.FEW_WORKERS if (
+            workers and cores_of_a_worker(run.rank_zero, loader) < MOSTLY_WAITING_CORES
+        ):
             return Message(
                 " Its workers mostly wait, as for a disk or a network.",
                 _more_workers(run, slow),
             )
-        case Cause.FEW_WORKERS:
+        case LoadingCause.FEW_WORKERS:
             return Message("", _more_workers(run, slow))
-        case Cause.TORCH_HAS_THE_CORES:
+        case LoadingCause.TORCH_HAS_THE_CORES:
             threads = int(accounting.cores_of_rank(run)) - slow.better_workers
             return Message(
                 _NO_SPARE_CORE,
                 Cure("Set ", Change("num_workers", slow.better_workers, now=workers))
                 + f" together with torch.set_num_threads({threads}), so that each has cores of its own.",
             )
-        case Cause.COSTLY_SAMPLES if (
+        case LoadingCause.COSTLY_SAMPLES if (
             run.clock != "device" and accounting.spare_cores(run) < accounting.A_FREE_CORE
         ):
             return Message(
@@ -104,7 +106,7 @@ def explain(run: Summary, slow: SlowLoader | None) -> Message:
                 "Make each sample cheaper, for example by preparing the data once beforehand. "
                 "Or get more cores.",
             )
-        case Cause.COSTLY_SAMPLES:
+        case LoadingCause.COSTLY_SAMPLES:
             advice = Cure(f"Make each sample cheaper{which}, or get more cores.")
             could_persist = not (loader.settings.get("persistent_workers") or loader.is_made_anew)
             if workers and run.rank_zero.epochs > 1 and could_persist:

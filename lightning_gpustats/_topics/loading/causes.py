@@ -32,7 +32,7 @@ _SPARE_SUPPLY = 1.2
 """Workers that only just keep up fall behind at each slow batch."""
 
 
-class Cause(Enum):
+class LoadingCause(Enum):
     SAMPLER = auto()
     CHEAP = auto()
     STREAM = auto()
@@ -49,7 +49,7 @@ class Cause(Enum):
 
 class SlowLoader(NamedTuple):
     loader: Loader
-    cause: Cause
+    cause: LoadingCause
     waited_s: float = 0.0
     restart_s: float = 0.0
     local_ranks: int = 1
@@ -66,7 +66,7 @@ def slow_loader(run: Summary, line: str, seconds: Seconds) -> SlowLoader | None:
     waited_s = sum(seconds.values())
     in_sampler = [spot for spot in accounting.doing(own, stacks.SAMPLER) if spot.label in seconds]
     if accounting.total_s(in_sampler) > waited_s / 2:
-        return SlowLoader(Loader("", line), Cause.SAMPLER)
+        return SlowLoader(Loader("", line), LoadingCause.SAMPLER)
     loader = _main_loader(run, line, seconds)
     if loader is None:
         return None
@@ -81,26 +81,26 @@ def slow_loader(run: Summary, line: str, seconds: Seconds) -> SlowLoader | None:
     better_workers = 0
     saved_s = None
     if restart_s >= waited_s / 2 and (workers or run.settings.get("reload_dataloaders_every_n_epochs")):
-        cause = Cause.RESTARTS
+        cause = LoadingCause.RESTARTS
     elif threads > 2 and threads * workers * local_ranks > THREADS_PER_CORE * cores:
-        cause = Cause.THREADS
+        cause = LoadingCause.THREADS
     elif _is_outside_workers(own, seconds):
-        cause = Cause.TRAINING_PROCESS
+        cause = LoadingCause.TRAINING_PROCESS
     elif line == "data" and _keeps_up(own, loader):
-        cause = Cause.BURSTS if _burst_s(own, [loader]) > waited_s / 2 else Cause.HANDING_OVER
+        cause = LoadingCause.BURSTS if _burst_s(own, [loader]) > waited_s / 2 else LoadingCause.HANDING_OVER
     elif (loader.busiest_share or 0.0) * workers >= UNEVEN_FACTOR:
-        cause = Cause.UNEVEN
+        cause = LoadingCause.UNEVEN
     elif loader.is_stream:
-        cause = Cause.STREAM
+        cause = LoadingCause.STREAM
     elif not workers and line == "data" and waited_s < own.steady_batches * HANDOVER_MS / 1000:
-        cause = Cause.CHEAP
+        cause = LoadingCause.CHEAP
     elif _has_room_for_a_worker(run, loader, workers):
-        cause = Cause.FEW_WORKERS
+        cause = LoadingCause.FEW_WORKERS
         better_workers, saved_s = _more_workers(run, loader, workers)
     elif line == "data" and (better_workers := _workers_in_place_of_threads(run, loader, workers)):
-        cause = Cause.TORCH_HAS_THE_CORES
+        cause = LoadingCause.TORCH_HAS_THE_CORES
     else:
-        cause = Cause.COSTLY_SAMPLES
+        cause = LoadingCause.COSTLY_SAMPLES
     return SlowLoader(loader, cause, waited_s, restart_s, local_ranks, better_workers, saved_s)
 
 
@@ -170,7 +170,7 @@ def starved_s(run: Summary, slow: SlowLoader | None, waited_s: float) -> float:
     own = run.rank_zero
     loaders = [loader for loader in own.loaders if loader.line == "data"]
     if slow:
-        do_workers_keep_up = slow.cause in (Cause.BURSTS, Cause.HANDING_OVER)
+        do_workers_keep_up = slow.cause in (LoadingCause.BURSTS, LoadingCause.HANDING_OVER)
     else:
         do_workers_keep_up = bool(loaders) and all(_keeps_up(own, loader) for loader in loaders)
     if not do_workers_keep_up:

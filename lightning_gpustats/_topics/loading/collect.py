@@ -18,11 +18,11 @@ from lightning_gpustats._private_api import data_loader, stack_signs
 from lightning_gpustats._records.labels import VALIDATION
 from lightning_gpustats._records.loading import LoadersOfRank
 from lightning_gpustats._records.steps import StepsOfRank
-from lightning_gpustats._topics.loading.board import Board
-from lightning_gpustats._topics.loading.crews import Crews
+from lightning_gpustats._topics.loading.shared_memory import WorkerSlots
 from lightning_gpustats._topics.loading.tally import LoaderTally
 from lightning_gpustats._topics.loading.worker import WorkerInit
-from lightning_gpustats._util import frames, passive
+from lightning_gpustats._topics.loading.worker_pools import WorkerPools
+from lightning_gpustats._util import frames, safe_inspect
 from lightning_gpustats._util.clock import Deadline
 from lightning_gpustats._util.patch import FunctionWrapper, Patch
 
@@ -43,11 +43,11 @@ class LoaderCollector(Collector, Workers):
         self._indices: dict[int, str] = {}
         """By the address of a live loader or iterator, its place in `_tallies`."""
         self._death_watches: dict[int, object] = {}
-        self._crews = Crews()
+        self._pools = WorkerPools()
         self._patch: Patch | None = None
 
     def start(self) -> None:
-        self.context.bulletin.workers = self
+        self.context.shared.workers = self
         # Only as workers start can we step in, since Lightning seeds them only where worker_init_fn is None.
         self._patch = FunctionWrapper(DataLoader, "__iter__", self._iterate)
 
@@ -59,8 +59,8 @@ class LoaderCollector(Collector, Workers):
         with self.guard:
             tally = self._tally_for(loader)
             if tally and _is_starting_workers(attributes):
-                init = WorkerInit(attributes["worker_init_fn"], Board(attributes["num_workers"]))
-                self._crews.set_period(tally, init.board)
+                init = WorkerInit(attributes["worker_init_fn"], WorkerSlots(attributes["num_workers"]))
+                self._pools.set_period(tally, init.slots)
         try:
             if init:
                 attributes["worker_init_fn"] = init
@@ -71,12 +71,12 @@ class LoaderCollector(Collector, Workers):
         if tally:
             with self.guard:
                 self._remember(iterator, tally)
-                self._crews.follow(iterator, tally, init.board if init else None)
+                self._pools.follow(iterator, tally, init.slots if init else None)
         return iterator
 
     def _tally_for(self, loader: Any) -> LoaderTally | None:
         """Loaders that a run makes anew for each epoch share one."""
-        dataset_type = type(passive.stored(loader, "dataset"))
+        dataset_type = type(safe_inspect.stored(loader, "dataset"))
         info = describe_loader(loader)
         name = dataset_type.__name__
         siblings = [sibling.address for sibling in self.context.job.loop.loaders()]
@@ -112,24 +112,24 @@ class LoaderCollector(Collector, Workers):
         return self._indices.get(owner.address)
 
     def sample_for(self, lines: Set[str]) -> None:
-        self._crews.sample_for(lines)
+        self._pools.sample_for(lines)
 
     def stuck_worker(self, index: int) -> StuckWorker:
-        return self._crews.stuck_worker(self._tallies[index])
+        return self._pools.stuck_worker(self._tallies[index])
 
     # What the workers report.
 
     def tick(self) -> None:
-        self._crews.tick()
+        self._pools.tick()
 
     def values(self, steady: Totals, warmup: Totals) -> Mapping[str, float]:
-        if not (self._crews.running() and self._crews.collect()):
+        if not (self._pools.running() and self._pools.collect()):
             return {}
         sections_ms = self._sections_ms(steady, since_last_point=True)
         return {f"{sections.PREFIX}{name}_ms": ms for name, ms in sections_ms.items()}
 
     def evidence(self) -> Iterator[LoadersOfRank | StepsOfRank]:
-        self._crews.collect()
+        self._pools.collect()
         yield LoadersOfRank(loaders=tuple(tally.record() for tally in self._tallies.copy()))
         yield StepsOfRank(
             sections_ms=self._sections_ms(self.context.ledger.steady.copy(), since_last_point=False)
@@ -147,8 +147,8 @@ class LoaderCollector(Collector, Workers):
     def stop(self, deadline: Deadline, error: BaseException | None) -> None:
         if self._patch:
             self._patch.remove()
-        self._crews.sample_for(frozenset())
-        self._crews.collect(wait_s=max(0.05, deadline.left_s))
+        self._pools.sample_for(frozenset())
+        self._pools.collect(wait_s=max(0.05, deadline.left_s))
 
 
 def _is_starting_workers(attributes: Mapping[str, Any]) -> bool:

@@ -1,6 +1,6 @@
 """Findings about getting batches to the model. A slow validation is here too: often its loader is why."""
 
-from lightning_gpustats._account.claims import Claim, Doubt, Message, Seconds, spread
+from lightning_gpustats._account.claims import Claim, Inconclusive, Message, Seconds, spread
 from lightning_gpustats._records.cures import Advice, Change, Cure
 from lightning_gpustats._records.labels import OTHER, VALIDATION, hook_of
 from lightning_gpustats._records.report import Summary
@@ -10,7 +10,7 @@ from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._util.units import duration
 
 
-def starved_loader(run: Summary, context: RuleContext) -> Doubt | None:
+def starved_loader(run: Summary, context: RuleContext) -> Inconclusive | None:
     """The part of the wait for batches that may be the machine's doing."""
     seconds = context.left_under("data")
     lost_s = sum(seconds.values())
@@ -19,7 +19,7 @@ def starved_loader(run: Summary, context: RuleContext) -> Doubt | None:
         f"waiting for batches took {accounting.share(run, lost_s):.0%} of the time, but the workers keep up, "
         f"and the machine had no core free for up to {duration(starved_s)} of it"
     )
-    return Doubt(text, spread(starved_s, seconds))
+    return Inconclusive(text, spread(starved_s, seconds))
 
 
 def input_bound(run: Summary, context: RuleContext) -> Claim | None:
@@ -29,7 +29,7 @@ def input_bound(run: Summary, context: RuleContext) -> Claim | None:
     lost_s = sum(seconds.values())
     slow = causes.slow_loader(run, "data", seconds)
     where = blame.lines_under(run.rank_zero, "data")
-    if slow and slow.cause is causes.Cause.HANDING_OVER:  # Nobody waits for what the workers run.
+    if slow and slow.cause is causes.LoadingCause.HANDING_OVER:  # Nobody waits for what the workers run.
         where = tuple(place for place in where if not place.workers)
     waiter = "The GPU" if run.clock == "device" else "The model"
     evidence = (

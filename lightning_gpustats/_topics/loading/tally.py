@@ -18,7 +18,7 @@ class LoaderTally:
     settings: Settings
     is_stream: bool
     sums: Sums = field(default_factory=new_sums)
-    """Of the workers' SUMS pages."""
+    """Of the workers' SUMS slots."""
     batches_by_worker: Sums = field(default_factory=new_sums)
     lines: LineTimes = field(default_factory=LineTimes)
     samples: int = 0

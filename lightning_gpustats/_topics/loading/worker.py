@@ -18,7 +18,7 @@ from lightning_gpustats._core.sections import SectionRecorder
 from lightning_gpustats._core.totals import add_to, new_sums
 from lightning_gpustats._private_api import cpython, data_loader, stack_copy
 from lightning_gpustats._private_api.access import Site
-from lightning_gpustats._topics.loading.board import Board, Page
+from lightning_gpustats._topics.loading.shared_memory import Slot, WorkerSlots
 from lightning_gpustats._util import frames, host
 from lightning_gpustats._util.background import BackgroundLoop
 from lightning_gpustats._util.notices import Notices
@@ -38,15 +38,15 @@ _SPINNING_CORES = 0.5
 class WorkerInit:
     """Stands in for a loader's worker_init_fn, and calls that in turn."""
 
-    def __init__(self, users_function: Callable[[int], object] | None, board: Board) -> None:
+    def __init__(self, users_function: Callable[[int], object] | None, slots: WorkerSlots) -> None:
         self.users_function = users_function
-        self.board = board
+        self.slots = slots
 
     def __call__(self, worker: int) -> None:
         agent = None
         with Notices().guard(_WHAT):
             if parts := data_loader.worker_parts():
-                agent = _Agent(self.board, worker, *parts)
+                agent = _Agent(self.slots, worker, *parts)
         if self.users_function is not None:
             self.users_function(worker)
         if agent:
@@ -55,17 +55,17 @@ class WorkerInit:
     def __reduce__(self) -> tuple[Any, ...]:
         """Only a spawned worker gets the board. A copy of the loader gets the user's function."""
         if cpython.is_spawning():
-            return WorkerInit, (self.users_function, self.board)
+            return WorkerInit, (self.users_function, self.slots)
         return operator.getitem, ([self.users_function], 0)
 
 
 class _Agent:
     """Times the worker's batches, and samples its stack from a thread of its own."""
 
-    def __init__(self, board: Board, worker: int, fetchers: list[Site], entry: CodeType) -> None:
+    def __init__(self, slots: WorkerSlots, worker: int, fetchers: list[Site], entry: CodeType) -> None:
         self.task: str | None = "start"
         """Is "start" up to the end of the first batch, and then "fetch". None while it waits for work."""
-        self._board = board
+        self._slots = slots
         self._worker = worker
         self._entry = entry
         self._watched_thread = threading.get_ident()
@@ -113,7 +113,7 @@ class _Agent:
         if self._sums["batches"] in _BATCHES_WITH_A_COUNT_OF_THREADS:
             with ignoring(psutil.Error):
                 self._sums["threads"] = _busy_threads()
-        self._board.write(self._worker, Page.SUMS, self._sums)
+        self._slots.write(self._worker, Slot.SUMS, self._sums)
 
     def _line(self) -> frames.Line | None:
         return frames.blame(stack_copy.of_thread(self._watched_thread, self._entry))
@@ -133,15 +133,15 @@ class _Agent:
         self._has_new_samples = True
 
     def _take_turn(self) -> float:
-        period_s = self._board.period_s.value
+        period_s = self._slots.period_s.value
         if period_s:
             self._bursts.take_one(period_s)
         if self._has_new_samples:
             self._has_new_samples = False
-            self._board.write(self._worker, Page.LINES, self._samples)
+            self._slots.write(self._worker, Slot.LINES, self._samples)
         batches = self._sums.get("batches", 0)
         is_stuck = self.task and batches == self._batches_at_last_turn
-        self._board.write(self._worker, Page.STUCK, self._standstill() if is_stuck else None)
+        self._slots.write(self._worker, Slot.STUCK, self._standstill() if is_stuck else None)
         self._batches_at_last_turn = batches
         if not is_stuck:
             self._stuck_since = None

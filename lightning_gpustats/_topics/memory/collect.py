@@ -7,7 +7,7 @@ from lightning_gpustats._core import cuda
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.probes import Probe
-from lightning_gpustats._core.step import Block
+from lightning_gpustats._core.step import StepBatch
 from lightning_gpustats._core.tape import WARMUP_STEPS
 from lightning_gpustats._records.memory import (
     Failure,
@@ -133,7 +133,7 @@ class MemoryCollector(Collector):
         if self._epochs <= _EPOCHS_WITH_A_LOOK:
             self._search.look_again(reading)
 
-    def on_steps(self, block: Block) -> None:
+    def on_steps(self, block: StepBatch) -> None:
         surge = self.context.resources.host_memory_mib.surge
         if self._seeks_cause and self._points and surge and surge.mib[-1] >= self._look_in_surge_at_mib:
             self._look_in_surge_at_mib = surge.mib[-1] + _RISE_BETWEEN_LOOKS * (surge.mib[-1] - surge.mib[0])
@@ -141,7 +141,7 @@ class MemoryCollector(Collector):
 
     def _look_in_surge(self, step: int) -> None:
         self._search.follow(self._read())
-        self.context.bulletin.save_report_now()
+        self.context.shared.save_report_now()
 
     def evidence(self) -> Iterator[MemoryOfRank]:
         points = self._points.items()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_gpustats._private_api.tensors import birth_of
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 from lightning_gpustats._util.signals import ignoring
 
 _MOST_NODES = 1000
@@ -30,7 +30,7 @@ def node_of(value: object) -> Any:
 
 def is_node(value: object) -> bool:
     kind = type(value)
-    return passive.declares(kind, "next_functions") and passive.declares(kind, "register_prehook")
+    return safe_inspect.declares(kind, "next_functions") and safe_inspect.declares(kind, "register_prehook")
 
 
 class GrowingGraphs:

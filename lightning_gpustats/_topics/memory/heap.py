@@ -18,7 +18,7 @@ import numpy
 from torch import Tensor
 
 from lightning_gpustats._private_api import tensors
-from lightning_gpustats._util import frames, passive
+from lightning_gpustats._util import frames, safe_inspect
 
 CONTAINERS: tuple[Any, ...] = (list, dict, deque, set, tuple)
 ARRAYS = (Tensor, numpy.ndarray, bytearray, io.BytesIO)
@@ -72,7 +72,7 @@ def name_of(spot: Spot) -> tuple[str, str]:
     if len(names) <= _LONGEST_NAME or holder is None:
         return ".".join(names), first.scope or ""
     kind = type(holder.value)
-    return f"{passive.name_of(kind)}.{names[-1]}", f"in {passive.module_of(kind)}"
+    return f"{safe_inspect.name_of(kind)}.{names[-1]}", f"in {safe_inspect.module_of(kind)}"
 
 
 def container_type(value: object) -> Any:
@@ -140,7 +140,7 @@ class Walk:
             if not (keeps_something and self._may_enter(str(value.__module__))):
                 return False
         elif issubclass(kind, type):
-            if not self._may_enter(passive.module_of(value)):
+            if not self._may_enter(safe_inspect.module_of(value)):
                 return False
         elif issubclass(kind, ModuleType) or not (gc.is_tracked(value) or issubclass(kind, _UNTRACKED)):
             return False
@@ -155,10 +155,10 @@ class Walk:
             self._waiting.append(root(value, name, scope))
 
     def _add_variables_of_class(self, kind: type) -> None:
-        for name, value in list(passive.members_of(kind).items()):
+        for name, value in list(safe_inspect.members_of(kind).items()):
             if type(name) is str and not name.startswith("__") and self._is_wanted(value):
-                owner = passive.full_name_of(kind)
-                self._waiting.append(root(value, f"{owner}.{name}", f"in {passive.module_of(kind)}"))
+                owner = safe_inspect.full_name_of(kind)
+                self._waiting.append(root(value, f"{owner}.{name}", f"in {safe_inspect.module_of(kind)}"))
 
     def _add_variables_of_function(self, function: FunctionType) -> None:
         name = function.__qualname__
@@ -177,9 +177,9 @@ class Walk:
         kind = type(value)
         attributes: dict[Any, Any] = {}
         if kind is not container_type(value):
-            if passive.module_of(kind).startswith(_OURS):
+            if safe_inspect.module_of(kind).startswith(_OURS):
                 return
-            attributes = passive.attributes(value)
+            attributes = safe_inspect.attributes(value)
             for name, part in _named_parts(attributes):
                 if type(name) is str and self._is_wanted(part):
                     self._waiting.append(Spot(part, hash((spot.key, name)), name, spot))
@@ -196,7 +196,7 @@ def variables(namespace: dict[Any, Any], scope: str) -> Iterator[Spot]:
 
 @functools.lru_cache(maxsize=8192)
 def _is_users(module: str) -> bool:
-    file = passive.attributes(sys.modules.get(module)).get("__file__")
+    file = safe_inspect.attributes(sys.modules.get(module)).get("__file__")
     return module == "__main__" or (type(file) is str and frames.author_of(file, module) == frames.USER)
 
 

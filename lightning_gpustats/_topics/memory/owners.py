@@ -13,10 +13,10 @@ from lightning_gpustats._core.context import Context
 from lightning_gpustats._private_api import tensors
 from lightning_gpustats._records.labels import line_of
 from lightning_gpustats._records.memory import Owner
-from lightning_gpustats._topics.memory import graphs, heap, roots, weighing
+from lightning_gpustats._topics.memory import graphs, heap, object_size, roots
 from lightning_gpustats._topics.memory.heap import Spot
 from lightning_gpustats._topics.memory.validations import Reading
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 from lightning_gpustats._util.frames import FRAMEWORKS
 from lightning_gpustats._util.signals import ignoring
 from lightning_gpustats._util.units import MIB
@@ -72,7 +72,7 @@ class Owners:
             self.graph_owner = self._graphs.look(_last_nodes(spots)) or self.graph_owner
             if is_far:
                 spots += walk.through(roots.far(), _MOST_FAR, enters_libraries=True)
-            scales = weighing.Scales(_PARTS_WHEN_FAR if is_far else _PARTS_WHEN_NEAR)
+            scales = object_size.Scales(_PARTS_WHEN_FAR if is_far else _PARTS_WHEN_NEAR)
             for grown in self._that_have_grown(spots, level):
                 if scales.parts_left > 0:
                     self._weigh(grown, level, rise, scales)
@@ -81,7 +81,7 @@ class Owners:
     def _that_have_grown(self, spots: list[Spot], level: Reading) -> list[_Grown]:
         grown = []
         for spot in spots:
-            size = weighing.size_of(spot.value)
+            size = object_size.size_of(spot.value)
             smallest = self._smallest.get(spot.key)
             owner = self._growing.get(spot.key)
             if owner and owner.kind != "tensor" and 2 * size < owner.items:
@@ -92,7 +92,7 @@ class Owners:
                 self._smallest[spot.key] = _Sighting(size, level)
         return grown
 
-    def _weigh(self, grown: _Grown, level: Reading, rise: Reading, scales: weighing.Scales) -> None:
+    def _weigh(self, grown: _Grown, level: Reading, rise: Reading, scales: object_size.Scales) -> None:
         """Estimates its whole growth, as if its share of the recent rise had held throughout."""
         spot, size, since = grown
         scales.forget()
@@ -152,7 +152,7 @@ class Owners:
             tape.stop_listening(on_mark)
             self._is_finding_phase = False
             with self._context.notices.guard("finding who holds memory"):
-                if _length(passive.stored(weak_holder(), name)) > length:
+                if _length(safe_inspect.stored(weak_holder(), name)) > length:
                     self._growing[key] = replace(self._growing[key], phase=line_of(ended))
                     self._publish()
                 elif marks_left:
@@ -171,7 +171,7 @@ def largest_at_error(error: BaseException, *, is_on_gpu: bool) -> Owner | None:
     with tensors.hidden():
         variables = roots.of_error(error)
         spots = heap.Walk().through(variables, _MOST_NEAR)
-        scales = weighing.Scales(_PARTS_WHEN_NEAR)
+        scales = object_size.Scales(_PARTS_WHEN_NEAR)
         weighed = [(scales.weigh(spot.value), spot) for spot in spots if _may_gather(spot)]
         if not weighed:
             return None
@@ -196,7 +196,7 @@ def _as_a_caller_keeps_it(spot: Spot, variables: list[Spot]) -> Spot:
 
 
 def _may_gather(spot: Spot) -> bool:
-    return heap.container_type(spot.value) is not tuple and weighing.size_of(spot.value) > 0
+    return heap.container_type(spot.value) is not tuple and object_size.size_of(spot.value) > 0
 
 
 def describe(spot: Spot) -> Owner:
@@ -209,11 +209,11 @@ def describe(spot: Spot) -> Owner:
     owner = Owner(
         name=name,
         kind=(heap.container_type(named.value) or base).__name__,
-        items=weighing.size_of(spot.value),
+        items=object_size.size_of(spot.value),
         scope=scope,
         contents=_contents(spot.value),
         package=_package_of(named),
-        most_items=passive.stored(spot.value, "maxlen") if base is deque else None,
+        most_items=safe_inspect.stored(spot.value, "maxlen") if base is deque else None,
     )
     parent = spot.parent.value if spot.parent else None
     if type(parent) is itertools.cycle:
@@ -227,19 +227,19 @@ def describe(spot: Spot) -> Owner:
 
 def _package_of(named: Spot) -> str:
     """Of the object that has it as an attribute."""
-    return passive.module_of(type(named.parent.value)).partition(".")[0] if named.parent else ""
+    return safe_inspect.module_of(type(named.parent.value)).partition(".")[0] if named.parent else ""
 
 
 def _contents(container: object) -> str:
     """The name of its latest item's type."""
-    return next((passive.name_of(type(item)) for item in heap.latest_items(container, 1)), "")
+    return next((safe_inspect.name_of(type(item)) for item in heap.latest_items(container, 1)), "")
 
 
 def _length(value: object) -> int:
     """With that of the few containers inside it, such as a list for each output."""
     base = heap.container_type(value)
     inner = heap.latest_items(value, 8) if base is dict else ()
-    return sum(weighing.size_of(each) for each in (value, *inner) if heap.container_type(each))
+    return sum(object_size.size_of(each) for each in (value, *inner) if heap.container_type(each))
 
 
 def _mib_of(owner: Owner) -> float:
@@ -247,9 +247,9 @@ def _mib_of(owner: Owner) -> float:
 
 
 def _is_metric(value: object) -> bool:
-    bases = passive.bases_of(type(value))
+    bases = safe_inspect.bases_of(type(value))
     return any(
-        passive.name_of(base) == "Metric" and passive.module_of(base).startswith("torchmetrics")
+        safe_inspect.name_of(base) == "Metric" and safe_inspect.module_of(base).startswith("torchmetrics")
         for base in bases
     )
 

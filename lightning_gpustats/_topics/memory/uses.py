@@ -15,7 +15,7 @@ from lightning_gpustats._private_api import tensors
 from lightning_gpustats._records.labels import line_of
 from lightning_gpustats._records.memory import MemoryByUse, MemoryOfRank
 from lightning_gpustats._topics.memory import exhaustion
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 from lightning_gpustats._util.clock import Deadline
 from lightning_gpustats._util.units import MIB
 
@@ -69,13 +69,13 @@ class UseCollector(Collector):
     def _keep(self, uses: MemoryByUse) -> None:
         # Sharding keeps gradients and gathered weights in its own buffers, which look like activations.
         if sharding.kind_of(self.context.job.loop):
-            self.context.notices.not_measured.append("memory by use (the model is sharded)")
+            self.context.notices.leave_out("memory by use (the model is sharded)")
         else:
             self._uses = uses
 
     def _read(self) -> MemoryByUse:
         objects = self.context.job.loop.objects()
-        optimizers = [each for each in objects.values() if passive.is_a(each, Optimizer)]
+        optimizers = [each for each in objects.values() if safe_inspect.is_a(each, Optimizer)]
         states = [value for optimizer in optimizers for value in _state_of(optimizer)]
         return MemoryByUse(
             weights=_mib_of(self._on_device(weights.among(objects))) if "module" in objects else None,
@@ -92,7 +92,9 @@ class UseCollector(Collector):
     def _on_device(self, values: Iterable[Any]) -> list[Tensor]:
         kind = self.context.job.device.type
         return [
-            each for each in values if passive.is_a(each, Tensor) and tensors.device_of(each).type == kind
+            each
+            for each in values
+            if safe_inspect.is_a(each, Tensor) and tensors.device_of(each).type == kind
         ]
 
     def stop(self, deadline: Deadline, error: BaseException | None) -> None:
@@ -114,6 +116,6 @@ def _mib_of(found: Iterable[Tensor]) -> float:
 
 
 def _state_of(optimizer: object) -> Iterator[object]:
-    for of_weight in list(dict.values(passive.entries(passive.stored(optimizer, "state")) or {})):
-        for value in list(dict.values(passive.entries(of_weight) or {})):
+    for of_weight in list(dict.values(safe_inspect.entries(safe_inspect.stored(optimizer, "state")) or {})):
+        for value in list(dict.values(safe_inspect.entries(of_weight) or {})):
             yield from value if type(value) is list else [value]  # LBFGS keeps lists of tensors.

@@ -9,7 +9,7 @@ from lightning_gpustats._core.batch_size import BatchSize
 from lightning_gpustats._core.collector import DONE, Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.probes import Probe
-from lightning_gpustats._core.step import Block
+from lightning_gpustats._core.step import StepBatch
 from lightning_gpustats._core.tape import WARMUP_STEPS
 from lightning_gpustats._core.totals import new_sums
 from lightning_gpustats._private_api import dynamo, tensors
@@ -158,7 +158,7 @@ class ModuleCollector(Collector):
     def _give_up(self, why: str) -> None:
         self._is_done = True
         if not self._record.modules:
-            self.context.notices.not_measured.append(f"{self.name} ({why})")
+            self.context.notices.leave_out(f"{self.name} ({why})")
 
     def after_batch(self, size: BatchSize, step: int | None) -> bool | None:
         tape = self.context.tape
@@ -177,7 +177,7 @@ class ModuleCollector(Collector):
         self._unread.append((stopwatch, self._tries > 0))
         return None
 
-    def on_steps(self, block: Block) -> bool | None:
+    def on_steps(self, block: StepBatch) -> bool | None:
         self._read()
         return DONE if self._is_done and not (self._unread or self._running) else None
 
@@ -217,5 +217,5 @@ class ModuleCollector(Collector):
             self._running = None
         self._read()
         if not self._covers_the_mean_step():
-            gap = f"{self.name} (the timed steps were not like the others)"
-            self.context.notices.not_measured.append(gap)
+            unmeasured = f"{self.name} (the timed steps were not like the others)"
+            self.context.notices.leave_out(unmeasured)

@@ -9,7 +9,7 @@ from torch import Tensor, jit, nn
 
 from lightning_gpustats._core import weights
 from lightning_gpustats._private_api import dynamo, tensors
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 
 _MOST_PARTS = 900
 """Each takes a few CUDA events in a timed batch. Of a larger model, the deepest levels are left out."""
@@ -74,7 +74,7 @@ class Parts:
                     self._absorb(parent, module)
                     continue
                 part = self._new_part(parent, name, module)
-                is_one_piece = part.is_compiled or passive.is_a(module, jit.ScriptModule)
+                is_one_piece = part.is_compiled or safe_inspect.is_a(module, jit.ScriptModule)
                 for key, layer in (tensors.layers_of(module) or {}).items():
                     if layer is not None and is_one_piece:
                         self._absorb(part, layer)
@@ -89,7 +89,7 @@ class Parts:
             _type_of(module),
             is_compiled=dynamo.is_compiled(module),
             is_torchs=type(module).__module__.startswith("torch.nn.modules."),
-            forward=passive.stored(forward, "__code__"),
+            forward=safe_inspect.stored(forward, "__code__"),
             module=weakref.ref(module),
         )
         parent.children.append(part)
@@ -104,17 +104,17 @@ class Parts:
                 self._add_weights(part, layer)
 
     def _add_weights(self, part: Part, module: Any) -> None:
-        if passive.is_a(module, nn.DataParallel):
+        if safe_inspect.is_a(module, nn.DataParallel):
             self.obstacle = "DataParallel runs the model on other threads"
-        is_table = passive.is_a(module, (nn.Embedding, nn.EmbeddingBag))
+        is_table = safe_inspect.is_a(module, (nn.Embedding, nn.EmbeddingBag))
         is_whole_part = part.module is not None and part.module() is module
         with tensors.hidden():
             for weight in tensors.weights_of(module):
-                if passive.is_a(weight, nn.parameter.UninitializedParameter):
+                if safe_inspect.is_a(weight, nn.parameter.UninitializedParameter):
                     continue
                 part.weight_sizes[id(weight)] = Tensor.numel(weight)
                 shape = tuple(Tensor.size(weight))
-                if is_table and weight.requires_grad and not passive.stored(module, "sparse"):
+                if is_table and weight.requires_grad and not safe_inspect.stored(module, "sparse"):
                     part.table_rows = max(part.table_rows, shape[0])
                 elif (
                     len(shape) > 1 and is_whole_part and any(type(module) is kind for kind in _OF_KNOWN_WORK)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from lightning_gpustats._records.modules import OUTSIDE_MODULES, OWN_CODE, ModuleTime
 from lightning_gpustats._topics.modules.parts import Part
-from lightning_gpustats._topics.modules.stopwatch import Owner, Tally
+from lightning_gpustats._topics.modules.stopwatch import Tally, TimeOwner
 from lightning_gpustats._util import frames
 
 WORTH_OPENING = 0.25
@@ -52,7 +52,7 @@ class Figures:
 
     def __init__(self, tallies: Sequence[Tally], batches: float) -> None:
         self.batches = batches
-        self.ms = defaultdict[tuple[Owner, str], float](float)
+        self.ms = defaultdict[tuple[TimeOwner, str], float](float)
         self.counts = _Counts(*(defaultdict(float) for _ in _Counts._fields))
         for kind in by_kind(tallies):
             share = len(kind) / len(tallies)
@@ -63,7 +63,7 @@ class Figures:
                     means[part] += share * amount
 
     def own_ms(self, part: Part, phase: str) -> float:
-        return self.ms.get((Owner(part), phase), 0.0)
+        return self.ms.get((TimeOwner(part), phase), 0.0)
 
 
 @dataclass

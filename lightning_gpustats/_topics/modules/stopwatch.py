@@ -31,7 +31,7 @@ _DEEPEST_CALL = 16
 _FEW_NODES = 8
 
 
-class Owner(NamedTuple):
+class TimeOwner(NamedTuple):
     """Who a stretch of time belongs to."""
 
     part: Part
@@ -40,7 +40,7 @@ class Owner(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    owner: Owner
+    owner: TimeOwner
     phase: str | None
     """Either "forward" or "backward". None for time that is neither."""
 
@@ -49,7 +49,7 @@ class Tally:
     """One batch's figures, each part's without those of the parts inside it."""
 
     def __init__(self) -> None:
-        self.seconds = defaultdict[tuple[Owner, str], float](float)
+        self.seconds = defaultdict[tuple[TimeOwner, str], float](float)
         self.calls = Counter[Part]()
         self.operations = Counter[Part]()
         self.work = defaultdict[Part, float](float)
@@ -92,7 +92,7 @@ class Stopwatch:
         self._guard = guard
         self._thread = threading.get_ident()
         self._tally = Tally()
-        self._owner = Owner(parts.top)
+        self._owner = TimeOwner(parts.top)
         self._stamps: list[Stamp] = []
         self._stretches: list[Stretch] = []
         """Stretch i runs from stamp i to stamp i + 1."""
@@ -147,7 +147,7 @@ class Stopwatch:
 
     # The marks.
 
-    def _switch(self, owner: Owner, *, is_counted: bool = True, ends_piece: bool = False) -> None:
+    def _switch(self, owner: TimeOwner, *, is_counted: bool = True, ends_piece: bool = False) -> None:
         """Ends the present owner's stretch. `ends_piece`: it ends as a module's call or a node does."""
         ended = self._owner
         self._owner = owner
@@ -206,7 +206,7 @@ class Stopwatch:
         part = self._parts.find(module, is_outermost=self._owner.part is self._parts.top)
         if part is None or part is self._owner.part:
             return None
-        self._switch(Owner(part))
+        self._switch(TimeOwner(part))
         self._is_in_one_piece = True
         self._note_births(part)
         return part
@@ -214,7 +214,7 @@ class Stopwatch:
     def _note_births(self, part: Part) -> None:
         (self._repeated if self._backwards else self._births).begin(part)
 
-    def _end_call(self, part: Part, outer: Owner, arguments: object, result: object) -> None:
+    def _end_call(self, part: Part, outer: TimeOwner, arguments: object, result: object) -> None:
         self._switch(outer, ends_piece=True)
         self._note_births(outer.part)
         if self._backwards or not self._tape.is_in_step:
@@ -264,14 +264,14 @@ class Stopwatch:
         self._backwards += 1
         undo.callback(self._end_backward, outer, is_inner=is_inner)
 
-    def _owner_of_all(self) -> Owner:
+    def _owner_of_all(self) -> TimeOwner:
         """Of a backward that cannot be divided."""
         called = [part for part in self._tally.calls if part.name]
         if len(called) != 1:
             self.flaw = "compiled autograd runs its backward as one graph"
-        return Owner(called[0] if called else self._parts.top)
+        return TimeOwner(called[0] if called else self._parts.top)
 
-    def _end_backward(self, outer: Owner, *, is_inner: bool) -> None:
+    def _end_backward(self, outer: TimeOwner, *, is_inner: bool) -> None:
         with self._guard:  # After the gradients are done, it only waits for other ranks.
             self._switch(outer, is_counted=is_inner or tracing.is_backward_compiled())
         self._backwards -= 1
@@ -291,7 +291,7 @@ class Stopwatch:
             part = births.part_of(node)
             is_outside = part is top or (not part.name and bool(part.children))
             name = node.name()
-            owner = Owner(part, name if is_outside else "")
+            owner = TimeOwner(part, name if is_outside else "")
             self._tally.drops_padding |= any(sign in name for sign in work.DROPPING_PADDING)
             self._tally.operations[part] += 1
             is_first = count == 0 and not is_inner
@@ -300,7 +300,7 @@ class Stopwatch:
             if self._clock.has_several_streams and _is_last_of_its_part(node, births):
                 hooks.callback(node.register_hook(self._end_node).remove)
 
-    def _begin_node(self, owner: Owner, is_first: bool, gradients: object) -> None:
+    def _begin_node(self, owner: TimeOwner, is_first: bool, gradients: object) -> None:
         with self._guard:
             if is_first:
                 tensors.call_when_gradients_are_done(self._end_gradients)

@@ -46,7 +46,7 @@ class StreamClock(ModuleClock):
         """`tapes_clock` is told of each stream that a module runs on."""
         self._device = device
         self._tapes_clock = tapes_clock
-        self._pool = EventPool(tapes_clock.custody)
+        self._pool = EventPool(tapes_clock.cuda_objects)
         self._current_handle = streams.handle_finder()
         self._stream: torch.cuda.Stream | None = None
 

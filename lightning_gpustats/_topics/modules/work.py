@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lightning_gpustats._core import batch_contents
 from lightning_gpustats._topics.modules.parts import Part
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 
 FLOPS_OF_ELEMENT = 200
 """To read or write one takes about as long as this many FLOPs of a large matrix product."""
@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 
 def shapes_in(value: object, depth: int = 0) -> list[Shape]:
     """Of the tensors among a call's arguments or results. Use it under `tensors.hidden`."""
-    if passive.is_a(value, Tensor):
+    if safe_inspect.is_a(value, Tensor):
         return [batch_contents.shape_of(value) or ()]
     parts = batch_contents.parts_of(value) if depth < _DEEPEST else ()
     return [shape for part in parts for shape in shapes_in(part, depth + 1)]

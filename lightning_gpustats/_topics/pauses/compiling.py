@@ -55,7 +55,7 @@ class CompileCollector(Collector):
         hit_limit = bool(_LIMIT.search(compilation.failure))
         if known is None or not (hit_limit or (compilation.function and compilation.is_repeat)):
             return
-        self.context.bulletin.recompiles += 1
+        self.context.shared.recompiles += 1
         self._by_frame[compilation.frame] = replace(
             known,
             recompiles=known.recompiles + (not hit_limit),

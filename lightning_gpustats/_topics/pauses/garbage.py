@@ -12,7 +12,7 @@ from typing import Any
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.sampling.line_times import LineTimes, Spot
-from lightning_gpustats._core.step import Block
+from lightning_gpustats._core.step import StepBatch
 from lightning_gpustats._records.labels import MEASURING
 from lightning_gpustats._records.pauses import PausesOfRank
 from lightning_gpustats._util import clock
@@ -55,7 +55,7 @@ class GcPauseCollector(Collector):
         self._callbacks = [keep_arguments, partial(getattr, recorder)]
         gc.callbacks += self._callbacks
 
-    def on_steps(self, block: Block) -> None:
+    def on_steps(self, block: StepBatch) -> None:
         while self._log and block.times and self._log[0][1] <= block.times[-1]:
             (phase, about), at, counts, is_steady = self._log.popleft()
             label = block.labels[bisect_left(block.times, at)]

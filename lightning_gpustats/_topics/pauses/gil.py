@@ -109,7 +109,7 @@ class GilCollector(Collector):
             self._last_read[thread.native_id] = (running_s, sleeps)
             stack = stack_copy.of_thread(thread.ident or 0) if ran_s > 0 else ()
             if stack:
-                self.context.bulletin.other_threads.add(path_of(stack, thread.name), ran_s)
+                self.context.shared.other_threads.add(path_of(stack, thread.name), ran_s)
             if stack and is_busy and is_steady:
                 is_any_busy = True
                 self._note_suspect(thread.name, stack, ran_s, sleeps - sleeps_before)

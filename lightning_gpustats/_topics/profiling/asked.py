@@ -13,7 +13,7 @@ from lightning_gpustats._records import asking
 from lightning_gpustats._records.asking import Question, TraceState
 from lightning_gpustats._records.host import as_settings
 from lightning_gpustats._records.labels import MEASURING
-from lightning_gpustats._topics.profiling import explaining, obstacles
+from lightning_gpustats._topics.profiling import explaining, profiler_conflicts
 from lightning_gpustats._topics.profiling.capture import Capture
 from lightning_gpustats._util.background import BackgroundLoop
 from lightning_gpustats._util.clock import Deadline
@@ -41,7 +41,7 @@ class AskedTrace(Collector):
         self._saver: BackgroundLoop | None = None
 
     def start(self) -> None:
-        self.context.bulletin.record_trace = self._take_order
+        self.context.shared.record_trace = self._take_order
 
     def _take_order(self, question: Question, tell: Tell) -> None:
         """On another thread."""
@@ -67,7 +67,7 @@ class AskedTrace(Collector):
         context = self.context
         self._tries_left -= 1
         with self._giving_up_on_error(), context.tape.under(MEASURING):
-            if obstacle := obstacles.find(as_settings(context.job.loop.settings())):
+            if obstacle := profiler_conflicts.find(as_settings(context.job.loop.settings())):
                 self._tell(TraceState(asking.REFUSED, obstacle))
                 return
             self._folder = Path(tempfile.mkdtemp(prefix="gpustats-"))

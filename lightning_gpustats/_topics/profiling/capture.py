@@ -13,7 +13,7 @@ from lightning_gpustats._core.tape import Tape
 from lightning_gpustats._private_api import tensors
 from lightning_gpustats._records.labels import line_of
 from lightning_gpustats._traces.names import OWN_PHASE
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 from lightning_gpustats._util.notices import Guard
 from lightning_gpustats._util.patch import FunctionWrapper
 
@@ -130,6 +130,6 @@ def _end_open_annotations() -> None:
     Its end writes to memory that our profiler frees as it stops. If the user's own profiler were running by
     then, torch would still make that write, and could crash.
     """
-    for annotation in passive.instances_of({torch.profiler.record_function}):
+    for annotation in safe_inspect.instances_of({torch.profiler.record_function}):
         if getattr(annotation, "record", None) is not None:
             annotation.__exit__(None, None, None)

@@ -14,7 +14,7 @@ from lightning_gpustats._core.totals import Totals
 from lightning_gpustats._records.host import as_settings
 from lightning_gpustats._records.labels import MEASURING
 from lightning_gpustats._records.trace import Trace, TraceOfRun
-from lightning_gpustats._topics.profiling import explaining, obstacles
+from lightning_gpustats._topics.profiling import explaining, profiler_conflicts
 from lightning_gpustats._topics.profiling.asked import AskedTrace
 from lightning_gpustats._topics.profiling.capture import Capture
 from lightning_gpustats._util.background import BackgroundLoop
@@ -96,7 +96,7 @@ class TraceCollector(Collector):
             return
         self._before = context.ledger.steady.copy()
         with context.tape.under(MEASURING):
-            obstacle = obstacles.find(as_settings(context.job.loop.settings()))
+            obstacle = profiler_conflicts.find(as_settings(context.job.loop.settings()))
             if obstacle or not context.options.report:
                 self._tries_left = 0
                 self._steps_left = None
@@ -107,7 +107,7 @@ class TraceCollector(Collector):
             self._capture.begin(context.job.device)
 
     def _say_why_not(self, why: str) -> None:
-        self.context.notices.warn_once(_GAP, f"no trace was recorded: {why}.", gap=_GAP)
+        self.context.notices.warn_once(_GAP, f"no trace was recorded: {why}.", not_measured=_GAP)
 
     def _end_try(self, *, is_wanted: bool = True) -> None:
         if self._steps_left is None:
@@ -133,9 +133,9 @@ class TraceCollector(Collector):
         try:
             trace = explaining.pack_and_explain(self._folder / "raw.json", packed)
         finally:
-            saved_as = packed.exists() and self.context.bulletin.save_trace(packed.read_bytes())
+            saved_as = packed.exists() and self.context.shared.save_trace(packed.read_bytes())
         self._trace = replace(trace, ranks=tuple(replace(rank, file=saved_as or "") for rank in trace.ranks))
-        self.context.bulletin.save_report_now()
+        self.context.shared.save_report_now()
 
     def finish_asked_work(self, error: BaseException | None) -> None:
         self._end_try(is_wanted=error is None)
@@ -162,7 +162,7 @@ class TraceCollector(Collector):
         after = self.context.ledger.steady.copy().since(before)
         if not before.steps or after.steps < _LEAST_STEPS_AFTER or self.context.job.device.type != "cuda":
             return []
-        before_ms, after_ms = (1000 * each.total_s / each.steps for each in (before, after))
+        before_ms, after_ms = (1000 * each.mean_step_s for each in (before, after))
         if after_ms < _LASTING_COST * before_ms:
             return []
         return [

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
-from lightning_gpustats._core.step import Block, Step
+from lightning_gpustats._core.step import Step, StepBatch
 from lightning_gpustats._core.totals import Totals
 from lightning_gpustats._records.labels import BACKWARD_WAIT
 from lightning_gpustats._records.ranks import WaitsOfRank
+from lightning_gpustats._topics.ranks.collective_counts import CollectiveCounter
 from lightning_gpustats._topics.ranks.fsdp_waits import FsdpWaitCollector
-from lightning_gpustats._topics.ranks.meetings import MeetingCollector
 from lightning_gpustats._util import host
 from lightning_gpustats._util.series import BoundedSeries
 
@@ -19,7 +19,7 @@ _MOST_STEPS = 64
 def collectors(context: Context) -> list[Collector]:
     is_needed = context.options.times_phases and context.job.world_size > 1
     return (
-        [WaitCollector(context), MeetingCollector(context), FsdpWaitCollector(context)] if is_needed else []
+        [WaitCollector(context), CollectiveCounter(context), FsdpWaitCollector(context)] if is_needed else []
     )
 
 
@@ -36,7 +36,7 @@ class WaitCollector(Collector):
         self._starved_before_s: float | None = None
         self._stolen = host.StolenTime()
 
-    def on_steps(self, block: Block) -> None:
+    def on_steps(self, block: StepBatch) -> None:
         for step in block.steps:
             if step.is_steady and self._starved_before_s is None:
                 self._starved_before_s = self._starved_s()

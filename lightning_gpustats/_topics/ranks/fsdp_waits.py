@@ -16,7 +16,7 @@ from lightning_gpustats._core.collector import DONE, Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.events import EventPool
 from lightning_gpustats._core.probes import Probe
-from lightning_gpustats._core.step import Block
+from lightning_gpustats._core.step import StepBatch
 from lightning_gpustats._private_api import module_calls
 from lightning_gpustats._private_api.access import Site
 from lightning_gpustats._records.ranks import WaitsOfRank
@@ -55,7 +55,7 @@ class FsdpWaitCollector(Collector):
             self._is_needed = is_fit_on_gpu and sharding.kind_of(job.loop) in (sharding.FSDP1, sharding.FSDP2)
             if not self._is_needed:
                 return DONE
-            self._pool = EventPool(self.context.tape.device_clock.custody)
+            self._pool = EventPool(self.context.tape.device_clock.cuda_objects)
         self._computing_stream = torch.cuda.current_stream(job.device).cuda_stream
         self._waits = []
         probe.at_end(self.guard, self._end)
@@ -87,7 +87,7 @@ class FsdpWaitCollector(Collector):
                 return self._pool.record([stream])
         return None
 
-    def on_steps(self, block: Block) -> bool | None:
+    def on_steps(self, block: StepBatch) -> bool | None:
         pool = self._pool
         while pool and self._unread:
             number, waits = self._unread[0]

@@ -3,7 +3,7 @@
 from statistics import mean, median
 from typing import NamedTuple
 
-from lightning_gpustats._account.claims import Claim, Doubt, Message, spread
+from lightning_gpustats._account.claims import Claim, Inconclusive, Message, spread
 from lightning_gpustats._records import stacks
 from lightning_gpustats._records.cures import Advice, Change, Cure
 from lightning_gpustats._records.labels import COMPUTE, hook_of
@@ -51,14 +51,14 @@ def _starved_s(run: Summary) -> float:
     return sum(sorted(rank.starved_s for rank in run.ranks)[-2:])
 
 
-def waits_on_a_crowded_host(run: Summary, context: RuleContext) -> Doubt | None:
+def waits_on_a_crowded_host(run: Summary, context: RuleContext) -> Inconclusive | None:
     waiting = context.left_of(*accounting.WAITING)
     wait_ms = 1000 * sum(waiting.values()) / max(1, run.rank_zero.steady_steps)
     text = (
         f"ranks wait for each other for {millis(wait_ms)} of a step, "
         f"and waited {duration(_starved_s(run))} for a free core"
     )
-    return Doubt(text, spread(_starved_s(run), waiting))
+    return Inconclusive(text, spread(_starved_s(run), waiting))
 
 
 def communication_bound(run: Summary, context: RuleContext) -> Claim | None:
@@ -134,7 +134,7 @@ def _waiting_ms(rank: Rank) -> float:
     return (rank.backward_wait_ms or 0.0) + rank.phases_ms.get("rank_wait", 0.0)
 
 
-def waits_inside_other_phases(run: Summary, context: RuleContext) -> Doubt | None:
+def waits_inside_other_phases(run: Summary, context: RuleContext) -> Inconclusive | None:
     """A callback or a validation must not be charged for the time in which it waited for another rank."""
     seconds = {
         label: run.rank_zero.seconds[label] - _surely_own_s(run, label, own_s)
@@ -147,7 +147,7 @@ def waits_inside_other_phases(run: Summary, context: RuleContext) -> Doubt | Non
         return None
     label = accounting.largest(waits)
     where = blame.places(run.rank_zero, accounting.doing(run.rank_zero, stacks.COLLECTIVE))
-    return Doubt(_about_meeting_in([label]), waits, where, needs_trace=True)
+    return Inconclusive(_about_meeting_in([label]), waits, where, needs_trace=True)
 
 
 def _surely_own_s(run: Summary, label: str, span: float) -> float:
@@ -160,15 +160,15 @@ def _surely_own_s(run: Summary, label: str, span: float) -> float:
     return min([span, *(rank.seconds.get(label, 0.0) for rank in run.ranks if rank.seconds)])
 
 
-def ranks_were_not_heard(run: Summary, context: RuleContext) -> Doubt | None:
+def ranks_were_not_heard(run: Summary, context: RuleContext) -> Inconclusive | None:
     if absent := set(run.missing_ranks) - {rank.rank for rank in run.ranks}:
-        return Doubt(f"{count(len(absent), 'rank')} sent no figures")
+        return Inconclusive(f"{count(len(absent), 'rank')} sent no figures")
     if run.stage != "fit" and run.missing_ranks and run.status != "running":
-        return Doubt(f"{count(len(run.missing_ranks), 'rank')} had not finished when rank zero did")
+        return Inconclusive(f"{count(len(run.missing_ranks), 'rank')} had not finished when rank zero did")
     return None
 
 
-def loaders_stall(run: Summary, context: RuleContext) -> Doubt | None:
+def loaders_stall(run: Summary, context: RuleContext) -> Inconclusive | None:
     """Every rank waits out every other's stall. Where backward hides that, only a bound on it is known."""
     ranks = timed_ranks(run)
     if run.stage != "fit" or not ranks or _waits(run):
@@ -178,12 +178,14 @@ def loaders_stall(run: Summary, context: RuleContext) -> Doubt | None:
     at_most_s = min(sum(stalls_s), stalls_s[0] + accounting.over_all_steps_s(run, meeting_ms))
     if median(stalls_s) < STALL_SHARE * accounting.steady_s(run) or not accounting.is_large(run, at_most_s):
         return None
-    return Doubt(f"the loaders stall now and then, which may have cost the ranks up to {duration(at_most_s)}")
+    return Inconclusive(
+        f"the loaders stall now and then, which may have cost the ranks up to {duration(at_most_s)}"
+    )
 
 
-def ranks_meet_inside_a_phase(run: Summary, context: RuleContext) -> Doubt | None:
+def ranks_meet_inside_a_phase(run: Summary, context: RuleContext) -> Inconclusive | None:
     labels = hiding_places(run) if timed_ranks(run) else []
-    return Doubt(_about_meeting_in(labels), needs_trace=True) if labels else None
+    return Inconclusive(_about_meeting_in(labels), needs_trace=True) if labels else None
 
 
 def _about_meeting_in(labels: list[str]) -> str:

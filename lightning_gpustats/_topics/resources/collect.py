@@ -63,7 +63,7 @@ class ResourceCollector(Collector):
             is_news = resource.peak > _GROWTH_BETWEEN_SAVES * self._saved_peaks.get(name, 0.0)
             if is_news and (resource.surge or resource.is_near_limit or resource.has_grown_much(name)):
                 self._saved_peaks[name] = resource.peak
-                self.context.bulletin.save_report_now()
+                self.context.shared.save_report_now()
 
     def evidence(self) -> Iterator[ResourcesOfRank]:
         yield ResourcesOfRank(

@@ -13,7 +13,7 @@ from lightning_gpustats._core.clocks import CudaClock
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.probes import Probe
-from lightning_gpustats._core.step import Block
+from lightning_gpustats._core.step import StepBatch
 from lightning_gpustats._private_api import tensors, tracing
 from lightning_gpustats._records.resources import LEAST_READINGS, NonFiniteLoss, ResourcesOfRank
 from lightning_gpustats._util import clock
@@ -54,17 +54,17 @@ class LossCollector(Collector):
         self._streaks = [_Streak() for _ in range(_MOST_IN_A_STEP)]
         self._arriving: deque[tuple[_Streak, _Moment, Tensor]] = deque()
         # A copy from the GPU arrives in pinned memory, which is freed through CUDA.
-        context.tape.device_clock.custody.keep(self._arriving)
+        context.tape.device_clock.cuda_objects.keep(self._arriving)
 
     def probe(self, probe: Probe) -> None:
         self._is_wanted = True
-        self.context.bulletin.read_loss = self._read
+        self.context.shared.read_loss = self._read
 
     def _read(self, loss: object) -> None:
         tape = self.context.tape
         if tape.steps != self._reading_after_steps:
             if not (self._is_wanted or self._is_in_doubt):
-                self.context.bulletin.read_loss = None
+                self.context.shared.read_loss = None
                 return
             self._is_wanted = False
             self._reading_after_steps = tape.steps
@@ -90,7 +90,7 @@ class LossCollector(Collector):
         is_ours = isinstance(device_clock, CudaClock) and device_clock.index == device.index
         return is_ours and device_clock.is_readable()
 
-    def on_steps(self, block: Block) -> None:
+    def on_steps(self, block: StepBatch) -> None:
         """The device has passed these steps' last marks, so the copies queued before those have arrived."""
         self._steps_finished += len(block.steps)
         while self._arriving and self._arriving[0][1].steps_before < self._steps_finished:
@@ -115,9 +115,9 @@ class LossCollector(Collector):
             return
         streak.first_bad = streak.first_bad or moment
         streak.bad_readings += 1
-        self.context.bulletin.read_loss = self._read
+        self.context.shared.read_loss = self._read
         if streak.bad_readings == LEAST_READINGS:
-            self.context.bulletin.save_report_now()
+            self.context.shared.save_report_now()
 
     def evidence(self) -> Iterator[ResourcesOfRank]:
         streak = replace(max(self._streaks, key=lambda each: each.bad_readings))
@@ -135,7 +135,7 @@ class LossCollector(Collector):
         return (tape.step or 0) + 1 - (tape.steps - moment.steps_before)
 
     def stop(self, deadline: Deadline, error: BaseException | None) -> None:
-        self.context.bulletin.read_loss = None
+        self.context.shared.read_loss = None
 
 
 def _can_read_unseen(loss: object) -> TypeGuard[Tensor]:

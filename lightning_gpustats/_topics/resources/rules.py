@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from lightning_gpustats._account.claims import Claim, Doubt, Message
+from lightning_gpustats._account.claims import Claim, Inconclusive, Message
 from lightning_gpustats._records.cures import Advice, Change, Cure
 from lightning_gpustats._records.labels import CHECKPOINT, COMPUTE, RESTART, VALIDATION, line_of
 from lightning_gpustats._records.report import Rank, Summary
@@ -199,8 +199,8 @@ def cpu_contention(run: Summary, context: RuleContext) -> Claim | None:
     return Claim(Message(evidence, advice), is_always_a_finding=True)
 
 
-def time_among_crowded_threads(run: Summary, context: RuleContext) -> Doubt | None:
+def time_among_crowded_threads(run: Summary, context: RuleContext) -> Inconclusive | None:
     """Nothing tells how much of a CPU's work is left once its threads no longer hold each other up."""
     if run.clock != "host" or _crowded_rank(run) is None:
         return None
-    return Doubt("more threads were busy than there are cores", context.left_of(*COMPUTE))
+    return Inconclusive("more threads were busy than there are cores", context.left_of(*COMPUTE))

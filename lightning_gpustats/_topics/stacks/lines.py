@@ -9,13 +9,13 @@ from lightning_gpustats._core.collector import DONE, Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._core.sampling.line_times import LineTimes, Spot
-from lightning_gpustats._core.step import Block, Step
+from lightning_gpustats._core.step import Step, StepBatch
 from lightning_gpustats._core.suspensions import SHORTEST_SUSPENSION_S
 from lightning_gpustats._core.totals import Totals, new_sums
 from lightning_gpustats._records.labels import MEASURING, OUTSIDE_STEPS, UNSPLIT, WARMUP, line_of
 from lightning_gpustats._records.stacks import OUTSIDE_TORCH, StacksOfRank, StacksOfRun
 from lightning_gpustats._topics.stacks.metrics import Metrics
-from lightning_gpustats._topics.stacks.sampler import Sample, Sampler
+from lightning_gpustats._topics.stacks.sampler import Sampler, StackSample
 from lightning_gpustats._util.clock import Deadline
 
 _EARLY_STEPS = 30
@@ -28,7 +28,7 @@ _MOST_SAMPLES_IN_A_STEP = 8192
 class _Placed(NamedTuple):
     """A sample whose label is known, and whose step has not been read."""
 
-    sample: Sample
+    sample: StackSample
     label: str
     was_gpu_busy: bool
     """Whether the GPU was still running earlier work, so that the host's time there cost nothing."""
@@ -65,7 +65,7 @@ class LineCollector(Collector):
     def tick(self) -> None:
         self._sampler.look_if_overlong()
 
-    def on_steps(self, block: Block) -> None:
+    def on_steps(self, block: StepBatch) -> None:
         self._metrics.read_options()
         taken = self._sampler.taken
         while taken and block.times and taken[0].at <= block.times[-1]:
@@ -78,7 +78,7 @@ class LineCollector(Collector):
                 self._add(placed.popleft(), step)
         self._take_snapshot_if_due()
 
-    def _place(self, sample: Sample, block: Block) -> None:
+    def _place(self, sample: StackSample, block: StepBatch) -> None:
         mark = bisect_right(block.times, sample.at, hi=len(block.times) - 1)
         label = block.labels[mark]
         # A look that was held up stands for all that time, of which none was its line's.
@@ -148,7 +148,7 @@ class LineCollector(Collector):
             return
         paths = self._sampler.paths.records()
         yield StacksOfRun(
-            call_paths=paths + self.context.bulletin.other_threads.records(first_place=len(paths))
+            call_paths=paths + self.context.shared.other_threads.records(first_place=len(paths))
         )
         yield StacksOfRank(
             hotspots=lines.records(30),

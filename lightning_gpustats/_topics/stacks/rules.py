@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from lightning_gpustats._account.claims import Claim, Doubt, Message, spread
+from lightning_gpustats._account.claims import Claim, Inconclusive, Message, spread
 from lightning_gpustats._records import stacks
 from lightning_gpustats._records.labels import COMPUTE, OTHER, VALIDATION, line_of
 from lightning_gpustats._records.report import Rank, Summary
@@ -74,7 +74,7 @@ def host_work(run: Summary, context: RuleContext) -> Claim | None:
     return Claim(message, seconds, phase=accounting.largest(seconds), where=where)
 
 
-def work_outside_modules(run: Summary, context: RuleContext) -> Doubt | None:
+def work_outside_modules(run: Summary, context: RuleContext) -> Inconclusive | None:
     """Where forward is not marked, such work may as well make a batch. A GPU's is told by its kernels."""
     own = run.rank_zero
     spots = [
@@ -86,10 +86,12 @@ def work_outside_modules(run: Summary, context: RuleContext) -> Doubt | None:
     text = (
         f"torch's operations outside any module took {phrases.cost(run, seconds)}, and may not be the model's"
     )
-    return Doubt(text, {"forward": seconds}, blame.places(own, spots))
+    return Inconclusive(text, {"forward": seconds}, blame.places(own, spots))
 
 
-def stacks_were_off(run: Summary, context: RuleContext) -> Doubt | None:
+def stacks_were_off(run: Summary, context: RuleContext) -> Inconclusive | None:
     if run.clock == "device" or run.settings.get("stacks") is not False:
         return None
-    return Doubt("with stacks=False, the model's work on the CPU cannot be told from other work in the step")
+    return Inconclusive(
+        "with stacks=False, the model's work on the CPU cannot be told from other work in the step"
+    )

@@ -43,7 +43,7 @@ _MOST_UNPLACED = 8192
 _MOST_OTHER_THREADS = 16
 
 
-class Sample(NamedTuple):
+class StackSample(NamedTuple):
     at: float
     seen: activities.Sighting
     seconds: float
@@ -56,7 +56,7 @@ class Sample(NamedTuple):
 class Sampler:
     def __init__(self, context: Context, metrics: Metrics, guard: Guard) -> None:
         """Make it on the training thread."""
-        self.taken: deque[Sample] = deque(maxlen=_MOST_UNPLACED)
+        self.taken: deque[StackSample] = deque(maxlen=_MOST_UNPLACED)
         self.loop = BackgroundLoop("stacks", self._take_burst, guard=guard)
         self.paths = CallTree()
         self._context = context
@@ -79,9 +79,9 @@ class Sampler:
         steady = self._context.ledger.steady.copy()
         if not (steady.steps and tape.is_in_step):
             return
-        if clock.now() - tape.since > max(_OVERLONG_S, 2 * steady.total_s / steady.steps):
+        if clock.now() - tape.since > max(_OVERLONG_S, 2 * steady.mean_step_s):
             self.taken.append(
-                Sample(clock.now(), self._see(self._stack()), _CALMEST_S, 1, is_for_stalls=True)
+                StackSample(clock.now(), self._see(self._stack()), _CALMEST_S, 1, is_for_stalls=True)
             )
 
     def _look(self, at: float, stack: Sequence[Frame], seconds: float, samples: int) -> None:
@@ -95,13 +95,13 @@ class Sampler:
         if samples >= LATE_SAMPLES:
             self._long_calls_s[line] += seconds
         seen = self._long_calls[line].credit(seen, samples)
-        self.taken.append(Sample(at, seen, seconds, samples, is_for_stalls=False))
+        self.taken.append(StackSample(at, seen, seconds, samples, is_for_stalls=False))
 
     def _stack(self) -> Sequence[Frame]:
         return stack_copy.of_thread(self._watched_thread, self._context.job.entry)
 
     def _see(self, stack: Sequence[Frame]) -> activities.Sighting:
-        seen = activities.describe(stack, self._context.bulletin.workers.index_of, self._metrics.name)
+        seen = activities.describe(stack, self._context.shared.workers.index_of, self._metrics.name)
         if not seen.activity and outside_torch.is_outside(stack) and not self._waits_for_a_model(stack):
             return seen._replace(activity=OUTSIDE_TORCH)
         may_be_forward = not self._sees_forward and self._context.tape.label == OTHER
@@ -131,7 +131,7 @@ class Sampler:
         seconds = self._seconds_by_line()
         large = self._lines_from(_LARGE_SHARE, seconds)
         notable = self._lines_from(NOTABLE_SHARE, seconds)
-        self._context.bulletin.workers.sample_for(notable)
+        self._context.shared.workers.sample_for(notable)
         if self._lacks_samples(large, notable):
             period_s = bursts.FASTEST_S
         elif self._samples.total() - self._samples[WARMUP] < _OPENING_SAMPLES:
@@ -165,7 +165,7 @@ class Sampler:
     def _lines_from(self, least_share: float, seconds: Sums) -> set[str]:
         least_s = max(least_share * sum(seconds.values()), _LARGE_S_PER_STEP * self._context.tape.steps)
         large = {line for line, span in seconds.items() if span > least_s}
-        is_gpu_idle = self._context.bulletin.gpu_reading.get("util_pct", 100) <= _IDLE_PCT
+        is_gpu_idle = self._context.shared.gpu_reading.get("util_pct", 100) <= _IDLE_PCT
         return large if is_gpu_idle else large - set(COMPUTE)
 
 

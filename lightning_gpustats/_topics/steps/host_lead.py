@@ -8,7 +8,7 @@ from statistics import median
 
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
-from lightning_gpustats._core.step import Block
+from lightning_gpustats._core.step import StepBatch
 from lightning_gpustats._core.totals import new_sums
 from lightning_gpustats._records.labels import COMPUTE, hook_of
 from lightning_gpustats._records.stacks import StacksOfRank
@@ -30,7 +30,7 @@ class LeadCollector(Collector):
         self._host_s = new_sums()
         self._hooks_gpu_s = 0.0
 
-    def on_steps(self, block: Block) -> None:
+    def on_steps(self, block: StepBatch) -> None:
         if block.gpu_began_at is None:
             return
         is_due = self._steps < _FIRST_STEPS + _SHARE_OF_LATER_STEPS * self.context.ledger.steady.steps
@@ -38,7 +38,7 @@ class LeadCollector(Collector):
             self._read(block, block.gpu_began_at)
         self._last_mark_at = block.times[-1]
 
-    def _read(self, block: Block, gpu_began_at: float) -> None:
+    def _read(self, block: StepBatch, gpu_began_at: float) -> None:
         """The marks after the block's last step belong to one whose gradients still accumulate."""
         _, *gpu_times = accumulate(block.spans, initial=gpu_began_at)
         began_at = self._last_mark_at

@@ -47,7 +47,7 @@ class PhaseCollector(Collector):
     def values(self, steady: Totals, warmup: Totals) -> Mapping[str, float]:
         if self.context.ledger.has_lost_steps:
             text = "steps that could not be marked (graph capture, or too many marks) are left out."
-            self.context.notices.warn_once("marks", text, gap="some steps' phases")
+            self.context.notices.warn_once("marks", text, not_measured="some steps' phases")
         values = {f"{sections.PREFIX}{name}_ms": ms for name, ms in _sections_ms(steady).items()}
         if steady.steps and self.context.options.step_breakdown:
             values |= self._breakdown(steady)
@@ -82,7 +82,7 @@ class PhaseCollector(Collector):
             return None
         shares = float(job.world_size)
         steady = self.context.ledger.steady
-        own = (steady.rate(SAMPLES) or 0.0) * steady.total_s / steady.steps
+        own = (steady.rate(SAMPLES) or 0.0) * steady.mean_step_s
         for other in list(self.context.channel.summaries.values()) if own else ():
             theirs = (other.rank.samples_per_s or 0.0) * other.rank.step_ms / 1000
             if theirs and abs(theirs / own - 1) > _LIKE_BATCHES:

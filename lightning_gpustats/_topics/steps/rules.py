@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from lightning_gpustats._account.claims import Claim, Doubt, Message, Seconds, spread
+from lightning_gpustats._account.claims import Claim, Inconclusive, Message, Seconds, spread
 from lightning_gpustats._records import stacks
 from lightning_gpustats._records.cures import Advice, Change, Cure, Remedy
 from lightning_gpustats._records.framework import NO_BATCH_SEEN, ON_ANOTHER_THREAD, Framework
@@ -169,36 +169,38 @@ def slow_start(run: Summary, context: RuleContext) -> Claim | None:
     return Claim(words, lost_s=lost_s, phase=WARMUP, where=where, is_always_a_finding=True)
 
 
-def untimed(run: Summary, context: RuleContext) -> Doubt | None:
+def untimed(run: Summary, context: RuleContext) -> Inconclusive | None:
     if accounting.is_timed(run):
         return None
     if run.clock == "off":
-        return Doubt("the steps were not timed")
-    return Doubt(f"only the host's clock was at hand on {run.settings.get('accelerator')}")
+        return Inconclusive("the steps were not timed")
+    return Inconclusive(f"only the host's clock was at hand on {run.settings.get('accelerator')}")
 
 
-def no_batch_seen(run: Summary, context: RuleContext) -> Doubt | None:
+def no_batch_seen(run: Summary, context: RuleContext) -> Inconclusive | None:
     if ON_ANOTHER_THREAD in run.not_measured and not run.steps:
-        return Doubt("the batches were taken on another thread. Enter watch() on the thread that trains")
+        return Inconclusive(
+            "the batches were taken on another thread. Enter watch() on the thread that trains"
+        )
     if NO_BATCH_SEEN not in run.not_measured:
         return None
-    return Doubt(f"no batch was seen. {context.framework.without_batches.removesuffix('.')}")
+    return Inconclusive(f"no batch was seen. {context.framework.without_batches.removesuffix('.')}")
 
 
-def too_few_steps(run: Summary, context: RuleContext) -> Doubt | None:
+def too_few_steps(run: Summary, context: RuleContext) -> Inconclusive | None:
     if accounting.has_enough_steps(run):
         return None
     own = run.rank_zero
     seen = count(own.steady_steps, "steady step")
     if own.steady_batches <= own.steady_steps:
-        return Doubt(f"{seen}, and {accounting.MIN_BATCHES} are needed")
-    return Doubt(
+        return Inconclusive(f"{seen}, and {accounting.MIN_BATCHES} are needed")
+    return Inconclusive(
         f"{seen} of {own.steady_batches} batches in all, "
         f"and {accounting.MIN_STEPS} steps of {accounting.MIN_BATCHES} in all are needed"
     )
 
 
-def outside_every_phase(run: Summary, context: RuleContext) -> Doubt | None:
+def outside_every_phase(run: Summary, context: RuleContext) -> Inconclusive | None:
     seconds = context.left_of(OTHER)
     share = accounting.share(run, sum(seconds.values()))
     text = f"{share:.0%} of the time after warm-up is not loading, forward, backward or the optimizer"
@@ -206,7 +208,7 @@ def outside_every_phase(run: Summary, context: RuleContext) -> Doubt | None:
         text += f". {context.framework.mark_the_rest}"
     own = run.rank_zero
     spots = [spot for spot in own.hotspots if spot.label == OTHER and spot.activity != stacks.OUTSIDE_TORCH]
-    return Doubt(text, seconds, blame.places(own, spots))
+    return Inconclusive(text, seconds, blame.places(own, spots))
 
 
 def queued_steps(run: Summary, context: RuleContext) -> str | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import mean, median, quantiles
 from typing import NamedTuple
 
-from lightning_gpustats._account.claims import Claim, Doubt, Message, spread
+from lightning_gpustats._account.claims import Claim, Inconclusive, Message, spread
 from lightning_gpustats._records.labels import COMPUTE, PHASES, line_of
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._records.steps import TimelinePoint
@@ -85,7 +85,7 @@ class _Slowdown:
         return median(after) - median(before)
 
 
-def slowdown(run: Summary, context: RuleContext) -> Claim | Doubt | None:
+def slowdown(run: Summary, context: RuleContext) -> Claim | Inconclusive | None:
     own = run.rank_zero
     points = [point for point in run.timeline if point.steps and point.phases_ms]
     points = _since_last_unfreezing(points)
@@ -103,12 +103,14 @@ def slowdown(run: Summary, context: RuleContext) -> Claim | Doubt | None:
             f"the machine got busier at step {found.first_step}, and each step now waits "
             f"{millis(found.starved_ms)} longer for a free core. See in top what else runs here"
         )
-        return Doubt(text, seconds)
+        return Inconclusive(text, seconds)
     least_s = LEAST_LOST_RUNNING_S if run.status == "running" else LEAST_LOST_S
     if lost_s < least_s or (found.after_ms < SPELL_FACTOR * found.before_ms and lost_s < SPELL_S):
         # Any other phase has a row of its own, but the model's would pass for its work.
         in_compute = {label: span for label, span in seconds.items() if label in COMPUTE}
-        return Doubt(f"steps got slower at step {found.first_step}, perhaps only for a spell", in_compute)
+        return Inconclusive(
+            f"steps got slower at step {found.first_step}, perhaps only for a spell", in_compute
+        )
     spots = [spot for spot in own.growth_hotspots if line_of(spot.label) == phase]
     return Claim(
         _words(run, found, phase),

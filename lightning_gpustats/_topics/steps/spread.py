@@ -8,7 +8,7 @@ import numpy
 
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
-from lightning_gpustats._core.step import Block, Step
+from lightning_gpustats._core.step import Step, StepBatch
 from lightning_gpustats._records.steps import StepsOfRank
 from lightning_gpustats._util.stalls import BURST_FACTOR, StallDetector
 
@@ -28,7 +28,7 @@ class SpreadCollector(Collector):
         self._data_waits = StallDetector(BURST_FACTOR)
         self._data_bursts_s = 0.0
 
-    def on_steps(self, block: Block) -> None:
+    def on_steps(self, block: StepBatch) -> None:
         steady = [step for step in block.steps if step.is_steady]
         durations = [step.total_s for step in steady if step.total_s > 0]
         self._bins.update([round(_BINS_PER_E * math.log(seconds)) for seconds in durations])

@@ -5,7 +5,7 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
-from lightning_gpustats._account.claims import Claim, Doubt, Message, Seconds, spread
+from lightning_gpustats._account.claims import Claim, Inconclusive, Message, Seconds, spread
 from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.hangs import GPU_STUCK, Hang
 from lightning_gpustats._records.labels import OTHER, hook_of, phase_of
@@ -47,7 +47,7 @@ class _Stalls(NamedTuple):
     was_gpu_busy: bool = False
 
 
-def stalls(run: Summary, context: RuleContext) -> Claim | Doubt | None:
+def stalls(run: Summary, context: RuleContext) -> Claim | Inconclusive | None:
     culprits = _culprits(run, context)
     culprit = culprits[0] if culprits else None
     rank = culprit or run.rank_zero
@@ -81,7 +81,7 @@ def stalls(run: Summary, context: RuleContext) -> Claim | Doubt | None:
             run, rank, lost_s, context.left
         )
     if lost_s < LEAST_LOST_S and not hung_s:
-        return Doubt(
+        return Inconclusive(
             f"a pause took {phrases.cost(run, lost_s)}, and the run is too short to judge it", seconds, where
         )
     return Claim(

@@ -7,9 +7,9 @@ from lightning_gpustats._core import sharding
 from lightning_gpustats._core.collector import DONE, Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.probes import Probe
-from lightning_gpustats._core.step import Block
+from lightning_gpustats._core.step import StepBatch
 from lightning_gpustats._records.steps import StepsOfRun
-from lightning_gpustats._topics.steps.stretch import Mean, Stretch
+from lightning_gpustats._topics.steps.timeline_bucket import Mean, TimelineBucket
 from lightning_gpustats._util import clock, host
 from lightning_gpustats._util.series import BoundedSeries
 
@@ -32,10 +32,10 @@ class TimelineCollector(Collector):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._stretches = BoundedSeries[Stretch](MOST_POINTS, Stretch.plus)
-        self._open = Stretch()
+        self._stretches = BoundedSeries[TimelineBucket](MOST_POINTS, TimelineBucket.plus)
+        self._open = TimelineBucket()
         self._steps_in_open = 0
-        self._gpu_reading = context.bulletin.gpu_reading
+        self._gpu_reading = context.shared.gpu_reading
         self._of_host: dict[str, Mean] = {}
         """The latest reading, which several points may share."""
         self._recompiles = 0
@@ -66,7 +66,7 @@ class TimelineCollector(Collector):
             self._all_starved_s = host.starved_of_all_threads_s()
         self._stolen_due_at = time.monotonic() + (time.thread_time() - began_s) / _SHARE_FOR_STOLEN_TIME
 
-    def on_steps(self, block: Block) -> None:
+    def on_steps(self, block: StepBatch) -> None:
         if not block.steps:
             return
         self._take_recompiles()
@@ -85,7 +85,7 @@ class TimelineCollector(Collector):
                 self._take_gpu_reading()
             if self._steps_in_open < self._stretches.stride:
                 break
-            self._open = Stretch()
+            self._open = TimelineBucket()
             self._steps_in_open = 0
             if clock.now() - self._cpu_read[1] >= _READ_HOST_EVERY_S or not self._of_host:
                 self._of_host = {"host_mib": (host.resident().mib, 1.0), "host_cpu_pct": self._cpu()}
@@ -98,7 +98,7 @@ class TimelineCollector(Collector):
         if steady.steps >= _RECENT_STEPS and steady.total_s > 0:
             self._stretches.stride = max(1, int(_SHORTEST_POINT_S * steady.steps / steady.total_s))
 
-    def _trainable_during(self, block: Block) -> int | None:
+    def _trainable_during(self, block: StepBatch) -> int | None:
         """None where the count may have changed. Counting is slow, so only a change of pace prompts it."""
         steady_s = [step.total_s for step in block.steps if step.is_steady]
         pace_s = min(steady_s[-_RECENT_STEPS:], default=self._counted_at_pace_s)
@@ -119,16 +119,16 @@ class TimelineCollector(Collector):
         self._may_count_at = clock.now() + took_s / _SHARE_FOR_COUNTING
 
     def _take_gpu_reading(self) -> None:
-        bulletin = self.context.bulletin
-        if bulletin.gpu_reading is not self._gpu_reading:
-            self._gpu_reading = bulletin.gpu_reading
+        shared = self.context.shared
+        if shared.gpu_reading is not self._gpu_reading:
+            self._gpu_reading = shared.gpu_reading
             self._open.add_readings(self._gpu_reading)
 
     def _take_recompiles(self) -> None:
-        bulletin = self.context.bulletin
-        if bulletin.recompiles != self._recompiles:
-            self._open.add_events("recompile", bulletin.recompiles - self._recompiles)
-            self._recompiles = bulletin.recompiles
+        shared = self.context.shared
+        if shared.recompiles != self._recompiles:
+            self._open.add_events("recompile", shared.recompiles - self._recompiles)
+            self._recompiles = shared.recompiles
 
     def _cpu(self) -> Mean:
         """Since it was last asked, weighted by that time."""
@@ -146,7 +146,7 @@ class TimelineCollector(Collector):
     def evidence(self) -> Iterator[StepsOfRun]:
         tape = self.context.tape
         stretches = self._stretches.items()
-        rest = self._open.plus(Stretch())
+        rest = self._open.plus(TimelineBucket())
         rest.trainable = self._open.trainable if rest.steps else self._trainable
         rest.add_pauses(dict(self.context.ledger.open_step.outside or {}))
         if tape.step is not None and not rest.is_empty:

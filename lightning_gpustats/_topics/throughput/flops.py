@@ -45,7 +45,7 @@ class FlopsCollector(Collector):
     def withhold(self, reason: str) -> None:
         self.is_on = False
         text = f"FLOPs and MFU are left out: {reason}. flops= takes a number for one batch."
-        self.context.notices.warn_once("flops", text, gap=f"FLOPs ({reason})", every_rank=False)
+        self.context.notices.warn_once("flops", text, not_measured=f"FLOPs ({reason})", every_rank=False)
 
 
 class GivenFlops(FlopsCollector):

@@ -65,7 +65,7 @@ class RateCollector(Collector):
         name = f"a slice of {card.name}" if is_slice else card.name
         text = f"MFU is left out: no peak is known for {name} in {dtype or 'an unknown dtype'}. "
         text += "Give one with peak_tflops=."
-        self.context.notices.warn_once("peak", text, gap="MFU (no known peak)", every_rank=False)
+        self.context.notices.warn_once("peak", text, not_measured="MFU (no known peak)", every_rank=False)
         return None
 
     def _rates(self, steps: Totals) -> dict[str, float]:

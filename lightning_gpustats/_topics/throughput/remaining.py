@@ -7,7 +7,7 @@ from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.job import Plan
 from lightning_gpustats._core.probes import Probe
-from lightning_gpustats._core.step import Block
+from lightning_gpustats._core.step import StepBatch
 from lightning_gpustats._core.totals import by_line
 from lightning_gpustats._records.labels import CHECKPOINT, OUTSIDE_STEPS, VALIDATION
 from lightning_gpustats._records.throughput import ThroughputOfRun
@@ -68,7 +68,7 @@ class RemainingCollector(Collector):
         self._plan = self.context.job.loop.plan(step + 1 - self.context.job.step_origin)
         self._planned_at = clock.now()
 
-    def on_steps(self, block: Block) -> None:
+    def on_steps(self, block: StepBatch) -> None:
         for step in block.steps:
             if step.outside:
                 seconds = by_line(step.outside, OUTSIDE_STEPS)
@@ -97,4 +97,4 @@ class RemainingCollector(Collector):
         checkpoint_s = self._checkpoints.seconds_until(steps, is_resumed=done > tape.steps)
         if not steady.steps or (self._plan.validates and validation_s is None):
             return None
-        return (steps - done) * steady.total_s / steady.steps + (validation_s or 0) + (checkpoint_s or 0)
+        return (steps - done) * steady.mean_step_s + (validation_s or 0) + (checkpoint_s or 0)

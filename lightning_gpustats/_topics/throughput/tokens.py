@@ -12,11 +12,11 @@ from lightning_gpustats._core import batch_contents as contents
 from lightning_gpustats._core.batch_size import UNKNOWN, BatchSize
 from lightning_gpustats._core.collector import DONE, Collector
 from lightning_gpustats._core.context import Context
-from lightning_gpustats._core.step import Block
+from lightning_gpustats._core.step import StepBatch
 from lightning_gpustats._core.totals import TOKENS
 from lightning_gpustats._private_api import tensors
 from lightning_gpustats._records.throughput import PaddedRows, ThroughputOfRank
-from lightning_gpustats._util import passive
+from lightning_gpustats._util import safe_inspect
 
 # Names in a step's counts.
 MASKED_POSITIONS = "masked positions"
@@ -58,7 +58,7 @@ class TokenCollector(Collector):
         """Each with how many steps came before its own."""
         self._steps_read = 0
         # A count from the GPU arrives in pinned memory, which is freed through CUDA.
-        context.tape.device_clock.custody.keep(self._texts, self._arriving, self._arriving_rows)
+        context.tape.device_clock.cuda_objects.keep(self._texts, self._arriving, self._arriving_rows)
 
     def _done_if_given_up(self) -> bool | None:
         return DONE if self._batches >= _PATIENCE and not self._has_seen_tokens else None
@@ -91,7 +91,7 @@ class TokenCollector(Collector):
                 tape.count(TOKENS, tokens)
         return self._done_if_given_up()
 
-    def on_steps(self, block: Block) -> bool | None:
+    def on_steps(self, block: StepBatch) -> bool | None:
         """The device has passed these steps' last marks, so the copies queued before those have arrived."""
         self._steps_read += len(block.steps)
         if self._arriving and self._hidden:
@@ -156,25 +156,25 @@ class TokenCollector(Collector):
 
     def _cannot_read(self, what: str) -> _Text:
         text = f"{what} cannot be read, so tokens are left out."
-        self.context.notices.warn_once("mask", text, gap=self.name, every_rank=False)
+        self.context.notices.warn_once("mask", text, not_measured=self.name, every_rank=False)
         return _Text(UNKNOWN, UNKNOWN)
 
 
 def _ids_in(item: Any, depth: int = 0) -> Iterator[tuple[Tensor, object]]:
     """Each `input_ids`, with what holds it. A batch may be (inputs, labels), or of several loaders."""
-    if passive.is_a(item, Tensor):
+    if safe_inspect.is_a(item, Tensor):
         return
     ids = contents.field_of(item, "input_ids")
-    if passive.is_a(ids, Tensor):
+    if safe_inspect.is_a(ids, Tensor):
         yield ids, item
-    elif depth < _DEEPEST and (passive.entries(item) is not None or contents.length_of(item)):
+    elif depth < _DEEPEST and (safe_inspect.entries(item) is not None or contents.length_of(item)):
         for part in contents.parts_of(item)[:_MOST_PARTS]:
             yield from _ids_in(part, depth + 1)
 
 
 def _covers(mask: object, ids: Tensor) -> bool:
     """Whether the mask has one entry for each position. It may have dimensions of size 1, to broadcast."""
-    if not passive.is_a(mask, Tensor) or passive.stored(ids, "is_nested"):
+    if not safe_inspect.is_a(mask, Tensor) or safe_inspect.stored(ids, "is_nested"):
         return False
     of_mask, of_ids = ([size for size in contents.shape_of(each) or () if size != 1] for each in (mask, ids))
     return of_mask == of_ids

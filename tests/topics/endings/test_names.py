@@ -191,7 +191,7 @@ def test_runs_are_found_at_hydras_depth_and_behind_links_and_the_rest_is_named(c
     os.symlink(Path("scratch").resolve(), "top/on_scratch")
     os.symlink(Path("top").resolve(), "top/multirun/circle")
     os.symlink("2026-01-05", "top/multirun/latest")
-    rows = status.Board(["top"])
+    rows = status.StatusTable(["top"])
     assert [row.path for row in rows.look()] == [
         "top/multirun/2026-01-05/03-12-09/0/lightning_logs/version_0",
         "top/on_scratch/run",

@@ -10,7 +10,7 @@ from lightning_gpustats._topics.gpu.driver.devices import UnknownGpu
 from lightning_gpustats._topics.gpu.driver.nvidia import load_nvml
 from lightning_gpustats._topics.gpu.driver.nvidia.smi import SmiSource
 from lightning_gpustats._topics.gpu.driver.source import LOST, Card, Driver, DriverError, Sample, Source
-from lightning_gpustats._topics.gpu.driver.vetting import Vetting
+from lightning_gpustats._topics.gpu.driver.validate_readings import ReadingValidator
 from lightning_gpustats._util import clock
 
 SOURCES: dict[str, Callable[..., Source]] = {"NVML": load_nvml, "nvidia-smi": SmiSource}
@@ -59,7 +59,7 @@ class Connection:
         self._source_name = ""
         self._found: Reading | None = None
         """What the source in use gave as it was opened. None until one has worked."""
-        self._vettings: dict[str, Vetting] = {}
+        self._validators: dict[str, ReadingValidator] = {}
         self._failure: DriverError | None = None
         self._retry_at = 0.0
         self._retry_gap_s = 1.0
@@ -80,7 +80,7 @@ class Connection:
             self._failures[self._source_name] = f"it stopped answering: {cause}"
             reading = self._from_later_source(found) or reading
         for uuid, sample in reading.samples.items():
-            self._vettings[uuid].clean(sample)
+            self._validators[uuid].clean(sample)
         return reading
 
     def _connect(self) -> Reading:
@@ -95,7 +95,7 @@ class Connection:
             self._retry_at = clock.now() + self._retry_gap_s
             self._retry_gap_s = min(2 * self._retry_gap_s, MAX_RETRY_GAP_S)
             raise
-        self._vettings = {card.uuid: Vetting(card) for card in self._found.cards}
+        self._validators = {card.uuid: ReadingValidator(card) for card in self._found.cards}
         return self._found
 
     def _open_best_source(self) -> Reading:

@@ -10,7 +10,7 @@ from lightning_gpustats._util.notices import Notices
 Part = Collector | Output
 
 
-class Each:
+class Dispatcher:
     """One method, of the parts that override it. The guard is written out, since this runs in every step."""
 
     def __init__(self, parts: Sequence[Part], method: str, notices: Notices) -> None:
@@ -19,7 +19,7 @@ class Each:
         self.calls = [(part, getattr(part, method)) for part in overriding]
         self._notices = notices
 
-    def tell(self, *arguments: object) -> None:
+    def call(self, *arguments: object) -> None:
         """A part that returns DONE is not called again."""
         for part, call in self.calls:
             try:
@@ -41,5 +41,5 @@ class Each:
         return answers
 
     def _failed(self, part: Part, error: Exception) -> None:
-        gap = part.name if isinstance(part, Collector) else None
-        self._notices.failed(part.name, error, gap)
+        not_measured = part.name if isinstance(part, Collector) else None
+        self._notices.failed(part.name, error, not_measured)

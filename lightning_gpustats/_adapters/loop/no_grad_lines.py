@@ -11,7 +11,7 @@ _USUAL_STREAK = 8
 _Line = tuple[str, int]
 
 
-class Habits:
+class NoGradLines:
     """The lines that switch gradients off, and in how many batches in a row each has."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ _IDLE_PASSES = 4
 """Any card may be idle as a run starts, so these draw no warning."""
 
 
-class Vetting:
+class ReadingValidator:
     """For one card, over a run."""
 
     def __init__(self, card: Card) -> None:

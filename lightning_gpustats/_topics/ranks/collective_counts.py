@@ -12,7 +12,7 @@ from lightning_gpustats._records.labels import BACKWARD_WAIT, OUTSIDE_STEPS
 from lightning_gpustats._records.ranks import WaitsOfRank
 
 
-class MeetingCollector(Collector):
+class CollectiveCounter(Collector):
     name = "where the ranks meet"
 
     def __init__(self, context: Context) -> None:

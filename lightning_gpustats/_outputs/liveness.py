@@ -28,7 +28,7 @@ _LARGEST_SKEW_S = 3600.0
 _LONGEST_WAIT_S = 3.0
 
 
-class Life(NamedTuple):
+class Liveness(NamedTuple):
     state: str
     silent_s: float
     """Since it last wrote."""
@@ -44,7 +44,7 @@ class Life(NamedTuple):
         return _age_s(self.beat.updated) or self.silent_s
 
 
-class Observer:
+class HeartbeatChecker:
     """Remembers the heartbeats that it has seen. One that changes shows life, whatever the clocks say."""
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class Observer:
     def begin_look(self) -> None:
         self.wait_s = 0.0
 
-    def by_heartbeat(self, report: Found) -> Life | None:
+    def by_heartbeat(self, report: Found) -> Liveness | None:
         """None where it has none. Ask before reading the report, which a job writes last as it ends."""
         beat = report.read_heartbeat()
         if beat is None:
@@ -75,14 +75,14 @@ class Observer:
             is_only_touched = self._is_only_touched(report, beat, ages_s)
             if is_only_touched:
                 silent_s = min(silent_s, abs(ages_s[-1]))
-            return Life(RUNNING if silent_s < limit_s else SILENT, silent_s, beat, is_only_touched)
+            return Liveness(RUNNING if silent_s < limit_s else SILENT, silent_s, beat, is_only_touched)
         silent_s = max(0.0, ages_s[0]) if ages_s else 0.0
         if state == processes.ALIVE and self._is_only_touched(report, beat, ages_s):
             touched_s = abs(ages_s[-1])
-            return Life(RUNNING if touched_s < limit_s else FROZEN, touched_s, beat, is_only_touched=True)
+            return Liveness(RUNNING if touched_s < limit_s else FROZEN, touched_s, beat, is_only_touched=True)
         if state == processes.ALIVE:
-            return Life(RUNNING if silent_s < limit_s else FROZEN, silent_s, beat)
-        return Life(SUSPENDED if state == processes.SUSPENDED else GONE, silent_s, beat)
+            return Liveness(RUNNING if silent_s < limit_s else FROZEN, silent_s, beat)
+        return Liveness(SUSPENDED if state == processes.SUSPENDED else GONE, silent_s, beat)
 
     @staticmethod
     def _is_only_touched(report: Found, beat: Heartbeat, ages_s: list[float]) -> bool:
@@ -117,11 +117,11 @@ class Observer:
         return limit_s if next_beat_in_s <= 0 else watched_s
 
 
-def by_report(report: Found, updated: str) -> Life:
+def by_report(report: Found, updated: str) -> Liveness:
     age_s = _age_s(updated)
     if age_s is None:
         age_s = report.age_s() or 0.0
-    return Life(RUNNING if age_s < SILENCE_WITHOUT_HEARTBEAT_S else SILENT, max(0.0, age_s))
+    return Liveness(RUNNING if age_s < SILENCE_WITHOUT_HEARTBEAT_S else SILENT, max(0.0, age_s))
 
 
 def seconds_between(earlier: str, later: str) -> float:

@@ -1,4 +1,4 @@
-"""The training process's view of the workers that are running. A crew is the workers of one iterator."""
+"""The training process's view of the workers that are running. A pool is the workers of one iterator."""
 
 import json
 import threading
@@ -13,25 +13,25 @@ import psutil
 from lightning_gpustats._core.context import StuckWorker
 from lightning_gpustats._core.sampling.line_times import Spot
 from lightning_gpustats._private_api import data_loader
-from lightning_gpustats._topics.loading.board import Board, Page
+from lightning_gpustats._topics.loading.shared_memory import Slot, WorkerSlots
 from lightning_gpustats._topics.loading.tally import LoaderTally
 from lightning_gpustats._util.signals import ignoring
 
 _PERIOD_S = 0.016
-"""For each sample, of all a crew's workers together."""
+"""For each sample, of all a pool's workers together."""
 _ENOUGH_SAMPLES = 400
 _SLOWER_AFTER_ENOUGH = 10
 
 
 @dataclass
-class _Crew:
+class _Pool:
     tally: LoaderTally
-    board: Board
+    slots: WorkerSlots
     iterator: Any
     """A weak proxy. A reference held on our own thread could be the last, and shut the workers down there."""
     pids: list[int]
-    last_read: dict[tuple[int, Page], dict[str, float]] = field(default_factory=dict)
-    """By worker and page."""
+    last_read: dict[tuple[int, Slot], dict[str, float]] = field(default_factory=dict)
+    """By worker and slot."""
 
     @property
     def has_ended(self) -> bool:
@@ -46,57 +46,57 @@ class _Crew:
             return not all(map(_is_alive, at_work))
         return False
 
-    def take_news(self, worker: int, page: Page) -> dict[str, float]:
-        """What the sums on that page have gained since they were last read."""
-        before = self.last_read.setdefault((worker, page), {})
-        totals = self.board.read(worker, page) or {}
+    def take_news(self, worker: int, slot: Slot) -> dict[str, float]:
+        """What the sums on that slot have gained since they were last read."""
+        before = self.last_read.setdefault((worker, slot), {})
+        totals = self.slots.read(worker, slot) or {}
         gains = {key: total - before.get(key, 0.0) for key, total in totals.items()}
         before.update(totals)
         return gains
 
 
-_crews_by_iterator: "weakref.WeakKeyDictionary[Any, _Crew]" = weakref.WeakKeyDictionary()
+_pools_by_iterator: "weakref.WeakKeyDictionary[Any, _Pool]" = weakref.WeakKeyDictionary()
 """Persistent workers outlive a run, and the next one takes them over."""
 
 
-class Crews:
+class WorkerPools:
     """Safe on any thread."""
 
     def __init__(self) -> None:
-        self._running: dict[Board, _Crew] = {}
+        self._running: dict[WorkerSlots, _Pool] = {}
         self._sampled_lines: Set[str] = frozenset()
         self._collecting = threading.Lock()
 
-    def running(self) -> list[_Crew]:
+    def running(self) -> list[_Pool]:
         return list(self._running.values())
 
-    def follow(self, iterator: Any, tally: LoaderTally, new_board: Board | None) -> None:
-        if new_board:
+    def follow(self, iterator: Any, tally: LoaderTally, new_slots: WorkerSlots | None) -> None:
+        if new_slots:
             pids = list(data_loader.worker_pids(iterator))
-            _crews_by_iterator[iterator] = _Crew(tally, new_board, weakref.proxy(iterator), pids)
-        crew = _crews_by_iterator.get(iterator)
-        if crew and crew.board not in self._running:
-            crew.tally = tally
-            self._running[crew.board] = crew
+            _pools_by_iterator[iterator] = _Pool(tally, new_slots, weakref.proxy(iterator), pids)
+        pool = _pools_by_iterator.get(iterator)
+        if pool and pool.slots not in self._running:
+            pool.tally = tally
+            self._running[pool.slots] = pool
 
     def sample_for(self, lines: Set[str]) -> None:
         if lines != self._sampled_lines:
             self._sampled_lines = lines
-            for crew in self.running():
-                self.set_period(crew.tally, crew.board)
+            for pool in self.running():
+                self.set_period(pool.tally, pool.slots)
 
-    def set_period(self, tally: LoaderTally, board: Board) -> None:
-        period_s = _PERIOD_S * board.workers if tally.line in self._sampled_lines else 0.0
+    def set_period(self, tally: LoaderTally, slots: WorkerSlots) -> None:
+        period_s = _PERIOD_S * slots.workers if tally.line in self._sampled_lines else 0.0
         if tally.samples >= _ENOUGH_SAMPLES:
             period_s *= _SLOWER_AFTER_ENOUGH
-        board.period_s.value = period_s
+        slots.period_s.value = period_s
 
     def tick(self) -> None:
-        if not any(crew.board.period_s.value or crew.has_ended for crew in self.running()):
+        if not any(pool.slots.period_s.value or pool.has_ended for pool in self.running()):
             return
         self.collect()
-        for crew in self.running():
-            self.set_period(crew.tally, crew.board)
+        for pool in self.running():
+            self.set_period(pool.tally, pool.slots)
 
     def collect(self, wait_s: float = 0.0) -> bool:
         """Adds the workers' news to their tallies, unless someone is at it already. Tells whether it did.
@@ -106,38 +106,38 @@ class Crews:
         if not self._collecting.acquire(timeout=wait_s):
             return False
         try:
-            for crew in self.running():
-                if crew.has_ended:  # This is asked first, so that their last words are read.
-                    del self._running[crew.board]
-                for worker in range(crew.board.workers):
-                    _add_news(crew, worker)
+            for pool in self.running():
+                if pool.has_ended:  # This is asked first, so that their last words are read.
+                    del self._running[pool.slots]
+                for worker in range(pool.slots.workers):
+                    _add_news(pool, worker)
         finally:
             self._collecting.release()
         return True
 
     def stuck_worker(self, tally: LoaderTally) -> StuckWorker:
-        for crew in self.running():
-            if crew.tally is not tally:
+        for pool in self.running():
+            if pool.tally is not tally:
                 continue
-            if crew.has_lost_a_worker:
+            if pool.has_lost_a_worker:
                 return StuckWorker(has_died=True)
-            for worker in range(crew.board.workers):
-                line, is_spinning, _ = crew.board.read(worker, Page.STUCK) or StuckWorker()
+            for worker in range(pool.slots.workers):
+                line, is_spinning, _ = pool.slots.read(worker, Slot.STUCK) or StuckWorker()
                 if line:
                     file, number, function = line
                     return StuckWorker((file, number, function), is_spinning)
         return StuckWorker()
 
 
-def _add_news(crew: _Crew, worker: int) -> None:
-    tally = crew.tally
-    for key, gain in crew.take_news(worker, Page.SUMS).items():
+def _add_news(pool: _Pool, worker: int) -> None:
+    tally = pool.tally
+    for key, gain in pool.take_news(worker, Slot.SUMS).items():
         tally.sums[key] += gain
         if key == "batches":
             tally.batches_by_worker[str(worker)] += gain
-    if threads := crew.last_read[worker, Page.SUMS].get("threads"):
+    if threads := pool.last_read[worker, Slot.SUMS].get("threads"):
         tally.threads = max(int(threads), tally.threads or 0)
-    for key, samples in crew.take_news(worker, Page.LINES).items():
+    for key, samples in pool.take_news(worker, Slot.LINES).items():
         if samples:
             task, line = json.loads(key)
             # Only the shares matter, so a sample stands in for a second.

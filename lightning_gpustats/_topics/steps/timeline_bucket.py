@@ -15,7 +15,7 @@ Mean = tuple[float, float]
 """A total, and how many readings are in it."""
 
 
-class Stretch:
+class TimelineBucket:
     """A run's first steps each get one, so most fields rest on their defaults."""
 
     ended_at = 0.0
@@ -70,8 +70,8 @@ class Stretch:
     def add_readings(self, values: Mapping[str, float]) -> None:
         self.means = _merged(self.means, {name: (values[name], 1) for name in values.keys() & _READINGS})
 
-    def plus(self, later: "Stretch") -> "Stretch":
-        both = Stretch()
+    def plus(self, later: "TimelineBucket") -> "TimelineBucket":
+        both = TimelineBucket()
         both.ended_at = later.ended_at
         both.last_step = later.last_step
         both.steps = self.steps + later.steps

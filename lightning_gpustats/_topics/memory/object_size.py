@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from lightning_gpustats._private_api import tensors
 from lightning_gpustats._private_api.images import pixels_of_image
 from lightning_gpustats._topics.memory import graphs, heap
-from lightning_gpustats._util import frames, passive
+from lightning_gpustats._util import frames, safe_inspect
 from lightning_gpustats._util.signals import ignoring
 
 _SAMPLED_ITEMS = 3
@@ -53,7 +53,7 @@ def size_of(value: Any) -> int:
         return bytearray.__len__(value)
     if type(value) is io.BytesIO:
         return sys.getsizeof(value)
-    return int(passive.stored(value, "nbytes") or 0)
+    return int(safe_inspect.stored(value, "nbytes") or 0)
 
 
 class Scales:
@@ -101,7 +101,7 @@ class Scales:
         if issubclass(kind, Tensor):
             return self._add_tensor(part, weight)
         if issubclass(kind, numpy.ndarray):
-            base = passive.stored(part, "base")
+            base = safe_inspect.stored(part, "base")
             weight.host_bytes += size_of(part) if base is None else 0
             return [base]
         if graphs.is_node(part):
@@ -118,7 +118,7 @@ class Scales:
 
     def _own_bytes(self, part: Any) -> int:
         kind = type(part)
-        module = passive.module_of(kind)
+        module = safe_inspect.module_of(kind)
         if module == "builtins" or kind is io.BytesIO:
             return sys.getsizeof(part)
         if module.startswith("PIL.") and (pixels := pixels_of_image(part)):
@@ -126,8 +126,8 @@ class Scales:
         if id(kind) not in self._without_buffer:
             # A type that is written in C may tell of its memory as a buffer.
             if not any(
-                type(passive.members_of(base).get("__buffer__")) is FunctionType
-                for base in passive.bases_of(kind)
+                type(safe_inspect.members_of(base).get("__buffer__")) is FunctionType
+                for base in safe_inspect.bases_of(kind)
             ):
                 with ignoring(TypeError, ValueError, BufferError), memoryview(part) as view:
                     return view.nbytes
@@ -151,4 +151,4 @@ class Scales:
 
 def _is_shared(part: object) -> bool:
     kind = type(part)
-    return issubclass(kind, _SHARED) or passive.module_of(kind).startswith(frames.LIGHTNING_PACKAGES)
+    return issubclass(kind, _SHARED) or safe_inspect.module_of(kind).startswith(frames.LIGHTNING_PACKAGES)

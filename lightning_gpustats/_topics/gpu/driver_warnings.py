@@ -11,7 +11,7 @@ from lightning_gpustats._topics.gpu.driver.source import DriverError, Sample
 _OTHER_DEVICES = {"cuda": "ROCm", "cpu": "the CPU", "mps": "Apple silicon"}
 
 
-class Complaints:
+class DriverWarnings:
     def __init__(self, context: Context, cards: Cards) -> None:
         self._context = context
         self._cards = cards
@@ -27,11 +27,11 @@ class Complaints:
         if isinstance(failure, UnknownGpu):
             raise Refusal(f"{monitor}: {failure}")
         missing = []
-        gap = None
+        unmeasured = None
         if not (self._cards.has_any or self._cards.chosen):
             device = _OTHER_DEVICES.get(job.device.type, job.device.type)
             missing.append(f"there is no NVIDIA GPU to read (training is on {device})")
-            gap = f"GPU readings (training on {device})"
+            unmeasured = f"GPU readings (training on {device})"
         if not job.has_loggers and job.framework.without_logger:
             missing.append(job.framework.without_logger)
 
@@ -47,7 +47,10 @@ class Complaints:
             )
         if missing:
             self._say(
-                "start", f"{'; '.join(missing)}. Timings and training go on.", gap=gap, every_rank=False
+                "start",
+                f"{'; '.join(missing)}. Timings and training go on.",
+                not_measured=unmeasured,
+                every_rank=False,
             )
 
     def of_failure(self, error: Exception) -> None:
@@ -64,19 +67,19 @@ class Complaints:
             self._say(
                 "slow driver",
                 f"{text} Its charts have gaps meanwhile.",
-                gap="some GPU readings (slow driver)",
+                not_measured="some GPU readings (slow driver)",
             )
             return
         # Until it has worked, the driver's words vary from try to try, and are one fault.
         about = str(error) if self._cards.histories else type(error).__name__
-        self._say(about, f"{text} Timings and training go on.", gap="GPU readings (driver failed)")
+        self._say(about, f"{text} Timings and training go on.", not_measured="GPU readings (driver failed)")
 
     def of_driver(self, reading: Reading) -> None:
         location = reading.driver.location
         hint = self._context.options.smi_path
         if self._cards.chosen:
             for fault in reading.unreachable:
-                self._say(fault, f"{fault}, and is not read.", gap="a GPU that does not answer")
+                self._say(fault, f"{fault}, and is not read.", not_measured="a GPU that does not answer")
         if reading.nvml_failure:
             text = f"NVML is not available ({reading.nvml_failure}), so {location} is used."
             self._say("fallback", text, every_rank=False)
@@ -92,10 +95,10 @@ class Complaints:
             failed = ", ".join(key for key, why in sample.faults.items() if why == cause)
             what = f"{failed} of {name}" if sample.values else name
             text = f"cannot read {what}: {cause}. The charts have a gap until that ends."
-            self._say((uuid, cause), text, gap=f"some of {self._cards.label_of(uuid)} ({cause})")
+            self._say((uuid, cause), text, not_measured=f"some of {self._cards.label_of(uuid)} ({cause})")
         charted = {metric.key for metric in metrics.charted(self._context.options.groups)}
         if lacking := ", ".join(sorted(newly_lacking & charted)):
             about = (self._cards.model_of(uuid), lacking)
-            self._say(about, f"{name} does not report {lacking}.", gap=lacking, every_rank=False)
+            self._say(about, f"{name} does not report {lacking}.", not_measured=lacking, every_rank=False)
         if self._cards.histories[uuid].counter_was_reset:
             self._say((uuid, "reset"), f"a counter of {name} was reset. No figure spans the reset.")

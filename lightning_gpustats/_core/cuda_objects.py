@@ -10,10 +10,10 @@ import os
 from collections import deque
 from typing import Any
 
-_in_use: set["Custody"] = set()
+_in_use: set["CudaObjectOwner"] = set()
 
 
-class Custody:
+class CudaObjectOwner:
     """Holds the containers of one run's CUDA objects. Nothing else may hold those objects for long."""
 
     def __init__(self) -> None:
@@ -37,8 +37,8 @@ class Custody:
 
 
 def _after_fork() -> None:
-    for custody in list(_in_use):
-        custody.never_free()
+    for cuda_objects in list(_in_use):
+        cuda_objects.never_free()
 
 
 if hasattr(os, "register_at_fork"):

@@ -25,7 +25,7 @@ class _Gpu:
 
 
 @dataclass(frozen=True)
-class Glance:
+class StatusFields:
     """Each field is that of `Summary`."""
 
     format: int
@@ -57,18 +57,18 @@ class Glance:
         return sum(known) / len(known) if known else None
 
 
-_decode = msgspec.json.Decoder(Glance).decode
+_decode = msgspec.json.Decoder(StatusFields).decode
 
 
-def glance_at(data: bytes) -> Glance:
+def read_status_fields(data: bytes) -> StatusFields:
     """Raises UnreadableReport. Whatever is unusual is left to the full reader, which says what is wrong."""
     if report_json.has_size_of_report(data):
         try:
-            glance = _decode(data)
-            codec.refuse_wild_numbers(glance)
+            fields = _decode(data)
+            codec.refuse_wild_numbers(fields)
         except (msgspec.DecodeError, ValueError, RecursionError):
             pass
         else:
-            if glance.format == FORMAT:
-                return glance
-    return msgspec.convert(report_json.from_json(Summary, data), Glance, from_attributes=True)
+            if fields.format == FORMAT:
+                return fields
+    return msgspec.convert(report_json.from_json(Summary, data), StatusFields, from_attributes=True)
