@@ -49,7 +49,7 @@ def progress_bar_and_checkpoints():
     callbacks = [ModelCheckpoint(monitor="val_loss", save_last=True), LearningRateMonitor()]
     options = {"enable_progress_bar": True, "enable_checkpointing": True, "num_sanity_val_steps": 2}
     logger = TensorBoardLogger(folder())
-    fit(Net(gpu_s=0.02), loader(40), loader(3), callbacks, logger=logger, max_epochs=3, **options)
+    fit(Net(gpu_s=0.06), loader(40), loader(3), callbacks, logger=logger, max_epochs=3, **options)
 
 
 @healthy
@@ -98,7 +98,7 @@ def accumulation_and_clipping():
 
 @healthy
 def validation_longer_than_the_hang_limit():
-    fit(Net(), loader(520), loader(45), hang_after_s=0.5)
+    fit(Net(gpu_s=0.04), loader(240), loader(18), hang_after_s=0.5)
 
 
 @healthy

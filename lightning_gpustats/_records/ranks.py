@@ -14,4 +14,6 @@ class WaitsOfRank:
     collectives: dict[str, float] = field(default_factory=dict)
     """By label, those of a mean step whose wait is not timed, and so may hide in that label's time."""
     starved_s: float = 0.0
-    """How long its threads waited for a free core."""
+    """How long its threads waited for a free core, but for gloo's."""
+    transport_starved_s: float = 0.0
+    """The same of gloo's threads. It makes a collective longer, and no rank late for one."""

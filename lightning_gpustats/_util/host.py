@@ -116,6 +116,16 @@ def starved_of_all_threads_s() -> float:
     )
 
 
+def starved_of_threads_named_s(word: str) -> float:
+    """Of those that have this word in the name that the system knows them by."""
+    total_s = 0.0
+    for thread in Path("/proc/self/task").glob("*"):
+        with ignoring(OSError):  # It may have ended.
+            if word.encode() in (thread / "comm").read_bytes():
+                total_s += starved_s(thread.name)
+    return total_s
+
+
 class StolenTime:
     """How long a virtual machine's host has withheld the mean core, from the first reading to the last."""
 

@@ -55,7 +55,7 @@ def gil_contention(run: Summary, context: RuleContext) -> Claim | None:
     message = Message(
         f"{who} keeps taking Python's GIL, and the training thread waits for it after its calls of torch: "
         f"{phrases.cost(run, lost_s)}.",
-        "It is a library's thread, so give it less to do: fewer tensors in a batch, or values in a log."
+        "It is a library's thread. Give it less to do: fewer tensors to pin, values to log or bars to draw."
         if phrases.is_in_library(holder.place)
         else "Move that thread's work to another process, or have it sleep longer when it has nothing to do.",
     )

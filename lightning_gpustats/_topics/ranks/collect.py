@@ -1,6 +1,7 @@
 """How long this rank waits for the others, and for a free core."""
 
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
@@ -23,6 +24,11 @@ def collectors(context: Context) -> list[Collector]:
     )
 
 
+class _Starved(NamedTuple):
+    own_s: float
+    transport_s: float
+
+
 class WaitCollector(Collector):
     """Every rank keeps the waits of the same steps, so that rank zero can tell who came last in each."""
 
@@ -33,21 +39,22 @@ class WaitCollector(Collector):
         self._waits_ms = BoundedSeries[tuple[int, float | None]](_MOST_STEPS)
         """By step. One that was not steady keeps its place with None, or the ranks would fall out of step."""
         self._steps_to_skip = 0
-        self._starved_before_s: float | None = None
+        self._starved_before: _Starved | None = None
         self._stolen = host.StolenTime()
 
     def on_steps(self, block: StepBatch) -> None:
         for step in block.steps:
-            if step.is_steady and self._starved_before_s is None:
-                self._starved_before_s = self._starved_s()
+            if step.is_steady and self._starved_before is None:
+                self._starved_before = self._starved()
             if self._steps_to_skip:
                 self._steps_to_skip -= 1
             else:
                 self._waits_ms.add((step.number, _wait_ms(step)))
                 self._steps_to_skip = self._waits_ms.stride - 1
 
-    def _starved_s(self) -> float:
-        return host.starved_of_all_threads_s() + self._stolen.read()
+    def _starved(self) -> _Starved:
+        transport_s = host.starved_of_threads_named_s("gloo")
+        return _Starved(host.starved_of_all_threads_s() - transport_s + self._stolen.read(), transport_s)
 
     def values(self, steady: Totals, warmup: Totals) -> Mapping[str, float]:
         wait_ms = _backward_wait_ms(steady)
@@ -56,11 +63,13 @@ class WaitCollector(Collector):
         return {"time/backward_wait_ms": wait_ms}
 
     def evidence(self) -> Iterator[WaitsOfRank]:
-        before_s = self._starved_before_s
+        now = self._starved()
+        before = self._starved_before or now
         yield WaitsOfRank(
             backward_wait_ms=_backward_wait_ms(self.context.ledger.steady.copy()),
             waits_ms={str(step): round(ms, 2) for step, ms in self._waits_ms.items() if ms is not None},
-            starved_s=0.0 if before_s is None else max(0.0, self._starved_s() - before_s),
+            starved_s=max(0.0, now.own_s - before.own_s),
+            transport_starved_s=max(0.0, now.transport_s - before.transport_s),
         )
 
 

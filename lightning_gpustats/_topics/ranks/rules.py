@@ -48,7 +48,14 @@ def _waits(run: Summary) -> _Waits | None:
 
 def _starved_s(run: Summary) -> float:
     """Of the two ranks that waited longest for a core. On a crowded host, the others wait for those."""
-    return sum(sorted(rank.starved_s for rank in run.ranks)[-2:])
+    return sum(sorted(rank.starved_s for rank in run.ranks)[-2:]) + _transport_starved_s(run)
+
+
+def _transport_starved_s(run: Summary) -> float:
+    """It can explain no more than what even the last rank waits."""
+    starved_s = sum(sorted(rank.transport_starved_s for rank in run.ranks)[-2:])
+    waits = _waits(run)
+    return min(starved_s, accounting.over_all_steps_s(run, waits.of_last_ms)) if waits else starved_s
 
 
 def waits_on_a_crowded_host(run: Summary, context: RuleContext) -> Inconclusive | None:
@@ -65,7 +72,8 @@ def communication_bound(run: Summary, context: RuleContext) -> Claim | None:
     waits = _waits(run)
     if waits is None:
         return None
-    seconds = spread(accounting.over_all_steps_s(run, waits.of_last_ms), context.left_of(*accounting.WAITING))
+    of_last_s = accounting.over_all_steps_s(run, waits.of_last_ms) - _transport_starved_s(run)
+    seconds = spread(of_last_s, context.left_of(*accounting.WAITING))
     lost_s = sum(seconds.values())
     if lost_s <= 0:
         return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from statistics import mean, median, quantiles
 from typing import NamedTuple
 
@@ -139,10 +140,13 @@ def _lost_by_label(run: Summary, found: _Slowdown, context: RuleContext) -> dict
 
 def _since_last_unfreezing(points: list[TimelinePoint]) -> list[TimelinePoint]:
     """Steps that train more weights are meant to take longer, so only like is compared with like."""
-    counts = [point.trainable for point in points]
-    latest = next((count for count in reversed(counts) if count is not None), None)
-    changes = [place for place, count in enumerate(counts) if count != latest]
-    return points[changes[-1] + 1 :] if changes else points
+    # A count is unknown wherever the pace has just changed. Between two equal counts, that is no unfreezing.
+    known = [place for place, point in enumerate(points) if point.trainable is not None]
+    if not known:
+        return points
+    last = known[-1]
+    *_, first = takewhile(lambda place: points[place].trainable == points[last].trainable, reversed(known))
+    return points[first : last + 1]
 
 
 def _step_ms(point: TimelinePoint) -> float:

@@ -1,6 +1,7 @@
 """Ranks that wait for each other. Forked ranks inherit the virtual clock, and align it where they meet."""
 
 import socket
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from torch.autograd import Variable
 
 from tests.helpers import Fit, Model, Rig, about, host_work, loader
+from tests.judging import judge
 
 FORK = {"strategy": "ddp_fork", "devices": 2}
 
@@ -86,6 +88,13 @@ def test_stalls_that_fall_on_the_ranks_in_turn(fit_uneven):
 def test_ranks_that_take_turns_in_backward(fit_uneven):
     run = fit_uneven("backward", late=lambda step: step % 2)
     assert (run.codes, run.finding("uneven_ranks").rank) == (["uneven_ranks"], None)
+
+    def verdict_where_each_rank_had(**starved):
+        ranks = tuple(replace(rank, **starved) for rank in run.summary.ranks)
+        return judge(replace(run.summary, ranks=ranks)).verdict
+
+    assert verdict_where_each_rank_had(starved_s=2.0).endswith("waited 4.0 s for a free core")
+    assert verdict_where_each_rank_had(transport_starved_s=2.0) == "uneven_ranks"
 
 
 @pytest.mark.parametrize("each", [1, 16])

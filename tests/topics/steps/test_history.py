@@ -4,6 +4,7 @@ import os
 import random
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from types import SimpleNamespace
 
 import psutil
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from lightning_gpustats._util import host
 from tests.helpers import Fit, Model, SlowDisk, device_work, host_work, loader, trainer_with, wait_until
+from tests.judging import judge
 from tests.planted import assert_names
 
 pytestmark = pytest.mark.slow
@@ -235,6 +237,14 @@ def test_unfreezing_is_no_slowdown(clock, unfreezes):
         model.layer.weight.requires_grad_(False)
         model.at = {100: model.layer.weight.requires_grad_}
     assert Fit(model, loader(200)).codes == ["slowdown"] * (not unfreezes)
+
+
+def test_a_late_moment_at_which_the_weights_were_not_counted_hides_no_slowdown(clock):
+    run = Fit(Paced(lambda step: 60 * (step >= 100)), loader(200)).summary
+    timeline = list(run.timeline)
+    for place in (-1, -8):
+        timeline[place] = replace(timeline[place], trainable=None)
+    assert judge(replace(run, timeline=tuple(timeline))).verdict == "slowdown"
 
 
 def test_a_mapping_that_may_be_lazy_is_not_read(clock):
