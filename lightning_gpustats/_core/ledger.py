@@ -21,6 +21,8 @@ from lightning_gpustats._records.labels import MEASURING, OTHER, OUTSIDE_STEPS, 
 from lightning_gpustats._util import clock
 
 _LONG_WAIT_S = 0.1
+_MOST_SLOWED = 20
+"""Looking closely at a step of tiny operations can make it several times as long."""
 _MOST_BATCHES_TOLD_APART = 1024
 """In one step. A loop that never steps must not grow for ever."""
 
@@ -77,6 +79,7 @@ class Ledger:
             if batch.brackets or self._open_brackets:
                 self._time_brackets(step, batch, marks, start)
             step.doubt_s += batch.doubt_s
+            step.measuring_at_most_s += batch.measuring_at_most_s
             if batch.counts or batch.unsplit_s or batch.was_suspended or not batch.has_all_marks:
                 _add_extras(step, batch)
             if batch.size and (step.batches or batch.step is None):
@@ -158,9 +161,11 @@ class Ledger:
         self.stalls.check(steady)
 
     def _holds_a_long_wait(self, step: Step) -> bool:
-        """In a loader or a hook, where it is not our doing. It must not be lost with a timed step."""
-        waited_s = sum(span for label, span in step.seconds.items() if label.startswith(("data", OTHER)))
+        """Tells whether it holds one that is not our doing, which must not be lost with a timed step."""
         usual_s = self.steady.mean_step_s or math.inf
+        if step.total_s > step.measuring_at_most_s + _MOST_SLOWED * usual_s:
+            return True
+        waited_s = sum(span for label, span in step.seconds.items() if label.startswith(("data", OTHER)))
         return waited_s > _LONG_WAIT_S + 2 * usual_s
 
     def seconds(self) -> Sums:

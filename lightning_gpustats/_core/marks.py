@@ -34,6 +34,7 @@ class Batch:
     has_all_marks = True
     was_suspended = False
     is_measuring = False
+    measuring_at_most_s = 0.0
     counts: Sums | None = None
     brackets: tuple[Bracket, ...] = ()
     marks = 0

@@ -18,6 +18,7 @@ class Step:
     was_suspended = False
     is_measuring = False
     """Whether the monitor has slowed it, to look closer."""
+    measuring_at_most_s = 0.0
     ended_at = 0.0
     """On the host's clock."""
     seconds: Sums

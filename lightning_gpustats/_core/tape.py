@@ -7,6 +7,7 @@ the time after the device's earlier work was done.
 A light step has all its marks too, but only the last is placed on the device. The rest are host times.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import compress
@@ -289,8 +290,12 @@ class Tape:
             self._label = MEASURING
             self._mark(resumed, is_resumed=True)
 
-    def skip_step(self, *, is_measuring: bool = False) -> None:
-        """Counts the step under way as warm-up. With `is_measuring`, it is slow only because of us."""
+    def skip_step(self, *, is_measuring: bool = False, at_most_s: float = math.inf) -> None:
+        """Counts the step under way as warm-up.
+
+        With `is_measuring`, it is slow only because of us, and `at_most_s` bounds what we have added.
+        """
+        self._batch.measuring_at_most_s += at_most_s
         self._batch.is_measuring = is_measuring and (self._batch.is_measuring or not self._is_step_skipped)
         self._is_step_skipped = True
 

@@ -30,6 +30,8 @@ _RARE_SHARE = 0.05
 _MOST_TRIES = 17
 _COST_OF_CALL_S = 0.00025
 """To time one call of a module, forward and backward, on a slow host."""
+_SPARE_S = 1.0
+"""For a full garbage collection that our allocations may set off."""
 _COST_OF_WALK_S = 1e-5
 """To list one module, whether it is called or not."""
 _QUICK_WALK_S = 0.02
@@ -168,7 +170,7 @@ class ModuleCollector(Collector):
         if stopwatch is None:
             return DONE if self._is_done else None
         if tape.steps >= WARMUP_STEPS:
-            tape.skip_step(is_measuring=True)
+            tape.skip_step(is_measuring=True, at_most_s=_SPARE_S + 10 * stopwatch.calls * _COST_OF_CALL_S)
         if stopwatch.needs_another_batch():
             return None
         self._running = None

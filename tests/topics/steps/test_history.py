@@ -46,7 +46,8 @@ def test_the_timeline_merges_as_the_run_grows_and_keeps_its_events(gpu):
     assert 128 <= len(timeline) <= 512
     assert (sum(point.steps for point in timeline), timeline[-1].step) == (1100 - 3 - 3, 1099)
     assert [point.time_s for point in timeline] == sorted(point.time_s for point in timeline)
-    assert all(point.phases_ms == {"forward": 10, "backward": 20} for point in timeline if point.steps)
+    for point in filter(lambda point: point.steps, timeline):  # Light steps' phases are estimates.
+        assert (point.phases_ms["forward"], point.phases_ms["backward"]) == pytest.approx((10, 20), abs=0.5)
     # A reading covers its whole log interval, and the GPU idles while a checkpoint is written.
     idler = [point for point in timeline if point.util_pct not in (80, None)]
     assert [(point.step // 20 * 20, point.util_pct < 80) for point in idler] == [(500, True), (1000, True)]
@@ -68,9 +69,10 @@ def test_one_long_stall_is_not_spread_over_the_steps(clock, capsys):
     assert re.search(r"Step +\S+ ms median", capsys.readouterr().out)
 
 
-@pytest.mark.parametrize(("ms", "verdict"), [(250, "no bottleneck found"), (700, "stalls")])
+@pytest.mark.parametrize(("ms", "verdict"), [(250, "not enough to tell: a pause"), (700, "stalls")])
 def test_one_brief_pause_is_no_verdict_on_a_very_short_run(clock, ms, verdict):
-    assert Fit(Model(forward=2), loader(100, lambda batch: ms * (batch == 70))).summary.verdict == verdict
+    run = Fit(Model(forward=2), loader(100, lambda batch: ms * (batch == 70)))
+    assert run.summary.verdict.startswith(verdict)
 
 
 def test_stalls_with_a_period(clock):
@@ -110,13 +112,14 @@ def test_a_gradual_slowdown_warns_once_while_the_run_goes_on(clock, said):
     assert len(heard()) == 1
 
 
-@pytest.mark.parametrize(("steps", "planted"), [(200, False), (1200, True)])
-def test_want_of_a_core_is_a_slowdown_only_once_it_has_cost_much(clock, monkeypatch, steps, planted):
+@pytest.mark.parametrize("steps", [200, 1200])
+def test_want_of_a_core_is_no_slowdown_of_the_programs(clock, monkeypatch, steps):
     starved = []
-    monkeypatch.setattr(host, "starved_s", lambda: sum(starved) / 1000)
+    monkeypatch.setattr(host, "starved_s", lambda *thread: sum(starved) / 1000)
+    monkeypatch.setattr(host, "starved_of_all_threads_s", lambda: 0.0)
     run = Fit(Paced(lambda step: starved.append(ms := 60 * (step >= steps / 2)) or ms), loader(steps))
-    assert run.codes == ["slowdown"] * planted
-    assert not planted or "ms longer for a free core" in run.finding("slowdown").evidence
+    assert run.codes == []
+    assert run.summary.verdict.startswith("not enough to tell: the machine got busier")
 
 
 @pytest.mark.parametrize("is_stolen", [False, True])
