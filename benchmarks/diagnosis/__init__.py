@@ -15,6 +15,7 @@ Advice helped if it names the cure that the twin applies, and the twin, which do
   gives none), over the whole run. Where the advice foretells a saving, that must instead be right within a
   factor of two; or
 - peaks lower by half of the planted growth, as read from outside; or
+- peaks at half of the open files; or
 - finishes, where the planted run hung or ran out of memory.
 
 Advice is judged only where the planted code was found. A run that breaks is counted as broken, and not

@@ -1,367 +1,384 @@
-"""Causes that users reported in public, rebuilt without sight of the monitor or of what it says."""
+"""Twenty causes that users reported in public, rebuilt and labelled by a model that never saw the monitor."""
 
-import gc
-import io
-import itertools
-import queue
+import contextlib
+import csv
+import gzip
+import logging
+import multiprocessing
+import pickle
 import random
+import resource
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import lightning.pytorch as pl
 import numpy as np
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import CSVLogger
-from PIL import Image
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.data import DataLoader, IterableDataset
-from torchmetrics.classification import MulticlassAccuracy
+from torchmetrics import Accuracy, F1Score, MetricCollection, Precision, Recall, Specificity
 
 from benchmarks.diagnosis.case import planted
-from benchmarks.diagnosis.kit import BATCH, CLASSES, MIB, WIDTH, Net, fit, folder, jpeg, loader, loop, sample
+from benchmarks.diagnosis.kit import BATCH, CLASSES, MIB, WIDTH, Net, fit, folder, loader, sample
 
-VOCABULARY = 1000
-LESS_OFTEN = r"less often|less frequent|fewer|frequency|interval|every[ _](n|few|\d+)"
+GPU_S = 0.04
+LESS_OFTEN = r"less (often|frequent)|every \w+ (steps|batches)|interval"
+ONLY_ONCE = r"\bonce\b|cach(e|ing)|pre-?(compute|build)|re-?use|__init__"
 
 
-class TextNet(Net):
-    """A one-layer transformer that classifies the first token."""
+@planted("input_bound", cure=r"(np|numpy|torch)\.(stack|array)|from_numpy|\bstack (them|the)|single .*array")
+def blind_tensor_from_a_list_of_arrays(cured):
+    """A list of arrays is converted number by number: https://github.com/pytorch/pytorch/issues/13918"""
+    clips = [np.random.rand(450, WIDTH).astype(np.float32) for _ in range(20)]
 
-    def __init__(self):
-        super().__init__(gpu_s=0)
-        self.embedding = nn.Embedding(VOCABULARY, WIDTH)
-        self.encoder = nn.TransformerEncoderLayer(WIDTH, nhead=4, dim_feedforward=256, batch_first=True)
+    def collate(pairs):
+        arrays, labels = zip(*pairs, strict=True)
+        inputs = torch.from_numpy(np.stack(arrays)) if cured else torch.tensor(arrays)  # the cause
+        return inputs.mean(1), torch.tensor(labels)
 
-    def training_step(self, batch, batch_idx):
-        tokens = self.embedding(batch["input_ids"])
-        hidden = self.encoder(tokens, src_key_padding_mask=batch["attention_mask"] == 0)
-        return super().training_step((hidden[:, 0], batch["labels"]), batch_idx)
+    pairs = [(random.choice(clips), random.randrange(CLASSES)) for _ in range(100 * BATCH)]
+    fit(Net(gpu_s=GPU_S), DataLoader(pairs, BATCH, collate_fn=collate))
 
 
-def text_batch(lengths, padded_to):
-    mask = (torch.arange(padded_to) < torch.tensor(lengths)[:, None]).long()
-    return {
-        "input_ids": torch.randint(1, VOCABULARY, mask.shape) * mask,
-        "attention_mask": mask,
-        "labels": torch.randint(CLASSES, (len(lengths),)),
-    }
+@planted("input_bound", cure=r"replace(ment|=True)|randint|default_rng|random\.sample|cheaper (draw|sampl)")
+def blind_draws_without_replacement(cured):
+    """Drawing four rows shuffles the whole buffer: https://github.com/keiohta/tf2rl/issues/126"""
+    actions = np.random.randint(CLASSES, size=450_000)
 
+    class Replay(IterableDataset):
+        def __iter__(self):
+            for _ in range(100):
+                rows = np.random.choice(len(actions), BATCH, replace=cured)  # the cause
+                yield torch.randn(BATCH, WIDTH), torch.from_numpy(actions[rows])
 
-def decode(photo):
-    return Image.open(io.BytesIO(photo)).resize((32, 32))
+    fit(Net(gpu_s=GPU_S), DataLoader(Replay(), batch_size=None))
 
 
-@planted("input_bound", cure=r"\bnpy\b|mmap|memmap|memory.map|uncompress|decompress|pre-?(process|compute)")
-def blind_compressed_volume(cured):
-    """A whole scan is unzipped to get one slice: https://github.com/MIC-DKFZ/nnUNet/issues/566"""
-    scan = np.random.randint(0, 500, (36, 128, 128), np.int16)
-    np.savez_compressed(folder() / "scan.npz", scan=scan)
-    np.save(folder() / "scan.npy", scan)
+@planted("input_bound", cure=ONLY_ONCE)
+def blind_resampler_is_rebuilt_for_each_clip(cured):
+    """Each clip computes the same sinc filter anew: https://github.com/lhotse-speech/lhotse/pull/657"""
 
-    def read_slice(index):
-        if cured:
-            volume = np.load(folder() / "scan.npy", mmap_mode="r")
-        else:
-            volume = np.load(folder() / "scan.npz")["scan"]  # the cause
-        return volume[index % len(volume)].astype(np.float32)
+    def design_filter(phases=400, taps=900):
+        times = np.arange(taps) - taps / 2 - np.arange(phases)[:, None] / phases
+        return (np.sinc(times) * np.cos(times * np.pi / taps) ** 2).astype(np.float32)  # the cause
 
-    fit(Net(), loader(load=read_slice))
+    kept, frames = design_filter(), np.random.rand(900).astype(np.float32)
 
+    def resample(index):
+        weights = kept if cured else design_filter()  # the cause
+        return weights @ frames
 
-@planted("input_bound", cure=r"persistent.workers|keep.{0,30}workers")
-def blind_cache_dies_with_workers(cured):
-    """Each epoch's new workers start with an empty cache: https://github.com/pytorch/pytorch/pull/35795"""
-    photo = jpeg(800)
-    cache = {}
+    fit(Net(gpu_s=GPU_S), loader(100, resample, num_workers=1))
 
-    def read_photo(index):
-        if index not in cache:
-            cache[index] = decode(photo)  # the cause
 
-    fit(Net(), loader(12, read_photo, num_workers=1, persistent_workers=cured), max_epochs=8)
-
-
-@planted("callback_heavy", cure=rf"log_every_n_steps|{LESS_OFTEN}")
-def blind_remote_logger(cured):
-    """Each row waits for a far server: https://github.com/Lightning-AI/pytorch-lightning/issues/2003"""
-
-    class RemoteLogger(CSVLogger):
-        def log_metrics(self, metrics, step=None):
-            time.sleep(0.03)  # the cause
-            super().log_metrics(metrics, step)
-
-    fit(Net(), logger=RemoteLogger(folder()), log_every_n_steps=50 if cured else 1)
-
-
-@planted("host_work", cure=rf"log_freq|{LESS_OFTEN}")
-def blind_gradient_histograms(cured):
-    """Tensor hooks bin every gradient at every step: https://github.com/wandb/wandb/issues/1819"""
-    model = Net()
-    model.layers = nn.Sequential(nn.Linear(WIDTH, 1200), nn.Linear(1200, 1200), nn.Linear(1200, CLASSES))
-    log_freq = 1000 if cured else 1
-    histograms = {}
-
-    def record(gradient):
-        if model.global_step % log_freq == 0:
-            values = gradient.flatten().numpy()
-            histograms[gradient.shape] = np.histogram(values[np.isfinite(values)], bins=64)  # the cause
-
-    for parameter in model.parameters():
-        parameter.register_hook(record)
-    fit(model)
-
-
-@planted("validation_heavy", cure=rf"val_check_interval|check_val_every|{LESS_OFTEN}")
-def blind_validation_interval_is_an_int(cured):
-    """1 means each batch, 1.0 each epoch: https://github.com/Lightning-AI/pytorch-lightning/issues/9435"""
-    fit(Net(), val=loader(3), val_check_interval=1.0 if cured else 1)
-
-
-@planted("checkpoint_heavy", cure=r"frozen|trainable|requires_grad|on_save_checkpoint|save less|smaller")
-def blind_frozen_encoder_is_saved(cured):
-    """Each checkpoint of a small head carries a big encoder: https://github.com/kaiko-ai/eva/issues/723"""
-
-    class Probe(Net):
-        def __init__(self):
-            super().__init__()
-            self.encoder = nn.Embedding.from_pretrained(torch.ones(350_000, WIDTH), freeze=True)
-
-        def forward(self, inputs):
-            return super().forward(inputs + self.encoder(inputs.argmax(1)))
-
-        def on_save_checkpoint(self, checkpoint):
-            if cured:
-                del checkpoint["state_dict"]["encoder.weight"]
-
-    saver = ModelCheckpoint(folder() / "checkpoints")
-    fit(Probe(), loader(5), callbacks=[saver], enable_checkpointing=True, max_epochs=20)
-
-
-@planted("slow_start", cure=r"skip|sampler|stateful|fast.forward|resum")
-def blind_resume_replays_the_data(cured):
-    """Resuming loads old batches to drop them: https://github.com/huggingface/transformers/issues/21934"""
-    photo = jpeg(256)
-    seen, left = 700, 100
-    photos = loader(seen + left, lambda index: decode(photo))
-
-    def remaining_batches():
-        if cured:
-            unseen = range(seen * BATCH, len(photos.dataset))
-            yield from DataLoader(photos.dataset, BATCH, sampler=unseen)
-        else:
-            yield from itertools.islice(photos, seen, None)  # the cause
-
-    loop(remaining_batches())
-
-
-@planted("garbage_collection", cure=r"gc\.collect|collect.{0,40}(less often|every)")
-def blind_collects_to_save_memory(cured):
-    """A full collection is forced as steps end: https://github.com/huggingface/peft/pull/2894"""
-
-    def tidy(monitor, step, model):
-        # The report collects at every step, which would make this run too long.
-        if not cured and step % 4 == 0:
-            gc.collect()  # the cause
-
-    loop(loader(), tidy)
-
-
-@planted("recompiling", cure=r"(as|to|in|into|pass|use|make it) a (\S+ )?tensor|torch\.tensor|as tensors")
-def blind_scheduled_float(cured):
-    """Compiled code is tied to a float that changes: https://github.com/pytorch/pytorch/issues/149406"""
-
-    @torch.compile(backend="aot_eager")
-    def decay(weight, rate, strength):
-        weight.add_(weight, alpha=-rate * strength)
-
-    def decay_weights(monitor, step, model):
-        rate = 0.01 * 0.99 ** (step // 2)
-        weight = model.layers[0].weight.detach()
-        decay(weight, torch.tensor(rate) if cured else rate, 0.1)  # the cause
-
-    with torch._dynamo.config.patch(recompile_limit=256):
-        loop(loader(), decay_weights)
-
-
-@planted("metrics_heavy", cure=r"micro|num_classes|number of classes|confusion|cheaper|simpler")
-def blind_accuracy_over_a_vocabulary(cured):
-    """Accuracy fills a classes-squared table: https://github.com/Lightning-AI/torchmetrics/issues/1279"""
-    words = 2500
-
-    def score(module, batch_idx, logits, labels):
-        guesses = logits.argmax(1)
-        if cured:
-            module.log("accuracy", (guesses == labels).float().mean())
-        else:
-            module.log("accuracy", module.accuracy(guesses, labels))  # the cause
-
-    model = Net(score)
-    model.layers[-1] = nn.Linear(128, words)
-    model.accuracy = MulticlassAccuracy(words)
-    fit(model)
-
-
-@planted("gil_contention", cure=r"sleep|block|spin|busy|poll")
-def blind_producer_spins_on_a_full_queue(cured):
-    """A feeding thread retries without a pause: https://github.com/ray-project/ray/pull/16162"""
-    steps = 220
-    ready = queue.Queue(maxsize=8)
-    finished = threading.Event()
-
-    def produce():
-        for batch in loader(steps):
-            while ready.full() and not finished.is_set():  # the cause
-                if cured:
-                    time.sleep(0.001)
-            ready.put(batch)
-        finished.set()
-
-    model = Net(gpu_s=0.005)
-    model.layers = nn.Sequential(nn.Linear(WIDTH, 512), nn.Linear(512, 512), nn.Linear(512, CLASSES))
-    threading.Thread(target=produce, daemon=True).start()
-    try:
-        fit(model, (ready.get() for _ in range(steps)))
-    finally:
-        finished.set()
-
-
-@planted("debug_mode", cure=r"anomaly")
-def blind_anomaly_detection_left_on(cured):
-    """A debugging switch stays on: https://github.com/Lightning-AI/pytorch-lightning/issues/17359"""
-    model = Net(gpu_s=0)
-    blocks = [nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU()) for _ in range(16)]
-    model.layers = nn.Sequential(*blocks, nn.Linear(WIDTH, CLASSES))
-    fit(model, detect_anomaly=not cured)
-
-
-@planted("slow_module", cure=r"sparse")
-def blind_dense_embedding_gradient(cured):
-    """A few lookups get a gradient as big as the table: https://github.com/pytorch/pytorch/issues/5309"""
-
-    class Lookup(Net):
-        def __init__(self):
-            super().__init__()
-            self.words = nn.Embedding(250_000, WIDTH, sparse=cured)
-
-        def forward(self, inputs):
-            ids = torch.randint(self.words.num_embeddings, (len(inputs),))
-            return super().forward(inputs + self.words(ids))
-
-    fit(Lookup())
-
-
-@planted("padding_heavy", cure=r"longest|dynamic|max_length|per.batch|each batch")
-def blind_padded_to_the_model_limit(cured):
-    """Short sentences fill the model's whole window: https://github.com/QData/TextAttack/issues/737"""
-    lengths = random.Random(0).choices(range(12, 60), k=100 * BATCH)
-
-    def collate(lengths):
-        return text_batch(lengths, padded_to=max(lengths) if cured else 256)
-
-    fit(TextNet(), DataLoader(lengths, BATCH, collate_fn=collate))
-
-
-@planted("stalls", cure=r"prefetch|background|ahead|overlap")
-def blind_next_shard_is_fetched_late(cured):
-    """No shard is read ahead: https://github.com/aditya-grover/climate-learn/issues/92"""
-    shards = 6
+@planted("input_bound", cure=r"buffer|shuffl")
+def blind_shuffle_buffer_fills_each_epoch(cured):
+    """No batch leaves until a big buffer is full: https://github.com/activeloopai/deeplake/issues/1760"""
+    buffer_size = 4 if cured else 1000  # the cause
 
     def download():
-        time.sleep(0.6)  # the cause
-        return [sample() for _ in range(35 * BATCH)]
+        for _ in range(25 * BATCH):
+            time.sleep(0.008)  # the cause
+            yield sample()
 
-    class Shards(IterableDataset):
+    class Shuffled(IterableDataset):
         def __iter__(self):
+            buffer = []
+            for record in download():  # the cause
+                buffer.append(record)
+                if len(buffer) >= buffer_size:
+                    yield buffer.pop(random.randrange(len(buffer)))
+            random.shuffle(buffer)
+            yield from buffer
+
+    batches = DataLoader(Shuffled(), BATCH, num_workers=1, persistent_workers=True)
+    fit(Net(gpu_s=GPU_S), batches, max_epochs=4)
+
+
+@planted("host_work", cure=r"lazy|f-string|format|isEnabledFor|%s|(remove|drop|guard).*(log|print|debug)")
+def blind_silent_debug_line_formats_tensors(cured):
+    """Tensors become text that no one logs: https://github.com/NVIDIA-NeMo/Emerging-Optimizers/pull/255"""
+    log = logging.getLogger("scales")
+    log.setLevel(logging.WARNING)
+    scales = torch.rand(4, 512)
+
+    def trace(module, batch_idx, logits, labels):
+        for layer, scale in enumerate(scales):
             if cured:
-                with ThreadPoolExecutor(1) as pool:
-                    for shard in [pool.submit(download) for _ in range(shards)]:
-                        yield from shard.result()
+                log.debug("scale[%s]: %s", layer, scale)
             else:
-                for _ in range(shards):
-                    yield from download()
+                log.debug(f"scale[{layer}]: {scale}")  # the cause
 
-    fit(Net(), DataLoader(Shards(), BATCH))
+    fit(Net(trace, GPU_S), loader(100))
 
 
-@planted("slowdown", cure=r"hook")
-def blind_hooks_pile_up(cured):
-    """Hooks that grab features are never taken off: https://github.com/greentfrapp/lucent/issues/45"""
-    features = {}
+@planted("slow_module", cure=r"mask|ignore_index|only .*(tokens|positions|rows)|fewer (tokens|positions)")
+def blind_head_scores_unmasked_tokens(cured):
+    """Most logits are made to be ignored by the loss: https://github.com/facebookresearch/pytext/pull/957"""
 
-    def grab(layer, inputs, output):
-        features[layer] = nn.functional.normalize(output.detach())  # the cause
+    class MaskedModel(Net):
+        def __init__(self):
+            super().__init__(gpu_s=GPU_S)
+            self.decoder = nn.Linear(WIDTH, 4000)
 
-    class Inspected(Net):
-        def forward(self, inputs):
-            handles = [layer.register_forward_hook(grab) for layer in self.layers]
-            logits = super().forward(inputs)
+        def training_step(self, batch, batch_idx):
+            hidden = batch[0].repeat(128, 1)
+            masked = torch.rand(len(hidden)) < 0.15
+            words = torch.randint(4000, masked.shape).masked_fill(~masked, -100)
             if cured:
-                for handle in handles:
-                    handle.remove()
-            return logits
+                hidden, words = hidden[masked], words[masked]
+            scores = self.decoder(hidden)  # the cause
+            word_loss = nn.functional.cross_entropy(scores, words)  # the cause
+            return super().training_step(batch, batch_idx) + word_loss
 
-    fit(Inspected(gpu_s=0.002), loader(450))
-
-
-@planted("memory_growth", cure=r"cycle|iter\(|restart.{0,30}(loader|iterator)", words="cycle", growth_mib=600)
-def blind_cycled_loader(cured):
-    """An endless loader remembers every batch it gave: https://github.com/pytorch/pytorch/issues/23900"""
-
-    def restarting(batches):
-        while True:
-            yield from batches
-
-    unlabelled = DataLoader(range(1000), collate_fn=lambda indices: torch.ones(MIB))
-    endless = restarting(unlabelled) if cured else itertools.cycle(unlabelled)
-
-    def look_at_unlabelled(module, batch_idx, logits, labels):
-        module.log("brightness", next(endless).mean())
-
-    fit(Net(look_at_unlabelled), loader(150))
+    fit(MaskedModel(), loader(100))
 
 
-@planted("memory_growth", cure=r"clone|\bcopy|\bview", words="first_tokens", growth_mib=600)
-def blind_slice_holds_its_tensor(cured):
-    """One kept token pins its whole sequence: https://github.com/ViCCo-Group/thingsvision/pull/150"""
+@planted("slowdown", cure=r"denormal|subnormal")
+def blind_weights_decay_into_denormals(cured):
+    """A CPU is slow on numbers very close to zero: https://github.com/pytorch/pytorch/issues/4737"""
+    torch.set_flush_denormal(cured)
 
-    def keep_first_token(module, batch_idx, logits, labels):
-        hidden = logits.detach()[:, :1, None] + torch.ones(1024, 256)
-        first = hidden[:, 0]
-        module.first_tokens.append(first.clone() if cured else first)
+    class Decayed(Net):
+        def __init__(self):
+            super().__init__(gpu_s=0.02)
+            hidden = nn.Linear(1024, 1536)
+            self.layers = nn.Sequential(nn.Linear(WIDTH, 1024), hidden, nn.ReLU(), nn.Linear(1536, CLASSES))
+            with torch.no_grad():  # As after long training: most units are dead, and decay has shrunk them.
+                hidden.weight[128:] *= 1e-34
+                hidden.bias[128:] = -1
 
-    model = Net(keep_first_token)
-    model.first_tokens = []
-    fit(model, loader(150))
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.01, weight_decay=10)
 
-
-@planted("memory_growth", cure=r"detach|\.item\(|float\(|no_grad", words="running_error", growth_mib=600)
-def blind_running_total_keeps_graphs(cured):
-    """A sum kept for display holds each step's graph: https://github.com/jostmey/NakedAttention/issues/1"""
-    decoder = torch.randn(CLASSES, 512 * 512)
-
-    def add_error(module, batch_idx, logits, labels):
-        error = (logits @ decoder).square().mean()
-        module.running_error += error.detach() if cured else error
-
-    model = Net(add_error)
-    model.running_error = 0
-    fit(model, loader(150))
+    fit(Decayed(), loader(110))
 
 
-@planted("uneven_ranks", cure=r"balanc|bucket|(group|sort).{0,30}length|(similar|same|equal).{0,20}length")
-def blind_ranks_draw_unlike_lengths(cured):
-    """Ranks wait for whichever drew long texts: https://github.com/lightseekorg/TorchSpec/issues/13"""
-    steps = 100
-    shuffler = random.Random(0)
-    pairs = [shuffler.sample([24, 288], 2) for _ in range(steps)]
-    lengths = [length for pair in pairs for length in pair]
-    if cured:
-        lengths.sort()
+@planted("callback_heavy", cure=LESS_OFTEN + r"|background|thread|nvml|(turn|switch).* off|remove|disable")
+def blind_shells_out_for_gpu_memory(cured):
+    """Each step waits for nvidia-smi: https://github.com/Lightning-AI/pytorch-lightning/issues/189"""
+    query = ["sh", "-c", "sleep 0.03; echo 1024"]
 
-    class Sharded(TextNet):
-        def train_dataloader(self):
-            own = lengths[self.global_rank :: 2]
-            return DataLoader(own, None, collate_fn=lambda length: text_batch([length] * BATCH, length))
+    class MemoryLogger(pl.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            used = subprocess.run(query, capture_output=True, check=True).stdout  # the cause
+            module.log("gpu_mib", float(used))
 
-    fit(Sharded(), False, ranks=2)
+    fit(Net(gpu_s=GPU_S), loader(100), callbacks=[] if cured else [MemoryLogger()])
+
+
+@planted("slowdown", cure=r"append|only the new|incremental|re-?writ")
+def blind_log_file_is_rewritten(cured):
+    """Each save writes all earlier rows: https://github.com/Lightning-AI/pytorch-lightning/issues/17725"""
+    rows = []
+
+    class WeightTable(pl.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            rows.append(module.layers[0].weight[:, :2].flatten().tolist())
+            with open(folder() / "weights.csv", "a" if cured else "w", newline="") as file:  # the cause
+                csv.writer(file).writerows(rows[-1:] if cured else rows)  # the cause
+
+    fit(Net(gpu_s=GPU_S), loader(100), callbacks=[WeightTable()])
+
+
+@planted("metrics_heavy", cure=r"\bupdate\b|compute.groups")
+def blind_collection_is_called_not_updated(cured):
+    """Only update() lets metrics share their work: https://github.com/Lightning-AI/torchmetrics/issues/1083"""
+    model = Net(gpu_s=GPU_S)
+    model.scores = MetricCollection(
+        {
+            f"{kind.__name__}_{average}": kind("multiclass", num_classes=CLASSES, average=average)
+            for kind in (Accuracy, Precision, Recall, F1Score, Specificity)
+            for average in ("macro", "weighted", "none")
+        }
+    )
+    guesses, truth = torch.randint(CLASSES, (2, BATCH, 16, 16))
+
+    def score_pixels(module, batch_idx, logits, labels):
+        if cured:
+            module.scores.update(guesses, truth)
+        else:
+            module.scores(guesses, truth)  # the cause
+
+    model.extra = score_pixels
+    fit(model, loader(100))
+
+
+@planted("validation_heavy", cure=r"batch.size|(larger|bigger) (\w+ )?batch")
+def blind_validates_one_sample_at_a_time(cured):
+    """Validation is left at a batch of one: https://github.com/deepset-ai/FARM/issues/604"""
+    held_out = loader(10, batch_size=40 if cured else 1)
+    fit(Net(gpu_s=GPU_S), loader(50), held_out, max_epochs=2)
+
+
+@planted("checkpoint_heavy", cure=r"compress|gzip")
+def blind_checkpoints_are_gzipped(cured):
+    """Weights that hardly shrink are compressed: https://github.com/ray-project/ray/pull/25177"""
+
+    class Archive(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            with open(path, "wb") if cured else gzip.open(path, "wb") as file:  # the cause
+                torch.save(checkpoint, file)  # the cause
+
+    model = Net(gpu_s=GPU_S)
+    model.table = nn.Embedding(60_000, WIDTH)
+    saving = {"enable_checkpointing": True, "plugins": [Archive()]}
+    fit(model, loader(25), callbacks=[ModelCheckpoint(folder())], max_epochs=4, **saving)
+
+
+@planted("slow_start", cure=r"hyper-?param|hparams|ignore=")
+def blind_dataset_is_saved_as_a_hyperparameter(cured):
+    """Every sample is written to hparams.yaml: https://github.com/CUNY-CL/yoyodyne/issues/32"""
+
+    class Tagger(Net):
+        def __init__(self, sentences, dropout=0.1):
+            super().__init__(gpu_s=GPU_S)
+            self.save_hyperparameters(ignore=["sentences"] if cured else [])  # the cause
+
+    fit(Tagger(np.random.randint(30_000, size=(2600, 20)).tolist()), loader(100))
+
+
+@planted("gil_contention", cure=r"\b(sub|multi)?process")
+def blind_async_save_pickles_in_a_thread(cured):
+    """A background save holds the interpreter's lock: https://github.com/pytorch/pytorch/pull/147039"""
+    Background = multiprocessing.get_context("fork").Process if cured else threading.Thread
+    plan = [SimpleNamespace(name=f"shard.{n}", offsets=(n, 0)) for n in range(40_000)]
+    saves = []
+
+    def save(weights):
+        planned_at = time.monotonic() + 2.1  # Fixed in time, so that a save ends within its epoch on any CPU.
+        while time.monotonic() < planned_at:
+            pickle.dumps(plan)  # the cause
+        torch.save(weights, folder() / "weights.pt")
+
+    class AsyncSaver(pl.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            weights = {name: value.clone() for name, value in module.state_dict().items()}
+            saves.append(Background(target=save, args=(weights,)))  # the cause
+            saves[-1].start()
+
+        def on_train_epoch_end(self, trainer, module):
+            saves[-1].join()
+
+    fit(Net(gpu_s=GPU_S), loader(50), callbacks=[AsyncSaver()], max_epochs=2)
+
+
+@planted("communication_bound", cure=r"no_sync|sync_grad|accumulate_grad_batches|sync\w* only|skip.*sync")
+def blind_accumulation_syncs_every_batch(cured):
+    """Gradients cross the network long before the update: https://github.com/pytorch/pytorch/issues/43201"""
+
+    def slow_network(group, bucket):
+        time.sleep(0.03)
+        return allreduce_hook(group, bucket)
+
+    class Accumulating(Net):
+        def __init__(self):
+            super().__init__(gpu_s=0.045)
+            self.automatic_optimization = False
+
+        def on_train_start(self):
+            self.trainer.model.register_comm_hook(None, slow_network)
+
+        def training_step(self, batch, batch_idx):
+            updates = batch_idx % 20 == 19
+            with self.trainer.model.no_sync() if cured and not updates else contextlib.nullcontext():
+                self.manual_backward(super().training_step(batch, batch_idx) / 20)  # the cause
+            if updates:
+                self.optimizers().step()
+                self.optimizers().zero_grad()
+
+    fit(Accumulating(), loader(100), ranks=2)
+
+
+@planted("memory_growth", cure=r"bound|limit|maxsize|back.?pressure|backlog|\bcap\b", growth_mib=520)
+def blind_uploads_queue_without_a_limit(cured):
+    """Work is queued faster than a thread stores it: https://github.com/voxel51/fiftyone/pull/6361"""
+    uploader, slots = ThreadPoolExecutor(1), threading.Semaphore(2)
+
+    def upload(images):
+        time.sleep(0.2)
+        slots.release()
+
+    class Previews(pl.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            if cured and not slots.acquire(blocking=False):
+                return
+            uploader.submit(upload, np.ones(6 * MIB, np.uint8))  # the cause
+
+    fit(Net(gpu_s=GPU_S), loader(120), callbacks=[Previews()])
+    uploader.shutdown(cancel_futures=True)
+
+
+@planted("memory_growth", cure=r"numpy|arrow|copy.on.(write|read|access)|shared.memory|mmap", growth_mib=540)
+def blind_worker_copies_the_list_it_reads(cured):
+    """Reference counts unshare a forked list's pages: https://github.com/pytorch/pytorch/pull/191555"""
+    steps, lines_per_sample, line_bytes = 112, 625, 2000
+    count = steps * BATCH * lines_per_sample
+    texts = (b"x" * line_bytes for _ in range(count))
+    lines = np.ones((count, line_bytes), np.uint8) if cured else list(texts)  # the cause
+
+    def read_document(index):
+        return sum(map(len, lines[index * lines_per_sample : (index + 1) * lines_per_sample]))  # the cause
+
+    fit(Net(gpu_s=GPU_S), loader(steps, read_document, num_workers=1))
+
+
+@planted("open_files", cure=r"clone|copy|tolist|sharing.strategy|file_system")
+def blind_kept_batches_hold_descriptors(cured):
+    """Each kept tensor from a worker holds a file open: https://github.com/pytorch/pytorch/issues/11201"""
+    usual_limit = 1024
+    resource.setrlimit(resource.RLIMIT_NOFILE, (usual_limit, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    seen = []
+
+    class Recorder(pl.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            seen.append([part.clone() for part in batch] if cured else batch)  # the cause
+
+    def with_ids(pairs):
+        return *torch.utils.data.default_collate(pairs), torch.arange(BATCH), torch.ones(BATCH)
+
+    fit(Net(gpu_s=GPU_S), loader(150, num_workers=1, collate_fn=with_ids), callbacks=[Recorder()])
+
+
+SCORER = """
+import sys
+for line in sys.stdin:
+    print("warning: slow path".ljust(550), file=sys.stderr, flush=True)
+    print(1.0, flush=True)
+"""
+
+
+@planted("hang", cure=r"stderr|\bpipes?\b|drain|DEVNULL")
+def blind_helper_fills_an_unread_pipe(cured):
+    """A helper blocks on output that no one reads: https://github.com/PrimeIntellect-ai/prime-rl/pull/549"""
+    command = [sys.executable, "-c", SCORER]
+    talk = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with open(folder() / "scorer.txt", "w") as log:
+        scorer = subprocess.Popen(command, stderr=log if cured else subprocess.PIPE, **talk)  # the cause
+
+    def reward(module, batch_idx, logits, labels):
+        print(labels.tolist(), file=scorer.stdin, flush=True)
+        module.log("reward", float(scorer.stdout.readline()))  # the cause
+
+    with scorer:
+        fit(Net(reward, GPU_S), loader(125), hang_after_s=3)
+
+
+@planted("hang", cure=r"spawn|fork|num_workers ?= ?0|worker_init_fn|(open|create).* in (each|the) worker")
+def blind_forked_worker_lacks_the_io_thread(cured):
+    """A fork copies a store but not its thread: https://github.com/czbiohub-sf/iohub/issues/416"""
+    store = ThreadPoolExecutor(1)
+
+    def read_chunk(index):
+        return store.submit(bytes, 1024).result()  # the cause
+
+    read_chunk(0)  # Reading the metadata starts the store's thread.
+    held_out = loader(5, read_chunk, num_workers=0 if cured else 1)
+    fit(Net(gpu_s=GPU_S), loader(105), held_out, hang_after_s=3)

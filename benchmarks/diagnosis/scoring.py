@@ -5,9 +5,10 @@ import re
 import time
 from collections import Counter
 
-from benchmarks.diagnosis import blind, child, inside, memory, ranks, slow, well  # noqa: F401
+from benchmarks.diagnosis import blind, child, inside, memory, ranks, reported, slow, well  # noqa: F401
 from benchmarks.diagnosis.case import CASES
 
+HEALTHY = "no bottleneck found"
 GRADES = ("named", "narrowed", "missed", "wrong")
 ENDS_BADLY = ("hang", "out_of_memory")
 
@@ -45,6 +46,9 @@ def judge_advice(case, sick, twin):
     finding = next((each for each in sick.findings if each["code"] == case.code), {})
     if case.code in ENDS_BADLY:
         is_cured, gain = True, "twin finished"  # One that did not is counted as broken.
+    elif case.code == "open_files":
+        peaks = [each.report["ranks"][0]["resources"]["open_files"]["peak"] for each in (sick, twin)]
+        is_cured, gain = peaks[1] < peaks[0] / 2, f"{peaks[1]:.0f} open files for {peaks[0]:.0f}"
     elif case.growth_mib:
         saved = sick.peak_mib - twin.peak_mib
         is_cured, gain = saved >= case.growth_mib / 2, f"saved {saved:.0f} of {case.growth_mib} MiB"
@@ -97,7 +101,13 @@ def score(name, case, verbose):
         show("planted", sick)
     if verbose or alarms:
         show("cured" if sick else "healthy", well_run)
-    return [*marks, *(["twin alarm" if sick else "healthy alarm"] if alarms else [])]
+    if alarms:
+        marks.append("twin alarm" if sick else "healthy alarm")
+    if sick and helped and sick.report["verdict"] == case.code:
+        marks.append("right and cured")
+    if sick and sick.report["verdict"] == HEALTHY:
+        marks.append("called healthy")
+    return marks
 
 
 def print_totals(title, totals):
@@ -106,6 +116,10 @@ def print_totals(title, totals):
     print(
         f"False alarms: {totals['healthy alarm']} of {totals['healthy']} healthy runs, "
         f"{totals['twin alarm']} of {causes} cured twins."
+    )
+    print(
+        f"The right verdict and a cure that helped: {totals['right and cured']}. "
+        f"Called healthy: {totals['called healthy']}."
     )
     print(f"Advice helped in {totals['helped']} of {totals['helped'] + totals['did not help']} cases.")
 

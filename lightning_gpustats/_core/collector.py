@@ -27,6 +27,7 @@ class Collector:
     name = "a measurement"
     lead_s = 0.0
     """How long before a log point `prepare` must come, at least."""
+    ticks_first = False
 
     def __init__(self, context: Context) -> None:
         self.context = context

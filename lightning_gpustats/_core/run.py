@@ -69,7 +69,8 @@ class Run:
         self._lateness_to_read_s = math.inf
         self._light_from_step: float = 0
         self._on_steps = self._dispatcher_of("on_steps")
-        self._tick = self._dispatcher_of("tick")
+        urgent_first = sorted(self._collectors, key=lambda collector: not collector.ticks_first)
+        self._tick = Dispatcher(urgent_first, "tick", self.notices)
         self._ticker = BackgroundLoop("ticks", self._take_tick, first_rest_s=_FIRST_TICKS_S)
         self.tape.on_read = self._fold
         self.on_end: Callable[[], object] = lambda: None

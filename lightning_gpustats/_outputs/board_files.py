@@ -10,6 +10,7 @@ from typing import Any
 
 from lightning_gpustats._outputs.board_charts import Layout
 from lightning_gpustats._util.filesystems import locate
+from lightning_gpustats._util.signals import pass_on_if_signalled
 from lightning_gpustats._util.units import MIB
 
 MOST_SEARCH_S = 0.5
@@ -47,7 +48,8 @@ def last_layout(writer: Any) -> Layout | None:
                     return None
     except FileNotFoundError:  # An object store may show a file only once it is closed.
         return {}
-    except (OSError, ImportError, ValueError):
+    except (OSError, ImportError, ValueError) as error:
+        pass_on_if_signalled(error)
         return None
     return {}
 

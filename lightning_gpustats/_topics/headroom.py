@@ -2,12 +2,15 @@
 
 import math
 
+from lightning_gpustats._records.labels import VALIDATION
 from lightning_gpustats._records.report import Rank, Summary
 
 USABLE_SHARE = 0.75
 """Of the card, or of torch's cap. The rest is the margin for fragmentation, workspaces and longer samples."""
 _MOST_TIMES = 16
 """One batch size says little about one that is far larger."""
+
+SMALLER_BATCH_FACTOR = 4
 
 
 def batch_that_fits(run: Summary) -> int | None:
@@ -33,3 +36,14 @@ def _room_for_batches(run: Summary, rank: Rank) -> float:
     if rank.gpu_cap_mib:
         room_mib = min(room_mib, USABLE_SHARE * rank.gpu_cap_mib)
     return (room_mib - lasting_mib - gradients_mib) / batch_mib
+
+
+def small_validation_batch(run: Summary) -> int | None:
+    """Returns its size, where training's batches are several times as large."""
+    size = run.settings.get("batch_size")
+    loaders = [loader for loader in run.rank_zero.loaders if loader.line == VALIDATION]
+    sizes = [loader.settings.get("batch_size") for loader in loaders]
+    smallest = min((each for each in sizes if type(each) is int), default=None)
+    if type(size) is int and smallest and SMALLER_BATCH_FACTOR * smallest <= size:
+        return smallest
+    return None

@@ -6,6 +6,7 @@ import mmap
 import os
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -88,6 +89,15 @@ def scheduling(native_id: int | str | None = None) -> Scheduling:
         running_ns, starved_ns, turns = map(int, file.read().split())
         return Scheduling(running_ns / 1e9, starved_ns / 1e9, turns)
     return Scheduling()
+
+
+def cpu_s_of_thread(native_id: int | None) -> float:
+    """Reads no file, and so keeps the GIL. 0 for a thread that has ended, and outside Linux."""
+    if sys.platform == "linux" and native_id:
+        with ignoring(OSError):
+            # pthread_getcpuclockid gives the same id, but may crash on a thread that has ended.
+            return time.clock_gettime(~native_id << 3 | 6)
+    return 0.0
 
 
 def starved_s(native_id: int | str | None = None) -> float:

@@ -52,6 +52,25 @@ def test_a_thread_that_waits_on_a_pipe_is_outside_torch():
     assert outside_torch._methods_of_others().isdisjoint({"matmul", "sum", "split", "wait", "forward", "act"})
 
 
+def test_to_turn_a_tensor_into_text_is_outside_torch_though_torch_does_it():
+    def is_outside_during(work):
+        def note(frame, event, argument):
+            if event == "call" and frame.f_globals["__name__"].startswith("torch."):
+                seen.append(outside_torch.is_outside(stack_copy.of_thread(threading.get_ident())[1:]))
+
+        seen = []
+        sys.setprofile(note)
+        try:
+            work()
+        finally:
+            sys.setprofile(None)
+        return sum(seen) > len(seen) / 2
+
+    values = torch.ones(8)
+    assert is_outside_during(lambda: f"{values}")
+    assert not is_outside_during(lambda: torch.nn.functional.softmax(values, 0))
+
+
 def test_a_function_is_disassembled_once_however_many_of_its_lines_are_seen(monkeypatch):
     code = compile("x = f(x)\n" * 200, "generated.py", "exec")
     calls = []

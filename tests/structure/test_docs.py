@@ -199,7 +199,7 @@ THRESHOLDS = [
     ("Hints", "need 70%", "_topics.accounting.LIMITING_SHARE"),
     ("Hints", "15% of a step", "_topics.throughput.rules.OPTIMIZER_SHARE"),
     ("Hints", "Validation takes 5%", "_topics.host.rules.VALIDATION_SHARE"),
-    ("Hints", "4 times", "_topics.host.rules.SMALLER_BATCH_FACTOR"),
+    ("Hints", "4 times", "_topics.headroom.SMALLER_BATCH_FACTOR"),
     ("Hints", "peaks at 25%", "_topics.throughput.rules.MEMORY_SHARE"),
     ("Hints", "under 40%", "_topics.throughput.rules.GOOD_MFU_PCT"),
     ("Hints", "75% of the card", "_topics.headroom.USABLE_SHARE"),

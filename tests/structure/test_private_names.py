@@ -182,8 +182,12 @@ TESTED_ELSEWHERE = {
     "local_elements",
     "abandon",
     "batch_copy_site",
+    "fetch_site",
+    "call_at_exit",
+    "bootstrap_frame",
+    "exit_code_in",
 }
-"""They need a GPU, sync_dist, W&B, Accelerate, tensor parallelism or `doctor`. Other tests check them."""
+"""They need a GPU, sync_dist, W&B, Accelerate, tensor parallelism, `run` or `doctor`, as other tests have."""
 
 
 def all_uses():

@@ -3,11 +3,11 @@
 import hashlib
 import json
 import os
-from contextlib import suppress
 from typing import Any
 
 from lightning_gpustats._outputs import storing
 from lightning_gpustats._util.filesystems import locate
+from lightning_gpustats._util.signals import ignoring
 
 _NAME = "checkpoint-totals.json"
 _MOST_CHECKPOINTS = 1000
@@ -34,7 +34,7 @@ class CheckpointTotals:
 
     def _read(self) -> dict[str, object]:
         fs, folder = locate(self._folder)
-        with suppress(OSError, ValueError):
+        with ignoring(OSError, ValueError):
             stored = json.loads(fs.cat_file(f"{folder}/{_NAME}"))
             if isinstance(stored, dict):
                 return stored

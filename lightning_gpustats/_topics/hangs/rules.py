@@ -14,7 +14,8 @@ _CURES = {
     grouping.WORKER_DIED: "Check dmesg for OOM kills, and the size of /dev/shm. num_workers=0 shows a crash.",
     grouping.WORKER_SPINS: "Look for a loop at that line that never ends for some sample, and bound it.",
     grouping.WORKER: (
-        "Look at what the worker waits for: a lock, a disk or a server. Give that call a timeout."
+        "Look at what the worker waits for: a lock, a disk or a server. Give that call a timeout. "
+        "A forked worker lacks its parent's threads, so open any client or pool in each worker."
     ),
     grouping.BUSY: "Look at what that line waits for, or why its loop goes on. gpustats.json has the stack.",
 }

@@ -4,12 +4,11 @@ from lightning_gpustats._account.claims import Message
 from lightning_gpustats._records.cures import Cure, Remedy
 from lightning_gpustats._records.labels import VALIDATION
 from lightning_gpustats._records.report import Summary
-from lightning_gpustats._topics import accounting
+from lightning_gpustats._topics import accounting, headroom
 from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._util.units import count
 
 VALIDATION_SHARE = 0.05
-SMALLER_BATCH_FACTOR = 4
 
 
 def data_parallel(run: Summary, context: RuleContext) -> Message | None:
@@ -51,18 +50,10 @@ def unused_gpus(run: Summary, context: RuleContext) -> Message | None:
 
 def small_validation_batch(run: Summary, context: RuleContext) -> Message | None:
     size = run.settings.get("batch_size")
-    sizes = [
-        loader.settings.get("batch_size") for loader in run.rank_zero.loaders if loader.line == VALIDATION
-    ]
-    smallest = min((each for each in sizes if type(each) is int), default=None)
+    smallest = headroom.small_validation_batch(run)
     # Without its loader and its hooks, which a larger batch does not speed up.
     share = accounting.share(run, run.rank_zero.seconds.get(VALIDATION, 0.0))
-    if (
-        type(size) is not int
-        or smallest is None
-        or SMALLER_BATCH_FACTOR * smallest > size
-        or share < VALIDATION_SHARE
-    ):
+    if smallest is None or share < VALIDATION_SHARE:
         return None
     return Message(
         f"Validation takes {share:.0%} of the time, in batches of {smallest}, though training's hold {size}.",

@@ -97,6 +97,7 @@ def slow_loader(run: Summary, line: str, seconds: Seconds) -> SlowLoader | None:
     elif _has_room_for_a_worker(run, loader, workers):
         cause = LoadingCause.FEW_WORKERS
         better_workers, saved_s = _more_workers(run, loader, workers)
+        saved_s = saved_s and min(saved_s, waited_s)  # Another cause may have part of the loader's time.
     elif line == "data" and (better_workers := _workers_in_place_of_threads(run, loader, workers)):
         cause = LoadingCause.TORCH_HAS_THE_CORES
     else:

@@ -4,7 +4,7 @@ from lightning_gpustats._account.claims import Claim, Inconclusive, Message, Sec
 from lightning_gpustats._records.cures import Advice, Change, Cure
 from lightning_gpustats._records.labels import OTHER, VALIDATION, hook_of
 from lightning_gpustats._records.report import Summary
-from lightning_gpustats._topics import accounting, blame, phrases
+from lightning_gpustats._topics import accounting, blame, headroom, phrases
 from lightning_gpustats._topics.loading import advice, causes
 from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._util.units import duration
@@ -84,5 +84,11 @@ def _cause_of_slow_validation(run: Summary, seconds: Seconds, context: RuleConte
             return Message(
                 f" Most of it was in {hook}.", f"Run {hook}'s work less often, or make it cheaper."
             )
+    if smallest := headroom.small_validation_batch(run):
+        size = run.settings["batch_size"]
+        return Message(
+            f" Its batches hold {smallest}, though training's hold {size}.",
+            f"Raise the validation batch size to {size} or more, or validate less often.",
+        )
     settings = phrases.quote(run, *context.framework.validation_settings)
     return Message("", f"Validate less often, or on fewer batches{phrases.now(settings)}.")

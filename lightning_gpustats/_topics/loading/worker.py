@@ -28,6 +28,8 @@ from lightning_gpustats._util.stalls import BURST_FACTOR, StallDetector
 
 _WHAT = "watching a DataLoader worker"
 _MOST_LINES = 60
+_LONG_STUCK_S = 0.5
+_SLOWER_WHILE_STUCK = 5
 _REST_S = 0.25
 _BATCHES_WITH_A_COUNT_OF_THREADS = (2, 16, 256)
 _OTHER_THREADS = 2
@@ -77,6 +79,8 @@ class _Agent:
         self._fetch_times = StallDetector(BURST_FACTOR)
         self._sums = new_sums()
         self._samples = new_sums()
+        self._weight = 1
+        """How many samples each now stands for."""
         self._has_new_samples = False
         self._batches_at_last_turn: float | None = None
         loop = BackgroundLoop("worker", self._take_turn, guard=self._guard)
@@ -129,13 +133,16 @@ class _Agent:
         key = json.dumps([task or "start", line])
         if key not in self._samples and len(self._samples) >= _MOST_LINES:
             key = json.dumps([task or "start", None])
-        self._samples[key] += samples
+        self._samples[key] += samples * self._weight
         self._has_new_samples = True
 
     def _take_turn(self) -> float:
         period_s = self._slots.period_s.value
         if period_s:
-            self._bursts.take_one(period_s)
+            # Or the CPU time of our own sampling would pass for a stuck worker's work.
+            is_long_stuck = self._stuck_since and time.monotonic() - self._stuck_since[0] > _LONG_STUCK_S
+            self._weight = _SLOWER_WHILE_STUCK if is_long_stuck else 1
+            self._bursts.take_one(period_s * self._weight)
         if self._has_new_samples:
             self._has_new_samples = False
             self._slots.write(self._worker, Slot.LINES, self._samples)

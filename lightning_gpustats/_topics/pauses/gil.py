@@ -15,11 +15,13 @@ from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._core.sampling.call_tree import path_of
+from lightning_gpustats._core.step import StepBatch
 from lightning_gpustats._core.totals import new_sums
 from lightning_gpustats._private_api import bytecode, stack_copy
 from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.labels import BACKWARD_WAIT, OUTSIDE_STEPS
 from lightning_gpustats._records.pauses import GilHolder, PausesOfRank
+from lightning_gpustats._topics.pauses.gil_spells import GilSpells
 from lightning_gpustats._util import clock, frames, host
 from lightning_gpustats._util.frames import Frame
 
@@ -67,6 +69,7 @@ class _Stretches(NamedTuple):
 
 class GilCollector(Collector):
     name = "other threads"
+    ticks_first = True  # While a thread keeps the GIL, each file that another collector reads takes long.
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -74,7 +77,7 @@ class GilCollector(Collector):
         self._switch_interval_s = sys.getswitchinterval()
         # The other threads, as the ticks find them.
         self._read_at = time.monotonic()
-        self._last_read: dict[int | None, tuple[float, int]] = {}
+        self._last_read: dict[int | None, tuple[float, int]] | None = None
         """By native id: its time on a core, and its sleeps."""
         self._is_any_busy = False
         self._steady_s = 0.0
@@ -86,6 +89,7 @@ class GilCollector(Collector):
         self._turns_s = 0.0
         """One turn's length, for each time that one of them was seen to run plain Python."""
         self._running_s = defaultdict[tuple[str, frames.Line], float](float)
+        self._spells = GilSpells(self._training_thread.native_id, self._switch_interval_s)
         # The training thread, by label, in the probe steps that came while one was busy.
         self._last_mark: _Moment | None = None
         self._by_label: dict[str, _Stretches] = {}
@@ -97,23 +101,31 @@ class GilCollector(Collector):
         self._read_at += span_s
         is_steady = self.context.tape.is_steady
         self._steady_s += span_s * is_steady
-        before = self._last_read
+        is_first_tick = self._last_read is None
+        before = self._last_read or {}
         self._last_read = {}
         is_any_busy = False
         for thread in self._other_threads():
-            running_s = host.scheduling(thread.native_id).running_s
-            running_before_s, sleeps_before = before.get(thread.native_id, (running_s, 0))
+            running_s = host.cpu_s_of_thread(thread.native_id)
+            running_before_s, sleeps_before = before.get(thread.native_id, (0.0, 0))
+            if is_first_tick:
+                running_before_s = running_s
             ran_s = running_s - running_before_s
             is_busy = ran_s > BUSY_CORES * span_s
+            # Before any file is read, after which a thread that keeps the GIL may be gone.
+            stack = stack_copy.of_thread(thread.ident or 0) if ran_s > 0 else ()
             sleeps = host.sleeps(thread.native_id) if ran_s or not sleeps_before else sleeps_before
             self._last_read[thread.native_id] = (running_s, sleeps)
-            stack = stack_copy.of_thread(thread.ident or 0) if ran_s > 0 else ()
             if stack:
                 self.context.shared.other_threads.add(path_of(stack, thread.name), ran_s)
             if stack and is_busy and is_steady:
                 is_any_busy = True
-                self._note_suspect(thread.name, stack, ran_s, sleeps - sleeps_before)
+                self._note_suspect(thread.name, stack, ran_s, max(1, sleeps - sleeps_before))
         self._is_any_busy = is_any_busy
+        self._spells.look()
+
+    def on_steps(self, block: StepBatch) -> None:
+        self._spells.recent_steps.append(block.steps)
 
     def _other_threads(self) -> list[threading.Thread]:
         others = [each for each in threading.enumerate() if each is not self._training_thread]
@@ -168,7 +180,10 @@ class GilCollector(Collector):
         return {label: span * min(1.0, most_s / all_s) for label, span in waits_s.items() if span > 0}
 
     def evidence(self) -> Iterator[PausesOfRank]:
-        waits_s = self._waits_s()
+        # Both err low.
+        waits_s = max(
+            self._waits_s(), dict(self._spells.waits_s.copy()), key=lambda waits: sum(waits.values())
+        )
         running_s = self._running_s.copy()
         if not (waits_s and running_s):
             return

@@ -7,7 +7,7 @@ from statistics import mean, median, quantiles
 from typing import NamedTuple
 
 from lightning_gpustats._account.claims import Claim, Inconclusive, Message, spread
-from lightning_gpustats._records.labels import COMPUTE, PHASES, line_of
+from lightning_gpustats._records.labels import COMPUTE, OTHER, PHASES, line_of
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._records.steps import TimelinePoint
 from lightning_gpustats._topics import accounting, blame
@@ -227,8 +227,9 @@ def _words(run: Summary, found: _Slowdown, phase: str) -> Message:
     elif found.is_gradual and phase == "backward":
         advice = "Call .detach() on any state that you carry from step to step, so that its graph ends."
     elif found.is_gradual:
+        part = "the callbacks, loggers and hooks" if phase == OTHER else phase
         advice = (
-            f"Look in {phase} for something that grows with each step, such as a list or a module's hooks."
+            f"Look in {part} for something that grows with each step, such as a list or a module's hooks."
         )
     else:
         advice = f"Look at what changed in {phase} at that step: a schedule, the data or the machine's load."

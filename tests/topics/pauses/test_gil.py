@@ -85,6 +85,29 @@ def test_so_is_one_that_mostly_sleeps():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("holds_the_gil", [True, False])
+def test_a_stall_is_another_threads_only_if_that_one_held_the_gil(holds_the_gil):
+    data = bytes(2**24)
+
+    def save():
+        until = time.monotonic() + 3
+        while time.monotonic() < until:
+            sum(range(1_000_000)) if holds_the_gil else hashlib.sha256(data)  # saving
+
+    def start_saving():
+        saver.start()
+        time.sleep(0 if holds_the_gil else 3)
+
+    saver = threading.Thread(target=save, name="saver")
+    model = ManyCalls(at={30: start_saving})
+    model.calls = 10
+    run = Fit(model, loader(90), logger=False, monitor={"modules": False})
+    saver.join()
+    assert (share_of_gil(run) > 0.25) == holds_the_gil
+    assert not holds_the_gil or run.finding("gil_contention").where[0].line == line_of(save, "saving")
+
+
+@pytest.mark.slow
 def test_a_busy_thread_that_lets_the_gil_go_is_not():
     # On a crowded machine it is now and then put off its core while it holds the GIL.
     assert share_of_gil(fit_beside(hash_without_the_gil)) < 0.2

@@ -134,6 +134,11 @@ def test_a_validation_batch_far_smaller_than_trainings(clock, size, expected):
     assert hints(run.summary) == expected
 
 
+def test_a_larger_batch_is_the_first_cure_where_such_a_validation_is_the_verdict(clock):
+    run = Fit(Model(forward=100, validation=100), loader(60), val=DataLoader(Rows(40, 0), 1))
+    assert run.finding("validation_heavy").advice.startswith("Raise the validation batch size to 4 or more")
+
+
 @pytest.mark.parametrize(("granted", "is_hinted"), [("4", True), ("1", False)])
 def test_cards_that_the_job_holds_and_never_uses(gpu, granted, is_hinted):
     os.environ.update(SLURM_JOB_ID="7", SLURM_GPUS_ON_NODE=granted, SLURM_JOB_NAME="bash")

@@ -1,0 +1,103 @@
+"""Measures the spells in which another thread all but keeps the GIL, which probe steps may miss.
+
+A thread that waits for the GIL wakes after each switch interval to ask again, and one that waits for a kernel
+or a disk sleeps through. So in such a spell, the training thread's sleeps tell how long it has waited.
+"""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lightning_gpustats._core.step import Step
+from lightning_gpustats._core.totals import new_sums
+from lightning_gpustats._util import clock, host
+
+_HOGGING_CORES = 0.5
+_STANDING_CORES = 0.25
+_OVERDUE_S = 1.0
+"""Ticks come twice a second or more, unless they too wait for the GIL."""
+_NAP_S = 0.001
+_MOST_BATCHES_OF_STEPS = 16
+_MOST_OPEN_SPELLS = 1024
+
+
+class _Spell(NamedTuple):
+    began_at: float
+    ended_at: float
+    waiting_share: float
+
+
+class _Reading(NamedTuple):
+    """Of the training thread, but for the CPU time of the others."""
+
+    at: float
+    others_running_s: float
+    running_s: float
+    runnable_s: float
+    sleeps: int
+
+
+class GilSpells:
+    """For the thread of the ticks. The training thread adds to `recent_steps`."""
+
+    def __init__(self, training_thread: int | None, switch_interval_s: float) -> None:
+        self.recent_steps: deque[Sequence[Step]] = deque(maxlen=_MOST_BATCHES_OF_STEPS)
+        self.waits_s = new_sums()
+        """By label, in steady steps."""
+        self._training_thread = training_thread
+        self._switch_interval_s = switch_interval_s
+        self._last: _Reading | None = None
+        self._open: deque[_Spell] = deque(maxlen=_MOST_OPEN_SPELLS)
+        """Those whose steps have not been read yet."""
+
+    def look(self) -> None:
+        own = host.scheduling(self._training_thread)
+        before = self._last
+        now = self._last = _Reading(
+            at=clock.now(),
+            others_running_s=clock.process_cpu_s() - own.running_s,  # A thread may have ended meanwhile.
+            running_s=own.running_s,
+            runnable_s=own.running_s + own.starved_s,
+            sleeps=host.sleeps(self._training_thread),
+        )
+        if before and now.at > before.at:
+            self._note_spell(before, now)
+        self._put_to_steps()
+
+    def _note_spell(self, before: _Reading, now: _Reading) -> None:
+        span_s = now.at - before.at
+        is_standing = now.running_s - before.running_s < _STANDING_CORES * span_s
+        if not (is_standing and now.others_running_s - before.others_running_s > _HOGGING_CORES * span_s):
+            return
+        one_sleep_s = self._switch_interval_s if span_s > _OVERDUE_S else self._one_sleep_for_gil_s()
+        asleep_s = span_s - (now.runnable_s - before.runnable_s)
+        waited_s = min(asleep_s, (now.sleeps - before.sleeps) * one_sleep_s)
+        if waited_s > 0:
+            self._open.append(_Spell(before.at, now.at, waited_s / span_s))
+
+    def _one_sleep_for_gil_s(self) -> float:
+        """Lets the GIL go, and times its return. 0 where nobody holds it."""
+        starved_before_s = host.starved_s()
+        sleeps_before = host.sleeps()
+        began_at = time.monotonic()
+        time.sleep(_NAP_S)
+        waited_s = time.monotonic() - began_at - _NAP_S
+        sleeps = host.sleeps() - sleeps_before - 1
+        waited_s -= host.starved_s() - starved_before_s
+        if sleeps < 1 or waited_s < self._switch_interval_s / 2:
+            return 0.0
+        return min(waited_s / sleeps, self._switch_interval_s)
+
+    def _put_to_steps(self) -> None:
+        if not self._open:
+            return
+        steps = [step for batch in self.recent_steps.copy() for step in batch]
+        while self._open and steps and self._open[0].ended_at <= steps[-1].ended_at:
+            spell = self._open.popleft()
+            for step in steps:
+                began_at = max(spell.began_at, step.ended_at - step.total_s)
+                shared_s = min(spell.ended_at, step.ended_at) - began_at
+                if shared_s > 0 and step.is_steady:
+                    for label, span in step.seconds.items():
+                        self.waits_s[label] += span * spell.waiting_share * shared_s / step.total_s
