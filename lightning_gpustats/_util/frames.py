@@ -62,8 +62,12 @@ def package_of(module: str) -> str:
 
 def is_framework(module: str) -> bool:
     """Whether it is torch's, Lightning's or ours."""
-    package = package_of(module)
-    return package in FRAMEWORKS or (package == "lightning_gpustats" and "demo" not in module)
+    return package_of(module) in FRAMEWORKS or is_the_monitors(module)
+
+
+def is_the_monitors(module: str) -> bool:
+    """The demo's model stands for a user's."""
+    return package_of(module) == "lightning_gpustats" and "demo" not in module
 
 
 @functools.lru_cache(maxsize=4096)

@@ -37,7 +37,19 @@ def test_the_demo_in_a_slurm_job_of_many_tasks_and_in_the_current_folder(capsys)
 
 
 @pytest.mark.slow
-def test_the_demo_with_a_slow_loader(clock, monkeypatch):
-    monkeypatch.setattr("lightning_gpustats._cli.demo_training.time", clock)
-    main(["demo", "--steps", "55", "--plant", "slow-loader"])
-    assert files.read("gpustats_demo").verdict == "input_bound"
+@pytest.mark.parametrize(
+    ("plant", "steps", "verdict", "words"),
+    [
+        ("slow-loader", 55, "input_bound", "num_workers"),
+        ("slowdown", 100, "slowdown", "forward grew"),
+        ("leak", 70, "memory_growth", "The list module.kept"),
+        ("recompile", 55, "recompiling", "weight changed"),
+        ("hang", 20, "hang", "at step 15"),
+    ],
+)
+def test_each_plant_names_its_own_cause(request, monkeypatch, plant, steps, verdict, words):
+    if plant.startswith("slow"):
+        monkeypatch.setattr("lightning_gpustats._cli.demo_training.time", request.getfixturevalue("clock"))
+    main(["demo", "--steps", str(steps), "--plant", plant])
+    run = files.read("gpustats_demo")
+    assert (run.verdict, words in f"{run.findings[0].evidence} {run.findings[0].advice}") == (verdict, True)

@@ -28,7 +28,6 @@ _UNTRACKED = (dict, *ARRAYS)
 _PLAIN_KINDS = (int, float, bool, str, bytes, type(None), CodeType, BuiltinFunctionType, GetSetDescriptorType)
 _PLAIN = frozenset(map(id, (*_PLAIN_KINDS, property)))
 """They hold nothing that can grow. By id, since to hash a class may run its metaclass's code."""
-_OURS = "lightning_gpustats._"
 
 _MOST_ITEMS = 64
 """Of a longer container, only a few are looked into."""
@@ -148,7 +147,7 @@ class Walk:
         return True
 
     def _may_enter(self, module: str) -> bool:
-        return not module.startswith(_OURS) and (self._enters_libraries or _is_users(module))
+        return not frames.is_the_monitors(module) and (self._enters_libraries or _is_users(module))
 
     def _add_root(self, value: object, name: str, scope: str) -> None:
         if self._is_wanted(value):
@@ -177,7 +176,7 @@ class Walk:
         kind = type(value)
         attributes: dict[Any, Any] = {}
         if kind is not container_type(value):
-            if safe_inspect.module_of(kind).startswith(_OURS):
+            if frames.is_the_monitors(safe_inspect.module_of(kind)):
                 return
             attributes = safe_inspect.attributes(value)
             for name, part in _named_parts(attributes):
