@@ -42,3 +42,22 @@ class Backoff(Deadline):
         self._interval_s = min(max(2 * self._interval_s, 1.0), self._longest_s)
         self._at = time.monotonic() + self._interval_s
         return True
+
+
+class CpuAllowance:
+    """CPU time that one thread may spend: `most_s` at once, which comes back at `share` of a core."""
+
+    def __init__(self, most_s: float, share: float) -> None:
+        self._most_s = most_s
+        self._share = share
+        self._left_s = most_s
+        self._asked: tuple[float, float] | None = None
+
+    def is_left(self) -> bool:
+        """Charges all that the calling thread has used since it last asked."""
+        now, used_s = time.monotonic(), time.thread_time()
+        before, used_before_s = self._asked or (now, used_s)
+        self._asked = (now, used_s)
+        left_s = self._left_s + self._share * (now - before) - (used_s - used_before_s)
+        self._left_s = min(max(left_s, -self._most_s), self._most_s)
+        return self._left_s > 0

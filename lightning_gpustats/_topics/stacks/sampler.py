@@ -29,6 +29,9 @@ _CALMING_PER_S = 0.02
 
 # A line of the budget that takes this share is sampled as fast as can be, until it has enough samples.
 _LARGE_SHARE = 0.12
+_HURRIED_CPU_S = 1.0
+_LASTING_CPU_SHARE = 0.005
+"""Sampling holds the GIL. As fast as can be, it slows a step of pure Python by a third on a slow host."""
 _ENOUGH_SAMPLES = 400
 _ENOUGH_FOR_A_NOTABLE_LINE = 20
 _ENOUGH_FOR_HOST_WORK = 1500
@@ -66,6 +69,7 @@ class Sampler:
         self._watched_thread = threading.get_ident()
         stack_copy.note_foreign_threads()
         self._bursts = bursts.Bursts(self._watched_thread, context.job.entry, self._look, self.loop)
+        self._allowance = clock.CpuAllowance(_HURRIED_CPU_S, _LASTING_CPU_SHARE)
         self._samples_outside_torch = 0
         """In forward, backward and the optimizer."""
         # These three are by line of the budget.
@@ -132,7 +136,7 @@ class Sampler:
         large = self._lines_from(_LARGE_SHARE, seconds)
         notable = self._lines_from(NOTABLE_SHARE, seconds)
         self._context.shared.workers.sample_for(notable)
-        if self._lacks_samples(large, notable):
+        if self._allowance.is_left() and self._lacks_samples(large, notable):
             period_s = bursts.FASTEST_S
         elif self._samples.total() - self._samples[WARMUP] < _OPENING_SAMPLES:
             period_s = _OPENING_S
