@@ -112,9 +112,9 @@ def fit(model, train=None, val=None, callbacks=(), ranks=1, hang_after_s=None, *
     trainer.fit(model, loader() if train is None else None if train is False else train, val)
 
 
-def loop(batches, after_step=None, **options):
+def loop(batches, after_step=None, gpu_s=0.014, **options):
     """A plain loop under `watch`. `after_step(monitor, step, model)` follows the optimizer."""
-    model = Net()
+    model = Net(gpu_s=gpu_s)
     optimizer = model.configure_optimizers()
     with watch(log_dir=folder(), **options) as monitor:
         for step, (inputs, labels) in enumerate(monitor.batches(batches)):

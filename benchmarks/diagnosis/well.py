@@ -40,8 +40,8 @@ def lengths_in_sorted_buckets():
 
 @healthy
 def bursty_but_hidden_loader():
-    train = loader(130, lambda index: time.sleep(0.1 * (index % 60 == 59)), num_workers=2, prefetch_factor=8)
-    fit(Net(), train)
+    train = loader(130, lambda index: time.sleep(0.25 * (index % 60 == 59)), num_workers=2, prefetch_factor=8)
+    fit(Net(gpu_s=0.04), train)
 
 
 @healthy
@@ -108,7 +108,7 @@ def watched_loop_with_one_save():
             with monitor.phase("checkpoint"):
                 torch.save(model.state_dict(), folder() / "weights.pt")
 
-    loop(loader(130, num_workers=1), save)
+    loop(loader(130, num_workers=1), save, gpu_s=0.04)
 
 
 @healthy

@@ -28,6 +28,7 @@ class Collector:
     lead_s = 0.0
     """How long before a log point `prepare` must come, at least."""
     ticks_first = False
+    """Whether its `tick` must come before the others'."""
 
     def __init__(self, context: Context) -> None:
         self.context = context

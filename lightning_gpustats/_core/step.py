@@ -19,6 +19,7 @@ class Step:
     is_measuring = False
     """Whether the monitor has slowed it, to look closer."""
     measuring_at_most_s = 0.0
+    """The most that this can have added."""
     ended_at = 0.0
     """On the host's clock."""
     seconds: Sums

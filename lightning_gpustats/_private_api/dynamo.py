@@ -11,6 +11,8 @@ from lightning_gpustats._private_api.access import private
 _RECOMPILES = "torch.compile's work"
 _ENTERING = ("SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL")
 """The instructions that begin a `with`, by Python's release. The last comes after a COPY."""
+_HANDING_ON = ("JUMP_FORWARD", "RETURN_VALUE")
+"""As in `with section(name) if is_on else other:`, and in a helper that makes a section."""
 
 
 def _utils() -> Any:
@@ -165,8 +167,8 @@ def _enters_result_at_once() -> bool:
     caller = converter.InstructionTranslator.current_tx().output.current_tx.parent
     while caller.f_globals["__name__"].startswith("torch._dynamo"):  # Its own way to make an instance.
         caller = caller.parent
-    following = caller.instructions[caller.instruction_pointer :][:2]
-    return any(instruction.opname in _ENTERING for instruction in following)
+    following = [each.opname for each in caller.instructions[caller.instruction_pointer :][:2]]
+    return following[0] in _HANDING_ON or any(name in _ENTERING for name in following)
 
 
 def is_called_in_with() -> bool:

@@ -10,8 +10,8 @@ from lightning_gpustats._records import stacks
 from lightning_gpustats._records.labels import CHECKPOINT, OTHER, VALIDATION
 
 DATA_LOADER = "torch.utils.data.dataloader"
-NOT_COMPUTING = ("torch.serialization", "torch._tensor_str", "torch.utils.tensorboard")
-"""The parts of torch that turn tensors into files or text."""
+SERIALIZATION = "torch.serialization"
+SHOWING_TENSORS = ("torch._tensor_str", "torch.utils.tensorboard")
 MODULE_CALL = ("torch.nn.modules.module", "_call_impl")
 COMPILED_CODE = ("torch._dynamo", "torch._inductor", "torch._functorch")
 SANITY_CHECK = "_run_sanity_check"

@@ -39,11 +39,11 @@ def _room_for_batches(run: Summary, rank: Rank) -> float:
 
 
 def small_validation_batch(run: Summary) -> int | None:
-    """Returns its size, where training's batches are several times as large."""
+    """Returns its size, where training's batches are several times as large as those of every validation."""
     size = run.settings.get("batch_size")
     loaders = [loader for loader in run.rank_zero.loaders if loader.line == VALIDATION]
     sizes = [loader.settings.get("batch_size") for loader in loaders]
-    smallest = min((each for each in sizes if type(each) is int), default=None)
-    if type(size) is int and smallest and SMALLER_BATCH_FACTOR * smallest <= size:
-        return smallest
+    largest = max((each for each in sizes if type(each) is int), default=None)
+    if type(size) is int and largest and SMALLER_BATCH_FACTOR * largest <= size:
+        return largest
     return None

@@ -51,13 +51,13 @@ class CpuAllowance:
         self._most_s = most_s
         self._share = share
         self._left_s = most_s
-        self._asked: tuple[float, float] | None = None
+        self._asked_at = time.monotonic()
 
     def is_left(self) -> bool:
-        """Charges all that the calling thread has used since it last asked."""
-        now, used_s = time.monotonic(), time.thread_time()
-        before, used_before_s = self._asked or (now, used_s)
-        self._asked = (now, used_s)
-        left_s = self._left_s + self._share * (now - before) - (used_s - used_before_s)
-        self._left_s = min(max(left_s, -self._most_s), self._most_s)
+        before = self._asked_at
+        self._asked_at = time.monotonic()
+        self._left_s = min(self._left_s + self._share * (self._asked_at - before), self._most_s)
         return self._left_s > 0
+
+    def spend(self, seconds: float) -> None:
+        self._left_s -= seconds

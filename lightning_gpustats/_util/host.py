@@ -91,12 +91,16 @@ def scheduling(native_id: int | str | None = None) -> Scheduling:
     return Scheduling()
 
 
+_THREADS_CPU_CLOCK = 0b110
+"""The low bits of such a clock's id in Linux. The others hold the thread's id, inverted."""
+
+
 def cpu_s_of_thread(native_id: int | None) -> float:
     """Reads no file, and so keeps the GIL. 0 for a thread that has ended, and outside Linux."""
     if sys.platform == "linux" and native_id:
         with ignoring(OSError):
             # pthread_getcpuclockid gives the same id, but may crash on a thread that has ended.
-            return time.clock_gettime(~native_id << 3 | 6)
+            return time.clock_gettime(~native_id << 3 | _THREADS_CPU_CLOCK)
     return 0.0
 
 

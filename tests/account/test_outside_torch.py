@@ -56,7 +56,7 @@ def test_to_turn_a_tensor_into_text_is_outside_torch_though_torch_does_it():
     def is_outside_during(work):
         def note(frame, event, argument):
             if event == "call" and frame.f_globals["__name__"].startswith("torch."):
-                seen.append(outside_torch.is_outside(stack_copy.of_thread(threading.get_ident())[1:]))
+                seen.append(outside_torch.shows_tensors(stack_copy.of_thread(threading.get_ident())[1:]))
 
         seen = []
         sys.setprofile(note)

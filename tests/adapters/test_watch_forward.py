@@ -124,6 +124,29 @@ def test_updates_by_hand_are_steps_beside_an_optimizer_that_is_never_used(clock,
     assert (monitor.summary.steps, phases(monitor)["backward"]) == (10, 40 * accumulate)
 
 
+def test_a_weight_that_is_clamped_in_every_batch_makes_no_step(clock):
+    training = Training()
+    with watch() as monitor:
+        for number, batch in enumerate(monitor.batches(loader(40)), 1):
+            training.model(batch).backward()
+            with torch.no_grad():
+                training.model.bias.clamp_(-9, 9)
+            if number % 4 == 0:
+                training.optimizer.step()
+    assert monitor.summary.steps == 10
+
+
+def test_weights_can_still_be_swapped_before_the_first_step(clock, request):
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    request.addfinalizer(lambda: torch.__future__.set_swap_module_params_on_conversion(False))
+    training = Training()
+    with watch(modules=False) as monitor:
+        for batch in monitor.batches(loader(2)):
+            training.model(batch).backward()
+        training.model.double()
+    assert training.model.weight.dtype == torch.float64
+
+
 def test_replays_are_steps_where_the_graph_was_captured_inside_the_loop(gpu):
     training = Training()
     with watch() as monitor:
@@ -135,9 +158,8 @@ def test_replays_are_steps_where_the_graph_was_captured_inside_the_loop(gpu):
                 gpu.capturing = False
             if step >= 3:
                 device_work(70)
-        with torch.no_grad():
-            for _ in monitor.batches(loader(5)):
-                pass
+        for _ in monitor.batches(loader(5)):
+            pass
         wait_for_device()
     assert (monitor.summary.steps, monitor.summary.rank_zero.step_ms) == (30, about(70))
 

@@ -1,7 +1,6 @@
 """Finds a loop's optimizers and model among Python's objects, since neither torch nor Fabric lists them."""
 
 import gc
-import weakref
 from itertools import chain, compress, starmap
 from typing import Any, NamedTuple
 
@@ -115,29 +114,3 @@ def changes_of_weights(optimizer: Optimizer) -> int:
 
 def _groups(optimizer: Optimizer) -> list[list[Any]]:
     return [group["params"] for group in getattr(optimizer, "param_groups", ())]
-
-
-class WeightUpdateProbe:
-    """One weight, which shows whether a loop updates its weights by hand, or is still accumulating."""
-
-    def __init__(self, weight: Any) -> None:
-        self._weight = weakref.ref(weight)
-        self._changes = tensors.changes_of(weight)
-        self._gradient: weakref.ref[Any] | None = None
-
-    def has_been_updated(self, *, by_gradient_too: bool = True) -> bool:
-        """Tells whether it was, since it was last asked.
-
-        An update through `.data` shows only in the gradient: accumulating keeps one and the same tensor.
-        """
-        weight = self._weight()
-        if weight is None:
-            return by_gradient_too
-        before = self._changes
-        self._changes = tensors.changes_of(weight)
-        with tensors.hidden():
-            gradient = weight.grad
-            is_kept = gradient is not None and (self._gradient is None or self._gradient() is gradient)
-            # A backward that builds a graph adds out of place.
-            self._gradient = None if gradient is None or gradient.requires_grad else weakref.ref(gradient)
-        return self._changes != before or (by_gradient_too and not is_kept)

@@ -12,6 +12,7 @@ from lightning_gpustats._adapters.loop import discovery
 from lightning_gpustats._adapters.loop.device import NOT_YET_KNOWN, device_of, with_index
 from lightning_gpustats._adapters.loop.library import Library
 from lightning_gpustats._adapters.loop.source import BatchSource
+from lightning_gpustats._adapters.loop.update_probe import WeightUpdateProbe, probe_for
 from lightning_gpustats._core.job import JobInfo, Loop
 from lightning_gpustats._core.loader_info import LoaderInfo
 from lightning_gpustats._private_api import distributed, dynamo, fabric
@@ -52,13 +53,11 @@ class UsersLoop(Loop):
         """Whether an optimizer has stepped, or has yet to make its first step."""
         self.has_stepped = False
         """Whether an optimizer has stepped since the run was last told of a step."""
-        self.steps_in_a_graph = False
-        """Whether a step was captured in a CUDA graph, whose replays call no hook."""
         self._loggers = loggers
         self._ddp_models: weakref.WeakSet[Any] = weakref.WeakSet()
         self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._may_hide_optimizers = False
-        self._update_probe: discovery.WeightUpdateProbe | None = None
+        self._update_probe: WeightUpdateProbe | None = None
         self._epoch_length: int | None = None
         self._last_whole_pass = BatchSource()
         """The last loader that was trained on to its end, with the batches that it gave."""
@@ -88,16 +87,14 @@ class UsersLoop(Loop):
         if "module" not in self._objects:
             for number, model in enumerate(discovery.models_that_hold(weights), 1):
                 self._objects["module" if number == 1 else f"module{number}"] = fabric.without_wrapper(model)
-        if weights and not self._optimizer_count and (self.has_optimizer or self._may_hide_optimizers):
-            self._update_probe = discovery.WeightUpdateProbe(weights[0])
+        if not self._optimizer_count and (self.has_optimizer or self._may_hide_optimizers):
+            self._update_probe = probe_for(weights, beside_an_optimizer=self.has_optimizer)
 
     def is_accumulating(self) -> bool:
         """Is asked after a batch that had a backward, and in which no optimizer was seen to step."""
         if self._update_probe is None:
             return self.has_optimizer
-        # An optimizer that has never stepped may be unused. A sharding one moves gradients away by itself.
-        may_move_gradients = self.has_optimizer and distributed.is_up()
-        return not self._update_probe.has_been_updated(by_gradient_too=not may_move_gradients)
+        return not self._update_probe.has_been_updated()
 
     def find_compiled_steps(self) -> None:
         """A compiled optimizer calls no hook, but its weights count their changes."""

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lightning_gpustats._adapters import runs_of_process
-from lightning_gpustats._adapters.loop import discovery, graphs
+from lightning_gpustats._adapters.loop import graphs
 from lightning_gpustats._adapters.loop.device import DeviceFinder
 from lightning_gpustats._adapters.loop.job import UsersLoop
 from lightning_gpustats._adapters.loop.no_grad_lines import NoGradLines
 from lightning_gpustats._adapters.loop.source import BatchSource, source_of
+from lightning_gpustats._adapters.loop.update_probe import WeightUpdateProbe, probe_for
 from lightning_gpustats._core import weights
 from lightning_gpustats._core.backward import mark_the_wait
 from lightning_gpustats._core.batch_size import BatchSize
@@ -70,7 +71,7 @@ class LoopObserver:
         self._is_ddp = False
         self._is_waiting_for_ranks = False
         self._has_seen_backward = False
-        self._update_probe: discovery.WeightUpdateProbe | None = None
+        self._update_probe: WeightUpdateProbe | None = None
         self._leader: weakref.ref[Any] | None = None
         """The optimizer whose steps are counted."""
         self._others_that_stepped: set[int] = set()
@@ -94,7 +95,7 @@ class LoopObserver:
 
     @property
     def _is_aside(self) -> bool:
-        """Whether the loop is in rare work without gradients, such as a validation."""
+        """Whether the loop is in occasional work without gradients, such as a validation."""
         return self._unusual_block is not None or self._is_in_other_pass
 
     # Fetching.
@@ -213,7 +214,7 @@ class LoopObserver:
         elif (
             self._backwards == self._usual_backwards > 0
         ):  # It may have gone over to updates that call no hook.
-            self._choose_update_probe(graphs.weights_behind(losses))
+            self._update_probe = probe_for(graphs.weights_behind(losses), beside_an_optimizer=False)
         if self._is_of_a_new_batch:
             self._end_batch_if_open()
             self._size = self._take_batch()
@@ -240,11 +241,8 @@ class LoopObserver:
         self._loop.meet_first_backward(trained)
         self._is_ddp = bool(self._loop.ddp_models()) and self._run.context.job.world_size > 1
         self._device.look_at([*trained, *(loss for loss in losses if isinstance(loss, Tensor))])
-        if not self._loop.has_optimizer:
-            self._choose_update_probe(trained)
-
-    def _choose_update_probe(self, trained: list[Tensor]) -> None:
-        self._update_probe = discovery.WeightUpdateProbe(trained[0]) if trained else None
+        if self._leader is None:
+            self._update_probe = probe_for(trained, beside_an_optimizer=self._loop.has_optimizer)
 
     def _has_updated_by_itself(self) -> bool:
         """Whether the weights were updated since the last backward, by hand or by a compiled optimizer."""
@@ -326,6 +324,8 @@ class LoopObserver:
 
     def _end_step(self) -> None:
         size = self._size
+        if size is not None or not self._has_loader:  # Otherwise a fetch has ended that batch already.
+            self._no_grad_lines.end_batch()
         if size is None:
             size = self._take_batch() if not self._backwards else _NO_BATCH.as_part()
         if not self._tape.steps:
@@ -335,7 +335,6 @@ class LoopObserver:
         self._usual_backwards = self._backwards
         self._backwards = 0
         self._others_that_stepped.clear()
-        self._no_grad_lines.end_batch()
         self._run.end_batch(size, self._tape.steps)
         self._run.points.publish()
 
@@ -348,7 +347,7 @@ class LoopObserver:
         self._begin_validation_if_it_is_one()
 
     def begin_no_grad(self, block: int) -> None:
-        """A teacher's, which comes in most steps, is the model's own work."""
+        """A teacher's, which comes in every batch, is the model's own work."""
         is_between_phases = self._tape.is_running and self._tape.label == OTHER and not self._is_aside
         if is_between_phases and not self._no_grad_lines.is_callers_line_usual():
             self._unusual_block = block

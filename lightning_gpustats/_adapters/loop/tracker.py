@@ -61,7 +61,7 @@ class Tracker:
         self._forward = graphs.ForwardFinder()
         self._no_grad_lines = NoGradLines()
         self._unusual_block: tuple[int, str] | None = None
-        """A rare block without gradients that the loop is inside, and the label that it interrupted."""
+        """An unusual block without gradients that the loop is inside, and the label that it interrupted."""
         self._has_looked_around = False
         self._epoch: Epoch | None = None
         self._passed_over: Epoch | None = None
@@ -73,6 +73,8 @@ class Tracker:
         # Of the whole run.
         self._has_seen_optimizer = False
         self._has_seen_backward = False
+        self._captured_on: BatchSource | None = None
+        """The one on whose batch a step was captured in a CUDA graph. Its replays call no hook."""
         self._is_ddp = False
         self._has_unused_gradients = False
         self._is_waiting_for_ranks = False
@@ -233,8 +235,14 @@ class Tracker:
     def _awaits_optimizer(self) -> bool:
         if self._has_backward:
             return self._loop.is_accumulating()
-        may_have_replayed = self._loop.steps_in_a_graph and torch.is_grad_enabled()
-        return self._loop.expects_training and not may_have_replayed
+        return self._loop.expects_training and not self._may_have_replayed_a_step()
+
+    def _may_have_replayed_a_step(self) -> bool:
+        if self._captured_on is None or self._epoch is None or self._is_in_eval_mode:
+            return False
+        source = self._epoch.source
+        is_same = source.identity is self._captured_on.identity
+        return is_same and torch.is_grad_enabled()
 
     def _pass_over_batch(self, epoch: Epoch) -> None:
         self._passed_over = epoch
@@ -351,7 +359,7 @@ class Tracker:
             self._device.look_at(weights.of_optimizer(optimizer))
         self._loop.stepped(optimizer)
         if self._run.context.job.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            self._loop.steps_in_a_graph = True
+            self._captured_on = self._loop.source
 
     # Validation and saving.
 

@@ -34,7 +34,7 @@ class CheckpointTotals:
 
     def _read(self) -> dict[str, object]:
         fs, folder = locate(self._folder)
-        with ignoring(OSError, ValueError):
+        with ignoring(FileNotFoundError, ValueError):
             stored = json.loads(fs.cat_file(f"{folder}/{_NAME}"))
             if isinstance(stored, dict):
                 return stored
@@ -47,5 +47,5 @@ def _key_of(trainer_state: Any) -> str:
         sorted((name, value) for name, value in entry.items() if isinstance(value, int | float))
         for entry in trainer_state.log_history[-_TELLING_LOGS:]
     ]
-    digest = hashlib.sha256(json.dumps(numbers).encode()).hexdigest()
+    digest = hashlib.sha256(json.dumps([numbers, float(trainer_state.total_flos)]).encode()).hexdigest()
     return f"{trainer_state.global_step}-{digest[:12]}"

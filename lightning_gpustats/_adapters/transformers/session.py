@@ -38,7 +38,7 @@ class Session:
             log_every_n_steps=min(options.log_every_n_steps or _UNCHARTED_EVERY_N_STEPS, sys.maxsize),
         )
         self.run: Run = start_run(job, options, loggers, short_reports)
-        folder = job.log_dir or ""
+        folder = self.run.context.job.log_dir or ""
         keeps_totals = options.report and job.rank == 0 and not is_remote(folder)
         self._totals = CheckpointTotals(folder) if keeps_totals else None
         self._undo: list[Callable[[], object]] = []
@@ -56,8 +56,10 @@ class Session:
         loop = self.run.context.job.loop
         if isinstance(loop, TrainerLoop):
             loop.resumed_at_step = self._trainer.state.global_step
-        if self._trainer.state.global_step and self.run.context.job.rank == 0:
-            self.run.resume(self._totals and self._totals.find(self._trainer.state))
+        if self._trainer.state.global_step and self._totals:
+            self.run.resume(self._totals.find(self._trainer.state))
+        elif self._trainer.state.global_step and self.run.context.job.rank == 0:
+            self.run.notices.leave_out("the runs before this one")
         steps = self._trainer.state.logging_steps
         is_charted = self.run.context.job.has_loggers
         is_by_steps = self._trainer.args.logging_strategy == "steps" and steps >= 1

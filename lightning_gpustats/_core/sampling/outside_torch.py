@@ -26,13 +26,13 @@ def is_outside(stack: Sequence[Frame]) -> bool:
     """The stack is listed innermost first."""
     if any(frame.module.startswith(stack_signs.CUSTOM_OPERATIONS) for frame in stack):
         return False
-    if any(frame.module.startswith(stack_signs.NOT_COMPUTING) for frame in stack):
-        return True
     # Python's own library works for whoever has called it.
     caller = next((frame for frame in stack if not _is_pythons(frame)), None)
     if caller is None:
         return False
     author = frames.author_of(caller.file, caller.module)
+    if caller.module == stack_signs.SERIALIZATION:
+        return True
     if author == frames.PLUMBING:
         # As in self.log. Lightning's own loop around the step is the same for everyone.
         is_for_the_user = any(frames.author_of(frame.file, frame.module) == frames.USER for frame in stack)
@@ -47,6 +47,11 @@ def is_outside(stack: Sequence[Frame]) -> bool:
     if not package and caller.instruction:
         return bytecode.method_called(*caller.instruction) in _methods_of_others()
     return bool(package) and package not in _MAY_CALL_TORCH and not _deals_with_torch(package)
+
+
+def shows_tensors(stack: Sequence[Frame]) -> bool:
+    """Tells whether it prints or charts tensors. On a GPU, that is mostly a wait for their values."""
+    return any(frame.module.startswith(stack_signs.SHOWING_TENSORS) for frame in stack)
 
 
 @functools.cache

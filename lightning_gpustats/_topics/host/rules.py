@@ -50,13 +50,13 @@ def unused_gpus(run: Summary, context: RuleContext) -> Message | None:
 
 def small_validation_batch(run: Summary, context: RuleContext) -> Message | None:
     size = run.settings.get("batch_size")
-    smallest = headroom.small_validation_batch(run)
+    small = headroom.small_validation_batch(run)
     # Without its loader and its hooks, which a larger batch does not speed up.
     share = accounting.share(run, run.rank_zero.seconds.get(VALIDATION, 0.0))
-    if smallest is None or share < VALIDATION_SHARE:
+    if small is None or share < VALIDATION_SHARE:
         return None
     return Message(
-        f"Validation takes {share:.0%} of the time, in batches of {smallest}, though training's hold {size}.",
+        f"Validation takes {share:.0%} of the time, in batches of {small}, though training's hold {size}.",
         Cure("Raise ", Remedy("the validation batch size", "the validation batch size"))
         + f" to {size} or more, since it keeps nothing for backward.",
     )

@@ -84,10 +84,10 @@ def _cause_of_slow_validation(run: Summary, seconds: Seconds, context: RuleConte
             return Message(
                 f" Most of it was in {hook}.", f"Run {hook}'s work less often, or make it cheaper."
             )
-    if smallest := headroom.small_validation_batch(run):
+    if small_size := headroom.small_validation_batch(run):
         size = run.settings["batch_size"]
         return Message(
-            f" Its batches hold {smallest}, though training's hold {size}.",
+            f" Its batches hold {small_size}, though training's hold {size}.",
             f"Raise the validation batch size to {size} or more, or validate less often.",
         )
     settings = phrases.quote(run, *context.framework.validation_settings)

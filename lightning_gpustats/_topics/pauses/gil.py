@@ -19,9 +19,8 @@ from lightning_gpustats._core.step import StepBatch
 from lightning_gpustats._core.totals import new_sums
 from lightning_gpustats._private_api import bytecode, stack_copy
 from lightning_gpustats._records.findings import Place
-from lightning_gpustats._records.labels import BACKWARD_WAIT, OUTSIDE_STEPS
 from lightning_gpustats._records.pauses import GilHolder, PausesOfRank
-from lightning_gpustats._topics.pauses.gil_spells import GilSpells
+from lightning_gpustats._topics.pauses.gil_spells import WAITING_FOR_OTHER_THINGS, GilSpells
 from lightning_gpustats._util import clock, frames, host
 from lightning_gpustats._util.frames import Frame
 
@@ -29,7 +28,6 @@ BUSY_CORES = 0.02
 """A thread that uses less can cost no notable share of the time."""
 _WAIT_FOR_EACH_SECOND_RUN = 3.0
 """To hand the GIL over and back takes time too, which matters where a thread runs in short turns."""
-_WAITING_FOR_OTHER_THINGS = ("data", "rank_wait", BACKWARD_WAIT, *OUTSIDE_STEPS)
 _MOST_THREADS = 64
 _MOST_LINES = 100
 _NOT_THE_USERS = ("gpustats-", *stack_copy.NOT_PYTHONS_THREADS)
@@ -122,7 +120,7 @@ class GilCollector(Collector):
                 is_any_busy = True
                 self._note_suspect(thread.name, stack, ran_s, max(1, sleeps - sleeps_before))
         self._is_any_busy = is_any_busy
-        self._spells.look()
+        self._spells.look(filter(None, self._last_read))
 
     def on_steps(self, block: StepBatch) -> None:
         self._spells.recent_steps.append(block.steps)
@@ -153,7 +151,7 @@ class GilCollector(Collector):
     def _on_mark(self, ended: str) -> None:
         before = self._last_mark
         now = self._last_mark = _Moment(clock.now(), clock.thread_cpu_s() + host.starved_s(), host.sleeps())
-        if before is None or ended.startswith(_WAITING_FOR_OTHER_THINGS):
+        if before is None or ended.startswith(WAITING_FOR_OTHER_THINGS):
             return
         self._by_label[ended] = self._by_label.get(ended, _Stretches()).plus(before, now)
 

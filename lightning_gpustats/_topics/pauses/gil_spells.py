@@ -6,13 +6,15 @@ or a disk sleeps through. So in such a spell, the training thread's sleeps tell 
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from lightning_gpustats._core.step import Step
 from lightning_gpustats._core.totals import new_sums
+from lightning_gpustats._records.labels import BACKWARD_WAIT, OUTSIDE_STEPS
 from lightning_gpustats._util import clock, host
 
+WAITING_FOR_OTHER_THINGS = ("data", "rank_wait", BACKWARD_WAIT, *OUTSIDE_STEPS)
 _HOGGING_CORES = 0.5
 _STANDING_CORES = 0.25
 _OVERDUE_S = 1.0
@@ -26,13 +28,17 @@ class _Spell(NamedTuple):
     began_at: float
     ended_at: float
     waiting_share: float
+    has_stopped_all: bool
+    """Whether the ticks too stood still. Otherwise a wait for a batch may only have polled."""
 
 
 class _Reading(NamedTuple):
     """Of the training thread, but for the CPU time of the others."""
 
     at: float
-    others_running_s: float
+    process_s: float
+    others_s: dict[int, float]
+    """By native id."""
     running_s: float
     runnable_s: float
     sleeps: int
@@ -51,12 +57,14 @@ class GilSpells:
         self._open: deque[_Spell] = deque(maxlen=_MOST_OPEN_SPELLS)
         """Those whose steps have not been read yet."""
 
-    def look(self) -> None:
+    def look(self, other_threads: Iterable[int]) -> None:
+        """Takes the native ids of the program's other threads."""
         own = host.scheduling(self._training_thread)
         before = self._last
         now = self._last = _Reading(
             at=clock.now(),
-            others_running_s=clock.process_cpu_s() - own.running_s,  # A thread may have ended meanwhile.
+            process_s=clock.process_cpu_s(),
+            others_s={thread: host.cpu_s_of_thread(thread) for thread in other_threads},
             running_s=own.running_s,
             runnable_s=own.running_s + own.starved_s,
             sleeps=host.sleeps(self._training_thread),
@@ -68,13 +76,14 @@ class GilSpells:
     def _note_spell(self, before: _Reading, now: _Reading) -> None:
         span_s = now.at - before.at
         is_standing = now.running_s - before.running_s < _STANDING_CORES * span_s
-        if not (is_standing and now.others_running_s - before.others_running_s > _HOGGING_CORES * span_s):
+        if not (is_standing and _others_ran_s(before, now) > _HOGGING_CORES * span_s):
             return
-        one_sleep_s = self._switch_interval_s if span_s > _OVERDUE_S else self._one_sleep_for_gil_s()
+        is_overdue = span_s > _OVERDUE_S
+        one_sleep_s = self._switch_interval_s if is_overdue else self._one_sleep_for_gil_s()
         asleep_s = span_s - (now.runnable_s - before.runnable_s)
         waited_s = min(asleep_s, (now.sleeps - before.sleeps) * one_sleep_s)
         if waited_s > 0:
-            self._open.append(_Spell(before.at, now.at, waited_s / span_s))
+            self._open.append(_Spell(before.at, now.at, waited_s / span_s, is_overdue))
 
     def _one_sleep_for_gil_s(self) -> float:
         """Lets the GIL go, and times its return. 0 where nobody holds it."""
@@ -100,4 +109,12 @@ class GilSpells:
                 shared_s = min(spell.ended_at, step.ended_at) - began_at
                 if shared_s > 0 and step.is_steady:
                     for label, span in step.seconds.items():
-                        self.waits_s[label] += span * spell.waiting_share * shared_s / step.total_s
+                        if spell.has_stopped_all or not label.startswith(WAITING_FOR_OTHER_THINGS):
+                            self.waits_s[label] += span * spell.waiting_share * shared_s / step.total_s
+
+
+def _others_ran_s(before: _Reading, now: _Reading) -> float:
+    has_any_ended = not all(now.others_s.get(thread) for thread in (*before.others_s, *now.others_s))
+    if has_any_ended:  # Only the process's clock still has its time.
+        return now.process_s - before.process_s - (now.running_s - before.running_s)
+    return sum(cpu_s - before.others_s.get(thread, 0.0) for thread, cpu_s in now.others_s.items())

@@ -1,6 +1,7 @@
 """Looks at the training thread's stack from another thread: often while a large part lacks samples."""
 
 import threading
+import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -27,7 +28,8 @@ _CALM_S = 0.08
 _CALMEST_S = 0.4
 _CALMING_PER_S = 0.02
 
-# A line of the budget that takes this share is sampled as fast as can be, until it has enough samples.
+# A line of the budget that takes this share is sampled as fast as can be, while it lacks samples and the
+# allowance of CPU time lasts.
 _LARGE_SHARE = 0.12
 _HURRIED_CPU_S = 1.0
 _LASTING_CPU_SHARE = 0.005
@@ -108,6 +110,12 @@ class Sampler:
         seen = activities.describe(stack, self._context.shared.workers.index_of, self._metrics.name)
         if not seen.activity and outside_torch.is_outside(stack) and not self._waits_for_a_model(stack):
             return seen._replace(activity=OUTSIDE_TORCH)
+        if (
+            not seen.activity
+            and self._context.job.device.type == "cpu"
+            and outside_torch.shows_tensors(stack)
+        ):
+            return seen._replace(activity=OUTSIDE_TORCH)
         may_be_forward = not self._sees_forward and self._context.tape.label == OTHER
         if may_be_forward and not seen.activity and not _is_in_a_model(stack):
             return seen._replace(activity=OUTSIDE_MODULES)
@@ -136,7 +144,8 @@ class Sampler:
         large = self._lines_from(_LARGE_SHARE, seconds)
         notable = self._lines_from(NOTABLE_SHARE, seconds)
         self._context.shared.workers.sample_for(notable)
-        if self._allowance.is_left() and self._lacks_samples(large, notable):
+        is_hurried = self._allowance.is_left() and self._lacks_samples(large, notable)
+        if is_hurried:
             period_s = bursts.FASTEST_S
         elif self._samples.total() - self._samples[WARMUP] < _OPENING_SAMPLES:
             period_s = _OPENING_S
@@ -144,7 +153,10 @@ class Sampler:
             period_s = calm_s
         largest = max(large, key=seconds.__getitem__, default="")
         has_long_calls = self._long_calls_s[largest] > _LONG_CALLS_SHARE * seconds[largest]
+        used_before_s = time.thread_time()
         self._bursts.take_one(period_s, has_long_calls=has_long_calls)
+        if is_hurried:
+            self._allowance.spend(time.thread_time() - used_before_s)
         return 0.0
 
     def _seconds_by_line(self) -> Sums:
