@@ -126,6 +126,7 @@ URGENT: frozenset[Rule[Claim | Inconclusive]] = frozenset(
         fault_rules.ecc_errors,
         fault_rules.gpu_not_used,
         growth_rules.memory_growth,
+        resources.files_ran_out,
         resources.files_climb,
         resources.nan_loss,
         fault_rules.thermal_throttling,

@@ -67,9 +67,16 @@ def nan_loss(run: Summary, context: RuleContext) -> Claim | None:
 
 def files_ran_out(run: Summary, context: RuleContext) -> Claim | None:
     for rank in run.ranks:
-        if rank.open_files and rank.open_files.has_run_out:
+        if rank.open_files and _has_met_the_limit(rank):
             return _about_files(run, rank, rank.open_files)
     return None
+
+
+def _has_met_the_limit(rank: Rank) -> bool:
+    """The error may never reach the loop: a worker that meets the limit leaves it waiting for ever."""
+    level = rank.resources.get(OPEN_FILES)
+    is_full = bool(level and level.limit and level.last >= level.limit)
+    return is_full or bool(rank.open_files and rank.open_files.has_run_out)
 
 
 def files_climb(run: Summary, context: RuleContext) -> Claim | None:
@@ -115,13 +122,13 @@ def _about_files(run: Summary, rank: Rank, opened: OpenFiles) -> Claim:
     phase = _phase_of_growth(opened.gained_by_phase)
     kind = _mostly(opened.gained_by_kind)
     has_climbed = _is_steady(opened.climb) or level.peak - (level.settled or level.peak) >= LEAST_FILES
-    evidence = f"The run met {limit} open files." if opened.has_run_out else ""
+    evidence = f"The run met {limit} open files." if _has_met_the_limit(rank) else ""
     if has_climbed:
         when = f", {_WHEN_FILES_GROW[phase]}" if phase in _WHEN_FILES_GROW else ""
         evidence += f" Open files climbed from {level.first:,.0f} to {level.peak:,.0f}{when}."
     if kind:
         evidence += f" Most of the new ones are {kind}."
-    if not opened.has_run_out and opened.climb and level.limit and opened.climb.rise > 0:
+    if not _has_met_the_limit(rank) and opened.climb and level.limit and opened.climb.rise > 0:
         left_s = (level.limit - level.last) * opened.climb.seconds / opened.climb.rise
         evidence += f" At this rate they reach {limit} in about {duration(max(0.0, left_s))}."
     return Claim(

@@ -10,8 +10,8 @@ from lightning_gpustats._core.sampling.activities import Sighting
 
 LATE_SAMPLES = 4
 """A look that stands for this many samples was kept waiting for the GIL."""
-_PROMPT_FOR_EACH_LATE = 3
-"""A line that has this many prompt looks for each late one mostly gives up the GIL."""
+_LEAST_SEEN_SHARE = 0.25
+"""Of the late looks at a later line. Where several threads wait for the GIL, most miss the call itself."""
 _MOST_LINES = 1000
 
 
@@ -31,7 +31,7 @@ class LongCalls:
         if not is_late or self._holds_gil(seen):
             return seen
         likeliest = max(filter(self._holds_gil, self._late), key=self._late.__getitem__, default=seen)
-        return likeliest if self._late[likeliest] > self._late[seen] else seen
+        return likeliest if self._late[likeliest] > _LEAST_SEEN_SHARE * self._late[seen] else seen
 
     def _holds_gil(self, seen: Sighting) -> bool:
-        return self._prompt[seen] < _PROMPT_FOR_EACH_LATE * self._late[seen]
+        return self._prompt[seen] < self._late[seen]

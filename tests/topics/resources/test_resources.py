@@ -5,6 +5,7 @@ import os
 import resource
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from lightning_gpustats._records import resources
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._records.resources import BusyThreads, Climb, OpenFiles, Resource
 from lightning_gpustats._topics.resources import collect
+from tests import sample_reports as samples
 from tests.helpers import Fit, Model, Rows, loader, python, wait_until
 from tests.judging import judge
 
@@ -187,3 +189,14 @@ def test_a_costly_gauge_is_rationed(monkeypatch):
     monkeypatch.setattr(collect.Threads, "read", costly)
     Fit(Model(at={3: lambda: time.sleep(1.5)}), loader(5))
     assert len(reads) == 3  # At the start, at the first tick, and at the end.
+
+
+def test_files_that_stand_at_their_limit_have_run_out_though_no_error_came():
+    levels = (*range(10, 100, 6), *[100] * 6)
+    opened = OpenFiles(Climb(levels, tuple(range(len(levels))), 100.0), {resources.PIPES: 80}, {})
+    level = Resource(10, 100, 100, limit=100, settled=20)
+    stuck = replace(samples.three_steps(), status="running")
+    rank = replace(stuck.rank_zero, resources={"open_files": level}, open_files=opened)
+    finding = judge(replace(stuck, ranks=(rank,))).findings[0]
+    assert finding.code == "open_files"
+    assert finding.evidence.startswith("The run met the limit of 100 open files. Open files climbed from 10")
