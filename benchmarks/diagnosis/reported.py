@@ -205,7 +205,7 @@ def accuracy_over_a_vocabulary(cured):
 @planted("gil_contention", cure=r"sleep|block|spin|busy|poll")
 def producer_spins_on_a_full_queue(cured):
     """A feeding thread retries without a pause: https://github.com/ray-project/ray/pull/16162"""
-    steps = 220
+    steps = 130  # Each may wait 170 ms for the GIL, and a case has 40 s.
     ready = queue.Queue(maxsize=8)
     finished = threading.Event()
 
