@@ -31,9 +31,8 @@ class OwnBoard(Output):
         self._writer: Any = None
 
     def start(self, judge_so_far: Callable[[], Judged]) -> None:
-        if (
-            self._context.job.stage == "fit"
-        ):  # Its only point may come as Python exits, when no thread starts.
+        # A fit's only point may come as Python exits, when no thread starts.
+        if self._context.job.stage == "fit":
             self._context.schedule.add(0, self._context.notices.guard(self.name), lambda step: self._open())
 
     def _open(self) -> None:

@@ -138,7 +138,9 @@ def _notes(fields: StatusFields, state: str, found: liveness.Liveness) -> list[s
     verdict = fields.verdict.partition(":")[0]
     if state == "dead":
         ending = "killed" if found.state == liveness.GONE else "killed or suspended"
-        return [killed.about_memory(beat) if beat else "", f"hang, then {ending}" if fields.hang else ending]
+        if fields.hang:
+            ending = f"hang, then {ending}"
+        return [killed.about_memory(beat) if beat else "", ending]
     if found.state == liveness.SUSPENDED:
         return ["suspended"]
     if found.state == liveness.FROZEN:

@@ -211,9 +211,8 @@ class LoopObserver:
             tape.switch(OTHER if self._has_updated_by_itself() else "backward", was="forward")
         if self._loop.has_stepped:
             self._end_step()
-        elif (
-            self._backwards == self._usual_backwards > 0
-        ):  # It may have gone over to updates that call no hook.
+        elif self._backwards == self._usual_backwards > 0:
+            # It may have gone over to updates that call no hook.
             self._update_probe = probe_for(graphs.weights_behind(losses), beside_an_optimizer=False)
         if self._is_of_a_new_batch:
             self._end_batch_if_open()

@@ -240,9 +240,8 @@ class Tracker:
     def _may_have_replayed_a_step(self) -> bool:
         if self._captured_on is None or self._epoch is None or self._is_in_eval_mode:
             return False
-        source = self._epoch.source
-        is_same = source.identity is self._captured_on.identity
-        return is_same and torch.is_grad_enabled()
+        is_same_loader = self._epoch.source.identity is self._captured_on.identity
+        return is_same_loader and torch.is_grad_enabled()
 
     def _pass_over_batch(self, epoch: Epoch) -> None:
         self._passed_over = epoch

@@ -178,10 +178,8 @@ class GilCollector(Collector):
         return {label: span * min(1.0, most_s / all_s) for label, span in waits_s.items() if span > 0}
 
     def evidence(self) -> Iterator[PausesOfRank]:
-        # Both err low.
-        waits_s = max(
-            self._waits_s(), dict(self._spells.waits_s.copy()), key=lambda waits: sum(waits.values())
-        )
+        in_spells_s = dict(self._spells.waits_s.copy())
+        waits_s = max(self._waits_s(), in_spells_s, key=lambda waits: sum(waits.values()))  # Both err low.
         running_s = self._running_s.copy()
         if not (waits_s and running_s):
             return

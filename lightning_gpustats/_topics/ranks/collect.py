@@ -56,6 +56,13 @@ class WaitCollector(Collector):
         transport_s = host.starved_of_threads_named_s("gloo")
         return _Starved(host.starved_of_all_threads_s() - transport_s + self._stolen.read(), transport_s)
 
+    def _starved_since_warmup(self) -> _Starved:
+        before = self._starved_before
+        if before is None:
+            return _Starved(0.0, 0.0)
+        now = self._starved()
+        return _Starved(max(0.0, now.own_s - before.own_s), max(0.0, now.transport_s - before.transport_s))
+
     def values(self, steady: Totals, warmup: Totals) -> Mapping[str, float]:
         wait_ms = _backward_wait_ms(steady)
         if wait_ms is None or not self.context.options.step_breakdown:
@@ -63,13 +70,12 @@ class WaitCollector(Collector):
         return {"time/backward_wait_ms": wait_ms}
 
     def evidence(self) -> Iterator[WaitsOfRank]:
-        now = self._starved()
-        before = self._starved_before or now
+        starved = self._starved_since_warmup()
         yield WaitsOfRank(
             backward_wait_ms=_backward_wait_ms(self.context.ledger.steady.copy()),
             waits_ms={str(step): round(ms, 2) for step, ms in self._waits_ms.items() if ms is not None},
-            starved_s=max(0.0, now.own_s - before.own_s),
-            transport_starved_s=max(0.0, now.transport_s - before.transport_s),
+            starved_s=starved.own_s,
+            transport_starved_s=starved.transport_s,
         )
 
 

@@ -122,13 +122,14 @@ def _about_files(run: Summary, rank: Rank, opened: OpenFiles) -> Claim:
     phase = _phase_of_growth(opened.gained_by_phase)
     kind = _mostly(opened.gained_by_kind)
     has_climbed = _is_steady(opened.climb) or level.peak - (level.settled or level.peak) >= LEAST_FILES
-    evidence = f"The run met {limit} open files." if _has_met_the_limit(rank) else ""
+    has_met_limit = _has_met_the_limit(rank)
+    evidence = f"The run met {limit} open files." if has_met_limit else ""
     if has_climbed:
         when = f", {_WHEN_FILES_GROW[phase]}" if phase in _WHEN_FILES_GROW else ""
         evidence += f" Open files climbed from {level.first:,.0f} to {level.peak:,.0f}{when}."
     if kind:
         evidence += f" Most of the new ones are {kind}."
-    if not _has_met_the_limit(rank) and opened.climb and level.limit and opened.climb.rise > 0:
+    if not has_met_limit and opened.climb and level.limit and opened.climb.rise > 0:
         left_s = (level.limit - level.last) * opened.climb.seconds / opened.climb.rise
         evidence += f" At this rate they reach {limit} in about {duration(max(0.0, left_s))}."
     return Claim(

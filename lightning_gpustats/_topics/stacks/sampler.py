@@ -108,18 +108,17 @@ class Sampler:
 
     def _see(self, stack: Sequence[Frame]) -> activities.Sighting:
         seen = activities.describe(stack, self._context.shared.workers.index_of, self._metrics.name)
-        if not seen.activity and outside_torch.is_outside(stack) and not self._waits_for_a_model(stack):
-            return seen._replace(activity=OUTSIDE_TORCH)
-        if (
-            not seen.activity
-            and self._context.job.device.type == "cpu"
-            and outside_torch.shows_tensors(stack)
-        ):
+        if not seen.activity and self._is_outside_torch(stack):
             return seen._replace(activity=OUTSIDE_TORCH)
         may_be_forward = not self._sees_forward and self._context.tape.label == OTHER
         if may_be_forward and not seen.activity and not _is_in_a_model(stack):
             return seen._replace(activity=OUTSIDE_MODULES)
         return seen
+
+    def _is_outside_torch(self, stack: Sequence[Frame]) -> bool:
+        if outside_torch.is_outside(stack) and not self._waits_for_a_model(stack):
+            return True
+        return self._context.job.device.type == "cpu" and outside_torch.shows_tensors(stack)
 
     def _waits_for_a_model(self, stack: Sequence[Frame]) -> bool:
         """Whether it waits for another thread, while one of those is inside a module's call."""
