@@ -56,7 +56,7 @@ class Ledger:
 
     def fold(self, marks: FinishedMarks) -> list[Step]:
         """Turns the marks into steps, and adds those to the totals. It calls nothing for a usual step."""
-        labels, times, _, spans, batches = marks
+        labels, times, _, _, spans, batches = marks
         if spans and min(spans) < 0:
             _drop_unreadable_batches(marks)
         if times:

@@ -126,7 +126,6 @@ class GpuEstimator:
                     error_s = batch.doubt_s
                 elif self._is_worth_learning(batch, marks.labels[first:end]):
                     error_s = self._check_and_learn(marks, kinds, passed_at, range(first, end))
-                    error_s = max(0.0, error_s - batch.stamping_s)
 
             self._open_step_s += batch_s
             self._recent_error_s += error_s
@@ -195,7 +194,8 @@ class GpuEstimator:
             spans[place] = span
 
         rest_s = measured_s - (passed_at - began_at)
-        if 0 <= rest_s <= batch.stamping_s:  # As where the thread lost its core just before the event.
+        # As where the thread lost its core just before the event.
+        if 0 <= rest_s <= marks.stamping_s[places[-1]]:
             spans[places[-1]] += rest_s
             rest_s = 0.0
         elif rest_s > _UNSPLIT_SHARE * self.step_s:
@@ -233,7 +233,8 @@ class GpuEstimator:
 
         had_learnt = bool(self._work_s)
         self._learn(marks, kinds, passed_at, places)
-        return max(misplaced_s, as_light.doubt_s) if had_learnt else 0.0
+        stamping_s = sum(map(marks.stamping_s.__getitem__, places))
+        return max(0.0, max(misplaced_s, as_light.doubt_s) - stamping_s) if had_learnt else 0.0
 
     def _learn(
         self, marks: FinishedMarks, kinds: Sequence[_Kind], passed_at: dict[int, float], places: range
@@ -245,7 +246,8 @@ class GpuEstimator:
             kind = kinds[place]
             span = marks.spans[place]
             lead_before_s = lead_s
-            lead_s = passed_at[place + 1] - marks.times[place]
+            # An event that the host was slow to record passes late too, with nothing queued.
+            lead_s = passed_at[place + 1] - marks.times[place] - marks.stamping_s[place]
             has_queue = lead_s > _CAUGHT_UP_S
             # With the queue empty at its end, a span only shows that its work took no longer.
             recent_s = self._recent_work_s.setdefault(kind, deque(maxlen=_REMEMBERED_STEPS))

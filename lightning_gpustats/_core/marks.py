@@ -43,8 +43,6 @@ class Batch:
     """Whether some of its marks were placed on the host alone."""
     unsplit_s = 0.0
     """The GPU's time in it that belongs to none of its marks, since its label is not known."""
-    stamping_s = 0.0
-    """How long the host took to place its marks on the device. Their times there may be late by this much."""
     doubt_s = 0.0
     """How much of its time may have been given to the wrong label."""
 
@@ -58,6 +56,8 @@ class FinishedMarks(NamedTuple):
     """When the host placed it."""
     stamped: Sequence[int]
     """The places of those that the device has timed. Each batch's last is one of them."""
+    stamping_s: dict[int, float]
+    """By those places, how long the host took to place the mark. The device may get it that much late."""
     spans: list[float]
     """The device's seconds since the stamped mark before. 0 for the others, and negative if unreadable."""
     batches: list[Batch]
@@ -82,6 +82,8 @@ class UnreadMarks:
         self.times: list[float] = []
         self.stamps: list[Stamp | None] = []
         """None for a mark that was placed on the host alone."""
+        self.stamping_s: list[float] = []
+        """Only for the marks that have a stamp."""
         self.batches: deque[Batch] = deque()
         """Those that have ended."""
         self._last_read: list[Stamp] = []
@@ -106,13 +108,16 @@ class UnreadMarks:
         stamps = self.stamps[:count]
         del self.labels[:count], self.times[:count], self.stamps[:count]
         stamped = [place for place, stamp in enumerate(stamps) if stamp is not None]
+        stamping_s = dict(zip(stamped, self.stamping_s, strict=False))
+        del self.stamping_s[: len(stamped)]
         if len(stamped) == count:
-            return FinishedMarks(labels, times, stamped, self._spans(device_clock, stamps, batches), batches)
-        spans = [0.0] * count
-        timed = self._spans(device_clock, [stamps[place] for place in stamped], batches=None)
-        for place, span in zip(stamped, timed, strict=True):
-            spans[place] = span
-        return FinishedMarks(labels, times, stamped, spans, batches)
+            spans = self._spans(device_clock, stamps, batches)
+        else:
+            spans = [0.0] * count
+            timed = self._spans(device_clock, [stamps[place] for place in stamped], batches=None)
+            for place, span in zip(stamped, timed, strict=True):
+                spans[place] = span
+        return FinishedMarks(labels, times, stamped, stamping_s, spans, batches)
 
     def _pop_finished(self, device_clock: HostClock) -> list[Batch]:
         unread = self.batches

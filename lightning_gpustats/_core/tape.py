@@ -262,13 +262,14 @@ class Tape:
         elif is_placed:
             stamp = self.device_clock.stamp(ended, "" if is_resumed else label)
             is_placed = stamp is not None
-            batch.stamping_s += clock.now() - now
         if not is_placed:
             batch.has_all_marks = False
             return False
         unread.labels.append(ended)
         unread.times.append(now)
         unread.stamps.append(stamp)
+        if stamp is not None:
+            unread.stamping_s.append(clock.now() - now)
         batch.marks += 1
         return True
 

@@ -29,11 +29,20 @@ class ReportFile:
         self._has_heartbeat = False
         self._answers: list[str] = []
         self._way: Way | None = None
+        self._on_disk: tuple[Any, str] | None = None
         self._new_folders: list[Path] = []
         """Those that it has made, innermost first."""
 
+    def _locate(self) -> tuple[Any, str]:
+        if self._on_disk:
+            return self._on_disk
+        located = locate(self.folder)
+        if isinstance(located[0], LocalFileSystem):  # It caches no listings, and any thread may use it.
+            self._on_disk = located
+        return located
+
     def _open_folder(self) -> tuple[Any, str, Way]:
-        fs, folder = locate(self.folder)
+        fs, folder = self._locate()
         if self._way is None and isinstance(fs, LocalFileSystem) and not self._new_folders:
             levels = (Path(folder), *Path(folder).parents)
             self._new_folders = list(takewhile(lambda level: not level.exists(), levels))
@@ -61,7 +70,7 @@ class ReportFile:
     def write_heartbeat(self, beat: Heartbeat) -> None:
         """Once the report has a name."""
         if self._name and self._way:
-            fs, folder = locate(self.folder)
+            fs, folder = self._locate()
             data = json.dumps(codec.to_plain(beat)).encode()
             storing.put(fs, heartbeat_of(f"{folder}/{self._name}"), data, self._way)
             self._has_heartbeat = True
@@ -69,7 +78,7 @@ class ReportFile:
     def take_request(self) -> Request | None:
         if not self._has_heartbeat:
             return None
-        fs, folder = locate(self.folder)
+        fs, folder = self._locate()
         return request_file.take(fs, f"{folder}/{self._name}", self._run_id)
 
     def write_answer(self, request_id: str, data: bytes) -> None:
@@ -81,7 +90,7 @@ class ReportFile:
 
     def touch_heartbeat(self) -> None:
         """Shows life where nothing can be written, as on a full disk."""
-        fs, folder = locate(self.folder)
+        fs, folder = self._locate()
         if self._has_heartbeat and isinstance(fs, LocalFileSystem):
             os.utime(heartbeat_of(f"{folder}/{self._name}"))
 
@@ -89,7 +98,7 @@ class ReportFile:
         """Says how the run ended by a file's name. To rename a file takes no room, and no open file."""
         if self._name is None:
             return
-        fs, folder = locate(self.folder)
+        fs, folder = self._locate()
         path = f"{folder}/{self._name}"
         if isinstance(fs, LocalFileSystem):
             with suppress(OSError):
@@ -101,7 +110,7 @@ class ReportFile:
         """Removes the heartbeat, any answers, and the mark of this ending."""
         if self._name is None:
             return
-        fs, folder = locate(self.folder)
+        fs, folder = self._locate()
         path = f"{folder}/{self._name}"
         leftovers = [heartbeat_of(path), *self._answers] if self._has_heartbeat else []
         for leftover in [*leftovers, ending_of(path, status)] if status else leftovers:
@@ -111,7 +120,7 @@ class ReportFile:
     def remove(self) -> None:
         """Leaves nothing of the run, and no folder that was made only for it."""
         self.clear_up()
-        fs, folder = locate(self.folder)
+        fs, folder = self._locate()
         with suppress(OSError):
             if self._name:
                 fs.rm_file(f"{folder}/{self._name}")

@@ -77,7 +77,7 @@ def has_gil() -> bool:
     return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
 
 
-def _copy_of(thread: int, first: Sequence[Step] = ()) -> Iterator[Frame]:
+def _copy_of(thread: int, first: Sequence[Step] = ()) -> list[Frame]:
     copy = _Copy()
     _run_without_bytecode(*copy.steps(thread), first)
     return copy.frames()
@@ -88,7 +88,7 @@ def _of_backward() -> list[Frame]:
 
     That thread is not Python's own, and has frames only while it runs one of those.
     """
-    stacks = [list(_copy_of(thread)) for thread in _foreign_threads() - _not_autograds]
+    stacks = [_copy_of(thread) for thread in _foreign_threads() - _not_autograds]
     return next((stack for stack in stacks if frames.blame(stack)), [])
 
 
@@ -156,18 +156,19 @@ class _Copy:
         ]
         return reading, [selves.clear, variables.clear, held.clear]
 
-    def frames(self) -> Iterator[Frame]:
-        receivers = starmap(Receiver, self._receivers)
-        instructions = zip(self._codes, self._offsets, strict=True)
-        for depth, text in enumerate(self._texts):
-            instruction = next(instructions, None)
-            file, number, function = _place(text.partition(", ")[2])
-            if instruction and not number:
-                # Threads often switch at a loop's jump back, which has no line before Python 3.13.
-                number = frames.line_before(*instruction)
-            module = self._modules[depth]
-            receiver = next(receivers) if self._has_receiver[depth] else None
-            yield Frame(file, number, function, module if type(module) is str else "", receiver, instruction)
+    def frames(self) -> list[Frame]:
+        places = [text.partition(", ")[2] for text in self._texts]
+        modules = [module if type(module) is str else "" for module in self._modules]
+        stack = list(map(_plain_frame, places, modules))
+        for depth, instruction in enumerate(zip(self._codes, self._offsets, strict=True)):
+            file, number, function, module, _, _ = stack[depth]
+            # Threads often switch at a loop's jump back, which has no line before Python 3.13.
+            number = number or frames.line_before(*instruction)
+            stack[depth] = Frame(file, number, function, module, None, instruction)
+        depths = compress(range(len(stack)), self._has_receiver)
+        for depth, receiver in zip(depths, starmap(Receiver, self._receivers), strict=True):
+            stack[depth] = stack[depth]._replace(receiver=receiver)
+        return stack
 
 
 def _fill(column: list[Any], values: Iterable[Any]) -> Step:
@@ -193,11 +194,14 @@ def _run_without_bytecode(reading: list[Step], letting_go: list[Step], first: Se
 
 
 @functools.lru_cache(maxsize=4096)
-def _place(text: str) -> frames.Line:
-    found = _PLACE.fullmatch(text)
+def _plain_frame(place: str, module: str) -> Frame:
+    found = _PLACE.fullmatch(place)
     if found is None:
-        raise TypeError(f"this Python describes a frame in an unknown way: {text}")
-    return ast.literal_eval(found["file"]), max(0, int(found["number"])), found["function"]
+        raise TypeError(f"this Python describes a frame in an unknown way: {place}")
+    return Frame(_unquoted(found["file"]), max(0, int(found["number"])), found["function"], module)
+
+
+_unquoted = functools.lru_cache(maxsize=1024)(ast.literal_eval)
 
 
 def _after_fork() -> None:

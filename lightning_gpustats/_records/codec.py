@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 _LARGEST = 2**64
 """Of a measurement. The bound also keeps out NaN, and whole numbers that would overflow a float."""
+_NUMBERS = (float, int)
 _LONGEST_TEXT = 100_000
 """So that no setting or name can make a file too large to open."""
 _LONGEST_SETTING_BITS = 2000
@@ -29,8 +30,8 @@ def to_plain(record: Any) -> dict[str, Any]:
         value = getattr(record, name)
         if name == "settings":
             values[name] = plain_settings(value)
-        elif value is None:
-            values[name] = None
+        elif value is None or (type(value) in _NUMBERS and abs(value) < _LARGEST):  # Most are, so no call.
+            values[name] = value
         else:
             plain = _plain(value)
             values[name] = stand_in if plain is None else plain
@@ -80,11 +81,12 @@ def _stand_ins(kind: Any) -> list[tuple[str, int | None]]:
 
 def _plain(value: Any) -> Any:
     """None for a number that is to be left out."""
-    if isinstance(value, float | int):
+    if isinstance(value, _NUMBERS):
         return value if abs(value) < _LARGEST else None
     if isinstance(value, str):
+        text = value[:_LONGEST_TEXT]
         # Many JSON parsers refuse a lone surrogate.
-        return value[:_LONGEST_TEXT].encode(errors="backslashreplace").decode()
+        return text if text.isascii() else text.encode(errors="backslashreplace").decode()
     if isinstance(value, dict):
         pairs = zip(map(_plain, value), map(_plain, value.values()), strict=True)
         return {key: item for key, item in pairs if item is not None}

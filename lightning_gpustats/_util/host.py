@@ -15,6 +15,7 @@ import psutil
 from lightning_gpustats._util.signals import ignoring
 from lightning_gpustats._util.units import MIB
 
+_LONGEST_KERNELS_FILE = 16_384
 _CGROUP = Path("/sys/fs/cgroup")
 _QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # Version 2, and version 1.
 
@@ -32,17 +33,22 @@ class Resident(NamedTuple):
         return self.mib - self.mapped_mib
 
 
+def kernels_file(path: str | Path) -> bytes:
+    """Reads a small file of /proc or /sys. Each system call lets the GIL go, and `open` makes many."""
+    number = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(number, _LONGEST_KERNELS_FILE)
+    finally:
+        os.close(number)
+
+
 def resident(pid: int | None = None) -> Resident:
     """Returns a process's resident memory, by default this one's."""
     if sys.platform != "linux":
         memory = psutil.Process(pid).memory_info()
         return Resident(memory.rss / MIB, getattr(memory, "shared", 0) / MIB)
     # psutil reads the same file, and takes ten times as long. This runs in each of a run's first steps.
-    statm = os.open(f"/proc/{pid or 'self'}/statm", os.O_RDONLY)
-    try:
-        pages = os.read(statm, 256).split()
-    finally:
-        os.close(statm)
+    pages = kernels_file(f"/proc/{pid or 'self'}/statm").split()
     page_mib = mmap.PAGESIZE / MIB
     return Resident(int(pages[1]) * page_mib, int(pages[2]) * page_mib, int(pages[5]) * page_mib)
 
@@ -85,8 +91,8 @@ class Scheduling(NamedTuple):
 def scheduling(native_id: int | str | None = None) -> Scheduling:
     """Of one of this process's threads, by default the caller."""
     path = "/proc/thread-self/schedstat" if native_id is None else f"/proc/self/task/{native_id}/schedstat"
-    with ignoring(OSError, ValueError), open(path, "rb", buffering=0) as file:
-        running_ns, starved_ns, turns = map(int, file.read().split())
+    with ignoring(OSError, ValueError):
+        running_ns, starved_ns, turns = map(int, kernels_file(path).split())
         return Scheduling(running_ns / 1e9, starved_ns / 1e9, turns)
     return Scheduling()
 
@@ -117,27 +123,33 @@ def sleeps(native_id: int | None = None) -> int:
 
         return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
     with ignoring(OSError, ValueError, IndexError):
-        status = Path(f"/proc/self/task/{native_id}/status").read_bytes()
+        status = kernels_file(f"/proc/self/task/{native_id}/status")
         return int(status.partition(b"\nvoluntary_ctxt_switches:")[2].split()[0])
     return 0
+
+
+def thread_ids() -> list[str]:
+    """Returns the native ids of this process's threads, Python's or not. Only Linux tells."""
+    with ignoring(OSError):
+        return os.listdir("/proc/self/task")
+    return []
 
 
 def starved_of_all_threads_s() -> float:
     """Without the monitor's own, which hold nobody up. Slow where there are many."""
     ours = {str(each.native_id) for each in threading.enumerate() if each.name.startswith("gpustats-")}
-    return sum(
-        starved_s(thread.name) for thread in Path("/proc/self/task").glob("*") if thread.name not in ours
-    )
+    return sum(starved_s(thread) for thread in thread_ids() if thread not in ours)
 
 
 def starved_of_threads_named_s(word: str) -> float:
     """Of those that have this word in the name that the system knows them by."""
-    total_s = 0.0
-    for thread in Path("/proc/self/task").glob("*"):
-        with ignoring(OSError):  # It may have ended.
-            if word.encode() in (thread / "comm").read_bytes():
-                total_s += starved_s(thread.name)
-    return total_s
+    return sum(starved_s(thread) for thread in thread_ids() if word.encode() in _system_name_of(thread))
+
+
+def _system_name_of(thread: str) -> bytes:
+    with ignoring(OSError):  # It may have ended.
+        return kernels_file(f"/proc/self/task/{thread}/comm")
+    return b""
 
 
 class StolenTime:

@@ -1,12 +1,14 @@
 """The limits that this process will meet first: the machine's, a cgroup's or an rlimit."""
 
+import functools
+import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import psutil
 
+from lightning_gpustats._util.host import kernels_file
 from lightning_gpustats._util.signals import ignoring
 from lightning_gpustats._util.units import MIB
 
@@ -44,7 +46,7 @@ def of_memory() -> Limit:
     for folder, is_version_2 in _cgroups("memory"):
         files = _VERSION_2 if is_version_2 else _VERSION_1
         with ignoring(OSError, ValueError):  # No such level inside a container, or a limit of "max".
-            limit = int((folder / files.limit).read_text())
+            limit = int(kernels_file(f"{folder}/{files.limit}"))
             if limit < machine.total:
                 limits.append(Limit(_used_bytes(folder, files) / MIB, limit / MIB))
     for name, counted in (("RLIMIT_DATA", "data"), ("RLIMIT_AS", "vms")):
@@ -62,7 +64,7 @@ def of_threads() -> int | None:
     limits = [_rlimit("RLIMIT_NPROC")]
     for folder, _ in _cgroups("pids"):
         with ignoring(OSError, ValueError):
-            limits.append(int((folder / "pids.max").read_text()))
+            limits.append(int(kernels_file(f"{folder}/pids.max")))
     return min(filter(None, limits), default=None)
 
 
@@ -75,25 +77,32 @@ def _rlimit(name: str) -> int | None:
     return None if soft_limit == resource.RLIM_INFINITY else soft_limit
 
 
-def _cgroups(controller: str) -> Iterator[tuple[Path, bool]]:
-    """Yields ours and all above it, each with whether it is of version 2.
+def _cgroups(controller: str) -> list[tuple[Path, bool]]:
+    """Returns ours and all above it, each with whether it is of version 2.
 
     SLURM and Kubernetes set the limit on one of the upper ones.
     """
-    lines: list[str] = []
     with ignoring(OSError):  # Only Linux has them.
-        lines = MEMBERSHIPS.read_text().splitlines()
-    for line in lines:
+        return _folders_of(controller, kernels_file(MEMBERSHIPS), CGROUPS)
+    return []
+
+
+@functools.lru_cache(maxsize=4)
+def _folders_of(controller: str, memberships: bytes, root: Path) -> list[tuple[Path, bool]]:
+    folders = []
+    for line in os.fsdecode(memberships).splitlines():
         _, controllers, path = line.split(":", 2)
         own = PurePosixPath(path.lstrip("/"))
         for level in (own, *own.parents):
             if not controllers:
-                yield CGROUPS / level, True
+                folders.append((root / level, True))
             elif controller in controllers.split(","):
-                yield CGROUPS / controller / level, False
+                folders.append((root / controller / level, False))
+    return folders
 
 
 def _used_bytes(folder: Path, files: _Files) -> int:
-    statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    words = kernels_file(f"{folder}/memory.stat").decode().split()
+    statistics = dict(zip(words[::2], words[1::2], strict=False))
     cached = sum(int(statistics.get(key, 0)) for key in files.cache_keys)
-    return int((folder / files.used).read_text()) - cached
+    return int(kernels_file(f"{folder}/{files.used}")) - cached

@@ -28,7 +28,7 @@ class Sighting(NamedTuple):
 def describe(stack: Sequence[Frame], name_loader: Namer, name_metric: Namer = lambda _: None) -> Sighting:
     """`name_loader` is asked about a loader or its iterator."""
     for depth, frame in enumerate(stack[:_MOST_ABOVE_COLLECT]):
-        if callee_of(frame) == ("gc", "collect"):
+        if _calls_collect(frame):
             return Sighting(stacks.GC_COLLECT, frames.blame(stack[depth:]))
     depths = _outermost_depths(stack)
     activity = next((each for each in _BY_PRECEDENCE if each in depths), "")
@@ -43,6 +43,15 @@ def describe(stack: Sequence[Frame], name_loader: Namer, name_metric: Namer = la
     if activity == stacks.LOADER:  # A loop's own `for batch in ...` is not what makes its loader slow.
         return _describe_loader(stack[:depth], name_loader(receiver) if receiver else None)
     return Sighting(activity, frames.blame(stack))
+
+
+def _calls_collect(frame: Frame) -> bool:
+    """Looking a callee up disassembles its caller. The frameworks are large, and use no alias for it."""
+    if frames.author_of(frame.file, frame.module) == frames.PLUMBING:
+        names = frame.instruction[0].co_names if frame.instruction else ()
+        if "collect" not in names:
+            return False
+    return callee_of(frame) == ("gc", "collect")
 
 
 @functools.lru_cache(maxsize=4096)

@@ -95,16 +95,17 @@ class Bursts:
         for _ in range(_SAMPLES_IN_BURST):
             due_at += self._random.uniform(*_GAP_IN_BURST_S)
             times.append(due_at)
-        with nullcontext() if has_long_calls else _short_interval:
-            while times and not self._loop.is_stopping:
+        while times and not self._loop.is_stopping:
+            # Under the short interval, our own Python would trade the GIL with the other thread many times.
+            with nullcontext() if has_long_calls else _short_interval:
                 at, stack = self._copy_after(max(0.0, times[0] - time.monotonic()))
-                # Where a C call held the GIL, this look stands for all the samples that fell due meanwhile.
-                now = time.monotonic()
-                still_to_come = [at for at in times[1:] if at > now]
-                past_the_burst = int(max(0.0, now - due_at) / period_s)
-                samples = len(times) - len(still_to_come) + past_the_burst
-                times = still_to_come
-                self._look(at, stack, samples * period_s, samples)
+            # Where a C call held the GIL, this look stands for all the samples that fell due meanwhile.
+            now = time.monotonic()
+            still_to_come = [at for at in times[1:] if at > now]
+            past_the_burst = int(max(0.0, now - due_at) / period_s)
+            samples = len(times) - len(still_to_come) + past_the_burst
+            times = still_to_come
+            self._look(at, stack, samples * period_s, samples)
 
     def _copy_after(self, seconds: float) -> tuple[float, Sequence[Frame]]:
         """Returns the time of the copy, and the stack."""

@@ -26,6 +26,8 @@ from lightning_gpustats._util.frames import Frame
 
 BUSY_CORES = 0.02
 """A thread that uses less can cost no notable share of the time."""
+_LEAST_RUN_S = 0.002
+"""A thread is not looked at again before it has run this long, since a look takes about as much."""
 _WAIT_FOR_EACH_SECOND_RUN = 3.0
 """To hand the GIL over and back takes time too, which matters where a thread runs in short turns."""
 _MOST_THREADS = 64
@@ -109,10 +111,13 @@ class GilCollector(Collector):
             if is_first_tick:
                 running_before_s = running_s
             ran_s = running_s - running_before_s
+            if ran_s < _LEAST_RUN_S and sleeps_before:
+                self._last_read[thread.native_id] = (running_before_s, sleeps_before)
+                continue
             is_busy = ran_s > BUSY_CORES * span_s
             # Before any file is read, after which a thread that keeps the GIL may be gone.
             stack = stack_copy.of_thread(thread.ident or 0) if ran_s > 0 else ()
-            sleeps = host.sleeps(thread.native_id) if ran_s or not sleeps_before else sleeps_before
+            sleeps = host.sleeps(thread.native_id)
             self._last_read[thread.native_id] = (running_s, sleeps)
             if stack:
                 self.context.shared.other_threads.add(path_of(stack, thread.name), ran_s)

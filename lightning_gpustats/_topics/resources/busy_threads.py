@@ -3,14 +3,12 @@
 import os
 import threading
 import time
-from pathlib import Path
 
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._records.resources import BusyThreads
 from lightning_gpustats._topics.resources.gauges import Gauge
 from lightning_gpustats._util import host
 from lightning_gpustats._util.clock import Backoff
-from lightning_gpustats._util.signals import ignoring
 
 _BUSY_SHARE = 0.1
 """Of the time, a busy thread is on a core or ready for one."""
@@ -40,10 +38,7 @@ class BusyThreadsGauge(Gauge):
 
     def _read_threads(self) -> dict[str, host.Scheduling]:
         others = {str(each.native_id) for each in threading.enumerate()} - {str(self._training_thread)}
-        with ignoring(OSError):
-            names = {thread.name for thread in Path("/proc/self/task").iterdir()} - others
-            return {name: host.scheduling(name) for name in names}
-        return {}
+        return {thread: host.scheduling(thread) for thread in host.thread_ids() if thread not in others}
 
 
 def _since(first: dict[str, host.Scheduling], now: dict[str, host.Scheduling], span_s: float) -> BusyThreads:
