@@ -33,6 +33,7 @@ _REMEMBERED_STEPS = 3
 _STEPS_TO_LEARN_AGAIN = 2
 _UNSPLIT_SHARE = 0.25
 """Of a usual step. Less time than this beyond the estimate is spread over the labels that queue work."""
+_MOST_ROWS = 16
 _RECENT_WEIGHT = 0.05
 _MOST_PATIENCE = 8.0
 _CAUGHT_UP_S = 0.0001
@@ -68,6 +69,8 @@ class GpuEstimator:
         """How many steps must be done before the next may be light."""
         self._work_s: dict[_Kind, float] = {}
         """What each kind usually queues. Nothing for one that ends with the GPU's queue empty."""
+        self._work_in_rows_s: dict[tuple[str, ...], list[float]] = {}
+        """The same by a whole row of labels, which most steps share."""
         self._recent_work_s: dict[_Kind, deque[float]] = {}
         self._may_wait: set[_Kind] = set()
         """The kinds in which the GPU catches up with the host. The host may be waiting for it there."""
@@ -106,7 +109,6 @@ class GpuEstimator:
         passed_at = self._follow_gpu(marks)
         if not self.is_allowed and len(marks.stamped) == len(marks.times):
             return passed_at[0]
-        kinds = list(pairwise(("", *marks.labels)))
         window = self._window
         is_off = False
         end = 0
@@ -116,16 +118,16 @@ class GpuEstimator:
             batch_s = sum(marks.spans[first:end])
             error_s = 0.0
             if batch.marks and batch.has_all_marks:
-                kinds[first] = ("", marks.labels[first])
                 if batch.is_light:
-                    for last in marks.stamped[
-                        bisect_left(marks.stamped, first) : bisect_left(marks.stamped, end)
-                    ]:
-                        self._estimate(marks, kinds, passed_at[first], range(first, last + 1), batch)
+                    label_before = ""
+                    while first < end:
+                        last = marks.stamped[bisect_left(marks.stamped, first)]
+                        self._estimate(marks, label_before, passed_at[first], range(first, last + 1), batch)
+                        label_before = marks.labels[last]
                         first = last + 1
                     error_s = batch.doubt_s
                 elif self._is_worth_learning(batch, marks.labels[first:end]):
-                    error_s = self._check_and_learn(marks, kinds, passed_at, range(first, end))
+                    error_s = self._check_and_learn(marks, passed_at, range(first, end))
 
             self._open_step_s += batch_s
             self._recent_error_s += error_s
@@ -166,29 +168,27 @@ class GpuEstimator:
         return by_place
 
     def _estimate(
-        self, marks: FinishedMarks, kinds: Sequence[_Kind], began_at: float, places: range, batch: Batch
+        self, marks: FinishedMarks, label_before: str, began_at: float, places: range, batch: Batch
     ) -> None:
         """Splits the span of the last of these places among them all."""
         spans = marks.spans
         measured_s = spans[places[-1]]
         if len(places) == 1 or measured_s < 0:
             return
-        times = marks.times
-        usual_work_s = self._work_s
+        row = (label_before, *marks.labels[places.start : places.stop])
+        usual_work_s = self._work_in_rows_s.get(row) or self._work_in(row)
+        all_work_s = sum(usual_work_s)
+        step_s = self.step_s
         passed_at = began_at
-        working = []
-        all_work_s = 0.0
         unknown_s = 0.0
-        for place in places:
-            work_s = usual_work_s.get(kinds[place], 0.0)
-            span = times[place] - passed_at
+        times = marks.times[places.start : places.stop]
+        for place, placed_at, work_s in zip(places, times, usual_work_s, strict=True):
+            span = placed_at - passed_at
             if span < work_s:
                 span = work_s
             passed_at += span
-            if work_s:
-                working.append((place, work_s))
-                all_work_s += work_s
-            if span > self.step_s and kinds[place] in self._may_wait:  # It may be any of the work before it.
+            # Where the host waits for the GPU, so long a span may be any of the work before it.
+            if span > step_s and row[place - places.start : place - places.start + 2] in self._may_wait:
                 unknown_s += span
                 span = 0.0
             spans[place] = span
@@ -202,7 +202,7 @@ class GpuEstimator:
             unknown_s += rest_s
             rest_s = 0.0
         elif all_work_s > abs(rest_s):
-            for place, work_s in working:
+            for place, work_s in zip(places, usual_work_s, strict=True):
                 spans[place] += rest_s * work_s / all_work_s
         elif spans[longest := max(places, key=spans.__getitem__)] > abs(rest_s):
             spans[longest] += rest_s
@@ -211,6 +211,13 @@ class GpuEstimator:
         batch.doubt_s += abs(rest_s) + unknown_s
         batch.unsplit_s += unknown_s
 
+    def _work_in(self, row: tuple[str, ...]) -> list[float]:
+        """Returns what each label but the first usually queues."""
+        if len(self._work_in_rows_s) >= _MOST_ROWS:
+            self._work_in_rows_s.clear()
+        work_s = self._work_in_rows_s[row] = [self._work_s.get(kind, 0.0) for kind in pairwise(row)]
+        return work_s
+
     def _is_worth_learning(self, batch: Batch, labels: Sequence[str]) -> bool:
         """Whether a light step could be like this batch."""
         is_usual = batch.is_steady or (batch.step is None and self.step_s > 0 and not batch.is_measuring)
@@ -218,32 +225,29 @@ class GpuEstimator:
             return False
         return PAUSES.isdisjoint(labels)
 
-    def _check_and_learn(
-        self, marks: FinishedMarks, kinds: Sequence[_Kind], passed_at: dict[int, float], places: range
-    ) -> float:
+    def _check_and_learn(self, marks: FinishedMarks, passed_at: dict[int, float], places: range) -> float:
         """Returns how far the estimate would have been off, had this fully marked batch been light."""
         true_spans = marks.spans[places.start : places.stop]
         if min(true_spans) < 0:
             return 0.0
         as_light = Batch()
         marks.spans[places[-1]] = sum(true_spans)
-        self._estimate(marks, kinds, passed_at[places.start], places, as_light)
+        self._estimate(marks, "", passed_at[places.start], places, as_light)
         misplaced_s = sum(map(abs, map(sub, marks.spans[places.start : places.stop], true_spans))) / 2
         marks.spans[places.start : places.stop] = true_spans
 
         had_learnt = bool(self._work_s)
-        self._learn(marks, kinds, passed_at, places)
+        self._learn(marks, passed_at, places)
         stamping_s = sum(map(marks.stamping_s.__getitem__, places))
         return max(0.0, max(misplaced_s, as_light.doubt_s) - stamping_s) if had_learnt else 0.0
 
-    def _learn(
-        self, marks: FinishedMarks, kinds: Sequence[_Kind], passed_at: dict[int, float], places: range
-    ) -> None:
+    def _learn(self, marks: FinishedMarks, passed_at: dict[int, float], places: range) -> None:
+        self._work_in_rows_s.clear()
         notable_s = 2 * TOLERANCE * self.step_s
         queued_s = 0.0
         lead_s = 0.0
-        for place in places:
-            kind = kinds[place]
+        kinds = pairwise(("", *marks.labels[places.start : places.stop]))
+        for place, kind in zip(places, kinds, strict=True):
             span = marks.spans[place]
             lead_before_s = lead_s
             # An event that the host was slow to record passes late too, with nothing queued.

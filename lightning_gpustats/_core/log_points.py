@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Sequence
+from operator import attrgetter
 
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
@@ -12,6 +13,7 @@ from lightning_gpustats._core.totals import Totals
 from lightning_gpustats._util import clock
 
 _REMEMBERED_POINTS = 1024
+_SHARE_UNTIL_NEXT_LOOK = 0.8
 
 
 class LogPoints:
@@ -56,11 +58,11 @@ class LogPoints:
             return
         step_s = self._pace.step_s
         channel_lead_s = self._context.channel.lead_s
-        lead_s = max([collector.lead_s for collector in self._collectors], default=0.0) + channel_lead_s
+        lead_s = max(map(attrgetter("lead_s"), self._collectors), default=0.0) + channel_lead_s
         spare_steps = steps_left - 1 - lead_s / step_s if step_s else 1
         if steps_left > 1 and spare_steps > 0:
-            # Steps may get quicker, so the next look comes halfway.
-            self.due_step = step + max(1, int(spare_steps / 2))
+            # Steps may get quicker, so the next look comes before all the spare ones have passed.
+            self.due_step = step + max(1, int(_SHARE_UNTIL_NEXT_LOOK * spare_steps))
             return
         self._prepared_step = point
         if self._will_come(point):

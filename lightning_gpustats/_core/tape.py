@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import compress
 from operator import itemgetter
+from typing import Any
 
 from lightning_gpustats._core.batch_size import BatchSize
 from lightning_gpustats._core.clocks import HostClock, Stamp
 from lightning_gpustats._core.events import MAX_EVENTS
 from lightning_gpustats._core.marks import Batch, Bracket, FinishedMarks, Position, UnreadMarks
-from lightning_gpustats._core.moves import Entered, Move, outcome_of
+from lightning_gpustats._core.moves import Entered, outcome_of
 from lightning_gpustats._core.totals import new_sums
 from lightning_gpustats._records.labels import (
     MEASURING,
@@ -62,8 +63,8 @@ class Tape:
         self.is_running = False
         self.is_light = False
         """Whether the step under way is, so far. A pause or a listener ends that."""
-        self.put_off: list[tuple[Move, float]] = []
-        """In a light step an adapter may append its moves here, with their times. None may begin a pause."""
+        self.put_off: list[Any] = []
+        """In a light step an adapter may extend it by a `Move` and its time. None may begin a pause."""
         self.steps = 0
         self.step: int | None = None
         """The last that ended, on the loggers' axis."""
@@ -103,7 +104,7 @@ class Tape:
     def since(self) -> float:
         """When the loop last moved from one label to another."""
         latest = self.put_off[-1:]
-        return latest[0][1] if latest else self._since
+        return latest[0] if latest else self._since
 
     @property
     def is_in_step(self) -> bool:
@@ -216,8 +217,9 @@ class Tape:
         """Makes the moves that were put off, at their own times."""
         if not self.put_off:
             return
-        moves, times = zip(*self.put_off, strict=True)
-        del self.put_off[: len(moves)]
+        moves = tuple(self.put_off[::2])
+        times = self.put_off[1::2]
+        del self.put_off[: 2 * len(moves)]
         if not self.is_light:
             # Only what was entered in a light step still puts its move off, so these all leave.
             for move in moves:
@@ -242,7 +244,7 @@ class Tape:
 
     def _open_labels(self) -> list[str]:
         """Returns the label of the last mark, and then those of the moves that were put off."""
-        moves = tuple(map(_KEY, self.put_off.copy()))
+        moves = tuple(self.put_off[::2])
         outcome = outcome_of(self._label, tuple(self._entered), moves)
         return [*outcome.ended, outcome.label]
 

@@ -39,6 +39,7 @@ def line_of(label: str) -> str:
     return label.partition("/")[0]
 
 
+@functools.lru_cache(maxsize=1024)
 def hook_of(label: str) -> str:
     """The callback, logger or hook that a label names, as in "other/Timer". Empty if it names none."""
     return "" if label in (SUSPENDED, UNSPLIT) else label.partition(f"{OTHER}/")[2]

@@ -45,13 +45,17 @@ class Backoff(Deadline):
 
 
 class CpuAllowance:
-    """CPU time that one thread may spend: `most_s` at once, which comes back at `share` of a core."""
+    """CPU time that one thread may spend: `most_s` at once, which comes back at `share` of a core.
+
+    What the thread uses inside a `with` block of it is spent.
+    """
 
     def __init__(self, most_s: float, share: float) -> None:
         self._most_s = most_s
         self._share = share
         self._left_s = most_s
         self._asked_at = time.monotonic()
+        self._began_s = 0.0
 
     def is_left(self) -> bool:
         before = self._asked_at
@@ -59,5 +63,8 @@ class CpuAllowance:
         self._left_s = min(self._left_s + self._share * (self._asked_at - before), self._most_s)
         return self._left_s > 0
 
-    def spend(self, seconds: float) -> None:
-        self._left_s -= seconds
+    def __enter__(self) -> None:
+        self._began_s = time.thread_time()
+
+    def __exit__(self, *exception: object) -> None:
+        self._left_s -= time.thread_time() - self._began_s

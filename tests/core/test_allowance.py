@@ -1,4 +1,4 @@
-"""The CPU time that the sampler may spend."""
+"""The CPU time that work of ours may spend."""
 
 from types import SimpleNamespace
 
@@ -7,7 +7,7 @@ from lightning_gpustats._util import clock
 
 def test_it_is_spent_once_and_then_comes_back_slowly(monkeypatch):
     spent = SimpleNamespace(wall_s=0.0, cpu_s=0.0)
-    timers = SimpleNamespace(monotonic=lambda: spent.wall_s)
+    timers = SimpleNamespace(monotonic=lambda: spent.wall_s, thread_time=lambda: spent.cpu_s)
     monkeypatch.setattr(clock, "time", timers)
     allowance = clock.CpuAllowance(1.0, 0.005)
 
@@ -15,8 +15,8 @@ def test_it_is_spent_once_and_then_comes_back_slowly(monkeypatch):
         before_s = spent.cpu_s
         for _ in range(seconds * 20):
             if allowance.is_left():
-                allowance.spend(0.01)
-                spent.cpu_s += 0.01
+                with allowance:
+                    spent.cpu_s += 0.01
             spent.wall_s += 0.05
         return spent.cpu_s - before_s
 

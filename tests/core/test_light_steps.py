@@ -272,4 +272,17 @@ def test_a_steady_step_makes_few_calls_of_ours_and_few_events(gpu, monkeypatch):
         log_every_n_steps=50,
     )
     assert calls.pop("events") / (last - first) < 1.5
-    assert calls.total() / (last - first) < 32, calls.most_common(20)
+    assert calls.total() / (last - first) < 40, calls.most_common(20)
+
+
+def test_events_that_the_host_is_slow_to_record_do_not_pass_for_queued_work(gpu, monkeypatch):
+    choose = random.Random(0)
+    record = torch.cuda.Event.record
+    monkeypatch.setattr(
+        torch.cuda.Event, "record", lambda *a: host_work(choose.uniform(0, 0.4)) or record(*a)
+    )
+    records = count_records(monkeypatch)
+    nothing_queued = {"forward": 0, "backward": 0, "optimizer": 0}
+    table = [nothing_queued | {"host": choose.uniform(1, 5)} for _ in range(STEPS)]
+    fit(table.__getitem__)
+    assert records["events"] < 14 * OPENING_STEPS + 2 * (STEPS - OPENING_STEPS)

@@ -1,8 +1,7 @@
 """The context managers that Lightning's profiler hands out for its actions, dozens in each step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ContextDecorator
-from functools import partial
 from itertools import repeat
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -59,7 +58,7 @@ class Span(ContextDecorator):
 
 
 class LightSpan(ContextDecorator):
-    """A span that, in a light step, only notes its two times on the tape, and runs no Python for that."""
+    """A span that, in a light step, only notes its two times on the tape."""
 
     # `with` looks these two up on the class. As slots, they give each instance's own.
     __slots__ = ("__enter__", "__exit__")
@@ -67,25 +66,19 @@ class LightSpan(ContextDecorator):
     __exit__: Callable[..., Any]
 
     def __init__(self, full: Span, name: str, move: Move, tape: Tape) -> None:
+        put_off = tape.put_off.extend
+        leaving = Move(move.key, leaves=True)
+
+        def leave(kind: object, error: object, traceback: object) -> None:
+            put_off((leaving, clock.now()))
+
+        # Each `next` notes the move with the time of that moment, and gives the name. It runs no Python.
+        noting = map(put_off, zip(repeat(move), iter(clock.now, None)))
+        enter = map(itemgetter(1), zip(noting, repeat(name))).__next__
+
         self.when_full = (full.__enter__, full.__exit__)
-        entering = zip(_noting(move, tape), repeat(name))
-        leaving = _noting(Move(move.key, leaves=True), tape)
-        self.when_light = (map(itemgetter(1), entering).__next__, _advancing_for_any_arguments(leaving))
+        self.when_light = (enter, leave)
         self.__enter__, self.__exit__ = self.when_light if tape.is_light else self.when_full
-
-
-def _noting(move: Move, tape: Tape) -> Iterator[None]:
-    """Returns an endless iterator. Each `next` of it notes the move, with the time of that moment."""
-    return map(tape.put_off.append, zip(repeat(move), iter(clock.now, None)))
-
-
-def _advancing_for_any_arguments(iterator: Iterator[None]) -> Callable[..., str]:
-    """Returns a built-in that calls `next`, ignores its own arguments, and returns something false.
-
-    `format` is the built-in that ignores arguments. It reads a property, and cuts its text down to nothing.
-    """
-    holder = type("Holder", (), {"advanced": property(partial(next, iterator))})()
-    return partial("{0.advanced!s:.0}".format, holder)
 
 
 class PassedOn(ContextDecorator):

@@ -30,6 +30,9 @@ _LEAST_RUN_S = 0.002
 """A thread is not looked at again before it has run this long, since a look takes about as much."""
 _WAIT_FOR_EACH_SECOND_RUN = 3.0
 """To hand the GIL over and back takes time too, which matters where a thread runs in short turns."""
+_PROBING_CPU_S = 0.05
+_LASTING_CPU_SHARE = 0.0005
+"""For reading the training thread's clocks in probe steps. A progress bar's thread may be busy throughout."""
 _MOST_THREADS = 64
 _MOST_LINES = 100
 _NOT_THE_USERS = ("gpustats-", *stack_copy.NOT_PYTHONS_THREADS)
@@ -91,6 +94,7 @@ class GilCollector(Collector):
         self._running_s = defaultdict[tuple[str, frames.Line], float](float)
         self._spells = GilSpells(self._training_thread.native_id, self._switch_interval_s)
         # The training thread, by label, in the probe steps that came while one was busy.
+        self._allowance = clock.CpuAllowance(_PROBING_CPU_S, _LASTING_CPU_SHARE)
         self._last_mark: _Moment | None = None
         self._by_label: dict[str, _Stretches] = {}
 
@@ -149,13 +153,15 @@ class GilCollector(Collector):
                 self._holding_lines.add((name, line))
 
     def probe(self, probe: Probe) -> None:
-        if self._is_any_busy:
+        if self._is_any_busy and self._allowance.is_left():
             self._last_mark = None
             probe.listen(self._on_mark)
 
     def _on_mark(self, ended: str) -> None:
         before = self._last_mark
-        now = self._last_mark = _Moment(clock.now(), clock.thread_cpu_s() + host.starved_s(), host.sleeps())
+        with self._allowance:
+            now = _Moment(clock.now(), clock.thread_cpu_s() + host.starved_s(), host.sleeps())
+        self._last_mark = now
         if before is None or ended.startswith(WAITING_FOR_OTHER_THINGS):
             return
         self._by_label[ended] = self._by_label.get(ended, _Stretches()).plus(before, now)

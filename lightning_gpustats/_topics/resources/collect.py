@@ -1,6 +1,5 @@
 """Reads each resource by the clock, so through start-up and evaluation too."""
 
-import time
 from collections.abc import Iterator
 
 from lightning_gpustats._core.collector import Collector
@@ -10,7 +9,7 @@ from lightning_gpustats._topics.resources.busy_threads import BusyThreadsGauge
 from lightning_gpustats._topics.resources.gauges import Gauge, HostMemory, Threads, WorkersMemory
 from lightning_gpustats._topics.resources.loss import LossCollector
 from lightning_gpustats._topics.resources.open_files import OpenFilesGauge
-from lightning_gpustats._util.clock import Deadline
+from lightning_gpustats._util.clock import CpuAllowance, Deadline
 
 _SHARE_OF_A_CORE = 0.001
 """For each gauge, once it has used up its allowance."""
@@ -33,8 +32,7 @@ class ResourceCollector(Collector):
         self._busy_threads = BusyThreadsGauge(context)
         self._quick: list[Gauge] = [HostMemory(context), Threads(context), self._open_files]
         gauges = [*self._quick, WorkersMemory(context), self._busy_threads]
-        began = time.monotonic()
-        self._paid_until = {gauge: began - gauge.allowance_s / _SHARE_OF_A_CORE for gauge in gauges}
+        self._allowances = {gauge: CpuAllowance(gauge.allowance_s, _SHARE_OF_A_CORE) for gauge in gauges}
         self._saved_peaks: dict[str, float] = {}
 
     def start(self) -> None:
@@ -44,11 +42,10 @@ class ResourceCollector(Collector):
         self.context.tape.pause_listeners.append(self._open_files.on_pause)
 
     def tick(self) -> None:
-        for gauge, paid_until in self._paid_until.items():
-            if time.monotonic() >= paid_until:
-                began_s = time.thread_time()
-                self._read(gauge)
-                self._paid_until[gauge] += (time.thread_time() - began_s) / _SHARE_OF_A_CORE
+        for gauge, allowance in self._allowances.items():
+            if allowance.is_left():
+                with allowance:
+                    self._read(gauge)
         self._save_if_higher()
 
     def _read(self, gauge: Gauge) -> None:

@@ -110,6 +110,8 @@ class LineCollector(Collector):
         spot = Spot(label if step.is_steady else WARMUP, *sample.seen)
         if not sample.is_for_stalls:
             self._all.add(spot, sample.seconds, sample.samples)
+            if step.is_steady:
+                self._sampler.note_holding_up(sample, label)
         if step.stall and step.stall.label == label:
             self._stalled.add(spot, sample.seconds, sample.samples)
 

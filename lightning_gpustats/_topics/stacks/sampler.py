@@ -1,9 +1,9 @@
 """Looks at the training thread's stack from another thread: often while a large part lacks samples."""
 
 import threading
-import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from lightning_gpustats._core.context import Context
@@ -33,11 +33,11 @@ _CALMING_PER_S = 0.02
 _LARGE_SHARE = 0.12
 _HURRIED_CPU_S = 1.0
 _LASTING_CPU_SHARE = 0.005
-"""Sampling holds the GIL. As fast as can be, it slows a step of pure Python by a third on a slow host."""
+"""Sampling holds the GIL, so its CPU time is lost to a step of pure Python."""
 _ENOUGH_SAMPLES = 400
 _ENOUGH_FOR_A_NOTABLE_LINE = 20
-_ENOUGH_FOR_HOST_WORK = 1500
-"""Only samples tell its size. So many give it to within about a point."""
+_ERROR_OF_HOST_WORK = 0.011
+"""Only samples tell its share. They are taken until its standard error is this small."""
 _LARGE_S_PER_STEP = 0.0009
 """Less is Lightning's own work in a toy, which needs no line."""
 _IDLE_PCT = 75
@@ -73,7 +73,7 @@ class Sampler:
         self._bursts = bursts.Bursts(self._watched_thread, context.job.entry, self._look, self.loop)
         self._allowance = clock.CpuAllowance(_HURRIED_CPU_S, _LASTING_CPU_SHARE)
         self._samples_outside_torch = 0
-        """In forward, backward and the optimizer."""
+        """In forward, backward and the optimizer, while the device waited."""
         # These three are by line of the budget.
         self._samples = Counter[str]()
         self._long_calls_s = new_sums()
@@ -90,14 +90,17 @@ class Sampler:
                 StackSample(clock.now(), self._see(self._stack()), _CALMEST_S, 1, is_for_stalls=True)
             )
 
+    def note_holding_up(self, sample: StackSample, label: str) -> None:
+        """On the training thread, for a sample of a steady step that the device has waited for."""
+        if sample.seen.activity == OUTSIDE_TORCH and line_of(label) in self._models_lines:
+            self._samples_outside_torch += sample.samples
+
     def _look(self, at: float, stack: Sequence[Frame], seconds: float, samples: int) -> None:
         tape = self._context.tape
         line = line_of(tape.label)
         seen = self._see(stack)
         self.paths.add(path_of(stack, TRAINING_THREAD, line), seconds)
         self._samples[line] += samples
-        if line in self._models_lines and seen.activity == OUTSIDE_TORCH and tape.is_steady:
-            self._samples_outside_torch += samples
         if samples >= LATE_SAMPLES:
             self._long_calls_s[line] += seconds
         seen = self._long_calls[line].credit(seen, samples)
@@ -152,10 +155,8 @@ class Sampler:
             period_s = calm_s
         largest = max(large, key=seconds.__getitem__, default="")
         has_long_calls = self._long_calls_s[largest] > _LONG_CALLS_SHARE * seconds[largest]
-        used_before_s = time.thread_time()
-        self._bursts.take_one(period_s, has_long_calls=has_long_calls)
-        if is_hurried:
-            self._allowance.spend(time.thread_time() - used_before_s)
+        with self._allowance if is_hurried else nullcontext():
+            self._bursts.take_one(period_s, has_long_calls=has_long_calls)
         return 0.0
 
     def _seconds_by_line(self) -> Sums:
@@ -169,13 +170,19 @@ class Sampler:
         return seconds
 
     def _lacks_samples(self, large: set[str], notable: set[str]) -> bool:
-        in_compute = sum(self._samples[line] for line in self._models_lines)
-        has_host_work = self._samples_outside_torch > 1 + NOTABLE_SHARE * in_compute
         return (
             any(self._samples[line] < _ENOUGH_SAMPLES for line in large)
             or any(self._samples[line] < _ENOUGH_FOR_A_NOTABLE_LINE for line in notable)
-            or (has_host_work and in_compute < _ENOUGH_FOR_HOST_WORK)
+            or self._is_host_work_unsure()
         )
+
+    def _is_host_work_unsure(self) -> bool:
+        in_compute = sum(self._samples[line] for line in self._models_lines)
+        if self._samples_outside_torch <= 1 + NOTABLE_SHARE * in_compute:
+            return False
+        # A sample is counted as it is taken, and may turn out to belong to another label.
+        share = min(self._samples_outside_torch / max(1, in_compute), 0.5)
+        return in_compute < share * (1 - share) / _ERROR_OF_HOST_WORK**2
 
     def _lines_from(self, least_share: float, seconds: Sums) -> set[str]:
         least_s = max(least_share * sum(seconds.values()), _LARGE_S_PER_STEP * self._context.tape.steps)

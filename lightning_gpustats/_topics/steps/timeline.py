@@ -1,6 +1,5 @@
 """The run over time, in a few hundred points."""
 
-import time
 from collections.abc import Iterator
 
 from lightning_gpustats._core import sharding
@@ -17,6 +16,7 @@ MOST_POINTS = 255
 """Odd, so that all the points pair up when there is one too many."""
 _SHARE_FOR_STOLEN_TIME = 0.001
 """Of a core, for reading it."""
+_AT_ONCE_S = 0.001
 _SHORTEST_POINT_S = 0.04
 """Points for single steps that are much shorter would cost more than those steps' marks."""
 _READ_HOST_EVERY_S = 0.2
@@ -44,7 +44,7 @@ class TimelineCollector(Collector):
         self._may_count_at = 0.0
         self._starved_s: float | None = None
         self._stolen = host.StolenTime()
-        self._stolen_due_at = 0.0
+        self._for_stolen_time = clock.CpuAllowance(_AT_ONCE_S, _SHARE_FOR_STOLEN_TIME)
         self._all_starved_s = 0.0
         self._cpu_read = (clock.process_cpu_s(), clock.now())
 
@@ -58,13 +58,13 @@ class TimelineCollector(Collector):
         self.tick()
 
     def tick(self) -> None:
-        if time.monotonic() < self._stolen_due_at:
+        if not self._for_stolen_time.is_left():
             return
-        began_s = time.thread_time()
-        self._stolen.read()
-        if self.context.job.device.type == "cpu":  # torch's threads work in lockstep, so each holds all up.
-            self._all_starved_s = host.starved_of_all_threads_s()
-        self._stolen_due_at = time.monotonic() + (time.thread_time() - began_s) / _SHARE_FOR_STOLEN_TIME
+        with self._for_stolen_time:
+            self._stolen.read()
+            # torch's threads work in lockstep, so each holds all up.
+            if self.context.job.device.type == "cpu":
+                self._all_starved_s = host.starved_of_all_threads_s()
 
     def on_steps(self, block: StepBatch) -> None:
         if not block.steps:
