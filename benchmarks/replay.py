@@ -133,6 +133,7 @@ def test_replay(request, name, step, has_readings):
     print(f"\n{name:30}{recorded}; replayed {replayed} ", end="")
     assert step.busy_share < BUSY_SHARE or run.codes == []
     assert step.busy_share > HOST_BOUND_SHARE or run.codes or not has_readings
+    assert step.busy_share > HOST_BOUND_SHARE or run.summary.verdict != "no bottleneck found"
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ COMPILED_CODE = ("torch._dynamo", "torch._inductor", "torch._functorch")
 SANITY_CHECK = "_run_sanity_check"
 EVALUATION_STEP = "_evaluation_step"
 BACKWARD = "_engine_run_backward"
+MODULE_HOOKS = "torch.utils.hooks"
+"""Where autograd calls a module's backward hooks from."""
 
 COLLECTIVES_MODULE = "torch.distributed.distributed_c10d"
 PICKLING = ("_object_to_tensor", "_tensor_to_object")

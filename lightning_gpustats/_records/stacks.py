@@ -19,7 +19,7 @@ FREES_CACHE = "empty_cache"
 OUTSIDE_TORCH = "outside torch"
 """Plain Python, or a library that does not use torch. Only a stack with none of the others has it."""
 OUTSIDE_MODULES = "outside modules"
-"""An operation of torch's that no module has called. It is told only where forward is not marked."""
+"""An operation of torch's that no module has called: in a gradient hook, or where forward is not marked."""
 
 TRAINING_THREAD = "training thread"
 
@@ -71,6 +71,8 @@ class StacksOfRank:
     """By phase, how far the host is ahead of the GPU at its end."""
     host_phases_ms: dict[str, float] = field(default_factory=dict)
     """By phase, the host's own time in a step."""
+    covered_phases_ms: dict[str, float] = field(default_factory=dict)
+    """By phase, the part of a step in which the GPU cannot have waited for the host."""
     hooks_gpu_ms: float = 0.0
     """Of a step, what callbacks and hooks took on the GPU beyond their time on the host."""
     growth_hotspots: tuple[Hotspot, ...] = ()

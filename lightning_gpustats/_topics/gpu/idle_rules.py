@@ -87,14 +87,12 @@ def unproven_gpu_work(run: Summary, context: RuleContext) -> Inconclusive | None
             text = f"the GPU ran no kernel for {cost}, though the host kept ahead of it"
         return Inconclusive(text, spread(idle_s, context.left_of(*COMPUTE)), needs_trace=True)
 
-    # Without readings, only a phase that leaves work in the GPU's queue is known to have kept it busy.
-    busy = {phase for phase in own.leads_ms if not accounting.has_no_lead(run, phase)}
-    if "backward" in busy:  # A forward launches as quickly, and a sync at its end only hides that.
-        busy.add("forward")
-    # Where the host ends a phase before the GPU has begun it, all its work there was hidden.
-    unhidden = {phase for phase in busy if own.leads_ms.get(phase, 0.0) < own.phases_ms.get(phase, 0.0)}
-    spots = blame.outside_torch(own, *unhidden) if unhidden else []
-    seconds = context.left_of(*set(COMPUTE) - busy) | blame.unclaimed(own, spots, context)
+    # Without readings, the GPU is known to have worked only on what was queued as the host left a phase.
+    seconds = {
+        phase: max(0.0, span - accounting.over_all_steps_s(run, own.covered_phases_ms.get(phase, 0.0)))
+        for phase, span in context.left_of(*COMPUTE).items()
+    }
+    spots = blame.outside_torch(own, *COMPUTE)
     text = (
         f"the GPU may have idled for {phrases.cost(run, sum(seconds.values()))}, "
         "and its utilization was not read often enough to tell"

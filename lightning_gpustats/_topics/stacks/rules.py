@@ -75,18 +75,18 @@ def host_work(run: Summary, context: RuleContext) -> Claim | None:
 
 
 def work_outside_modules(run: Summary, context: RuleContext) -> Inconclusive | None:
-    """Where forward is not marked, such work may as well make a batch. A GPU's is told by its kernels."""
+    """Such work may as well make a batch, or log gradients. A GPU's is told by its kernels."""
     own = run.rank_zero
     spots = [
-        spot for spot in own.hotspots if (spot.label, spot.activity) == ("forward", stacks.OUTSIDE_MODULES)
+        spot for spot in own.hotspots if spot.activity == stacks.OUTSIDE_MODULES and spot.label in COMPUTE
     ]
     if run.clock == "device" or not spots:
         return None
-    seconds = accounting.total_s(spots)
-    text = (
-        f"torch's operations outside any module took {phrases.cost(run, seconds)}, and may not be the model's"
-    )
-    return Inconclusive(text, {"forward": seconds}, blame.places(own, spots))
+    seconds = accounting.not_hidden_by_gpu(run, own, spots, context.left)
+    where = "in gradient hooks" if accounting.largest(seconds) == "backward" else "outside any module"
+    cost = phrases.cost(run, sum(seconds.values()))
+    text = f"torch's operations {where} took {cost}, and may not be the model's"
+    return Inconclusive(text, seconds, blame.places(own, spots))
 
 
 def stacks_were_off(run: Summary, context: RuleContext) -> Inconclusive | None:

@@ -4,6 +4,7 @@ import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from contextlib import nullcontext
+from itertools import pairwise
 from typing import NamedTuple
 
 from lightning_gpustats._core.context import Context
@@ -16,7 +17,7 @@ from lightning_gpustats._records.labels import COMPUTE, OTHER, WARMUP, line_of
 from lightning_gpustats._records.stacks import OUTSIDE_MODULES, OUTSIDE_TORCH, TRAINING_THREAD
 from lightning_gpustats._topics.stacks.long_calls import LATE_SAMPLES, LongCalls
 from lightning_gpustats._topics.stacks.metrics import Metrics
-from lightning_gpustats._util import clock
+from lightning_gpustats._util import clock, frames
 from lightning_gpustats._util.background import BackgroundLoop
 from lightning_gpustats._util.frames import Frame
 from lightning_gpustats._util.notices import Guard
@@ -114,7 +115,8 @@ class Sampler:
         if not seen.activity and self._is_outside_torch(stack):
             return seen._replace(activity=OUTSIDE_TORCH)
         may_be_forward = not self._sees_forward and self._context.tape.label == OTHER
-        if may_be_forward and not seen.activity and not _is_in_a_model(stack):
+        is_beside_the_model = _is_in_a_gradient_hook(stack) or (may_be_forward and not _is_in_a_model(stack))
+        if is_beside_the_model and not seen.activity:
             return seen._replace(activity=OUTSIDE_MODULES)
         return seen
 
@@ -197,3 +199,12 @@ def _is_in_a_model(stack: Sequence[Frame]) -> bool:
         or frame.module.startswith(stack_signs.COMPILED_CODE)
         for frame in stack
     )
+
+
+def _is_in_a_gradient_hook(stack: Sequence[Frame]) -> bool:
+    """Autograd calls a hook directly, and a custom Function or a recomputation through torch's frames."""
+    for frame, caller in pairwise(stack):
+        if caller.function == stack_signs.BACKWARD:
+            is_users = frames.author_of(frame.file, frame.module) == frames.USER
+            return is_users or frame.module == stack_signs.MODULE_HOOKS
+    return False

@@ -9,7 +9,7 @@ from statistics import median
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.step import StepBatch
-from lightning_gpustats._core.totals import new_sums
+from lightning_gpustats._core.totals import Sums, new_sums
 from lightning_gpustats._records.labels import COMPUTE, hook_of
 from lightning_gpustats._records.stacks import StacksOfRank
 
@@ -28,6 +28,7 @@ class LeadCollector(Collector):
         self._last_mark_at = 0.0
         self._leads_s = defaultdict[str, deque[float]](partial(deque, maxlen=_MOST_LEADS))
         self._host_s = new_sums()
+        self._covered_s = new_sums()
         self._hooks_gpu_s = 0.0
 
     def on_steps(self, block: StepBatch) -> None:
@@ -51,6 +52,8 @@ class LeadCollector(Collector):
             if is_steady and label in COMPUTE:
                 self._leads_s[label].append(max(0.0, gpu_ended_at - ended_at))
                 self._host_s[label] += ended_at - began_at
+                # Once the host has left a phase, all its work is queued.
+                self._covered_s[label] += min(span, max(0.0, gpu_ended_at - ended_at))
             elif is_steady and hook_of(label):
                 self._hooks_gpu_s += max(0.0, span - (ended_at - began_at))
             began_at = ended_at
@@ -58,11 +61,12 @@ class LeadCollector(Collector):
 
     def evidence(self) -> Iterator[StacksOfRank]:
         leads_s = {phase: leads.copy() for phase, leads in self._leads_s.copy().items()}
-        host_s = self._host_s.copy()
         yield StacksOfRank(
             leads_ms={phase: round(1000 * median(leads), 3) for phase, leads in leads_s.items() if leads},
             hooks_gpu_ms=round(1000 * self._hooks_gpu_s / max(1, self._steps), 3),
-            host_phases_ms={
-                phase: round(1000 * span / max(1, self._steps), 3) for phase, span in host_s.items()
-            },
+            host_phases_ms=self._per_step_ms(self._host_s),
+            covered_phases_ms=self._per_step_ms(self._covered_s),
         )
+
+    def _per_step_ms(self, seconds: Sums) -> dict[str, float]:
+        return {phase: round(1000 * span / max(1, self._steps), 3) for phase, span in seconds.copy().items()}

@@ -1,0 +1,88 @@
+"""Time is the model's own work only where that was seen."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from tests.helpers import Fit, Model, device_work, host_work, loader, torch_work, wait_for_device
+from tests.planted import assert_names
+
+
+def log_gradient(*gradients):
+    torch_work(30)  # logging
+
+
+class SlowBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context, loss):
+        return loss.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        torch_work(30)
+        return gradient
+
+
+def with_a_tensors_hook(loss):
+    loss.register_hook(log_gradient)
+    return loss
+
+
+def with_a_modules_hook(loss):
+    layer = torch.nn.Tanh()
+    layer.register_full_backward_hook(log_gradient)
+    return layer(loss)
+
+
+def with_recomputation(loss):
+    return checkpoint(lambda value: torch_work(30) or value.exp(), loss, use_reentrant=False)
+
+
+def fit_through(wrap):
+    class Wrapping(Model):
+        def loss(self, batch):
+            torch_work(20)
+            return wrap(super().loss(batch))
+
+    return Fit(Wrapping(), loader(60)).summary
+
+
+@pytest.mark.parametrize("wrap", [with_a_tensors_hook, with_a_modules_hook])
+def test_a_gradient_hook_that_uses_torch_is_not_called_the_models_work(sampled, wrap):
+    summary = fit_through(wrap)
+    assert summary.verdict.startswith("not enough to tell: torch's operations in gradient hooks took 60%")
+    assert_names(summary.seen_where, log_gradient, "logging")
+
+
+@pytest.mark.parametrize("wrap", [SlowBackward.apply, with_recomputation])
+def test_other_python_inside_backward_is(sampled, wrap):
+    assert fit_through(wrap).verdict == "no bottleneck found"
+
+
+def fit_without_readings(forward):
+    class Launching(Model):
+        def loss(self, batch):
+            forward()
+            return super().loss(batch)
+
+    return Fit(Launching(backward=6, optimizer=2), loader(60)).summary
+
+
+def test_a_phase_that_ends_with_a_long_kernel_may_have_idled_before_it(cuda):
+    def forward():
+        for _ in range(20):
+            device_work(0.1)
+            wait_for_device()
+            host_work(1)
+        device_work(4)
+
+    assert fit_without_readings(forward).verdict.startswith("not enough to tell: the GPU may have idled")
+
+
+def test_work_that_is_queued_well_ahead_needs_no_readings(cuda):
+    def forward():
+        for _ in range(20):
+            device_work(1)
+            host_work(0.1)
+
+    assert fit_without_readings(forward).verdict == "no bottleneck found"
