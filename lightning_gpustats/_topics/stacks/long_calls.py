@@ -20,18 +20,26 @@ class LongCalls:
 
     def __init__(self) -> None:
         self._late = Counter[Sighting]()
+        self._late_samples = Counter[Sighting]()
         self._prompt = Counter[Sighting]()
 
     def credit(self, seen: Sighting, samples: int) -> Sighting:
-        """A late look at a line that mostly gives up the GIL goes to the line that most often holds it."""
+        """A late look at a line that gives up the GIL goes to the line that most often holds it."""
         is_late = samples >= LATE_SAMPLES
         looks = self._late if is_late else self._prompt
         if seen in looks or len(looks) < _MOST_LINES:
             looks[seen] += 1
+            if is_late:
+                self._late_samples[seen] += samples
         if not is_late or self._holds_gil(seen):
             return seen
         likeliest = max(filter(self._holds_gil, self._late), key=self._late.__getitem__, default=seen)
         return likeliest if self._late[likeliest] > _LEAST_SEEN_SHARE * self._late[seen] else seen
 
     def _holds_gil(self, seen: Sighting) -> bool:
-        return self._prompt[seen] < self._late[seen]
+        """A look at a long call is prompt only if it comes near the call's end, so that must be seldom."""
+        late = self._late[seen]
+        if not late:
+            return False
+        most_prompt_share = min(0.5, LATE_SAMPLES * late / self._late_samples[seen])
+        return self._prompt[seen] < most_prompt_share * (late + self._prompt[seen])

@@ -69,6 +69,14 @@ def test_a_late_look_at_a_line_that_gives_up_the_gil_goes_to_the_one_that_holds_
     assert [holders.credit(spot, 12) for spot in (looping, sorting)] == [parsing, sorting]
 
 
+def test_so_it_does_where_most_late_looks_miss_the_call():
+    holders = LongCalls()
+    holding, looping = (("", ("data.py", number, "load")) for number in range(2))
+    looks = [(holding, 12), (looping, 1), (looping, 13), (looping, 2), (looping, 13), (looping, 13)] * 10
+    credited = [holders.credit(*look) for look in looks]
+    assert [line for line, (_, samples) in zip(credited, looks, strict=True) if samples > 2] == [holding] * 40
+
+
 def test_a_frame_that_stands_at_no_line_gets_the_one_before():
     frame = sys._getframe()
     assert frames.line_before(frame.f_code, frame.f_lasti) == frame.f_lineno
