@@ -6,6 +6,7 @@ import logging
 import os
 import tempfile
 import typing
+from functools import partial
 from pathlib import Path
 
 import fsspec
@@ -26,7 +27,7 @@ FORMS = ("{}", "Bearer {}", "token={}", "https://data.example/a?sig={}", "s3://m
 MARKERS = st.from_regex(r"[a-z]{2}\d[A-Z]{2}\d[a-z]{2}\d[A-Za-z0-9]{6}", fullmatch=True)
 
 
-@torch.compile(backend="eager")
+@partial(torch.compile, backend="eager")  # Lightning 2.2 replaces it by one that needs its model.
 def scaled(values, config):
     return values * config.weights[config.name]
 

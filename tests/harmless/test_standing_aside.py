@@ -2,6 +2,7 @@
 
 import inspect
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -46,7 +47,7 @@ def test_a_model_that_compiles_inside_the_block_is_found(compiles_backward):
     torch.compiler.reset()
     model = torch.compile(nn.Linear(4, 4), backend="aot_eager")
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    compiler = torch.compile(backend="aot_eager", fullgraph=True)
+    compiler = partial(torch.compile, backend="aot_eager", fullgraph=True)
     autograd = torch._dynamo.compiled_autograd
     enable = getattr(autograd, "_enable", None) or autograd.enable
     with watch() as monitor:

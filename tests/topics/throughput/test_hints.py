@@ -89,8 +89,9 @@ def test_memory_that_is_used_or_is_not_needed_gets_no_hint(gpu, driver):
     spiking = Text(forward=6000)
     spiking.at = {7: lambda: setattr(gpu, "reserved_peak_mib", 60000)}  # Between two readings of the driver.
     assert hints(spiking) == {}
-    gpu.memory_fraction = 0.1
-    assert hints() == {}
+    if hasattr(torch.cuda, "get_per_process_memory_fraction"):  # From torch 2.6 on.
+        gpu.memory_fraction = 0.1
+        assert hints() == {}
 
 
 def test_at_most_three_and_the_verdict_stays(driver):
