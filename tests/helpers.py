@@ -137,6 +137,20 @@ class Planted:
         return optimizer
 
 
+class SlowBackward(torch.autograd.Function):
+    """Passes a loss on. Its backward is the model's own work, which that of a hook need not be."""
+
+    @staticmethod
+    def forward(context, loss, ms):
+        context.ms = ms
+        return loss.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        torch_work(context.ms)
+        return gradient, None
+
+
 class Model(Planted, pl.LightningModule):
     pass
 

@@ -9,7 +9,6 @@ built-in calls that is itself run by a built-in, and no bytecode runs from the f
 """
 
 import ast
-import ctypes
 import functools
 import gc
 import operator
@@ -27,6 +26,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from lightning_gpustats._private_api.access import private
+from lightning_gpustats._private_api.frame_code import code_of
 from lightning_gpustats._private_api.stack_signs import BACKWARD, DATA_LOADER
 from lightning_gpustats._util import frames
 from lightning_gpustats._util.frames import Frame, Receiver
@@ -42,8 +42,6 @@ _METHODS_WITH_RECEIVER = tuple(f" {name}>" for name in ("__iter__", "__next__", 
 # filelock installs one as soon as a model is downloaded.
 _PLACE = re.compile(r"file (?P<file>.*), line (?P<number>-?\d+), code (?P<function>.*)>", re.DOTALL)
 
-_code_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("PyFrame_GetCode", ctypes.pythonapi))
-"""The same as `f_code`, without the audit hooks."""
 _FRAMES_WITH_INSTRUCTION = 4
 
 # From Python 3.12 on, the collector too runs only between bytecodes.
@@ -151,7 +149,7 @@ class _Copy:
             _fill(variables, map(attrgetter("f_locals"), compress(held, self._has_receiver))),
             _fill(selves, map(methodcaller("get", "self", _Copy), variables)),
             _fill(self._receivers, receivers),
-            _fill(self._codes, map(_code_of, islice(held, _FRAMES_WITH_INSTRUCTION))),
+            _fill(self._codes, map(code_of, islice(held, _FRAMES_WITH_INSTRUCTION))),
             _fill(self._offsets, map(attrgetter("f_lasti"), islice(held, _FRAMES_WITH_INSTRUCTION))),
         ]
         return reading, [selves.clear, variables.clear, held.clear]

@@ -4,7 +4,16 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from tests.helpers import Fit, Model, device_work, host_work, loader, torch_work, wait_for_device
+from tests.helpers import (
+    Fit,
+    Model,
+    SlowBackward,
+    device_work,
+    host_work,
+    loader,
+    torch_work,
+    wait_for_device,
+)
 from tests.planted import assert_names
 
 
@@ -12,15 +21,8 @@ def log_gradient(*gradients):
     torch_work(30)  # logging
 
 
-class SlowBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(context, loss):
-        return loss.clone()
-
-    @staticmethod
-    def backward(context, gradient):
-        torch_work(30)
-        return gradient
+def with_a_custom_function(loss):
+    return SlowBackward.apply(loss, 30)
 
 
 def with_a_tensors_hook(loss):
@@ -54,7 +56,7 @@ def test_a_gradient_hook_that_uses_torch_is_not_called_the_models_work(sampled, 
     assert_names(summary.seen_where, log_gradient, "logging")
 
 
-@pytest.mark.parametrize("wrap", [SlowBackward.apply, with_recomputation])
+@pytest.mark.parametrize("wrap", [with_a_custom_function, with_recomputation])
 def test_other_python_inside_backward_is(sampled, wrap):
     assert fit_through(wrap).verdict == "no bottleneck found"
 

@@ -18,7 +18,17 @@ from lightning_gpustats._adapters.loop import everywhere, trigger
 from lightning_gpustats._outputs import files
 from lightning_gpustats._private_api import cpython
 from lightning_gpustats._records import launch
-from tests.helpers import BATCH_SIZE, Fit, Model, about, host_work, loader, read_tensorboard, torch_work
+from tests.helpers import (
+    BATCH_SIZE,
+    Fit,
+    Model,
+    SlowBackward,
+    about,
+    host_work,
+    loader,
+    read_tensorboard,
+    torch_work,
+)
 
 
 @pytest.fixture
@@ -51,10 +61,7 @@ class Net(torch.nn.Linear):
 
     def forward(self, batch):
         torch_work(10)
-        loss = super().forward(batch).sum()
-        if loss.requires_grad:
-            loss.register_hook(lambda gradient: torch_work(20))
-        return loss
+        return SlowBackward.apply(super().forward(batch).sum(), 20)
 
 
 def sgd(model):

@@ -23,10 +23,11 @@ class WithPart(Model):
         return super().loss(batch) + self.part(torch.ones(1, 4)).sum()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
     "convert",
-    [torch.jit.script, lambda part: torch.jit.trace(part, torch.ones(1, 4))],
+    [lambda part: torch.jit.script(part), lambda part: torch.jit.trace(part, torch.ones(1, 4))],
     ids=["script", "trace"],
 )
 def test_a_torchscript_part_is_one_row(convert):

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from operator import methodcaller
-from types import BuiltinFunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import NamedTuple
 
 import numpy
@@ -24,8 +24,10 @@ _MAY_CALL_TORCH = ("builtins", "_operator", "_functools", "itertools")
 
 def is_outside(stack: Sequence[Frame]) -> bool:
     """The stack is listed innermost first."""
-    if any(frame.module.startswith(stack_signs.CUSTOM_OPERATIONS) for frame in stack):
-        return False
+    return _runs_other_code(stack) and not any(map(_is_in_custom_operation, stack))
+
+
+def _runs_other_code(stack: Sequence[Frame]) -> bool:
     # Python's own library works for whoever has called it.
     caller = next((frame for frame in stack if not _is_pythons(frame)), None)
     if caller is None:
@@ -47,6 +49,32 @@ def is_outside(stack: Sequence[Frame]) -> bool:
     if not package and caller.instruction:
         return bytecode.method_called(*caller.instruction) in _methods_of_others()
     return bool(package) and package not in _MAY_CALL_TORCH and not _deals_with_torch(package)
+
+
+def _is_in_custom_operation(frame: Frame) -> bool:
+    if frame.module.startswith(stack_signs.CUSTOM_OPERATIONS):
+        return True
+    # From torch 2.16 on, a custom Function's forward has no frame of torch's above it.
+    if frame.function != "forward":
+        return False
+    return (frame.file, frame.number) in _custom_forwards(len(type.__subclasses__(torch.autograd.Function)))
+
+
+@functools.lru_cache(maxsize=1)
+def _custom_forwards(functions_defined: int) -> frozenset[tuple[str, int | None]]:
+    """Returns their lines. The answer holds until another Function is defined."""
+    lines: set[tuple[str, int | None]] = set()
+    kinds: list[type] = [torch.autograd.Function]
+    while kinds:
+        kind = kinds.pop()
+        kinds += type.__subclasses__(kind)
+        forward = safe_inspect.members_of(kind).get("forward")
+        while type(forward) in (staticmethod, FunctionType):
+            if type(forward) is FunctionType:
+                code = forward.__code__
+                lines.update((code.co_filename, line) for _, _, line in code.co_lines())
+            forward = getattr(forward, "__wrapped__", None)  # As under torch.amp.custom_fwd.
+    return frozenset(lines)
 
 
 def shows_tensors(stack: Sequence[Frame]) -> bool:

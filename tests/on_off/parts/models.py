@@ -55,7 +55,10 @@ def deep_recursion(output):
 
 @LOSSES.adding("a TorchScript part")
 def scripted(output):
-    return torch.jit.trace(nn.Linear(FEATURES, 1), torch.ones(1, FEATURES))(output.float()).square().mean()
+    part = nn.Linear(FEATURES, 1)
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none.
+        part = torch.jit.trace(part, torch.ones(1, FEATURES))
+    return part(output.float()).square().mean()
 
 
 @LOSSES.adding("transformed and traced modules")

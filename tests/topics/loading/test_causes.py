@@ -20,7 +20,7 @@ def judged(wait_ms, work_ms, *, workers=1, starved_ms=0.0, stall_s=0.0, clock="h
     settings = {"num_workers": workers, "prefetch_factor": 2, "pin_memory": False}
     loader = Loader("Rows", "data", settings, **{"busiest_share": 1 / workers, **of_loader})
     rank = Rank(0, steady_steps=STEPS, steady_batches=STEPS, phases_ms=phases_ms, seconds=seconds)
-    rank = replace(rank, leads_ms={"forward": work_ms})
+    rank = replace(rank, leads_ms={"forward": work_ms}, covered_phases_ms={"forward": work_ms})
     wall_s = sum(seconds.values())
     run = Summary(
         *(1, "fit", "finished", STEPS, wall_s, seconds),
