@@ -3,10 +3,12 @@
 import dis
 import functools
 import sys
+import weakref
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from types import CodeType, FrameType
+from typing import Any, TypeVar, cast
 
 _BETWEEN_CALLS: tuple[str, ...] = (
     "RESUME",
@@ -24,15 +26,27 @@ _LONGEST_CODE_BYTES = 16_384
 """Longer code is generated, as by torch.fx, and to read it would hold the GIL for too long."""
 _FILLERS = ("EXTENDED_ARG", "NOP")
 
+F = TypeVar("F", bound=Callable[..., Any])
 
-@functools.lru_cache(maxsize=4096)
+
+def _cached_by_code(most: int) -> Callable[[F], F]:
+    """The cache keeps no code alive. torch.compile frees a graph only once its generated code is gone."""
+
+    def decorate(function: F) -> F:
+        cached = functools.lru_cache(most)(lambda reference, *rest: function(reference(), *rest))
+        return cast(F, functools.wraps(function)(lambda code, *rest: cached(weakref.ref(code), *rest)))
+
+    return decorate
+
+
+@_cached_by_code(most=4096)
 def is_interpreting(code: CodeType, offset: int) -> bool:
     """Whether the frame runs plain Python there, such as the turn of a loop."""
     instructions, _, place = _find(code, offset)
     return place >= 0 and instructions[place].opname.startswith(_BETWEEN_CALLS)
 
 
-@functools.lru_cache(maxsize=4096)
+@_cached_by_code(most=4096)
 def global_callee(code: CodeType, offset: int) -> tuple[str, ...]:
     """Returns the names that lead to what is called there, as ("time", "sleep"). The first is a global.
 
@@ -55,7 +69,7 @@ def global_callee(code: CodeType, offset: int) -> tuple[str, ...]:
     return tuple(str(each.argval) for each in instructions[first:after])
 
 
-@functools.lru_cache(maxsize=4096)
+@_cached_by_code(most=4096)
 def method_called(code: CodeType, offset: int) -> str:
     """Returns "read" for a call such as `self.file.read(size)`. Empty for any other instruction."""
     instructions, depths, (first, end) = _call_at(code, offset)
@@ -95,7 +109,7 @@ def _find(code: CodeType, offset: int) -> tuple[Sequence[dis.Instruction], Seque
     return instructions, depths, bisect_right(instructions, offset, key=attrgetter("offset")) - 1
 
 
-@functools.lru_cache(maxsize=128)
+@_cached_by_code(most=128)
 def _disassemble(code: CodeType) -> tuple[list[dis.Instruction], list[int]]:
     if len(code.co_code) > _LONGEST_CODE_BYTES:
         return [], []

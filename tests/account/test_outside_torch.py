@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -34,6 +35,16 @@ def last_call(source):
 )
 def test_the_method_that_a_line_calls(source, method):
     assert last_call(source) == method
+
+
+def test_code_that_was_looked_at_is_not_kept_alive():
+    code = compile("time.sleep(1)", "generated.py", "exec")
+    for each in dis.get_instructions(code):
+        for look in (bytecode.is_interpreting, bytecode.global_callee, bytecode.method_called):
+            look(code, each.offset)
+    reference = weakref.ref(code)
+    del code
+    assert reference() is None
 
 
 def test_a_thread_that_waits_on_a_pipe_is_outside_torch():
