@@ -201,6 +201,26 @@ def test_a_stored_file_of_format_1_opens_whole(path):
     assert_kept(stored, json.loads(to_json(files.read(str(path)))))
 
 
+@pytest.mark.parametrize("path", sorted(FORMAT_1.parent.glob("gpustats-*.json")), ids=lambda path: path.stem)
+def test_a_stored_file_opens_in_every_command(capsys, path):
+    for name in "abc":
+        Path(name).mkdir()
+        Path(name, "gpustats.json").write_bytes(path.read_bytes())
+    run = files.read(str(path))
+    for words, shown in [
+        (["report", "a"], run.verdict.partition(":")[0]),
+        (["report", "a", "--html", "a.html"], ""),
+        (["status", "a"], run.status),
+        (["compare", "a", "b"], "(+0%)"),
+        (["compare", "a", "b", "--html", "b.html"], ""),
+        (["compare", "a", "b", "c"], "3 runs tie"),
+    ]:
+        code, printed, errors = command(capsys, *words)
+        assert (code, errors) == (0, ""), words
+        assert shown in printed, words
+    assert run.run_id in Path("a.html").read_text(encoding="utf-8")
+
+
 def test_a_file_with_only_the_fixed_fields_and_unknown_ones(capsys):
     stored = json.loads(FORMAT_1.read_text())
     fixed = ("format", "stage", "status", "steps", "wall_s", "budget_s", "lineage", "findings")

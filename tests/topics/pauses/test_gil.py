@@ -1,5 +1,6 @@
 """Another busy thread, on the real clock."""
 
+import collections
 import contextlib
 import hashlib
 import threading
@@ -111,6 +112,28 @@ def test_a_stall_is_another_threads_only_if_that_one_held_the_gil(holds_the_gil)
 def test_a_busy_thread_that_lets_the_gil_go_is_not():
     # On a crowded machine it is now and then put off its core while it holds the GIL.
     assert share_of_gil(fit_beside(hash_without_the_gil)) < 0.2
+
+
+@pytest.mark.slow
+def test_a_loop_that_polls_for_a_busy_producers_batches_waits_for_data():
+    ready = collections.deque()
+
+    def produce(stop):
+        while not stop:
+            until = time.monotonic() + 0.05
+            while time.monotonic() < until:
+                hashlib.sha256(bytes(2**22))
+            ready.append(None)
+
+    def poll_for_batch(batch):
+        while not ready:
+            time.sleep(0.005)
+        ready.clear()
+
+    with beside(produce):
+        run = Fit(Model(), loader(70, poll_for_batch), logger=False)
+    assert run.summary.verdict == "input_bound"
+    assert share_of_gil(run) < 0.2
 
 
 def test_a_busy_thread_has_its_call_paths():
