@@ -64,7 +64,7 @@ class Tape:
         self.is_light = False
         """Whether the step under way is, so far. A pause or a listener ends that."""
         self.put_off: list[Any] = []
-        """In a light step an adapter may extend it by a `Move` and its time. None may begin a pause."""
+        """Flat: a `Move`, its time, and so on. An adapter may extend it in a light step, but by no pause."""
         self.steps = 0
         self.step: int | None = None
         """The last that ended, on the loggers' axis."""
@@ -267,11 +267,11 @@ class Tape:
         if not is_placed:
             batch.has_all_marks = False
             return False
+        if stamp is not None:
+            unread.stamping_s.append(clock.now() - now)
         unread.labels.append(ended)
         unread.times.append(now)
         unread.stamps.append(stamp)
-        if stamp is not None:
-            unread.stamping_s.append(clock.now() - now)
         batch.marks += 1
         return True
 

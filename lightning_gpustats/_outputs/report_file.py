@@ -29,16 +29,16 @@ class ReportFile:
         self._has_heartbeat = False
         self._answers: list[str] = []
         self._way: Way | None = None
-        self._on_disk: tuple[Any, str] | None = None
+        self._local_place: tuple[Any, str] | None = None
         self._new_folders: list[Path] = []
         """Those that it has made, innermost first."""
 
     def _locate(self) -> tuple[Any, str]:
-        if self._on_disk:
-            return self._on_disk
+        if self._local_place:
+            return self._local_place
         located = locate(self.folder)
         if isinstance(located[0], LocalFileSystem):  # It caches no listings, and any thread may use it.
-            self._on_disk = located
+            self._local_place = located
         return located
 
     def _open_folder(self) -> tuple[Any, str, Way]:

@@ -19,7 +19,7 @@ FREES_CACHE = "empty_cache"
 OUTSIDE_TORCH = "outside torch"
 """Plain Python, or a library that does not use torch. Only a stack with none of the others has it."""
 OUTSIDE_MODULES = "outside modules"
-"""An operation of torch's that no module has called: in a gradient hook, or where forward is not marked."""
+"""An operation of torch's that no model has called: in a hook of backward, or where forward is not marked."""
 
 TRAINING_THREAD = "training thread"
 

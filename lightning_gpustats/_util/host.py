@@ -15,7 +15,7 @@ import psutil
 from lightning_gpustats._util.signals import ignoring
 from lightning_gpustats._util.units import MIB
 
-_LONGEST_KERNELS_FILE = 16_384
+_MOST_BYTES_READ = 16_384
 _CGROUP = Path("/sys/fs/cgroup")
 _QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # Version 2, and version 1.
 
@@ -33,11 +33,11 @@ class Resident(NamedTuple):
         return self.mib - self.mapped_mib
 
 
-def kernels_file(path: str | Path) -> bytes:
-    """Reads a small file of /proc or /sys. Each system call lets the GIL go, and `open` makes many."""
+def read_system_file(path: str | Path) -> bytes:
+    """Returns the start of a file in /proc or /sys. `open` would let the GIL go twice as often."""
     number = os.open(path, os.O_RDONLY)
     try:
-        return os.read(number, _LONGEST_KERNELS_FILE)
+        return os.read(number, _MOST_BYTES_READ)
     finally:
         os.close(number)
 
@@ -48,7 +48,7 @@ def resident(pid: int | None = None) -> Resident:
         memory = psutil.Process(pid).memory_info()
         return Resident(memory.rss / MIB, getattr(memory, "shared", 0) / MIB)
     # psutil reads the same file, and takes ten times as long. This runs in each of a run's first steps.
-    pages = kernels_file(f"/proc/{pid or 'self'}/statm").split()
+    pages = read_system_file(f"/proc/{pid or 'self'}/statm").split()
     page_mib = mmap.PAGESIZE / MIB
     return Resident(int(pages[1]) * page_mib, int(pages[2]) * page_mib, int(pages[5]) * page_mib)
 
@@ -92,7 +92,7 @@ def scheduling(native_id: int | str | None = None) -> Scheduling:
     """Of one of this process's threads, by default the caller."""
     path = "/proc/thread-self/schedstat" if native_id is None else f"/proc/self/task/{native_id}/schedstat"
     with ignoring(OSError, ValueError):
-        running_ns, starved_ns, turns = map(int, kernels_file(path).split())
+        running_ns, starved_ns, turns = map(int, read_system_file(path).split())
         return Scheduling(running_ns / 1e9, starved_ns / 1e9, turns)
     return Scheduling()
 
@@ -123,7 +123,7 @@ def sleeps(native_id: int | None = None) -> int:
 
         return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
     with ignoring(OSError, ValueError, IndexError):
-        status = kernels_file(f"/proc/self/task/{native_id}/status")
+        status = read_system_file(f"/proc/self/task/{native_id}/status")
         return int(status.partition(b"\nvoluntary_ctxt_switches:")[2].split()[0])
     return 0
 
@@ -148,7 +148,7 @@ def starved_of_threads_named_s(word: str) -> float:
 
 def _system_name_of(thread: str) -> bytes:
     with ignoring(OSError):  # It may have ended.
-        return kernels_file(f"/proc/self/task/{thread}/comm")
+        return read_system_file(f"/proc/self/task/{thread}/comm")
     return b""
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import psutil
 
-from lightning_gpustats._util.host import kernels_file
+from lightning_gpustats._util.host import read_system_file
 from lightning_gpustats._util.signals import ignoring
 from lightning_gpustats._util.units import MIB
 
@@ -46,7 +46,7 @@ def of_memory() -> Limit:
     for folder, is_version_2 in _cgroups("memory"):
         files = _VERSION_2 if is_version_2 else _VERSION_1
         with ignoring(OSError, ValueError):  # No such level inside a container, or a limit of "max".
-            limit = int(kernels_file(f"{folder}/{files.limit}"))
+            limit = int(read_system_file(f"{folder}/{files.limit}"))
             if limit < machine.total:
                 limits.append(Limit(_used_bytes(folder, files) / MIB, limit / MIB))
     for name, counted in (("RLIMIT_DATA", "data"), ("RLIMIT_AS", "vms")):
@@ -64,7 +64,7 @@ def of_threads() -> int | None:
     limits = [_rlimit("RLIMIT_NPROC")]
     for folder, _ in _cgroups("pids"):
         with ignoring(OSError, ValueError):
-            limits.append(int(kernels_file(f"{folder}/pids.max")))
+            limits.append(int(read_system_file(f"{folder}/pids.max")))
     return min(filter(None, limits), default=None)
 
 
@@ -83,7 +83,7 @@ def _cgroups(controller: str) -> list[tuple[Path, bool]]:
     SLURM and Kubernetes set the limit on one of the upper ones.
     """
     with ignoring(OSError):  # Only Linux has them.
-        return _folders_of(controller, kernels_file(MEMBERSHIPS), CGROUPS)
+        return _folders_of(controller, read_system_file(MEMBERSHIPS), CGROUPS)
     return []
 
 
@@ -102,7 +102,7 @@ def _folders_of(controller: str, memberships: bytes, root: Path) -> list[tuple[P
 
 
 def _used_bytes(folder: Path, files: _Files) -> int:
-    words = kernels_file(f"{folder}/memory.stat").decode().split()
+    words = read_system_file(f"{folder}/memory.stat").decode().split()
     statistics = dict(zip(words[::2], words[1::2], strict=False))
     cached = sum(int(statistics.get(key, 0)) for key in files.cache_keys)
-    return int(kernels_file(f"{folder}/{files.used}")) - cached
+    return int(read_system_file(f"{folder}/{files.used}")) - cached

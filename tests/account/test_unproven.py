@@ -30,6 +30,12 @@ def with_a_tensors_hook(loss):
     return loss
 
 
+def with_a_librarys_hook(loss):
+    source = compile("lambda gradient: log_gradient(gradient)", "/site-packages/logger/watch.py", "eval")
+    loss.register_hook(eval(source, {"__name__": "logger.watch", "log_gradient": log_gradient}))
+    return loss
+
+
 def with_a_modules_hook(loss):
     layer = torch.nn.Tanh()
     layer.register_full_backward_hook(log_gradient)
@@ -49,10 +55,10 @@ def fit_through(wrap):
     return Fit(Wrapping(), loader(60)).summary
 
 
-@pytest.mark.parametrize("wrap", [with_a_tensors_hook, with_a_modules_hook])
+@pytest.mark.parametrize("wrap", [with_a_tensors_hook, with_a_librarys_hook, with_a_modules_hook])
 def test_a_gradient_hook_that_uses_torch_is_not_called_the_models_work(sampled, wrap):
     summary = fit_through(wrap)
-    assert summary.verdict.startswith("not enough to tell: torch's operations in gradient hooks took 60%")
+    assert summary.verdict.startswith("not enough to tell: torch's operations in backward's hooks took 60%")
     assert_names(summary.seen_where, log_gradient, "logging")
 
 

@@ -2,7 +2,7 @@
 
 A thread gets the GIL at the next call that releases it, or after the switch interval of 5 ms. So a plain
 sampler misses short Python lines, and blames the torch call after them. This one looks in brief bursts at
-times drawn beforehand, with the interval shortened for the burst alone.
+times drawn beforehand, with the interval shortened only while it waits for each.
 
 With so short an interval the watched thread soon has the GIL back. So the stack is copied in the very call
 that sleeps. Where a long C call holds the GIL, a third thread may still come between.

@@ -55,26 +55,22 @@ def _is_in_custom_operation(frame: Frame) -> bool:
     if frame.module.startswith(stack_signs.CUSTOM_OPERATIONS):
         return True
     # From torch 2.16 on, a custom Function's forward has no frame of torch's above it.
-    if frame.function != "forward":
-        return False
-    return (frame.file, frame.number) in _custom_forwards(len(type.__subclasses__(torch.autograd.Function)))
+    return frame.function == "forward" and _is_in_custom_forward(frame.file, frame.number)
 
 
-@functools.lru_cache(maxsize=1)
-def _custom_forwards(functions_defined: int) -> frozenset[tuple[str, int | None]]:
-    """Returns their lines. The answer holds until another Function is defined."""
-    lines: set[tuple[str, int | None]] = set()
+@functools.lru_cache(maxsize=1024)
+def _is_in_custom_forward(file: str, number: int) -> bool:
     kinds: list[type] = [torch.autograd.Function]
     while kinds:
         kind = kinds.pop()
         kinds += type.__subclasses__(kind)
         forward = safe_inspect.members_of(kind).get("forward")
         while type(forward) in (staticmethod, FunctionType):
-            if type(forward) is FunctionType:
-                code = forward.__code__
-                lines.update((code.co_filename, line) for _, _, line in code.co_lines())
+            code = forward.__code__ if type(forward) is FunctionType else None
+            if code and code.co_filename == file and any(line == number for _, _, line in code.co_lines()):
+                return True
             forward = getattr(forward, "__wrapped__", None)  # As under torch.amp.custom_fwd.
-    return frozenset(lines)
+    return False
 
 
 def shows_tensors(stack: Sequence[Frame]) -> bool:

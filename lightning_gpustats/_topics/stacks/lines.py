@@ -111,7 +111,7 @@ class LineCollector(Collector):
         if not sample.is_for_stalls:
             self._all.add(spot, sample.seconds, sample.samples)
             if step.is_steady:
-                self._sampler.note_holding_up(sample, label)
+                self._sampler.count_if_outside_torch(sample, label)
         if step.stall and step.stall.label == label:
             self._stalled.add(spot, sample.seconds, sample.samples)
 

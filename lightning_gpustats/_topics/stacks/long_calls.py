@@ -37,7 +37,7 @@ class LongCalls:
         return likeliest if self._late[likeliest] > _LEAST_SEEN_SHARE * self._late[seen] else seen
 
     def _holds_gil(self, seen: Sighting) -> bool:
-        """A look at a long call is prompt only if it comes near the call's end, so that must be seldom."""
+        """A call of n samples is seen promptly only near its end: about LATE_SAMPLES times in n."""
         late = self._late[seen]
         if not late:
             return False

@@ -75,15 +75,17 @@ def host_work(run: Summary, context: RuleContext) -> Claim | None:
 
 
 def work_outside_modules(run: Summary, context: RuleContext) -> Inconclusive | None:
-    """Such work may as well make a batch, or log gradients. A GPU's is told by its kernels."""
+    """An operation that no model has called may make a batch, or log gradients. A GPU's kernels tell."""
     own = run.rank_zero
     spots = [
         spot for spot in own.hotspots if spot.activity == stacks.OUTSIDE_MODULES and spot.label in COMPUTE
     ]
     if run.clock == "device" or not spots:
         return None
-    seconds = accounting.not_hidden_by_gpu(run, own, spots, context.left)
-    where = "in gradient hooks" if accounting.largest(seconds) == "backward" else "outside any module"
+    seconds = defaultdict[str, float](float)
+    for spot in spots:
+        seconds[spot.label] += spot.seconds
+    where = "in backward's hooks" if accounting.largest(seconds) == "backward" else "outside any module"
     cost = phrases.cost(run, sum(seconds.values()))
     text = f"torch's operations {where} took {cost}, and may not be the model's"
     return Inconclusive(text, seconds, blame.places(own, spots))

@@ -91,7 +91,7 @@ class Sampler:
                 StackSample(clock.now(), self._see(self._stack()), _CALMEST_S, 1, is_for_stalls=True)
             )
 
-    def note_holding_up(self, sample: StackSample, label: str) -> None:
+    def count_if_outside_torch(self, sample: StackSample, label: str) -> None:
         """On the training thread, for a sample of a steady step that the device has waited for."""
         if sample.seen.activity == OUTSIDE_TORCH and line_of(label) in self._models_lines:
             self._samples_outside_torch += sample.samples
@@ -115,7 +115,9 @@ class Sampler:
         if not seen.activity and self._is_outside_torch(stack):
             return seen._replace(activity=OUTSIDE_TORCH)
         may_be_forward = not self._sees_forward and self._context.tape.label == OTHER
-        is_beside_the_model = _is_in_a_gradient_hook(stack) or (may_be_forward and not _is_in_a_model(stack))
+        is_beside_the_model = _is_in_a_hook_of_backward(stack) or (
+            may_be_forward and not _is_in_a_model(stack)
+        )
         if is_beside_the_model and not seen.activity:
             return seen._replace(activity=OUTSIDE_MODULES)
         return seen
@@ -182,7 +184,7 @@ class Sampler:
         in_compute = sum(self._samples[line] for line in self._models_lines)
         if self._samples_outside_torch <= 1 + NOTABLE_SHARE * in_compute:
             return False
-        # A sample is counted as it is taken, and may turn out to belong to another label.
+        # The two are counted at different times, so this can pass 1. A half needs the most samples.
         share = min(self._samples_outside_torch / max(1, in_compute), 0.5)
         return in_compute < share * (1 - share) / _ERROR_OF_HOST_WORK**2
 
@@ -201,10 +203,10 @@ def _is_in_a_model(stack: Sequence[Frame]) -> bool:
     )
 
 
-def _is_in_a_gradient_hook(stack: Sequence[Frame]) -> bool:
+def _is_in_a_hook_of_backward(stack: Sequence[Frame]) -> bool:
     """Autograd calls a hook directly, and a custom Function or a recomputation through torch's frames."""
     for frame, caller in pairwise(stack):
         if caller.function == stack_signs.BACKWARD:
-            is_users = frames.author_of(frame.file, frame.module) == frames.USER
-            return is_users or frame.module == stack_signs.MODULE_HOOKS
+            is_torchs = frames.author_of(frame.file, frame.module) == frames.PLUMBING
+            return not is_torchs or frame.module == stack_signs.MODULE_HOOKS
     return False

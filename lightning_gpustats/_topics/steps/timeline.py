@@ -17,6 +17,7 @@ MOST_POINTS = 255
 _SHARE_FOR_STOLEN_TIME = 0.001
 """Of a core, for reading it."""
 _AT_ONCE_S = 0.001
+"""Of that share, no more is saved up."""
 _SHORTEST_POINT_S = 0.04
 """Points for single steps that are much shorter would cost more than those steps' marks."""
 _READ_HOST_EVERY_S = 0.2
