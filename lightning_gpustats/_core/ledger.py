@@ -92,6 +92,7 @@ class Ledger:
                 step.is_steady = batch.is_steady
                 step.is_measuring = batch.is_measuring
                 step.ended_at = times[end - 1] if end else self._tape.since
+                step.marks_before_end = end
                 step.total_s = sum(seconds.values())
                 steps.append(step)
                 step = Step()

@@ -25,6 +25,8 @@ LEAST_STEPS_IN_INTERVAL = 10
 """Fewer steps between two log points do not average out the errors of their estimates."""
 TOLERANCE = 0.05
 """Of a log interval's time. More error than this is a surprise."""
+UNCHECKED_SHARE = 0.1
+"""Of a log interval. One step is fully marked this far before its end, so that no more can be stale."""
 
 _MOST_STEPS_IN_WINDOW = 50
 _MOST_STEPS_AFTER_SURPRISE = 5000
@@ -78,6 +80,10 @@ class GpuEstimator:
         """Those that were seen to end with work still queued."""
         self._passed_at: float | None = None
         """On the host's clock, when the GPU passed the last stamped mark. Never later than the truth."""
+        self._unnoticed_s = 0.0
+        """What the last fully marked batch would have had wrong as a light one, with no sign of it."""
+        self._unchecked_batches = 0
+        """The light ones since."""
         self._steps = 0
         self._open_step_s = 0.0
         self._surprised_at_step = 0
@@ -126,8 +132,10 @@ class GpuEstimator:
                         label_before = marks.labels[last]
                         first = last + 1
                     error_s = batch.doubt_s
+                    batch.doubt_s += self._unnoticed_s
+                    self._unchecked_batches += 1
                 elif self._is_worth_learning(batch, marks.labels[first:end]):
-                    error_s = self._check_and_learn(marks, passed_at, range(first, end))
+                    error_s = self._check_and_learn(marks, passed_at, range(first, end), batch)
 
             self._open_step_s += batch_s
             self._recent_error_s += error_s
@@ -225,7 +233,9 @@ class GpuEstimator:
             return False
         return PAUSES.isdisjoint(labels)
 
-    def _check_and_learn(self, marks: FinishedMarks, passed_at: dict[int, float], places: range) -> float:
+    def _check_and_learn(
+        self, marks: FinishedMarks, passed_at: dict[int, float], places: range, batch: Batch
+    ) -> float:
         """Returns how far the estimate would have been off, had this fully marked batch been light."""
         true_spans = marks.spans[places.start : places.stop]
         if min(true_spans) < 0:
@@ -238,8 +248,17 @@ class GpuEstimator:
 
         had_learnt = bool(self._work_s)
         self._learn(marks, passed_at, places)
+        if not had_learnt:
+            return 0.0
         stamping_s = sum(map(marks.stamping_s.__getitem__, places))
-        return max(0.0, max(misplaced_s, as_light.doubt_s) - stamping_s) if had_learnt else 0.0
+        self._doubt_light_batches(batch, misplaced_s - as_light.doubt_s - stamping_s)
+        return max(0.0, max(misplaced_s, as_light.doubt_s) - stamping_s)
+
+    def _doubt_light_batches(self, checked: Batch, unnoticed_s: float) -> None:
+        """Work may move between phases and leave a step as long. The light batches around it miss that."""
+        self._unnoticed_s = unnoticed_s if unnoticed_s > 2 * TOLERANCE * self.step_s else 0.0
+        checked.doubt_s += self._unchecked_batches * self._unnoticed_s
+        self._unchecked_batches = 0
 
     def _learn(self, marks: FinishedMarks, passed_at: dict[int, float], places: range) -> None:
         self._work_in_rows_s.clear()

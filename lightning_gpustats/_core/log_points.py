@@ -22,6 +22,8 @@ class LogPoints:
         """The log point that has come and has not been published."""
         self.due_step = 0
         """`after_step` has nothing to do before this step."""
+        self.next_step = 0
+        """The next log point's."""
         self.every = context.job.log_every_n_steps
         """Steps between points. An adapter may change it until the loop begins."""
         self._context = context
@@ -53,7 +55,7 @@ class LogPoints:
         """Calls `prepare` for the next log point, unless that can safely wait for a later step."""
         steps_left = self.every - (step + self._to_count) % self.every
         point = step + steps_left
-        self.due_step = point
+        self.due_step = self.next_step = point
         if point == self._prepared_step:
             return
         step_s = self._pace.step_s

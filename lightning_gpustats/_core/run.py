@@ -68,6 +68,8 @@ class Run:
         self._estimator = GpuEstimator()
         self._lateness_to_read_s = math.inf
         self._light_from_step: float = 0
+        self._check_before_point = -math.inf
+        """The step after the one that ends this many before a log point is fully marked."""
         self._on_steps = self._dispatcher_of("on_steps")
         urgent_first = sorted(self._collectors, key=lambda collector: not collector.ticks_first)
         self._tick = Dispatcher(urgent_first, "tick", self.notices)
@@ -165,7 +167,8 @@ class Run:
                 self._estimator.note_change_of_pace(tape.steps)
                 self._choose_light_steps()
                 tape.read_after_batch()
-        is_next_light = not probes.under_way and tape.steps >= self._light_from_step
+        is_next_checked = probes.under_way or step + self._check_before_point == points.next_step
+        is_next_light = not is_next_checked and tape.steps >= self._light_from_step
         if is_next_light != tape.is_light:
             tape.set_light(is_next_light)
         if stopping or step >= points.due_step:
@@ -189,6 +192,7 @@ class Run:
         is_simple = self.context.job.world_size == 1 and not device_clock.has_met_several_streams
         estimator.steps_in_interval = self.points.every
         estimator.is_allowed = is_simple and self.points.every >= light_steps.LEAST_STEPS_IN_INTERVAL
+        self._check_before_point = int(light_steps.UNCHECKED_SHARE * self.points.every) + 1
         self._lateness_to_read_s = estimator.lateness_to_read_s
         self._light_from_step = estimator.light_from_step if estimator.is_worthwhile else math.inf
 

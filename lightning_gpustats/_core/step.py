@@ -22,6 +22,8 @@ class Step:
     """The most that this can have added."""
     ended_at = 0.0
     """On the host's clock."""
+    marks_before_end = 0
+    """How many marks of its `StepBatch` came up to its end."""
     seconds: Sums
     """By label, on the device's clock."""
     total_s = 0.0

@@ -17,6 +17,7 @@ COMPILED_CODE = ("torch._dynamo", "torch._inductor", "torch._functorch")
 SANITY_CHECK = "_run_sanity_check"
 EVALUATION_STEP = "_evaluation_step"
 BACKWARD = "_engine_run_backward"
+SUBCLASS_OPERATIONS = ("__torch_dispatch__", "__torch_function__")
 MODULE_HOOKS = "torch.utils.hooks"
 """Where autograd calls a module's backward hooks from."""
 

@@ -1,5 +1,7 @@
 """Time is the model's own work only where that was seen."""
 
+import itertools
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -42,6 +44,20 @@ def with_a_modules_hook(loss):
     return layer(loss)
 
 
+class Wrapped(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, arguments=(), keywords=None):
+        torch_work(30)
+        with torch._C._DisableTorchDispatch():
+            return operator(*arguments, **keywords or {})
+
+
+def with_a_tensor_subclass(loss):
+    return loss * torch.Tensor._make_subclass(Wrapped, torch.ones(()))
+
+
 def with_recomputation(loss):
     return checkpoint(lambda value: torch_work(30) or value.exp(), loss, use_reentrant=False)
 
@@ -62,18 +78,18 @@ def test_a_gradient_hook_that_uses_torch_is_not_called_the_models_work(sampled, 
     assert_names(summary.seen_where, log_gradient, "logging")
 
 
-@pytest.mark.parametrize("wrap", [with_a_custom_function, with_recomputation])
+@pytest.mark.parametrize("wrap", [with_a_custom_function, with_a_tensor_subclass, with_recomputation])
 def test_other_python_inside_backward_is(sampled, wrap):
     assert fit_through(wrap).verdict == "no bottleneck found"
 
 
-def fit_without_readings(forward):
+def fit_without_readings(forward, steps=60):
     class Launching(Model):
         def loss(self, batch):
             forward()
             return super().loss(batch)
 
-    return Fit(Launching(backward=6, optimizer=2), loader(60)).summary
+    return Fit(Launching(backward=6, optimizer=2), loader(steps), log_every_n_steps=50).summary
 
 
 def test_a_phase_that_ends_with_a_long_kernel_may_have_idled_before_it(cuda):
@@ -94,3 +110,17 @@ def test_work_that_is_queued_well_ahead_needs_no_readings(cuda):
             host_work(0.1)
 
     assert fit_without_readings(forward).verdict == "no bottleneck found"
+
+
+def test_the_first_steps_do_not_vouch_for_the_later_ones(cuda):
+    steps = itertools.count()
+
+    def forward():
+        if next(steps) < 250:
+            device_work(20)
+        else:
+            wait_for_device()
+            host_work(18)
+            device_work(2)
+
+    assert fit_without_readings(forward, steps=600).verdict != "no bottleneck found"

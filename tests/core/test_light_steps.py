@@ -285,4 +285,14 @@ def test_events_that_the_host_is_slow_to_record_do_not_pass_for_queued_work(gpu,
     nothing_queued = {"forward": 0, "backward": 0, "optimizer": 0}
     table = [nothing_queued | {"host": choose.uniform(1, 5)} for _ in range(STEPS)]
     fit(table.__getitem__)
-    assert records["events"] < 14 * OPENING_STEPS + 2 * (STEPS - OPENING_STEPS)
+    assert records["events"] < 14 * OPENING_STEPS + 3 * (STEPS - OPENING_STEPS)
+
+
+@pytest.mark.parametrize("begins", [205, 240, 246])
+def test_work_that_moves_between_phases_unseen_is_charted_right_or_not_at_all(gpu, begins):
+    series = fit(lambda step: {"forward": 7, "backward": 1} if step >= begins else {}).series
+    for point in (249, 299, 349):
+        moved_share = min(1.0, (point + 1 - begins) / 50)
+        charted_ms = series["time/forward_ms"].get(point)
+        assert charted_ms is None or charted_ms == pytest.approx(3 + 4 * moved_share, abs=1)
+    assert {199, 349} <= series["time/forward_ms"].keys()

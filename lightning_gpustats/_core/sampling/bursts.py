@@ -28,7 +28,7 @@ FASTEST_S = 0.008
 """The shortest time for each sample."""
 _SAMPLES_IN_BURST = 6
 _GAP_IN_BURST_S = (0.002, 0.012)
-_SHORT_INTERVAL_S = 5e-5
+_SHORT_INTERVALS_US = range(51, 70)
 _SETTLE_S = 0.006
 """Our first wake may come a whole ordinary switch interval late."""
 
@@ -36,20 +36,31 @@ Look = Callable[[float, Sequence[Frame], float, int], object]
 """Is given when a stack was copied, the stack, and the seconds and the samples that it stands for."""
 
 
+def _interval_us() -> int:
+    return round(1e6 * sys.getswitchinterval())
+
+
+def _set_interval_us(microseconds: int) -> None:
+    sys.setswitchinterval((microseconds + 0.1) / 1e6)  # It is cut off at whole microseconds.
+
+
 class _ShortInterval:
-    """Shortens the switch interval while any sampler is inside it. Two runs in one process may be."""
+    """Shortens the switch interval while any sampler is inside it. Two runs in one process may be.
+
+    The program may read a short interval, and set it again later to undo a change of its own. So each of the
+    program's intervals has a short one that stands for it alone.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._users = 0
-        self._usual_s = 0.0
+        self._usual_by_short_us: dict[int, int] = {}
 
     def __enter__(self) -> None:
         with self._lock:
             self._users += 1
-            if self._users == 1:
-                self._usual_s = sys.getswitchinterval()
-                sys.setswitchinterval(_SHORT_INTERVAL_S)
+            if self._users == 1 and (short_us := self._short_for(_interval_us())):
+                _set_interval_us(short_us)
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
@@ -57,13 +68,22 @@ class _ShortInterval:
             if not self._users:
                 self._put_back()
 
+    def _short_for(self, interval_us: int) -> int | None:
+        """None where the interval is short already, or the program has used too many."""
+        known = self._usual_by_short_us
+        if interval_us < _SHORT_INTERVALS_US.stop:
+            return None
+        for short_us in _SHORT_INTERVALS_US:
+            if known.setdefault(short_us, interval_us) == interval_us:
+                return short_us
+        return None
+
     def _put_back(self) -> None:
-        if abs(sys.getswitchinterval() - _SHORT_INTERVAL_S) < 2e-6:  # Otherwise the user has set their own.
-            sys.setswitchinterval(self._usual_s + 1e-7)  # It is cut off at whole microseconds.
+        if usual_us := self._usual_by_short_us.get(_interval_us()):  # Otherwise it is the program's own.
+            _set_interval_us(usual_us)
 
     def after_fork(self) -> None:
-        if self._users:
-            self._put_back()
+        self._put_back()
         self._lock = threading.Lock()
         self._users = 0
 
@@ -71,6 +91,12 @@ class _ShortInterval:
 _short_interval = _ShortInterval()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_short_interval.after_fork)
+
+
+def put_interval_back() -> None:
+    """For the end of sampling. The program may have set a short interval of ours since the last sample."""
+    with _short_interval:
+        pass
 
 
 class Bursts:

@@ -4,7 +4,7 @@ Such a call can be seen only as it returns. Where a third thread, such as a prog
 first, the watched one runs on, and the look that stands for the whole call finds it at a later line.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from lightning_gpustats._core.sampling.activities import Sighting
 
@@ -12,6 +12,8 @@ LATE_SAMPLES = 4
 """A look that stands for this many samples was kept waiting for the GIL."""
 _LEAST_SEEN_SHARE = 0.25
 """Of the late looks at a later line. Where several threads wait for the GIL, most miss the call itself."""
+_MOST_PROMPT_LOOKS = 0.5
+"""For each late one. A call that holds the GIL is seen promptly only near its end."""
 _MOST_LINES = 1000
 
 
@@ -19,27 +21,34 @@ class LongCalls:
     """For one line of the budget, and one thread."""
 
     def __init__(self) -> None:
-        self._late = Counter[Sighting]()
-        self._late_samples = Counter[Sighting]()
+        self._late = defaultdict[Sighting, Counter[int]](Counter)
+        """How many late looks each line has had, by their length's power of two."""
         self._prompt = Counter[Sighting]()
 
     def credit(self, seen: Sighting, samples: int) -> Sighting:
-        """A late look at a line that gives up the GIL goes to the line that most often holds it."""
-        is_late = samples >= LATE_SAMPLES
-        looks = self._late if is_late else self._prompt
-        if seen in looks or len(looks) < _MOST_LINES:
-            looks[seen] += 1
-            if is_late:
-                self._late_samples[seen] += samples
-        if not is_late or self._holds_gil(seen):
+        """A late look at a line that gives up the GIL goes to the line that most often holds it that long."""
+        if samples < LATE_SAMPLES:
+            if seen in self._prompt or len(self._prompt) < _MOST_LINES:
+                self._prompt[seen] += 1
             return seen
-        likeliest = max(filter(self._holds_gil, self._late), key=self._late.__getitem__, default=seen)
-        return likeliest if self._late[likeliest] > _LEAST_SEEN_SHARE * self._late[seen] else seen
+        if seen not in self._late and len(self._late) >= _MOST_LINES:
+            return seen
+        length = samples.bit_length()
+        self._late[seen][length] += 1
+        if self._holds_gil(seen):
+            return seen
+        holders = [line for line in self._late if self._holds_gil(line) and not _comes_after(line, seen)]
+        likeliest = max(holders, key=lambda line: self._late[line][length], default=seen)
+        is_seen_enough = self._late[likeliest][length] > _LEAST_SEEN_SHARE * self._late[seen][length]
+        return likeliest if is_seen_enough else seen
 
     def _holds_gil(self, seen: Sighting) -> bool:
-        """A call of n samples is seen promptly only near its end: about LATE_SAMPLES times in n."""
-        late = self._late[seen]
-        if not late:
-            return False
-        most_prompt_share = min(0.5, LATE_SAMPLES * late / self._late_samples[seen])
-        return self._prompt[seen] < most_prompt_share * (late + self._prompt[seen])
+        return self._prompt[seen] < _MOST_PROMPT_LOOKS * self._late[seen].total()
+
+
+def _comes_after(later: Sighting, earlier: Sighting) -> bool:
+    """Whether it lies further down in the same function. No look misses a call that is to come."""
+    if not (later.line and earlier.line):
+        return False
+    (file, number, function), (earlier_file, earlier_number, earlier_function) = later.line, earlier.line
+    return (file, function) == (earlier_file, earlier_function) and number > earlier_number

@@ -63,7 +63,7 @@ class Sampler:
     def __init__(self, context: Context, metrics: Metrics, guard: Guard) -> None:
         """Make it on the training thread."""
         self.taken: deque[StackSample] = deque(maxlen=_MOST_UNPLACED)
-        self.loop = BackgroundLoop("stacks", self._take_burst, guard=guard)
+        self.loop = BackgroundLoop("stacks", self._take_burst, at_end=bursts.put_interval_back, guard=guard)
         self.paths = CallTree()
         self._context = context
         self._metrics = metrics
@@ -208,5 +208,7 @@ def _is_in_a_hook_of_backward(stack: Sequence[Frame]) -> bool:
     for frame, caller in pairwise(stack):
         if caller.function == stack_signs.BACKWARD:
             is_torchs = frames.author_of(frame.file, frame.module) == frames.PLUMBING
+            if frame.function in stack_signs.SUBCLASS_OPERATIONS:
+                return False
             return not is_torchs or frame.module == stack_signs.MODULE_HOOKS
     return False

@@ -10,6 +10,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from lightning_gpustats._core.sampling import bursts
+from lightning_gpustats._core.sampling.activities import Sighting
 from lightning_gpustats._core.sampling.line_times import LineTimes, Spot
 from lightning_gpustats._topics.stacks.long_calls import LongCalls
 from lightning_gpustats._util import frames
@@ -61,7 +63,7 @@ def test_a_long_call_that_holds_the_gil_is_not_lost_to_the_line_after_it():
 
 def test_a_late_look_at_a_line_that_gives_up_the_gil_goes_to_the_one_that_holds_it():
     holders = LongCalls()
-    parsing, sorting, looping = (("", ("data.py", number, "load")) for number in range(3))
+    parsing, sorting, looping = (Sighting("", ("data.py", number, "load")) for number in range(3))
     for _ in range(10):
         assert holders.credit(looping, 1) == looping
     assert holders.credit(looping, 12) == looping  # No line is known to hold it yet.
@@ -71,10 +73,30 @@ def test_a_late_look_at_a_line_that_gives_up_the_gil_goes_to_the_one_that_holds_
 
 def test_so_it_does_where_most_late_looks_miss_the_call():
     holders = LongCalls()
-    holding, looping = (("", ("data.py", number, "load")) for number in range(2))
+    holding, looping = (Sighting("", ("data.py", number, "load")) for number in range(2))
     looks = [(holding, 12), (looping, 1), (looping, 13), (looping, 2), (looping, 13), (looping, 13)] * 10
     credited = [holders.credit(*look) for look in looks]
     assert [line for line, (_, samples) in zip(credited, looks, strict=True) if samples > 2] == [holding] * 40
+
+
+def test_a_call_that_is_now_short_and_now_long_keeps_its_time_beside_a_steady_one():
+    holders = LongCalls()
+    varying, steady = (Sighting("", ("data.py", number, "load")) for number in range(2))
+    looks = [(varying, 2), (steady, 6), (varying, 30), (steady, 6), (varying, 2), (steady, 36)] * 10
+    assert [holders.credit(*look) for look in looks] == [line for line, _ in looks]
+
+
+def test_a_program_that_saves_and_restores_the_switch_interval_gets_its_own_back():
+    usual_s = sys.getswitchinterval()
+    with bursts._short_interval:
+        saved_s = sys.getswitchinterval()
+        sys.setswitchinterval(0.125)
+    with bursts._short_interval:
+        pass
+    assert sys.getswitchinterval() == pytest.approx(0.125)
+    sys.setswitchinterval(saved_s)
+    bursts.put_interval_back()
+    assert saved_s < usual_s == sys.getswitchinterval()
 
 
 def test_a_frame_that_stands_at_no_line_gets_the_one_before():
