@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from lightning_gpustats._core.sections import section
 
 __all__ = ["GPUStatsMonitor", "GpuUsageLogger", "section", "watch"]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Each is loaded on first use, since the commands and Lightning's entry point must start without torch.
 _HOMES = {

@@ -3,13 +3,16 @@
 import io
 import json
 import pickletools
+import shutil
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from lightning_gpustats import GPUStatsMonitor
+from lightning_gpustats._adapters.transformers.checkpoint_totals import CheckpointTotals
 from tests.helpers import ROOT, Fit, Model, loader, trainer_with
 
 
@@ -96,12 +99,20 @@ def test_stored_state_of_format_1_opens_whole(gpu, said):
     assert (whole.wall_s, whole.energy_j) == pytest.approx((122.5, 48400), rel=1e-3)
 
 
-@pytest.mark.parametrize(("release", "steps"), [("0.2.0", 30), ("0.3.0", 70)])
+@pytest.mark.parametrize(("release", "steps"), [("0.2.0", 30), ("0.3.0", 70), ("0.4.0", 80)])
 def test_stored_state_of_a_later_release_opens_whole(gpu, said, release, steps):
     state = json.loads((ROOT / f"tests/stored/checkpoint-state-{release}.json").read_text())
     whole = resume_with(state)
     assert (whole.steps, whole.runs, said) == (steps + 10, 2, [])
     assert whole.wall_s == pytest.approx(state["wall_s"] + 1)
+
+
+def test_stored_totals_of_a_checkpoint_of_transformers_are_found(tmp_path):
+    shutil.copy(ROOT / "tests/stored/checkpoint-totals-0.4.0.json", tmp_path / "checkpoint-totals.json")
+    logged = [{"loss": 2.25, "epoch": 1.0, "step": 80}]
+    checkpoint = SimpleNamespace(global_step=80, total_flos=1.5e12, log_history=logged)
+    state = json.loads((ROOT / "tests/stored/checkpoint-state-0.4.0.json").read_text())
+    assert CheckpointTotals(str(tmp_path)).find(checkpoint) == state
 
 
 @pytest.mark.parametrize(

@@ -48,13 +48,15 @@ def test_a_monitor_of_0_2_0_opens_whole_and_runs(gpu):
     assert Fit(monitor=monitor).values("gpu0/sm_clock_mhz") == {1980}
 
 
-def test_a_monitor_and_a_watch_of_0_3_0_open_whole_and_run(gpu):
-    monitor = stored("monitor-0.3.0")
-    chosen = {"temperature": True, "trace_steps": 2, "on_hang": "abort", "price_per_gpu_hour": 2.5}
-    assert monitor._options == Options(**chosen)
-    assert monitor.summary == files.read(str(STORED / "gpustats-0.3.0.json"))
+@pytest.mark.parametrize(
+    ("release", "own"), [("0.3.0", {"on_hang": "abort"}), ("0.4.0", {"hang_after_s": 300})]
+)
+def test_a_monitor_and_a_watch_of_a_later_release_open_whole_and_run(gpu, release, own):
+    monitor = stored(f"monitor-{release}")
+    assert monitor._options == Options(temperature=True, trace_steps=2, price_per_gpu_hour=2.5, **own)
+    assert monitor.summary == files.read(str(STORED / f"gpustats-{release}.json"))
     assert Fit(data=loader(4), monitor=monitor).summary.steps == 4
-    with stored("watch-0.3.0") as block:
+    with stored(f"watch-{release}") as block:
         list(block.batches(range(10)))
     assert block.summary.timeline[-1].step == 109
 
@@ -71,7 +73,7 @@ def test_a_watch_of_0_2_0_opens_whole_and_runs(clock):
 @pytest.mark.slow
 def test_a_fresh_process_opens_them_before_it_has_imported_us():
     code = "import pickle, sys; print([pickle.load(open(p, 'rb')).summary.steps > 0 for p in sys.argv[1:]])"
-    assert python("-c", code, *STORED.glob("monitor-*"), *STORED.glob("watch-*")).stdout == f"{[True] * 5}\n"
+    assert python("-c", code, *STORED.glob("monitor-*"), *STORED.glob("watch-*")).stdout == f"{[True] * 7}\n"
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
