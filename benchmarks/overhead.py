@@ -16,6 +16,8 @@ from benchmarks.turns import Player, fastest_tenth, take, train, train_afresh
 from lightning_gpustats import GPUStatsMonitor
 from tests.sim.driver import Driver
 
+INTERVAL_STEPS = 50
+_TURNS_IN_INTERVAL = 5
 BLOCKS = 20
 _STUDENTS_T = 2.09
 SHORT_RUN_STEPS = 150
@@ -72,9 +74,20 @@ class Added:
         return f"{share:6.3f} +- {margin:.3f}  (fastest tenth {self.fastest_us / other.fastest_us:.3f})"
 
 
-def measure(title: str, players: dict[str, Player], turns: int, steps: int = 50) -> dict[str, Added]:
-    """`players` holds the bare Trainers too."""
-    times = dict(zip(players, take(list(players.values()), turns, steps), strict=True))
+def _time_intervals(players: list[Player], intervals: int, steps: int) -> list[list[float]]:
+    """The machine's speed changes within a log interval, so the players take several turns in each."""
+    parts = _TURNS_IN_INTERVAL if steps == INTERVAL_STEPS else 1
+    return [
+        [statistics.mean(turns[start : start + parts]) for start in range(0, len(turns), parts)]
+        for turns in take(players, intervals * parts, steps // parts)
+    ]
+
+
+def measure(
+    title: str, players: dict[str, Player], turns: int, steps: int = INTERVAL_STEPS
+) -> dict[str, Added]:
+    """`players` holds the bare Trainers too. Each of `turns` gives one figure, for this many steps."""
+    times = dict(zip(players, _time_intervals(list(players.values()), turns, steps), strict=True))
     print(f"\n{title}. A bare step takes {fastest_tenth(times[BARE]):.0f} us; added to it:")
     added = {
         name: Added(times[name], times[TRACEML_OFF if name == TRACEML else BARE])
@@ -116,7 +129,9 @@ def against_peers(turns: int, *, with_traceml: bool) -> None:
     ):
         players = _each_alone(GPUStatsMonitor(), DeviceStatsMonitor(), **options)
         is_dense = "log_every_n_steps" in options
-        added = measure(title, players, turns // 4 if is_dense else turns, steps=10 if is_dense else 50)
+        added = measure(
+            title, players, turns // 4 if is_dense else turns, steps=10 if is_dense else INTERVAL_STEPS
+        )
         _print_share(added, "DeviceStatsMonitor", "0.03" if is_dense else "1/4 by the means")
 
 

@@ -41,7 +41,7 @@ class Seat:
 
 
 class Baton:
-    """Times one player's turns. A turn ends midway between log points, when no work is left over."""
+    """Times one player's turns. A turn ends half its length away from a log point, or further."""
 
     def __init__(self, seat: Seat) -> None:
         """Blocks until the first turn."""

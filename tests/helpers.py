@@ -147,7 +147,7 @@ class SlowBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(context, gradient):
-        torch_work(context.ms)
+        device_work(context.ms)
         return gradient, None
 
 

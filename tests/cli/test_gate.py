@@ -159,10 +159,9 @@ def test_other_work_other_hardware_and_memory(gpu, capsys):
     assert "Peak GPU memory: 2.0 GiB in A, 3.0 GiB in B (+50%)" in out
 
 
-@pytest.mark.parametrize(
-    "stored", sorted((ROOT / "tests/stored").glob("gpustats-*.json")), ids=lambda p: p.stem
-)
-def test_an_earlier_release_compares_by_its_phases(clock, capsys, stored):
+@pytest.mark.parametrize("release", ["format-1", "0.2.0", "0.3.0"])
+def test_a_release_without_accounts_compares_by_its_phases(clock, capsys, release):
+    stored = ROOT / f"tests/stored/gpustats-{release}.json"
     steady("new", 100)
     result = as_json(capsys, str(stored), "new")
     assert (result["account"], bool(result["phases"])) == ([], True)

@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from tests.helpers import device_work, host_work
+from tests.helpers import SlowBackward, device_work, host_work
 
 WIDTH = 8
 REAL_TOKENS = 6
@@ -36,9 +36,7 @@ class Net(torch.nn.Module):
         self.before(input_ids)
         device_work(20)
         logits = self.tokens(input_ids)
-        loss = logits.square().mean()
-        if loss.requires_grad:
-            loss.register_hook(lambda _: device_work(40))
+        loss = SlowBackward.apply(logits.square().mean(), 40)
         return {"loss": loss, "logits": logits}
 
 
