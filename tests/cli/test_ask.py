@@ -194,7 +194,7 @@ def test_a_folder_that_is_read_only_and_a_run_that_has_ended(capsys, monkeypatch
 
 
 def test_a_doubt_that_a_trace_would_settle_gives_the_command(gpu, driver):
-    driver.set_card(0, busy_util=40)
+    driver.set_card(0, busy_util=60)
     run = Fit(Model(forward=50, backward=50), loader(120), log_every_n_steps=10).summary
     assert run.verdict.startswith("not enough to tell: the GPU")
     assert "lightning-gpustats ask 'my logs' --trace 3" in text.render(files.read("logs"), path="my logs")
