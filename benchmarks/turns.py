@@ -7,7 +7,6 @@ import os
 import statistics
 import tempfile
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,8 @@ import torch
 
 from benchmarks import rig
 from lightning_gpustats._core.clocks import CudaClock
+from lightning_gpustats._core.events import EventPool
+from lightning_gpustats._core.tape import Tape
 from lightning_gpustats._util import clock
 
 _START_TURNS = 2  # These hold the Trainer's start, and are dropped.
@@ -50,7 +51,9 @@ class Baton:
         self._own, self._following = (os.open(seat.pipe(offset), os.O_RDWR) for offset in (0, 1))
         self._times: list[float] = []
         self._began = 0.0
-        self._pauses_s: deque[float] = deque()
+        self._pool: EventPool | None = None
+        self._pauses_s: dict[int, float] = {}
+        """By the event that is recorded next."""
         clock.now = rig.CLOCK.now
         if torch.cuda.Event.__module__.startswith("torch"):
             self._hide_pauses_from_cuda()
@@ -58,16 +61,23 @@ class Baton:
 
     def _hide_pauses_from_cuda(self) -> None:
         """A real GPU's clock cannot be stopped, so each pause is taken out of the span that holds it."""
+        make_tape = Tape.__init__
         spans_of = CudaClock.spans
         pauses_s = self._pauses_s
 
+        def make_tape_and_note_its_pool(tape: Tape, device_clock: Any) -> None:
+            make_tape(tape, device_clock)
+            self._pool = getattr(device_clock, "pool", None)
+            pauses_s.clear()
+
         def spans_without_pauses(device_clock: CudaClock, stamps: Any) -> list[float]:
             spans = spans_of(device_clock, stamps)
-            while pauses_s and max(spans, default=0.0) >= pauses_s[0]:
-                place = next(place for place, span in enumerate(spans) if span >= pauses_s[0])
-                spans[place] -= pauses_s.popleft()
-            return spans
+            if device_clock.pool is not self._pool:
+                return spans
+            ends = stamps[1:]
+            return [max(0.0, span - pauses_s.pop(end[0], 0.0)) for span, end in zip(spans, ends, strict=True)]
 
+        Tape.__init__ = make_tape_and_note_its_pool
         CudaClock.spans = spans_without_pauses
 
     def end_turn(self) -> None:
@@ -77,7 +87,9 @@ class Baton:
         with rig.CLOCK.stopped():
             os.write(self._following, b".")
             os.read(self._own, 1)
-        self._pauses_s.append(time.perf_counter() - rig.CLOCK.now() - behind_s)
+        if pool := self._pool:
+            next_event = pool._free[-1] if pool._free else len(pool.events)
+            self._pauses_s[next_event] = time.perf_counter() - rig.CLOCK.now() - behind_s
         self._began = time.perf_counter()
 
     def finish(self) -> None:

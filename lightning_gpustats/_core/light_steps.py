@@ -16,6 +16,7 @@ from statistics import median_low
 
 from lightning_gpustats._core.marks import Batch, FinishedMarks
 from lightning_gpustats._records.labels import PAUSES
+from lightning_gpustats._util import clock
 
 OPENING_STEPS = 100
 """So many are fully marked first, and at least so many after a surprise."""
@@ -172,7 +173,8 @@ class GpuEstimator:
         for place in marks.stamped:
             passed_at = max(passed_at + (1 - _DRIFT) * marks.spans[place], marks.times[place])
             by_place[place + 1] = passed_at
-        self._passed_at = passed_at
+        # It has passed them all by now. Without this bound, a jump of either clock would be a lead for good.
+        self._passed_at = min(passed_at, clock.now())
         return by_place
 
     def _estimate(

@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_gpustats import watch
 from lightning_gpustats._core import probes
+from lightning_gpustats._core.clocks import CudaClock
 from lightning_gpustats._core.light_steps import OPENING_STEPS
 from lightning_gpustats._core.tape import Tape
 from lightning_gpustats._records.labels import PHASES
@@ -296,3 +297,17 @@ def test_work_that_moves_between_phases_unseen_is_charted_right_or_not_at_all(gp
         charted_ms = series["time/forward_ms"].get(point)
         assert charted_ms is None or charted_ms == pytest.approx(3 + 4 * moved_share, abs=1)
     assert {199, 349} <= series["time/forward_ms"].keys()
+
+
+def test_a_jump_of_the_gpus_clock_is_not_taken_for_a_lead_for_good(gpu, monkeypatch):
+    spans_of = CudaClock.spans
+    jumps_s = [0.5]
+
+    def spans_with_a_jump(device_clock, stamps):
+        *spans, last = spans_of(device_clock, stamps) or [0.0]
+        return [*spans, last + (jumps_s.pop() if jumps_s else 0.0)][: len(stamps) - 1]
+
+    monkeypatch.setattr(CudaClock, "spans", spans_with_a_jump)
+    held_up_by_the_host = {"host": 8, "forward": 0, "backward": 0, "optimizer": 0}
+    rank = fit(lambda step: held_up_by_the_host, max_steps=150).summary.rank_zero
+    assert (jumps_s, max(rank.leads_ms.values())) == ([], pytest.approx(0, abs=0.2))
