@@ -181,6 +181,8 @@ class Sampler:
         )
 
     def _is_host_work_unsure(self) -> bool:
+        if self._context.job.device.type == "cuda" and self._is_gpu_busy:  # The GPU hides most of it.
+            return False
         in_compute = sum(self._samples[line] for line in self._models_lines)
         if self._samples_outside_torch <= 1 + NOTABLE_SHARE * in_compute:
             return False
@@ -191,8 +193,12 @@ class Sampler:
     def _lines_from(self, least_share: float, seconds: Sums) -> set[str]:
         least_s = max(least_share * sum(seconds.values()), _LARGE_S_PER_STEP * self._context.tape.steps)
         large = {line for line, span in seconds.items() if span > least_s}
-        is_gpu_idle = self._context.shared.gpu_reading.get("util_pct", 100) <= _IDLE_PCT
-        return large if is_gpu_idle else large - set(COMPUTE)
+        return large - set(COMPUTE) if self._is_gpu_busy else large
+
+    @property
+    def _is_gpu_busy(self) -> bool:
+        """It counts as busy until a reading says otherwise."""
+        return self._context.shared.gpu_reading.get("util_pct", 100) > _IDLE_PCT
 
 
 def _is_in_a_model(stack: Sequence[Frame]) -> bool:
