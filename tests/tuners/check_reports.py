@@ -15,7 +15,8 @@ def test_lineages_across_rays_pauses_and_clones():
     runs = [files.read(str(path)) for path in LOGS.glob("ray/*/version_*/gpustats.json")]
     assert {(run.jobs[0].kind, run.jobs[0].gpus_requested is None) for run in runs} == {("ray_tune", False)}
     assert len({run.jobs[0].id for run in runs}) == 2
-    assert {run.status for run in runs} >= {"interrupted"}
+    # A pause is a trial's planned end. Ray may kill the process before its last report is written.
+    assert {run.status for run in runs} - {"running"} == {"finished"}
     assert max(run.lineage.steps for run in runs) == ALL_STEPS
     parents = set()
     for run in runs:
