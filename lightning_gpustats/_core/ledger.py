@@ -56,7 +56,9 @@ class Ledger:
 
     def fold(self, marks: FinishedMarks) -> list[Step]:
         """Turns the marks into steps, and adds those to the totals. It calls nothing for a usual step."""
-        labels, times, _, _, spans, batches = marks
+        labels = marks.labels
+        times = marks.times
+        spans = marks.spans
         if spans and min(spans) < 0:
             _drop_unreadable_batches(marks)
         if times:
@@ -67,7 +69,7 @@ class Ledger:
         steps = []
         step = self.open_step
         end = 0
-        for batch in batches:
+        for batch in marks.batches:
             start = end
             end += batch.marks
             seconds = step.seconds

@@ -1,6 +1,6 @@
 """Reads a frame's code without calling any audit hook, since a hook is bytecode and lets threads switch.
 
-`f_code` calls the hooks, and from Python 3.14 on so does every call through ctypes. So the C API's own
+`f_code` calls the hooks, and in newer Pythons so does every call through ctypes. So the C API's own
 function is made into a built-in method of frames, which is never added to their class.
 """
 

@@ -112,13 +112,12 @@ class Sampler:
 
     def _see(self, stack: Sequence[Frame]) -> activities.Sighting:
         seen = activities.describe(stack, self._context.shared.workers.index_of, self._metrics.name)
-        if not seen.activity and self._is_outside_torch(stack):
+        if seen.activity:
+            return seen
+        if self._is_outside_torch(stack):
             return seen._replace(activity=OUTSIDE_TORCH)
         may_be_forward = not self._sees_forward and self._context.tape.label == OTHER
-        is_beside_the_model = _is_in_a_hook_of_backward(stack) or (
-            may_be_forward and not _is_in_a_model(stack)
-        )
-        if is_beside_the_model and not seen.activity:
+        if _is_in_a_hook_of_backward(stack) or (may_be_forward and not _is_in_a_model(stack)):
             return seen._replace(activity=OUTSIDE_MODULES)
         return seen
 
@@ -213,8 +212,8 @@ def _is_in_a_hook_of_backward(stack: Sequence[Frame]) -> bool:
     """Autograd calls a hook directly, and a custom Function or a recomputation through torch's frames."""
     for frame, caller in pairwise(stack):
         if caller.function == stack_signs.BACKWARD:
-            is_torchs = frames.author_of(frame.file, frame.module) == frames.PLUMBING
             if frame.function in stack_signs.SUBCLASS_OPERATIONS:
                 return False
+            is_torchs = frames.author_of(frame.file, frame.module) == frames.PLUMBING
             return not is_torchs or frame.module == stack_signs.MODULE_HOOKS
     return False

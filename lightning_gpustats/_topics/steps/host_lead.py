@@ -54,7 +54,9 @@ class LeadCollector(Collector):
         began_at = block.times[marks.start - 1] if marks.start else self._last_mark_at
         to_come = deque(steps)
         for mark in marks:
-            label, span, ended_at = block.labels[mark], block.spans[mark], block.times[mark]
+            label = block.labels[mark]
+            span = block.spans[mark]
+            ended_at = block.times[mark]
             gpu_ended_at += span
             while to_come and to_come[0].marks_before_end <= mark:
                 to_come.popleft()
