@@ -78,7 +78,7 @@ def describe(driver: sim.Driver | None) -> str:
     gpu = "SIMULATED driver and CUDA"
     if driver is None:
         command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-        gpu = f"real {subprocess.check_output(command, text=True).splitlines()[0]}"
+        gpu = f"{subprocess.check_output(command, text=True).splitlines()[0]}, as nvidia-smi names it"
     cpuinfo = Path("/proc/cpuinfo").read_text() if os.path.exists("/proc/cpuinfo") else ""
     cpu = cpuinfo.partition("model name\t: ")[2].partition("\n")[0] or platform.processor()
     versions = f"Python {platform.python_version()}, torch {torch.__version__}, Lightning {pl.__version__}"

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 
 from lightning_gpustats._core.tape import WARMUP_STEPS, Listener, Tape
+from lightning_gpustats._util.backoff import Milestones
 from lightning_gpustats._util.notices import Guard
 
 FIRST_STEPS = WARMUP_STEPS + 5
@@ -11,8 +12,6 @@ FIRST_STEPS = WARMUP_STEPS + 5
 _LONGEST_GAP = 100
 _LONGEST_GAP_SHARE = 0.25
 """Of the steps so far, so that a short run has probes too."""
-
-
 _LATER_EACH_TIME = 1.5
 """The next thorough probe comes once the run has made this many times its steps."""
 
@@ -72,12 +71,10 @@ class Scheduler:
         """How many steps come before the next probe."""
         self._tape = tape
         self._drawn_at_steps = 0
-        self._thorough_at_steps = 0.0
+        self._thorough = Milestones(_LATER_EACH_TIME, first=_LATER_EACH_TIME * (FIRST_STEPS - 1))
 
     def begin(self, steps_before: int) -> Probe:
-        is_thorough = steps_before < FIRST_STEPS or steps_before >= self._thorough_at_steps
-        if is_thorough:
-            self._thorough_at_steps = _LATER_EACH_TIME * steps_before
+        is_thorough = steps_before < FIRST_STEPS or self._thorough.is_due(steps_before)
         if steps_before >= self._drawn_at_steps:
             self._drawn_at_steps = next_probe(steps_before)
         self.due_at_steps = self._drawn_at_steps

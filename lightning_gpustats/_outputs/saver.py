@@ -13,7 +13,8 @@ from lightning_gpustats._private_api import cpython
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._util import console
 from lightning_gpustats._util.background import BackgroundLoop
-from lightning_gpustats._util.clock import Backoff, Deadline
+from lightning_gpustats._util.backoff import Backoff
+from lightning_gpustats._util.clock import Deadline
 from lightning_gpustats._util.signals import ignoring
 from lightning_gpustats._util.urls import without_secrets
 

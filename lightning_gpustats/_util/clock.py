@@ -27,23 +27,6 @@ class Deadline:
         time.sleep(min(0.002, self.left_s))
 
 
-class Backoff(Deadline):
-    """A repeating timer whose interval doubles each time, up to `longest_s`."""
-
-    def __init__(self, first_s: float, longest_s: float = 30.0) -> None:
-        super().__init__(first_s)
-        self._interval_s = first_s
-        self._longest_s = longest_s
-
-    def is_due(self) -> bool:
-        """Tells whether the interval has passed, and if so starts the next."""
-        if self.left_s:
-            return False
-        self._interval_s = min(max(2 * self._interval_s, 1.0), self._longest_s)
-        self._at = time.monotonic() + self._interval_s
-        return True
-
-
 class CpuAllowance:
     """CPU time that one thread may spend: `most_s` at once, which comes back at `share` of a core.
 

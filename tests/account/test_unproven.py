@@ -83,6 +83,33 @@ def test_other_python_inside_backward_is(sampled, wrap):
     assert fit_through(wrap).verdict == "no bottleneck found"
 
 
+def with_compressed_activations(loss):
+    def unpack(saved):
+        torch_work(30)
+        return saved.float()
+
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.half, unpack):
+        return loss * loss
+
+
+def with_an_optimizer_in_backward(loss):
+    class Updating(torch.optim.SGD):
+        def step(self):
+            torch_work(30)
+
+    weight = torch.ones((), requires_grad=True)
+    optimizer = Updating([weight], lr=0.1)
+    weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    return loss * weight
+
+
+@pytest.mark.parametrize("wrap", [with_compressed_activations, with_an_optimizer_in_backward])
+def test_a_hook_that_does_the_models_work_is_no_loss(sampled, wrap):
+    summary = fit_through(wrap)
+    assert summary.steps == 60
+    assert (summary.findings, summary.account.losses) == ((), ())
+
+
 def fit_without_readings(forward, steps=60):
     class Launching(Model):
         def loss(self, batch):

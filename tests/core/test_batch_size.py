@@ -115,6 +115,38 @@ def test_a_short_last_batch_counts_as_what_it_holds(clock):
     assert rate == pytest.approx((6 * 8 + 3) / 7)
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(8 * 4 + 3))
+
+
+def nodes_with_8_features(rows):
+    return zeros(10 * len(rows), 8)
+
+
+def test_a_short_last_batch_is_not_taken_for_full_because_of_its_width(clock):
+    data = DataLoader(range(8 * 9 + 3), 8, collate_fn=nodes_with_8_features)
+    run = Fit(Indifferent(forward=1000), data, log_every_n_steps=1)
+    rates = run.series["time/samples_per_s"]
+    assert (rates[8], 9 in rates) == (pytest.approx(8), False)
+
+
+def test_nor_is_the_last_of_each_workers_stream(clock):
+    data = DataLoader(Stream(), 8, collate_fn=nodes_with_8_features, num_workers=2)
+    assert Fit(Indifferent(forward=1000), data).summary.rank_zero.samples_per_s is None
+
+
+def test_with_drop_last_every_time_first_batch_counts(clock):
+    data = DataLoader(range(8 * 10 + 3), 8, collate_fn=lambda rows: zeros(35, len(rows)), drop_last=True)
+    rates = Fit(Indifferent(forward=1000), data, log_every_n_steps=1).series["time/samples_per_s"]
+    assert rates[9] == pytest.approx(8)
+
+
+def test_a_padded_length_that_once_equals_the_batch_size_is_not_followed(clock):
+    data = DataLoader(range(80), 8, collate_fn=lambda rows: zeros(50, 8 if rows[0] == 0 else 5))
+    assert Fit(Indifferent(forward=1000), data).summary.rank_zero.samples_per_s is None
+
+
 def test_one_batch_of_unknown_size_stays_out_of_the_rate(clock):
     data = DataLoader(range(80), 4, collate_fn=lambda rows: None if 28 in rows else zeros(4, 2))
     run = Fit(Indifferent(forward=100), data)

@@ -98,7 +98,7 @@ MIXTURES = {
     "a leaking loop has a teacher": Program(
         batch="object with properties",
         loss="a copied teacher on the fused path",
-        mid_run=("short functions", "leak memory"),
+        mid_run=("short functions", "leak memory", "save and restore the switch interval"),
     ),
     "a Trainer is terminated": Program(
         "Trainer", options=("no report",), loader="generator", ending="error in forward", error="SIGTERM"

@@ -8,17 +8,15 @@ import weakref
 from collections import deque
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from lightning_gpustats._adapters import runs_of_process
 from lightning_gpustats._adapters.loop import graphs
+from lightning_gpustats._adapters.loop.backward_marks import BackwardMarks
 from lightning_gpustats._adapters.loop.device import DeviceFinder
 from lightning_gpustats._adapters.loop.job import UsersLoop
 from lightning_gpustats._adapters.loop.no_grad_lines import NoGradLines
 from lightning_gpustats._adapters.loop.source import BatchSource, source_of
 from lightning_gpustats._adapters.loop.update_probe import WeightUpdateProbe, probe_for
 from lightning_gpustats._core import weights
-from lightning_gpustats._core.backward import mark_the_wait
 from lightning_gpustats._core.batch_size import BatchSize
 from lightning_gpustats._core.run import Run
 from lightning_gpustats._private_api import tensors
@@ -53,8 +51,8 @@ class LoopObserver:
         self._tape = run.tape
         self._loop = loop
         self._device = device
-        self._guard = run.notices.guard("the monitor")
         self._forward = graphs.ForwardFinder()
+        self._backward = BackwardMarks(run, loop, device)
         self._no_grad_lines = NoGradLines()
         self._passes: dict[int, _Pass] = {}
         """By the id of the iterator."""
@@ -68,9 +66,6 @@ class LoopObserver:
         self._fetch_depth = 0
         self._backward_depth = 0
         self._optimizer_depth = 0
-        self._is_ddp = False
-        self._is_waiting_for_ranks = False
-        self._has_seen_backward = False
         self._update_probe: WeightUpdateProbe | None = None
         self._leader: weakref.ref[Any] | None = None
         """The optimizer whose steps are counted."""
@@ -204,7 +199,7 @@ class LoopObserver:
         self._begin_loop()
         self._forget_failed_step()
         tape = self._tape
-        if not self._has_seen_backward:
+        if not self._backward.has_seen_one:
             self._meet_first_backward(losses)
         self._forward.begin_backward(losses)
         if tape.label == OTHER:
@@ -218,14 +213,9 @@ class LoopObserver:
             self._end_batch_if_open()
             self._size = self._take_batch()
         # In an optimizer's closure, its forward cannot be told from the optimizer's own work.
-        tape.switch("backward", was=OTHER if tape.label == "optimizer" else None)
+        was = OTHER if tape.label == "optimizer" else None
+        self._backward.begin(losses, was=was, fills_gradients=fills_gradients)
         self._is_in_eval_mode = False
-        self._is_waiting_for_ranks = fills_gradients and self._is_ddp
-        if fills_gradients:
-            self._run.show_loss(losses[0])
-        if self._is_waiting_for_ranks:
-            tape.enter(None, "backward")  # `end_backward` leaves this, which ends the wait.
-            mark_the_wait(losses[0], tape, self._guard)
 
     @property
     def _is_of_a_new_batch(self) -> bool:
@@ -235,11 +225,7 @@ class LoopObserver:
         return bool(self._fetched) and not self._reads_ahead
 
     def _meet_first_backward(self, losses: tuple[object, ...]) -> None:
-        self._has_seen_backward = True
-        trained = graphs.weights_behind(losses)
-        self._loop.meet_first_backward(trained)
-        self._is_ddp = bool(self._loop.ddp_models()) and self._run.context.job.world_size > 1
-        self._device.look_at([*trained, *(loss for loss in losses if isinstance(loss, Tensor))])
+        trained = self._backward.meet_first(losses)
         if self._leader is None:
             self._update_probe = probe_for(trained, beside_an_optimizer=self._loop.has_optimizer)
 
@@ -255,9 +241,7 @@ class LoopObserver:
         self._backward_depth -= 1
         if self._backward_depth or self._is_aside:
             return
-        if self._is_waiting_for_ranks:
-            self._tape.leave("backward")
-        self._tape.switch("optimizer" if self._optimizer_depth else OTHER)
+        self._backward.end(is_in_optimizer=self._optimizer_depth > 0)
         self._forward.begin_stretch()
         self._backwards += 1
         if self._has_stepped_in_backward:

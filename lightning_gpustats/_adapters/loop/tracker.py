@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import torch
 
 from lightning_gpustats._adapters.loop import graphs
+from lightning_gpustats._adapters.loop.backward_marks import BackwardMarks
 from lightning_gpustats._adapters.loop.device import DeviceFinder
 from lightning_gpustats._adapters.loop.job import UsersLoop
 from lightning_gpustats._adapters.loop.no_grad_lines import NoGradLines
 from lightning_gpustats._adapters.loop.source import BatchSource
 from lightning_gpustats._core import weights
-from lightning_gpustats._core.backward import mark_the_wait
 from lightning_gpustats._core.batch_size import BatchSize
 from lightning_gpustats._core.run import Run
 from lightning_gpustats._core.tape import WARMUP_STEPS
@@ -55,10 +55,10 @@ class Tracker:
         self._tape = run.tape
         self._loop = loop
         self._first_step = first_step
-        self._guard = run.notices.guard("the monitor")
         self._times_batches = run.context.options.times_batches
         self._device = device
         self._forward = graphs.ForwardFinder()
+        self._backward = BackwardMarks(run, loop, device)
         self._no_grad_lines = NoGradLines()
         self._unusual_block: tuple[int, str] | None = None
         """An unusual block without gradients that the loop is inside, and the label that it interrupted."""
@@ -72,12 +72,9 @@ class Tracker:
         self._backward_depth = 0
         # Of the whole run.
         self._has_seen_optimizer = False
-        self._has_seen_backward = False
         self._captured_on: BatchSource | None = None
         """The one on whose batch a step was captured in a CUDA graph. Its replays call no hook."""
-        self._is_ddp = False
         self._has_unused_gradients = False
-        self._is_waiting_for_ranks = False
         # Of the batch under way.
         self._is_batch_on_host = False
         self._is_batch_new = False
@@ -271,7 +268,7 @@ class Tracker:
 
     def _doubt_forward(self) -> None:
         """Relabels a "forward" that no backward followed as "other", unless the loop never trains."""
-        if self._loop.expects_training or self._has_seen_backward:
+        if self._loop.expects_training or self._backward.has_seen_one:
             self._disown_forward()
 
     def _disown_forward(self) -> None:
@@ -283,26 +280,14 @@ class Tracker:
         self._backward_depth += 1
         if self._backward_depth > 1 or not self._is_training:
             return
-        if not self._has_seen_backward:
-            self._has_seen_backward = True
-            self._meet_first_backward(graphs.weights_behind(losses), losses)
+        if not self._backward.has_seen_one:
+            self._backward.meet_first(losses)
         self._forward.begin_backward(losses)
-        self._tape.switch("backward", was=self._label_before_backward())
-        self._is_waiting_for_ranks = fills_gradients and self._is_ddp
+        self._backward.begin(losses, was=self._label_before_backward(), fills_gradients=fills_gradients)
         if fills_gradients:
-            self._run.show_loss(losses[0])
             self._has_backward = True
             self._has_unused_gradients = True
             self._is_in_eval_mode = False
-        if self._is_waiting_for_ranks:
-            self._tape.enter(None, "backward")  # `end_backward` leaves this, which ends the wait.
-            mark_the_wait(losses[0], self._tape, self._guard)
-
-    def _meet_first_backward(self, trained: list[torch.Tensor], losses: tuple[object, ...]) -> None:
-        self._loop.meet_first_backward(trained)
-        self._is_ddp = bool(self._loop.ddp_models()) and self._run.context.job.world_size > 1
-        # The loss counts too, since weights may wait on the CPU between their turns on the GPU.
-        self._device.look_at([*trained, *(loss for loss in losses if isinstance(loss, torch.Tensor))])
 
     def _label_before_backward(self) -> str:
         label = self._tape.label
@@ -320,9 +305,7 @@ class Tracker:
         self._backward_depth -= 1
         if self._backward_depth or not self._is_training:
             return
-        if self._is_waiting_for_ranks:
-            self._tape.leave("backward")
-        self._tape.switch("optimizer" if self._optimizer_depth else OTHER)
+        self._backward.end(is_in_optimizer=self._optimizer_depth > 0)
         self._forward.begin_stretch()
 
     def begin_optimizer(self) -> None:
@@ -371,7 +354,7 @@ class Tracker:
     def begin_no_grad(self, block: int) -> None:
         """Work without gradients that some batches lack may be a validation that was not announced."""
         label = self._tape.label
-        trains = self._loop.expects_training or self._has_seen_backward
+        trains = self._loop.expects_training or self._backward.has_seen_one
         if not (trains and label in ("forward", OTHER) and self._is_training):
             return
         if not self._no_grad_lines.is_callers_line_usual():
@@ -451,8 +434,8 @@ class Tracker:
 
     def _tell_of_unseen_phases(self) -> None:
         was_seen = {
-            "forward": self._has_seen_backward or not self._loop.expects_training,
-            "backward": self._has_seen_backward,
+            "forward": self._backward.has_seen_one or not self._loop.expects_training,
+            "backward": self._backward.has_seen_one,
             "optimizer": self._has_seen_optimizer,
         }
         if unseen := ", ".join(phase for phase in was_seen if not was_seen[phase]):

@@ -24,7 +24,8 @@ from lightning_gpustats._core.ranks.channel import RankChannel, RankSummary
 from lightning_gpustats._core.ranks.labels import CardValues, GpuLabels, RankInfo
 from lightning_gpustats._records.asking import Question
 from lightning_gpustats._util.background import BackgroundLoop
-from lightning_gpustats._util.clock import Backoff, Deadline
+from lightning_gpustats._util.backoff import Backoff
+from lightning_gpustats._util.clock import Deadline
 from lightning_gpustats._util.notices import Notices
 
 LEAST_LEAD_S = 0.05

@@ -31,7 +31,7 @@ class LineTimes:
     def __init__(self, amounts: dict[Spot, Amount] | None = None) -> None:
         self.amounts = amounts or {}
 
-    def add(self, spot: Spot, seconds: float, samples: int) -> None:
+    def add(self, spot: Spot, seconds: float, samples: int = 1) -> None:
         if spot not in self.amounts and len(self.amounts) >= _MOST_SPOTS:
             # Merge the smaller half by label and activity, to make room for lines that turn slow later.
             self.amounts = self._with_lines_of_largest(_MOST_SPOTS // 2)

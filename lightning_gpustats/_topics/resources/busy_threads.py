@@ -8,7 +8,7 @@ from lightning_gpustats._core.context import Context
 from lightning_gpustats._records.resources import BusyThreads
 from lightning_gpustats._topics.resources.gauges import Gauge
 from lightning_gpustats._util import host
-from lightning_gpustats._util.clock import Backoff
+from lightning_gpustats._util.backoff import Backoff
 
 _BUSY_SHARE = 0.1
 """Of the time, a busy thread is on a core or ready for one."""

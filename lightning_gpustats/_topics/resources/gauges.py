@@ -7,7 +7,7 @@ import psutil
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._private_api import cpython
 from lightning_gpustats._util import host, limits
-from lightning_gpustats._util.clock import Backoff
+from lightning_gpustats._util.backoff import Backoff
 from lightning_gpustats._util.signals import ignoring
 from lightning_gpustats._util.units import MIB
 

@@ -16,9 +16,11 @@ from lightning_gpustats._records.labels import MEASURING, OUTSIDE_STEPS, UNSPLIT
 from lightning_gpustats._records.stacks import OUTSIDE_TORCH, StacksOfRank, StacksOfRun
 from lightning_gpustats._topics.stacks.metrics import Metrics
 from lightning_gpustats._topics.stacks.sampler import Sampler, StackSample
+from lightning_gpustats._util.backoff import Milestones
 from lightning_gpustats._util.clock import Deadline
 
 _EARLY_STEPS = 30
+_LATER_EACH_TIME = 1.25
 _NEVER_SYNCING = ("data", "transfer", *OUTSIDE_STEPS)
 _SLACK_S = 1e-4
 _LARGE_JOB_RANKS = 64
@@ -53,7 +55,7 @@ class LineCollector(Collector):
         self._stalled_s = new_sums()
         # How things stood early in the run, and at the last two snapshots. These show what has grown.
         self._early = self._older = self._newer = _Snapshot(LineTimes(), Totals())
-        self._snapshot_at_steps: float = _EARLY_STEPS
+        self._snapshots = Milestones(_LATER_EACH_TIME, first=_EARLY_STEPS)
 
     def start(self) -> None:
         self._sampler.loop.start()
@@ -95,31 +97,30 @@ class LineCollector(Collector):
         if not label.startswith(OUTSIDE_STEPS):
             self._placed.append(_Placed(sample, label, was_gpu_busy))
         elif not (was_gpu_busy or sample.is_for_stalls):
-            self._all.add(Spot(label, *sample.seen), sample.seconds, sample.samples)
+            self._all.add(Spot(label, *sample.seen), sample.seconds)
 
     def _add(self, placed: _Placed, step: Step) -> None:
         sample, label, was_gpu_busy = placed
         if step.is_measuring:
             return
         if step.stall and step.stall.label == UNSPLIT and sample.seen.activity == OUTSIDE_TORCH:
-            self._stalled.add(Spot(UNSPLIT, *sample.seen), sample.seconds, sample.samples)
+            self._stalled.add(Spot(UNSPLIT, *sample.seen), sample.seconds)
         if was_gpu_busy and not sample.is_for_stalls:
             if step.is_steady and line_of(label) not in _NEVER_SYNCING:
-                self._beside_gpu.add(Spot(label, "", sample.seen.line), sample.seconds, sample.samples)
+                self._beside_gpu.add(Spot(label, "", sample.seen.line), sample.seconds)
             return
         spot = Spot(label if step.is_steady else WARMUP, *sample.seen)
         if not sample.is_for_stalls:
-            self._all.add(spot, sample.seconds, sample.samples)
+            self._all.add(spot, sample.seconds)
             if step.is_steady:
                 self._sampler.count_if_outside_torch(sample, label)
         if step.stall and step.stall.label == label:
-            self._stalled.add(spot, sample.seconds, sample.samples)
+            self._stalled.add(spot, sample.seconds)
 
     def _take_snapshot_if_due(self) -> None:
         steady = self.context.ledger.steady
-        if steady.steps < self._snapshot_at_steps:
+        if not self._snapshots.is_due(steady.steps):
             return
-        self._snapshot_at_steps = 1.25 * steady.steps
         self._older = self._newer
         self._newer = _Snapshot(self._all.copy(), steady.copy())
         if not self._early.steady.steps:
@@ -167,4 +168,4 @@ class LineCollector(Collector):
         while self._placed and error is None:  # What came after the last step.
             sample, label, was_gpu_busy = self._placed.popleft()
             if not (was_gpu_busy or sample.is_for_stalls):
-                self._all.add(Spot(label, *sample.seen), sample.seconds, sample.samples)
+                self._all.add(Spot(label, *sample.seen), sample.seconds)

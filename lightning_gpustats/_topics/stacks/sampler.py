@@ -1,7 +1,7 @@
 """Looks at the training thread's stack from another thread: often while a large part lacks samples."""
 
 import threading
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import nullcontext
 from itertools import pairwise
@@ -15,7 +15,7 @@ from lightning_gpustats._private_api import stack_copy, stack_signs
 from lightning_gpustats._records.findings import NOTABLE_SHARE
 from lightning_gpustats._records.labels import COMPUTE, OTHER, WARMUP, line_of
 from lightning_gpustats._records.stacks import OUTSIDE_MODULES, OUTSIDE_TORCH, TRAINING_THREAD
-from lightning_gpustats._topics.stacks.long_calls import LATE_SAMPLES, LongCalls
+from lightning_gpustats._topics.stacks.long_calls import LongCalls
 from lightning_gpustats._topics.stacks.metrics import Metrics
 from lightning_gpustats._util import clock, frames
 from lightning_gpustats._util.background import BackgroundLoop
@@ -53,8 +53,7 @@ class StackSample(NamedTuple):
     at: float
     seen: activities.Sighting
     seconds: float
-    """The time that it stands for."""
-    samples: int
+    """The time that it stands for. However long that is, it is one sighting of its line."""
     is_for_stalls: bool
     """Whether it was taken because a phase was overlong, and so says nothing of the usual step."""
 
@@ -75,10 +74,9 @@ class Sampler:
         self._allowance = clock.CpuAllowance(_HURRIED_CPU_S, _LASTING_CPU_SHARE)
         self._samples_outside_torch = 0
         """In forward, backward and the optimizer, while the device waited."""
-        # These three are by line of the budget.
         self._samples = Counter[str]()
-        self._long_calls_s = new_sums()
-        self._long_calls = defaultdict[str, LongCalls](LongCalls)
+        """By line of the budget."""
+        self._long_calls = LongCalls(self._watched_thread)
 
     def look_if_overlong(self) -> None:
         """A stall may fall between two bursts, so a phase that lasts too long gets looks of its own."""
@@ -88,24 +86,23 @@ class Sampler:
             return
         if clock.now() - tape.since > max(_OVERLONG_S, 2 * steady.mean_step_s):
             self.taken.append(
-                StackSample(clock.now(), self._see(self._stack()), _CALMEST_S, 1, is_for_stalls=True)
+                StackSample(clock.now(), self._see(self._stack()), _CALMEST_S, is_for_stalls=True)
             )
 
     def count_if_outside_torch(self, sample: StackSample, label: str) -> None:
         """On the training thread, for a sample of a steady step that the device has waited for."""
         if sample.seen.activity == OUTSIDE_TORCH and line_of(label) in self._models_lines:
-            self._samples_outside_torch += sample.samples
+            self._samples_outside_torch += 1
 
     def _look(self, at: float, stack: Sequence[Frame], seconds: float, samples: int) -> None:
         tape = self._context.tape
         line = line_of(tape.label)
         seen = self._see(stack)
         self.paths.add(path_of(stack, TRAINING_THREAD, line), seconds)
-        self._samples[line] += samples
-        if samples >= LATE_SAMPLES:
-            self._long_calls_s[line] += seconds
-        seen = self._long_calls[line].credit(seen, samples)
-        self.taken.append(StackSample(at, seen, seconds, samples, is_for_stalls=False))
+        self._samples[line] += 1
+        if self._long_calls.is_in_doubt(line, seconds, samples):
+            seen = seen._replace(line=None)
+        self.taken.append(StackSample(at, seen, seconds, is_for_stalls=False))
 
     def _stack(self) -> Sequence[Frame]:
         return stack_copy.of_thread(self._watched_thread, self._context.job.entry)
@@ -157,7 +154,7 @@ class Sampler:
         else:
             period_s = calm_s
         largest = max(large, key=seconds.__getitem__, default="")
-        has_long_calls = self._long_calls_s[largest] > _LONG_CALLS_SHARE * seconds[largest]
+        has_long_calls = self._long_calls.seconds[largest] > _LONG_CALLS_SHARE * seconds[largest]
         with self._allowance if is_hurried else nullcontext():
             self._bursts.take_one(period_s, has_long_calls=has_long_calls)
         return 0.0

@@ -25,7 +25,8 @@ _CHANGE_OF_PACE = 0.15
 _RECENT_STEPS = 8
 """The quickest of these tells the pace, so that one slow step prompts nothing."""
 _SHARE_FOR_COUNTING = 0.001
-"""Of the run's time, at most. A model of 20,000 modules takes 60 ms to count."""
+"""Of a core. A model of 20,000 modules takes 60 ms to count."""
+_COUNTING_AT_ONCE_S = 0.01
 
 
 class TimelineCollector(Collector):
@@ -42,7 +43,7 @@ class TimelineCollector(Collector):
         self._recompiles = 0
         self._trainable: int | None = None
         self._counted_at_pace_s = 0.0
-        self._may_count_at = 0.0
+        self._for_counting = clock.CpuAllowance(_COUNTING_AT_ONCE_S, _SHARE_FOR_COUNTING)
         self._starved_s: float | None = None
         self._stolen = host.StolenTime()
         self._for_stolen_time = clock.CpuAllowance(_AT_ONCE_S, _SHARE_FOR_STOLEN_TIME)
@@ -105,7 +106,7 @@ class TimelineCollector(Collector):
         pace_s = min(steady_s[-_RECENT_STEPS:], default=self._counted_at_pace_s)
         if abs(pace_s - self._counted_at_pace_s) <= _CHANGE_OF_PACE * pace_s:
             return self._trainable
-        if clock.now() < self._may_count_at:
+        if not self._for_counting.is_left():
             return None
         before = self._trainable
         self._counted_at_pace_s = pace_s
@@ -113,11 +114,9 @@ class TimelineCollector(Collector):
         return self._trainable if before in (None, self._trainable) else None
 
     def _count_trainable(self) -> None:
-        began_at = clock.now()
-        count = sharding.count_weights(self.context.job.loop)
+        with self._for_counting:
+            count = sharding.count_weights(self.context.job.loop)
         self._trainable = count.trainable if count and count.trainable else None
-        took_s = clock.now() - began_at
-        self._may_count_at = clock.now() + took_s / _SHARE_FOR_COUNTING
 
     def _take_gpu_reading(self) -> None:
         shared = self.context.shared

@@ -17,6 +17,7 @@ from lightning_gpustats._core.totals import TOKENS
 from lightning_gpustats._private_api import tensors
 from lightning_gpustats._records.throughput import PaddedRows, ThroughputOfRank
 from lightning_gpustats._util import safe_inspect
+from lightning_gpustats._util.backoff import Milestones
 
 # Names in a step's counts.
 MASKED_POSITIONS = "masked positions"
@@ -44,7 +45,7 @@ class TokenCollector(Collector):
         super().__init__(context)
         self._rows: list[tuple[int, int]] = []
         """Each look's width, and its longest sample."""
-        self._next_row_look = 0.0
+        self._row_looks = Milestones(_LATER_EACH_TIME)
         self._has_larger_input = False
         self._hidden = tensors.hiding_from_torch_function()
         self._has_seen_tokens = False
@@ -135,11 +136,7 @@ class TokenCollector(Collector):
         return _Text(tokens, positions) if tokens else self._cannot_read("an additive attention_mask")
 
     def _is_row_look_due(self, mask: Tensor) -> bool:
-        batches = self.context.tape.batches
-        is_due = batches >= self._next_row_look and mask.dim() > 1 and mask.numel() > 0
-        if is_due:
-            self._next_row_look = _LATER_EACH_TIME * batches
-        return is_due
+        return mask.dim() > 1 and mask.numel() > 0 and self._row_looks.is_due(self.context.tape.batches)
 
     def evidence(self) -> Iterator[ThroughputOfRank]:
         yield ThroughputOfRank(has_packed_batches=bool(self._is_packed))

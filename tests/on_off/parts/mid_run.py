@@ -86,6 +86,15 @@ def change_global_settings(run, moment, objects):
         sys.setswitchinterval(0.002)
 
 
+@MID_RUN.adding("save and restore the switch interval")
+def restore_switch_interval(run, moment, objects):
+    """What it saves may be the sampler's short one."""
+    saved_s = sys.getswitchinterval()
+    sys.setswitchinterval(0.001)
+    time.sleep(0.002)
+    sys.setswitchinterval(saved_s + 1e-7)  # It is cut off at whole microseconds.
+
+
 @MID_RUN.adding("read the summary")
 def read_summary(run, moment, objects):
     return run.side.monitor.summary

@@ -9,6 +9,7 @@ from torch.nn import functional
 from tests.on_off import journal
 from tests.on_off.parts import Parts
 from tests.on_off.parts.data import FEATURES
+from tests.on_off.sides import On, no_section
 
 LOSSES = Parts()
 """For several of these, torch takes another way through backward while a dispatch mode is on."""
@@ -68,6 +69,21 @@ def transformed(output):
     return slopes.square().mean() + torch.fx.symbolic_trace(layers)(output.float()).mean()
 
 
+def drop_out(hidden, *, is_training, breaks_graph):
+    hidden = hidden.tanh()
+    if breaks_graph:
+        torch._dynamo.graph_break()
+    return functional.dropout(hidden, 0.2, is_training)
+
+
+timed_drop_out = On.section("dropout")(drop_out)
+
+
+def untimed_drop_out(*args, **kwargs):
+    """Dynamo counts a graph break once for each frame around it, and any decorator adds one."""
+    return drop_out(*args, **kwargs)
+
+
 class Layers(nn.Module):
     """The part of the model that may be compiled. It notes nothing, since that would break the graph."""
 
@@ -76,6 +92,7 @@ class Layers(nn.Module):
         self.first = nn.Linear(FEATURES, 8)
         self.second = nn.Linear(8, FEATURES)
         self.section = section
+        self.is_decorated = section is not no_section
         self.breaks_graph = breaks_graph
 
     def forward(self, features):
@@ -84,9 +101,8 @@ class Layers(nn.Module):
         with torch.no_grad():
             scale = hidden.abs().mean()
         hidden = hidden / (1 + scale)
-        if self.breaks_graph:
-            torch._dynamo.graph_break()
-        return self.second(functional.dropout(hidden, 0.2, self.training))
+        drop = timed_drop_out if self.is_decorated else untimed_drop_out
+        return self.second(drop(hidden, is_training=self.training, breaks_graph=self.breaks_graph))
 
 
 COMPILERS = Parts()

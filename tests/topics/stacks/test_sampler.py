@@ -1,19 +1,20 @@
 """The sampler's own thread on the real clock, and its bookkeeping."""
 
+import contextlib
 import ctypes
 import random
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from lightning_gpustats._core.sampling import bursts
-from lightning_gpustats._core.sampling.activities import Sighting
 from lightning_gpustats._core.sampling.line_times import LineTimes, Spot
-from lightning_gpustats._topics.stacks.long_calls import LongCalls
+from lightning_gpustats._topics.stacks.long_calls import MOST_RIVALS, LongCalls
 from lightning_gpustats._util import frames
 from tests import helpers
 from tests.helpers import Fit, Model, Rows, host_work, loader
@@ -61,29 +62,45 @@ def test_a_long_call_that_holds_the_gil_is_not_lost_to_the_line_after_it():
     assert set(intervals[-10:]) == {sys.getswitchinterval()}
 
 
-def test_a_late_look_at_a_line_that_gives_up_the_gil_goes_to_the_one_that_holds_it():
-    holders = LongCalls()
-    parsing, sorting, looping = (Sighting("", ("data.py", number, "load")) for number in range(3))
-    for _ in range(10):
-        assert holders.credit(looping, 1) == looping
-    assert holders.credit(looping, 12) == looping  # No line is known to hold it yet.
-    assert [holders.credit(parsing, 12) for _ in range(3)] == [parsing] * 3
-    assert [holders.credit(spot, 12) for spot in (looping, sorting)] == [parsing, sorting]
+@contextlib.contextmanager
+def threads_that_wake(count):
+    def poll():
+        while not is_done.wait(0.005):
+            pass
+
+    is_done = threading.Event()
+    with ThreadPoolExecutor(count) as pool:
+        for _ in range(count):
+            pool.submit(poll)
+        yield
+        is_done.set()
 
 
-def test_so_it_does_where_most_late_looks_miss_the_call():
-    holders = LongCalls()
-    holding, looping = (Sighting("", ("data.py", number, "load")) for number in range(2))
-    looks = [(holding, 12), (looping, 1), (looping, 13), (looping, 2), (looping, 13), (looping, 13)] * 10
-    credited = [holders.credit(*look) for look in looks]
-    assert [line for line, (_, samples) in zip(credited, looks, strict=True) if samples > 2] == [holding] * 40
+@pytest.mark.parametrize(("rivals", "is_in_doubt"), [(1, False), (MOST_RIVALS + 1, True)])
+def test_a_late_look_is_in_doubt_where_many_threads_woke_during_it(rivals, is_in_doubt):
+    calls = LongCalls(threading.get_ident())
+    with threads_that_wake(rivals):
+        calls.is_in_doubt("data", 0.1, 12)
+        assert not calls.is_in_doubt("data", 0.008, 1)
+        time.sleep(0.1)
+        assert calls.is_in_doubt("data", 0.1, 12) == is_in_doubt
+    assert calls.seconds == {"data": 0.2}
 
 
-def test_a_call_that_is_now_short_and_now_long_keeps_its_time_beside_a_steady_one():
-    holders = LongCalls()
-    varying, steady = (Sighting("", ("data.py", number, "load")) for number in range(2))
-    looks = [(varying, 2), (steady, 6), (varying, 30), (steady, 6), (varying, 2), (steady, 36)] * 10
-    assert [holders.credit(*look) for look in looks] == [line for line, _ in looks]
+@pytest.mark.slow
+def test_among_many_threads_the_line_after_a_long_call_is_not_blamed_for_it():
+    hold = ctypes.PyDLL(None).usleep
+
+    def convert():
+        return torch.ones(64, 64) @ torch.ones(64, 64)
+
+    def load(batch):
+        hold(70_000)
+        convert()
+
+    with threads_that_wake(24):
+        where = Fit(Model(), loader(70, load), **AS_USERS_RUN).finding("input_bound").where
+    assert sum(place.share for place in where if place.function == "convert") < 0.2
 
 
 def test_a_program_that_saves_and_restores_the_switch_interval_gets_its_own_back():
@@ -140,9 +157,9 @@ def test_a_tracer_is_no_obstacle():
 def test_memory_is_bounded_however_many_lines_there_are():
     table = LineTimes()
     for number in range(5000):
-        table.add(Spot("data", "", ("many.py", number, "f")), 0.01, 1)
+        table.add(Spot("data", "", ("many.py", number, "f")), 0.01)
     for _ in range(50):
-        table.add(Spot("data", "", ("late.py", 1, "f")), 0.01, 1)
+        table.add(Spot("data", "", ("late.py", 1, "f")), 0.01)
     assert len(table.amounts) <= 1000
     records = table.records(5)
     assert (records[0].file, records[1].file) == ("", "late.py")

@@ -12,6 +12,7 @@ from lightning_gpustats._topics.gpu.driver.nvidia.smi import SmiSource
 from lightning_gpustats._topics.gpu.driver.source import LOST, Card, Driver, DriverError, Sample, Source
 from lightning_gpustats._topics.gpu.driver.validate_readings import ReadingValidator
 from lightning_gpustats._util import clock
+from lightning_gpustats._util.backoff import Backoff
 
 SOURCES: dict[str, Callable[..., Source]] = {"NVML": load_nvml, "nvidia-smi": SmiSource}
 """Best first. In lower case, a name is the `backend` that asks for that source alone."""
@@ -61,8 +62,7 @@ class Connection:
         """What the source in use gave as it was opened. None until one has worked."""
         self._validators: dict[str, ReadingValidator] = {}
         self._failure: DriverError | None = None
-        self._retry_at = 0.0
-        self._retry_gap_s = 1.0
+        self._retry = Backoff(0.0, MAX_RETRY_GAP_S, clock.now)
         self._replace_at: float | None = None
 
     def read(self, *, brief: bool = False) -> Reading:
@@ -85,15 +85,14 @@ class Connection:
 
     def _connect(self) -> Reading:
         """After a failure, it tries again only at growing intervals."""
-        if self._failure and clock.now() < self._retry_at:
+        if self._failure and self._retry.left_s:
             raise self._failure.with_traceback(None)
         self.close()
         try:
             self._found = self._open_best_source()
         except DriverError as error:
             self._failure = error
-            self._retry_at = clock.now() + self._retry_gap_s
-            self._retry_gap_s = min(2 * self._retry_gap_s, MAX_RETRY_GAP_S)
+            self._retry.start_next()
             raise
         self._validators = {card.uuid: ReadingValidator(card) for card in self._found.cards}
         return self._found

@@ -1,0 +1,46 @@
+"""Doing something less and less often: by the clock, or along a count."""
+
+import time
+from collections.abc import Callable
+
+
+class Backoff:
+    """A repeating timer whose interval doubles each time, up to `longest_s`."""
+
+    def __init__(
+        self, first_s: float, longest_s: float = 30.0, now: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._interval_s = first_s
+        self._longest_s = longest_s
+        self._now = now
+        self._due_at = now() + first_s
+
+    @property
+    def left_s(self) -> float:
+        return max(0.0, self._due_at - self._now())
+
+    def is_due(self) -> bool:
+        """Tells whether the interval has passed, and if so starts the next."""
+        if self.left_s:
+            return False
+        self.start_next()
+        return True
+
+    def start_next(self) -> None:
+        self._interval_s = min(max(2 * self._interval_s, 1.0), self._longest_s)
+        self._due_at = self._now() + self._interval_s
+
+
+class Milestones:
+    """Points along a count, such as of steps. Each lies `growth` times as far as the last one reached."""
+
+    def __init__(self, growth: float, first: float = 0.0) -> None:
+        self._growth = growth
+        self._next = first
+
+    def is_due(self, count: float) -> bool:
+        """Tells whether the count has reached the next point, and if so sets the one after it."""
+        if count < self._next:
+            return False
+        self._next = self._growth * count
+        return True
