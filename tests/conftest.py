@@ -25,6 +25,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from lightning_gpustats._core.sampling import outside_torch
+from lightning_gpustats._core.sampling.long_calls import Look
 from lightning_gpustats._private_api import access
 from lightning_gpustats._topics.gpu.driver.nvidia import locate
 from lightning_gpustats._topics.gpu.driver.poller import GpuPoller
@@ -184,7 +185,7 @@ def sampled(clock, monkeypatch):
             clock.time = max(clock.time, due_at)
             due_at += SAMPLE_EVERY_S
             for sampler in samplers[-1:]:
-                sampler._look(clock.time, sampler._stack(), SAMPLE_EVERY_S, 1)
+                sampler._look(Look(clock.time, sampler._stack()), SAMPLE_EVERY_S, 1)
         clock.time = until
 
     def author_of_tests_too(file, module):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lightning_gpustats._outputs import files
+from lightning_gpustats._outputs.comparison import compare_repeats
 from lightning_gpustats._outputs.summary import Summary
 from lightning_gpustats._records.findings import Finding, Hint, Place
 from lightning_gpustats._records.hangs import Hang, StuckRanks
@@ -171,3 +172,7 @@ def hostile():
         jobs=(Job(HOSTILE, HOSTILE),),
         not_measured=(HOSTILE,),
     )
+
+
+def compare(a, b):
+    return compare_repeats([("A", a)], [("B", b)])

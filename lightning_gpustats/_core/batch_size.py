@@ -17,7 +17,6 @@ UNKNOWN = math.nan
 
 _MOST_SIZED_PARTS = 8
 _IS_NESTED = attrgetter("is_nested")
-_IS_TOLD_BY_WIDTH = attrgetter("is_told_by_width")
 _SIZES_THAT_A_BATCH_TELLS = ("num_graphs", "batch_size")
 
 _Place = tuple[int, int]
@@ -46,12 +45,9 @@ class BatchMeter:
         self._counters: list[_SampleCounter] = []
         self._glance: object = None
         self._size = BatchSize()
-        self._loop = Loop()
-        self._is_told_by_width = False
 
     def follow(self, loop: Loop) -> None:
         """Call it first, and whenever the loaders may have been made anew."""
-        self._loop = loop
         loaders = loop.loaders() or [NO_LOADER]
         if loaders != [counter.loader for counter in self._counters]:
             self._counters = [_SampleCounter(loader) for loader in loaders]
@@ -75,16 +71,7 @@ class BatchMeter:
                 fields = contents.elements_by_field(batch)
                 self._size = BatchSize(self._count(batch, loader), tuple(fields[:_MOST_SIZED_PARTS]))
                 self._glance = glance
-                self._is_told_by_width = any(map(_IS_TOLD_BY_WIDTH, self._counters))
-        if self._is_told_by_width and self._may_be_short():
-            return self._size._replace(samples=UNKNOWN)
         return self._size
-
-    def _may_be_short(self) -> bool:
-        loaders = [counter.loader for counter in self._counters]
-        if all(loader.drops_short_batches for loader in loaders):
-            return False
-        return len(loaders) > 1 or loaders[0].has_several_streams or self._loop.may_be_at_last_batch()
 
     def _count(self, batch: object, loader: int | None) -> float:
         counters = self._counters
@@ -106,8 +93,6 @@ class _SampleCounter:
 
     def __init__(self, loader: LoaderInfo) -> None:
         self.loader = loader
-        self.is_told_by_width = False
-        """Whether only a second dimension shows the size. That may count features, even in a short batch."""
         self._places: set[_Place] = set()
         """Those that have equalled the loader's batch_size in every full batch."""
 
@@ -134,18 +119,15 @@ class _SampleCounter:
             return UNKNOWN
         # A size that is larger than a batch can be was equal only by chance.
         self._places = {place for place in places if sizes.get(place, 0) <= declared}
-        shown = {sizes[place] for place in self._places if place in sizes}
-        self.is_told_by_width = all(dimension == 1 for _, dimension in self._places)
-        if self.is_told_by_width and shown != {declared}:
+        # A second dimension may count features, even in a short batch. So it can only dispute a first one.
+        if all(dimension == 1 for _, dimension in self._places):
             return UNKNOWN
+        shown = {sizes[place] for place in self._places if place in sizes}
         return shown.pop() if len(shown) == 1 else UNKNOWN
 
 
 def _places_of(declared: int, sizes: dict[_Place, int]) -> set[_Place]:
-    """Returns where a batch shows the declared size.
-
-    A second dimension counts only if the first is too long to be the samples, some of which may be left out.
-    """
+    """Returns where a batch shows the declared size, but for a second dimension after a shorter first."""
     return {
         (index, dimension)
         for (index, dimension), size in sizes.items()

@@ -51,10 +51,6 @@ class Loop:
         """How many batches this rank has in an epoch. Safe on any thread."""
         return None
 
-    def may_be_at_last_batch(self) -> bool:
-        """False only where more batches are known to follow this one in its epoch."""
-        return True
-
     def plan(self, steps_done: int) -> Plan:
         """Is asked as a step ends."""
         return Plan()

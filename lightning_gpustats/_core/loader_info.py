@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import default_collate
 
 from lightning_gpustats._records.host import Settings, as_settings
 from lightning_gpustats._util import safe_inspect
@@ -19,9 +19,6 @@ class LoaderInfo(NamedTuple):
     declared_size: int | None
     stacks_samples: bool
     """Whether it collates with torch's own function, which puts the samples first."""
-    drops_short_batches: bool
-    has_several_streams: bool
-    """Whether each of several workers makes its own batches, and so has a last one of its own."""
     replicas: int | None
     """Into how many parts its DistributedSampler splits the data."""
     settings: Settings
@@ -38,13 +35,10 @@ def describe_loader(loader: object) -> LoaderInfo:
     replicas = stored(sampler, "num_replicas")
     settings = {name: stored(loader, name) for name in _SETTINGS}
     plain = {name: value if safe_inspect.is_a(value, int) else None for name, value in settings.items()}
-    is_a_stream = safe_inspect.is_a(stored(loader, "dataset"), IterableDataset)
     return LoaderInfo(
         address=address_of(loader),
         declared_size=declared_size,
         stacks_samples=batch_sampler is not None and stored(loader, "collate_fn") is default_collate,
-        drops_short_batches=any(stored(each, "drop_last") is True for each in (loader, batch_sampler)),
-        has_several_streams=is_a_stream and plain["num_workers"] not in (None, 0, 1),
         replicas=replicas if type(replicas) is int else None,
         settings=as_settings({"batch_size": declared_size, **plain, "sampler": _name_of_sampler(loader)}),
     )

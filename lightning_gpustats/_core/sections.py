@@ -134,7 +134,7 @@ class SectionRecorder:
         else:
             nesting.append(None)
             text = f"section {name!r} is not timed: the device's clock serves the training thread alone"
-            self._notices.warn_once("section on a thread", text)
+            self._notices.warn_once("section on a thread", text, not_measured="GPU sections on threads")
 
     def close(self, name: str) -> None:
         nesting = self._open.by_name.get(name)

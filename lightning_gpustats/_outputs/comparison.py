@@ -89,11 +89,6 @@ class Comparison:
     """Samples and tokens for each second of steady steps, where all runs have them."""
 
 
-def compare(a: Summary, b: Summary, a_path: str = "A", b_path: str = "B") -> Comparison:
-    """Compares one run with one other. Raises NotComparable."""
-    return compare_repeats([(a_path, a)], [(b_path, b)])
-
-
 def compare_repeats(baseline: Named, candidate: Named) -> Comparison:
     """Compares the mean of A's runs with that of B's. Raises NotComparable."""
     labelled = [*_labelled("A", baseline), *_labelled("B", candidate)]

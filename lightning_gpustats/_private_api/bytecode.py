@@ -47,6 +47,13 @@ def is_interpreting(code: CodeType, offset: int) -> bool:
 
 
 @_cached_by_code(most=4096)
+def is_at_start(code: CodeType, offset: int) -> bool:
+    """Whether the frame has just been entered or resumed, and has run nothing since."""
+    instructions, _, place = _find(code, offset)
+    return offset <= 0 or (place >= 0 and instructions[place].opname == "RESUME")
+
+
+@_cached_by_code(most=4096)
 def global_callee(code: CodeType, offset: int) -> tuple[str, ...]:
     """Returns the names that lead to what is called there, as ("time", "sleep"). The first is a global.
 

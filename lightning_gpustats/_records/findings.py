@@ -23,6 +23,8 @@ class Place:
     rank: int | None = None
     workers: int = 0
     """How many DataLoader workers run it. 0 for the training process."""
+    is_approximate: bool = False
+    """Whether the time may belong to code just before the line, which held the GIL."""
 
 
 @dataclass(frozen=True)

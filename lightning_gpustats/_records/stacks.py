@@ -37,6 +37,9 @@ class Hotspot:
     samples: int = 0
     kind: str = ""
     """Only in the reports of 0.3.0."""
+    is_in_stall: bool = False
+    is_approximate: bool = False
+    """As in `Place`."""
 
 
 @dataclass(frozen=True)

@@ -268,7 +268,7 @@ def not_hidden_by_gpu(run: Summary, rank: Rank, spots: Iterable[Hotspot], left: 
     return {label: min(span, left.get(label, 0.0)) for label, span in seconds.items()}
 
 
-def waited_for(run: Summary, rank: Rank, lost_s: float, left: Seconds) -> dict[str, float]:
+def waited_for(rank: Rank, lost_s: float, left: Seconds) -> dict[str, float]:
     """By label, where rank zero spent what another rank lost: wherever it took longer than that rank."""
     longer = {label: span - rank.seconds.get(label, 0.0) for label, span in left.items()}
     waiting = spread(lost_s, {label: left[label] for label in WAITING if longer.get(label, 0.0) > 0})

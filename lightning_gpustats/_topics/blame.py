@@ -1,7 +1,8 @@
 """From sampled stacks to the lines that a finding shows."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from lightning_gpustats._account.claims import Message, Seconds
@@ -35,6 +36,13 @@ def loader_of(rank: Rank, spot: Hotspot) -> Loader | None:
     return rank.loaders[int(index)] if index.isdecimal() and int(index) < len(rank.loaders) else None
 
 
+def without_stalls(run: Summary, labels: Collection[str]) -> Summary:
+    """For the rules after the one that has claimed the stalls under these labels, and named their lines."""
+    own = run.rank_zero
+    left = [spot for spot in own.hotspots if not (spot.is_in_stall and spot.label in labels)]
+    return replace(run, ranks=(replace(own, hotspots=tuple(left)), *run.ranks[1:]))
+
+
 def lines_under(rank: Rank, *starts: str) -> tuple[Place, ...]:
     """The largest lines of the rank's own work, under the labels that begin with these."""
     spots = [
@@ -56,15 +64,12 @@ def unclaimed(rank: Rank, spots: Iterable[Hotspot], context: RuleContext) -> dic
     seconds = defaultdict[str, float](float)
     for spot in spots:
         seconds[spot.label] += spot.seconds
-    in_claims = [
-        *(rank.stall_hotspots if "stalls" in context.found else ()),
-        *(rank.growth_hotspots if "slowdown" in context.found else ()),
-    ]
+    in_claims = rank.growth_hotspots if "slowdown" in context.found else ()
     for label in seconds:
         of_label = [spot for spot in rank.hotspots if spot.label == label]
         # Time with an activity of its own, such as a metric's, is known to be other time.
         apart_s = total_s(spot for spot in of_label if spot.activity not in _PLAIN)
-        claimed_s = max(0.0, context.claimed.get(label, 0.0) - apart_s)
+        claimed_s = max(0.0, context.claimed.get(label, 0.0) - context.stalled.get(label, 0.0) - apart_s)
         # A claim with no lines of its own is taken to be like the rest of its label.
         claimed_spots = [spot for spot in in_claims if spot.label == label] or of_label
         overlap_s = claimed_s * _share_outside_torch(claimed_spots)
@@ -87,14 +92,25 @@ def places(rank: Rank, hotspots: Iterable[Hotspot], least_samples: int = MIN_SAM
         return ()
     seconds = defaultdict[tuple[str, int, int], float](float)
     functions = defaultdict[tuple[str, int], str](str)
+    approximate = set()
     for spot in spots:
         for line, share, workers in _parts_of(rank, spot):
             seconds[line.file, line.line, workers] += share * spot.seconds
+            if line.is_approximate:
+                approximate.add((line.file, line.line))
             # A comprehension has the same line as its function, and a name in brackets, which sorts lower.
             functions[line.file, line.line] = max(line.function, functions[line.file, line.line])
     largest_first = sorted(seconds.items(), key=lambda entry: -entry[1])
     found = [
-        Place(file, number, functions[file, number], round(span / all_s, 3), rank.rank, workers)
+        Place(
+            file,
+            number,
+            functions[file, number],
+            round(span / all_s, 3),
+            rank.rank,
+            workers,
+            (file, number) in approximate,
+        )
         for (file, number, workers), span in largest_first
         if file
     ]

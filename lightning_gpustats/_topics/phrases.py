@@ -70,7 +70,7 @@ def saving(seconds: float | None) -> str:
 
 def place(at: Place, *, with_rank: bool = False) -> str:
     """As in "train.py:12 in load (rank 3, in 4 workers)"."""
-    notes = []
+    notes = ["or just before"] if at.is_approximate else []
     if with_rank and at.rank is not None:
         notes.append(f"rank {at.rank}")
     if at.workers:

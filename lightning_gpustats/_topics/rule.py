@@ -18,6 +18,8 @@ class RuleContext(NamedTuple):
     left: Seconds = MappingProxyType({})
     """Rank zero's time after warm-up that no earlier rule has claimed."""
     claimed: Seconds = MappingProxyType({})
+    stalled: Seconds = MappingProxyType({})
+    """The part of that which is stalls. Their lines have left the summary's hotspots."""
     found: Collection[str] = ()
     """The codes of the earlier rules' claims."""
 

@@ -13,7 +13,7 @@ from lightning_gpustats._records.findings import HEALTHY, Account, Finding, Hint
 from lightning_gpustats._records.framework import Framework
 from lightning_gpustats._records.labels import COMPUTE
 from lightning_gpustats._records.report import Summary
-from lightning_gpustats._topics import accounting, order, phrases, spending, unnamed_forward
+from lightning_gpustats._topics import accounting, blame, order, phrases, spending, unnamed_forward
 from lightning_gpustats._topics.rule import Rule, RuleContext
 from lightning_gpustats._util.notices import Notices
 
@@ -117,6 +117,9 @@ class Judge:
             books.enter(code, answer)
             if isinstance(answer, Claim):
                 found.add(code)
+                if code == "stalls":
+                    run = blame.without_stalls(run, answer.seconds)
+                    context = context._replace(stalled=answer.seconds)
             if rule in order.URGENT:
                 urgent += books.always_shown[shown_before:]
         return urgent

@@ -1,7 +1,9 @@
 """The one way in which the monitor runs work beside the training thread."""
 
 import math
+import os
 import threading
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
@@ -9,6 +11,18 @@ UNTIL_WOKEN = math.inf
 
 Turn = Callable[[], float | None]
 """Does one piece of work. Returns the seconds to rest before the next, or None to end the loop."""
+
+on_waking: list[Callable[[float], object]] = []
+"""Each is called first whenever a loop wakes, with the monotonic time at which it was due."""
+_rest_began_at: dict[int, float] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=on_waking.clear)
+    os.register_at_fork(after_in_child=_rest_began_at.clear)
+
+
+def resting_since(moment: float) -> list[int]:
+    """Returns the threads of the loops that have not run since then, on the monotonic clock."""
+    return [thread for thread, began_at in _rest_began_at.copy().items() if began_at < moment]
 
 
 class BackgroundLoop:
@@ -30,6 +44,7 @@ class BackgroundLoop:
         self._at_end = at_end
         self._guard = guard or nullcontext()
         self._woken = threading.Event()
+        self._woken_at = 0.0
         self._thread = threading.Thread(target=self._serve, name=f"gpustats-{name}", daemon=True)
 
     def start(self) -> None:
@@ -41,6 +56,7 @@ class BackgroundLoop:
 
     def wake(self) -> None:
         """Cuts the present rest short, or else the next one."""
+        self._woken_at = time.monotonic()
         self._woken.set()
 
     def ask_to_stop(self) -> None:
@@ -57,8 +73,14 @@ class BackgroundLoop:
     def rest(self, seconds: float) -> bool:
         """Sleeps on the loop's own thread, and tells whether to go on. A turn may call it too."""
         if seconds > 0 and not self.is_stopping:
-            self._woken.wait(None if seconds == UNTIL_WOKEN else seconds)
+            thread = threading.get_ident()
+            began_at = _rest_began_at[thread] = time.monotonic()
+            was_woken = self._woken.wait(None if seconds == UNTIL_WOKEN else seconds)
+            _rest_began_at.pop(thread, None)
             self._woken.clear()
+            due_at = max(began_at, self._woken_at) if was_woken else began_at + seconds
+            for call in () if self.is_stopping else on_waking.copy():
+                call(due_at)
         return not self.is_stopping
 
     def _serve(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 class Backoff:
-    """A repeating timer whose interval doubles each time, up to `longest_s`."""
+    """A repeating timer whose interval doubles each time, from at least 1 s up to `longest_s`."""
 
     def __init__(
         self, first_s: float, longest_s: float = 30.0, now: Callable[[], float] = time.monotonic

@@ -108,7 +108,7 @@ def test_a_call_that_holds_the_gil_is_seen_at_its_own_line():
     bursts = Bursts(
         thread.ident,
         None,
-        lambda at, stack, _, samples: seen.extend([stack[0].function] * samples),
+        lambda look, _, samples: seen.extend([look.stack[0].function] * samples),
         BackgroundLoop("", None),
     )
     while len(seen) < 90:

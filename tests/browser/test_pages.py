@@ -9,8 +9,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from lightning_gpustats._outputs import files, page, sweep, trace_comparison
-from lightning_gpustats._outputs.comparison import compare
 from tests import sample_reports as samples
+from tests.sample_reports import compare
 
 OFFLINE = ["--disable-quic", "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
 

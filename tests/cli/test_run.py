@@ -181,3 +181,13 @@ def test_a_forked_rank_has_its_own_error_and_an_exit_that_is_caught_is_none():
         (5, "finished", None),
         (6, "failed", "KeyError"),
     }
+    assert not any("exit code" in gap for run in runs for gap in run.not_measured)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ending", "is_unknown"), [("raise SystemExit(1)", True), ("", False)])
+def test_an_exit_code_that_python_hides_is_said_to_be_unknown(ending, is_unknown):
+    Path("train.py").write_text(f"{ENDINGS.partition('train(5)')[0]}train(5)\n{ending}")
+    python("-m", "lightning_gpustats", "run", "train.py", check=False)
+    (run,) = [report.read() for report in files.find(".")]
+    assert any("exit code" in gap for gap in run.not_measured) == is_unknown

@@ -70,7 +70,7 @@ class Pair:
         (SimpleNamespace(num_graphs=5), None, 5),
         ([torch.zeros(70, 2), torch.zeros(2, 300)], None, None),
         (object(), 8, None),
-        (torch.zeros(35, 20), 20, 20),
+        (torch.zeros(35, 20), 20, None),
         (torch.zeros(5, 512), 512, None),
         ((torch.zeros(9, 20), torch.zeros(20)), 20, 20),
         (type("Attributes", (dict,), {"__getattr__": dict.__getitem__})(), 8, None),
@@ -115,35 +115,17 @@ def test_a_short_last_batch_counts_as_what_it_holds(clock):
     assert rate == pytest.approx((6 * 8 + 3) / 7)
 
 
-class Stream(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        return iter(range(8 * 4 + 3))
-
-
-def nodes_with_8_features(rows):
-    return zeros(10 * len(rows), 8)
-
-
-def test_a_short_last_batch_is_not_taken_for_full_because_of_its_width(clock):
-    data = DataLoader(range(8 * 9 + 3), 8, collate_fn=nodes_with_8_features)
-    run = Fit(Indifferent(forward=1000), data, log_every_n_steps=1)
-    rates = run.series["time/samples_per_s"]
-    assert (rates[8], 9 in rates) == (pytest.approx(8), False)
-
-
-def test_nor_is_the_last_of_each_workers_stream(clock):
-    data = DataLoader(Stream(), 8, collate_fn=nodes_with_8_features, num_workers=2)
-    assert Fit(Indifferent(forward=1000), data).summary.rank_zero.samples_per_s is None
-
-
-def test_with_drop_last_every_time_first_batch_counts(clock):
-    data = DataLoader(range(8 * 10 + 3), 8, collate_fn=lambda rows: zeros(35, len(rows)), drop_last=True)
-    rates = Fit(Indifferent(forward=1000), data, log_every_n_steps=1).series["time/samples_per_s"]
-    assert rates[9] == pytest.approx(8)
-
-
-def test_a_padded_length_that_once_equals_the_batch_size_is_not_followed(clock):
-    data = DataLoader(range(80), 8, collate_fn=lambda rows: zeros(50, 8 if rows[0] == 0 else 5))
+@pytest.mark.parametrize(
+    ("collate", "drop_last"),
+    [
+        (lambda rows: zeros(10 * len(rows), 8), False),
+        (lambda rows: zeros(10 * sum(row % 3 > 0 for row in rows), 8), True),
+        (lambda rows: zeros(50, 8 if rows[0] == 0 else 5), True),
+    ],
+    ids=["nodes with 8 features", "some samples are dropped", "a padded length of 8"],
+)
+def test_a_width_that_equals_the_batch_size_gives_no_count(clock, collate, drop_last):
+    data = DataLoader(range(8 * 9 + 3), 8, collate_fn=collate, drop_last=drop_last)
     assert Fit(Indifferent(forward=1000), data).summary.rank_zero.samples_per_s is None
 
 

@@ -1,6 +1,7 @@
 """TensorBoard's layout: what comes first, whose rate a chart shows, and the user's own charts."""
 
 import re
+import time
 
 import lightning.pytorch as pl
 import pytest
@@ -63,6 +64,8 @@ def test_a_layout_far_back_is_found_or_left_alone(monkeypatch, search_s, titles)
 def test_the_jobs_rate_counts_each_batch_once(gpu, monkeypatch, replicas):
     sampling = {"num_replicas": replicas, "rank": 0}
     monkeypatch.setattr(pl.strategies.DDPStrategy, "distributed_sampler_kwargs", sampling)
-    run = Fit(Model(forward=1000), loader(10), strategy="ddp_fork", devices=2, use_distributed_sampler=False)
+    model = Model(forward=1000, at={11: lambda: time.sleep(2.5)})  # Until rank zero has heard of the other.
+    run = Fit(model, loader(20), strategy="ddp_fork", devices=2, use_distributed_sampler=False)
+    assert 4 not in run.series["time/job_samples_per_s"]
     assert max(run.values("time/samples_per_s")) == pytest.approx(4, rel=0.01)
     assert max(run.values("time/job_samples_per_s")) == pytest.approx(4 * replicas, rel=0.01)

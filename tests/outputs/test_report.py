@@ -29,6 +29,7 @@ from lightning_gpustats._records.report import Rank
 from lightning_gpustats._records.report_json import from_json, to_json
 from tests.helpers import ROOT, Fit, Model, event_values, host_work, loader, python
 from tests.judging import judge
+from tests.sample_reports import compare
 from tests.sim.driver import GEFORCE
 
 FORMAT_1 = ROOT / "tests" / "stored" / "gpustats-format-1.json"
@@ -296,7 +297,7 @@ def test_compare_names_the_phase_and_the_likeliest_setting(capsys, fast_and_slow
 def test_compare_doubts_a_run_that_has_a_finding(status, steady_steps, words):
     good = files.read(str(FORMAT_1))
     rank = dataclasses.replace(good.rank_zero, steady_steps=steady_steps)
-    result = comparison.compare(good, dataclasses.replace(good, status=status, ranks=(rank,)))
+    result = compare(good, dataclasses.replace(good, status=status, ranks=(rank,)))
     assert good.findings
     assert len(result.caveats) == 1
     assert words in comparison_text.render(result)
@@ -377,6 +378,6 @@ def test_no_summary_makes_a_rule_or_a_view_raise(summary):
     saved = dataclasses.replace(judged, findings=())
     assert from_json(Summary, to_json(saved).encode()) == saved
     try:
-        assert comparison_text.render(comparison.compare(judged, judged)).isascii()
+        assert comparison_text.render(compare(judged, judged)).isascii()
     except comparison.NotComparable:
         assert not work.is_timed(judged)

@@ -9,7 +9,6 @@ import pytest
 
 from lightning_gpustats._cli.main import main
 from lightning_gpustats._outputs import comparison_text, files, page, text
-from lightning_gpustats._outputs.comparison import compare
 from lightning_gpustats._outputs.report_file import ReportFile
 from lightning_gpustats._outputs.summary import Summary
 from lightning_gpustats._records.findings import Place
@@ -19,6 +18,7 @@ from lightning_gpustats._records.steps import TimelinePoint
 from lightning_gpustats._topics.hangs import table
 from tests import sample_reports as samples
 from tests.helpers import python
+from tests.sample_reports import compare
 
 
 def with_rank(run, **changes):

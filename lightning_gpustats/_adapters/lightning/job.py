@@ -115,9 +115,6 @@ class TrainerLoop(Loop):
     def progress(self) -> object:
         return lightning.batches_begun(self.trainer)
 
-    def may_be_at_last_batch(self) -> bool:
-        return self.stage != "fit" or bool(self.trainer.is_last_batch)
-
     def epoch_length(self) -> int | None:
         return lightning.epoch_length(self.trainer, self.stage)
 

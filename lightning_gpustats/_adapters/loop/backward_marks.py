@@ -14,7 +14,7 @@ class BackwardMarks:
     """For the outermost backward, on the training thread."""
 
     def __init__(self, run: Run, loop: UsersLoop, device: DeviceFinder) -> None:
-        self.has_seen_one = False
+        self.was_seen = False
         self._run = run
         self._loop = loop
         self._device = device
@@ -24,7 +24,7 @@ class BackwardMarks:
 
     def meet_first(self, losses: tuple[object, ...]) -> list[Tensor]:
         """Learns the model and its device from the losses, and returns the weights that they train."""
-        self.has_seen_one = True
+        self.was_seen = True
         trained = graphs.weights_behind(losses)
         self._loop.meet_first_backward(trained)
         self._is_ddp = bool(self._loop.ddp_models()) and self._run.context.job.world_size > 1

@@ -30,6 +30,7 @@ class ObservingBlock(LoopWatchSession):
     def __init__(self, options: Options) -> None:
         super().__init__(_Unknown(), Arguments(None, None, None, None, 0), options)
         self._bootstrap = cpython.bootstrap_frame()
+        self._outermost = None if self._bootstrap else exits.outermost_frame()
         self._owner = threading.current_thread()
         self._pid = os.getpid()
 
@@ -59,8 +60,12 @@ class ObservingBlock(LoopWatchSession):
             self.end(None)
 
     def end_with_process(self) -> None:
-        if self._run:
-            self.end(exits.error_at_exit(self._bootstrap))
+        if not self._run:
+            return
+        error = exits.error_at_exit(self._bootstrap)
+        if error is None and exits.has_raised_its_own_exit(self._outermost):
+            self._run.notices.leave_out("the exit code (the program raised SystemExit itself)")
+        self.end(error)
 
 
 def start() -> RuntimeError | None:

@@ -41,6 +41,18 @@ def note_calls_of_exit() -> None:
     sys.exit = noting
 
 
+def outermost_frame() -> FrameType | None:
+    """Returns that of the program, or None on any other thread."""
+    if threading.current_thread() is not threading.main_thread():
+        return None
+    return [frame for frame, _ in walk_stack(sys._getframe())][-1]
+
+
+def has_raised_its_own_exit(outermost: FrameType | None) -> bool:
+    """For a program that ends with no error. Nothing shows the code of a `raise SystemExit(code)`."""
+    return outermost is not None and _last_exit is None and not bytecode.has_returned(outermost)
+
+
 def error_at_exit(bootstrap: FrameType | None) -> BaseException | None:
     """Returns None where the program has finished."""
     error = sys.exc_info()[1] or getattr(sys, "last_value", None)

@@ -199,7 +199,7 @@ class LoopObserver:
         self._begin_loop()
         self._forget_failed_step()
         tape = self._tape
-        if not self._backward.has_seen_one:
+        if not self._backward.was_seen:
             self._meet_first_backward(losses)
         self._forward.begin_backward(losses)
         if tape.label == OTHER:

@@ -268,7 +268,7 @@ class Tracker:
 
     def _doubt_forward(self) -> None:
         """Relabels a "forward" that no backward followed as "other", unless the loop never trains."""
-        if self._loop.expects_training or self._backward.has_seen_one:
+        if self._loop.expects_training or self._backward.was_seen:
             self._disown_forward()
 
     def _disown_forward(self) -> None:
@@ -280,7 +280,7 @@ class Tracker:
         self._backward_depth += 1
         if self._backward_depth > 1 or not self._is_training:
             return
-        if not self._backward.has_seen_one:
+        if not self._backward.was_seen:
             self._backward.meet_first(losses)
         self._forward.begin_backward(losses)
         self._backward.begin(losses, was=self._label_before_backward(), fills_gradients=fills_gradients)
@@ -354,7 +354,7 @@ class Tracker:
     def begin_no_grad(self, block: int) -> None:
         """Work without gradients that some batches lack may be a validation that was not announced."""
         label = self._tape.label
-        trains = self._loop.expects_training or self._backward.has_seen_one
+        trains = self._loop.expects_training or self._backward.was_seen
         if not (trains and label in ("forward", OTHER) and self._is_training):
             return
         if not self._no_grad_lines.is_callers_line_usual():
@@ -434,8 +434,8 @@ class Tracker:
 
     def _tell_of_unseen_phases(self) -> None:
         was_seen = {
-            "forward": self._backward.has_seen_one or not self._loop.expects_training,
-            "backward": self._backward.has_seen_one,
+            "forward": self._backward.was_seen or not self._loop.expects_training,
+            "backward": self._backward.was_seen,
             "optimizer": self._has_seen_optimizer,
         }
         if unseen := ", ".join(phase for phase in was_seen if not was_seen[phase]):

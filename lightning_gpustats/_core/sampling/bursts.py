@@ -5,24 +5,25 @@ sampler misses short Python lines, and blames the torch call after them. This on
 times drawn beforehand, with the interval shortened only while it waits for each.
 
 With so short an interval the watched thread soon has the GIL back. So the stack is copied in the very call
-that sleeps. Where a long C call holds the GIL, a third thread may still come between.
+that sleeps. `long_calls` deals with a C call that holds the GIL.
 """
 
+import math
 import os
 import random
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from itertools import starmap
 from types import CodeType
 
+from lightning_gpustats._core.sampling.long_calls import LATE_S, LongCalls, Look
 from lightning_gpustats._private_api import stack_copy
 from lightning_gpustats._util import clock
 from lightning_gpustats._util.background import BackgroundLoop
-from lightning_gpustats._util.frames import Frame
 
 FASTEST_S = 0.008
 """The shortest time for each sample."""
@@ -31,9 +32,10 @@ _GAP_IN_BURST_S = (0.002, 0.012)
 _SHORT_INTERVALS_US = range(51, 70)
 _SETTLE_S = 0.006
 """Our first wake may come a whole ordinary switch interval late."""
+_KEPT_WAITING_S = 0.001
 
-Look = Callable[[float, Sequence[Frame], float, int], object]
-"""Is given when a stack was copied, the stack, and the seconds and the samples that it stands for."""
+OnLook = Callable[[Look, float, int], object]
+"""Is given a look, and the seconds and the samples that it stands for."""
 
 
 def _interval_us() -> int:
@@ -102,12 +104,24 @@ def put_interval_back() -> None:
 class Bursts:
     """Samples on the thread of a background loop."""
 
-    def __init__(self, thread: int, entry: CodeType | None, look: Look, loop: BackgroundLoop) -> None:
+    def __init__(self, thread: int, entry: CodeType | None, on_look: OnLook, loop: BackgroundLoop) -> None:
+        self.long_calls = LongCalls(thread)
         self._thread = thread
         self._entry = entry
-        self._look = look
+        self._on_look = on_look
         self._loop = loop
         self._random = random.Random()  # Not the global generator, which is the user's.
+        self._due_at = math.inf
+        """Of the sample that it waits for."""
+        self._was_short_until = -math.inf
+
+    def look_if_first(self, due_at: float) -> Look | None:
+        """For any of our threads, as it wakes. Returns a look if it is the first to run after a long call."""
+        due_at = min(due_at, self._due_at)
+        if time.monotonic() < due_at + LATE_S:
+            self.long_calls.note_prompt()
+            return None
+        return None if self.long_calls.look_since(due_at) else self._take_late_look(due_at)
 
     def take_one(self, period_s: float, *, has_long_calls: bool = False) -> None:
         """Blocks for a pause and one burst, which together hold a sample for each `period_s`."""
@@ -122,22 +136,53 @@ class Bursts:
             due_at += self._random.uniform(*_GAP_IN_BURST_S)
             times.append(due_at)
         while times and not self._loop.is_stopping:
-            # Under the short interval, our own Python would trade the GIL with the other thread many times.
-            with nullcontext() if has_long_calls else _short_interval:
-                at, stack = self._copy_after(max(0.0, times[0] - time.monotonic()))
+            look = self._look_at(times[0], has_long_calls=has_long_calls)
             # Where a C call held the GIL, this look stands for all the samples that fell due meanwhile.
             now = time.monotonic()
             still_to_come = [at for at in times[1:] if at > now]
             past_the_burst = int(max(0.0, now - due_at) / period_s)
             samples = len(times) - len(still_to_come) + past_the_burst
             times = still_to_come
-            self._look(at, stack, samples * period_s, samples)
+            self._on_look(look, samples * period_s, samples)
 
-    def _copy_after(self, seconds: float) -> tuple[float, Sequence[Frame]]:
-        """Returns the time of the copy, and the stack."""
+    def _look_at(self, due_at: float, *, has_long_calls: bool) -> Look:
+        long_calls = self.long_calls
+        if time.monotonic() >= due_at + LATE_S:  # Even a sleep of no length would let the thread run on.
+            return long_calls.look_since(due_at) or self._take_late_look(due_at)
+        self._due_at = due_at
+        if not has_long_calls:
+            self._was_short_until = math.inf
+        # Under the short interval, our own Python would trade the GIL with the other thread many times.
+        with nullcontext() if has_long_calls else _short_interval:
+            look, late_s = self._look_after(max(0.0, due_at - time.monotonic()))
+        self._due_at = math.inf
+        self._was_short_until = min(self._was_short_until, time.monotonic())
+        if late_s < LATE_S:
+            long_calls.note_prompt()
+            return look._replace(was_kept_waiting=late_s > _KEPT_WAITING_S)
+        first = long_calls.look_since(due_at)
+        return first or long_calls.note_late(look, due_at, may_have_lost_the_gil=not has_long_calls)
+
+    def _take_late_look(self, due_at: float) -> Look:
+        began_at = time.monotonic()
+        stack = stack_copy.of_thread(self._thread, self._entry)
+        # No thread is made to give the GIL up within one interval.
+        was_slow = time.monotonic() - began_at >= sys.getswitchinterval()
+        return self.long_calls.note_late(
+            Look(clock.now(), stack),
+            due_at,
+            may_have_lost_the_gil=was_slow or self._was_short_until >= due_at,
+        )
+
+    def _look_after(self, seconds: float) -> tuple[Look, float]:
+        """Also returns how much longer it had to wait."""
         times: list[float] = []
+        around_sleep: list[float] = []
         note_time = partial(times.extend, starmap(clock.now, [()]))
-        stack = stack_copy.of_thread(self._thread, self._entry, [partial(time.sleep, seconds), note_time])
+        before, after = (partial(around_sleep.extend, starmap(time.perf_counter, [()])) for _ in range(2))
+        steps = [before, partial(time.sleep, seconds), after, note_time]
+        stack = stack_copy.of_thread(self._thread, self._entry, steps)
         if not times:  # This Python's stacks cannot be read.
             time.sleep(seconds)
-        return times[0] if times else clock.now(), stack
+            return Look(clock.now(), stack), 0.0
+        return Look(times[0], stack), around_sleep[1] - around_sleep[0] - seconds

@@ -1,7 +1,7 @@
 """Sampled time by line of code, in bounded memory."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from lightning_gpustats._records.stacks import Hotspot
@@ -31,7 +31,7 @@ class LineTimes:
     def __init__(self, amounts: dict[Spot, Amount] | None = None) -> None:
         self.amounts = amounts or {}
 
-    def add(self, spot: Spot, seconds: float, samples: int = 1) -> None:
+    def add(self, spot: Spot, seconds: float, samples: int) -> None:
         if spot not in self.amounts and len(self.amounts) >= _MOST_SPOTS:
             # Merge the smaller half by label and activity, to make room for lines that turn slow later.
             self.amounts = self._with_lines_of_largest(_MOST_SPOTS // 2)
@@ -51,6 +51,13 @@ class LineTimes:
             )
         return LineTimes(change)
 
+    def labels(self) -> set[str]:
+        return {spot.label for spot in self.amounts.copy()}
+
+    def sampled(self) -> "LineTimes":
+        """Without the lines that have no sample left, whose seconds are only a rounding error."""
+        return LineTimes({spot: amount for spot, amount in self.amounts.items() if amount.samples})
+
     def without_samples(self) -> "LineTimes":
         return LineTimes({spot: Amount(amount.seconds) for spot, amount in self.amounts.items()})
 
@@ -68,7 +75,7 @@ class LineTimes:
                 )
         return LineTimes(scaled)
 
-    def records(self, most: int) -> tuple[Hotspot, ...]:
+    def records(self, most: int, approximate: Container[object] = ()) -> tuple[Hotspot, ...]:
         """The `most` largest with their lines, and the rest without."""
         amounts = self._with_lines_of_largest(most)
         least_s = _LEAST_SHARE * sum(amount.seconds for amount in amounts.values())
@@ -77,11 +84,17 @@ class LineTimes:
             if seconds > least_s:
                 file, number, function = spot.line or ("", 0, "")
                 shown_file = frames.shown(file) if file else ""
-                records.append(
-                    Hotspot(
-                        spot.label, spot.activity, shown_file, number, function, round(seconds, 4), samples
-                    )
+                record = Hotspot(
+                    spot.label,
+                    spot.activity,
+                    shown_file,
+                    number,
+                    function,
+                    round(seconds, 4),
+                    samples,
+                    is_approximate=spot.line in approximate,
                 )
+                records.append(record)
         return tuple(records)
 
     def _with_lines_of_largest(self, most: int) -> dict[Spot, Amount]:

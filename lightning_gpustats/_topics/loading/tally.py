@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from lightning_gpustats._core import sections
+from lightning_gpustats._core.sampling.held_lines import HeldLines
 from lightning_gpustats._core.sampling.line_times import LineTimes
 from lightning_gpustats._core.totals import Sums, new_sums
 from lightning_gpustats._records.host import Settings
@@ -21,6 +22,7 @@ class LoaderTally:
     """Of the workers' SUMS slots."""
     batches_by_worker: Sums = field(default_factory=new_sums)
     lines: LineTimes = field(default_factory=LineTimes)
+    held_lines: HeldLines = field(default_factory=HeldLines)
     samples: int = 0
     loaders: int = 0
     """How many it has stood for."""
@@ -48,7 +50,7 @@ class LoaderTally:
             self.name,
             self.line,
             self.settings,
-            self.lines.records(_MOST_LINES),
+            self.lines.records(_MOST_LINES, self.held_lines),
             is_stream=self.is_stream,
             is_made_anew=self.loaders > 1,
         )

@@ -5,7 +5,7 @@ import operator
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
@@ -14,6 +14,8 @@ import torch
 
 from lightning_gpustats._core.context import StuckWorker
 from lightning_gpustats._core.sampling.bursts import Bursts
+from lightning_gpustats._core.sampling.held_lines import may_follow_its_cause
+from lightning_gpustats._core.sampling.long_calls import LATE_SAMPLES, Look
 from lightning_gpustats._core.sections import SectionRecorder
 from lightning_gpustats._core.totals import add_to, new_sums
 from lightning_gpustats._private_api import cpython, data_loader, stack_copy
@@ -122,17 +124,17 @@ class _Agent:
     def _line(self) -> frames.Line | None:
         return frames.blame(stack_copy.of_thread(self._watched_thread, self._entry))
 
-    def _look(self, at: float, stack: Sequence[frames.Frame], seconds: float, samples: int) -> None:
+    def _look(self, look: Look, seconds: float, samples: int) -> None:
         task = self.task
         if task is None and self._sums:
             return
-        line = frames.blame(stack)
+        line = None if samples >= LATE_SAMPLES and look.may_have_missed else frames.blame(look.stack)
         # Between worker_init_fn and the first batch, torch opens a stream, which runs the user's code too.
         if task is None and line is None:
             return
-        key = json.dumps([task or "start", line])
+        key = json.dumps([task or "start", line, may_follow_its_cause(look, line)])
         if key not in self._samples and len(self._samples) >= _MOST_LINES:
-            key = json.dumps([task or "start", None])
+            key = json.dumps([task or "start", None, False])
         self._samples[key] += samples * self._weight
         self._has_new_samples = True
 

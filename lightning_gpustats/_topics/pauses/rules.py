@@ -72,7 +72,7 @@ def _cost_to_rank_zero(run: Summary, rank: Rank, pauses: Iterable[Hotspot], cont
     if rank is run.rank_zero:
         return accounting.not_hidden_by_gpu(run, rank, pauses, context.left)
     lost_s = sum(accounting.not_hidden_by_gpu(run, rank, pauses, rank.seconds).values())
-    return accounting.waited_for(run, rank, lost_s, context.left)
+    return accounting.waited_for(rank, lost_s, context.left)
 
 
 def recompiling(run: Summary, context: RuleContext) -> Claim | None:

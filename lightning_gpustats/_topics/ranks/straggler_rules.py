@@ -114,7 +114,7 @@ def _straggler_in(is_chosen: Choice, least_share: float, run: Summary, context: 
 
 def _waits_for(run: Summary, rank: Rank, lost_s: float, context: RuleContext) -> dict[str, float]:
     """Where ranks meet inside a phase, all take equally long there, and the wait is a part of that."""
-    seconds = accounting.waited_for(run, rank, lost_s, context.left) if rank.rank else {}
+    seconds = accounting.waited_for(rank, lost_s, context.left) if rank.rank else {}
     hidden = spread(lost_s - sum(seconds.values()), context.left_of(*hiding_places(run)))
     return {label: seconds.get(label, 0.0) + hidden.get(label, 0.0) for label in seconds | hidden}
 

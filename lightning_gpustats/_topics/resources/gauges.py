@@ -7,7 +7,7 @@ import psutil
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._private_api import cpython
 from lightning_gpustats._util import host, limits
-from lightning_gpustats._util.backoff import Backoff
+from lightning_gpustats._util.backoff import Backoff, Milestones
 from lightning_gpustats._util.signals import ignoring
 from lightning_gpustats._util.units import MIB
 
@@ -72,19 +72,18 @@ class WorkersMemory(Gauge):
         self.context.resources.workers_memory_mib.start_again()
         self._pids = pids
         self._born_at = time.monotonic()
-        self._due_at = 0.0
+        self._readings = Milestones(1 + _GAP_OF_AGE)
         self._mib_by_pid: dict[int, float] = {}
 
     def read(self) -> None:
         pids = cpython.worker_pids() - self._unreadable
         if pids != self._pids:
             self._meet(pids)
-        now = time.monotonic()
-        if now < self._due_at or not pids:
+        is_under_way = bool(self._mib_by_pid)
+        if not (pids and (is_under_way or self._readings.is_due(time.monotonic() - self._born_at))):
             return
         self._read_some()
         if len(self._mib_by_pid) == len(pids):
-            self._due_at = now + _GAP_OF_AGE * (now - self._born_at)
             self._add(sum(self._mib_by_pid.values()))
             self._mib_by_pid = {}
 

@@ -14,6 +14,7 @@ from lightning_gpustats._records.labels import RESTART, WARMUP, line_of
 from lightning_gpustats._records.resources import IN_STEPS, PIPES, SHARED_MEMORY, SOCKETS, OpenFiles
 from lightning_gpustats._topics.resources.gauges import Gauge
 from lightning_gpustats._util import limits
+from lightning_gpustats._util.backoff import Milestones
 from lightning_gpustats._util.signals import ignoring
 
 _MOST_LOOKED_AT = 512
@@ -31,7 +32,7 @@ class OpenFilesGauge(Gauge):
         self._track = context.resources.open_files
         self._first_kinds: Counter[str] | None = None
         self._gained_by_kind: dict[str, int] = {}
-        self._next_look_at = 0.0
+        self._looks = Milestones(_GROWTH_BETWEEN_LOOKS)
         self._gained_by_phase = new_sums()
         self._pause: str | None = None
         self._count_at_last_pause: int | None = None
@@ -44,8 +45,7 @@ class OpenFilesGauge(Gauge):
         self._track.add(count)
         if limit := limits.of_open_files():
             self._track.note_limit(limit, limit if self._has_run_out else count)
-        if count >= self._next_look_at or self._has_run_out:
-            self._next_look_at = _GROWTH_BETWEEN_LOOKS * count
+        if self._looks.is_due(count) or self._has_run_out:
             kinds = _kinds_of_open_files()
             self._first_kinds = self._first_kinds or kinds
             self._gained_by_kind = dict((kinds - self._first_kinds).most_common(3))

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from lightning_gpustats._core.collector import DONE, Collector
@@ -13,7 +14,7 @@ from lightning_gpustats._core.step import Step, StepBatch
 from lightning_gpustats._core.suspensions import SHORTEST_SUSPENSION_S
 from lightning_gpustats._core.totals import Totals, new_sums
 from lightning_gpustats._records.labels import MEASURING, OUTSIDE_STEPS, UNSPLIT, WARMUP, line_of
-from lightning_gpustats._records.stacks import OUTSIDE_TORCH, StacksOfRank, StacksOfRun
+from lightning_gpustats._records.stacks import OUTSIDE_TORCH, Hotspot, StacksOfRank, StacksOfRun
 from lightning_gpustats._topics.stacks.metrics import Metrics
 from lightning_gpustats._topics.stacks.sampler import Sampler, StackSample
 from lightning_gpustats._util.backoff import Milestones
@@ -50,7 +51,10 @@ class LineCollector(Collector):
         self._sampler = Sampler(context, self._metrics, self.guard)
         self._placed: deque[_Placed] = deque(maxlen=_MOST_SAMPLES_IN_A_STEP)
         self._all = LineTimes()
+        self._in_stalls = LineTimes()
+        """The part of all that fell in a stall."""
         self._stalled = LineTimes()
+        """That, and the looks that a stall has prompted."""
         self._beside_gpu = LineTimes()
         self._stalled_s = new_sums()
         # How things stood early in the run, and at the last two snapshots. These show what has grown.
@@ -58,7 +62,7 @@ class LineCollector(Collector):
         self._snapshots = Milestones(_LATER_EACH_TIME, first=_EARLY_STEPS)
 
     def start(self) -> None:
-        self._sampler.loop.start()
+        self._sampler.start()
 
     def probe(self, probe: Probe) -> bool:
         self._metrics.learn_names(self.context.job.loop.objects())
@@ -97,25 +101,27 @@ class LineCollector(Collector):
         if not label.startswith(OUTSIDE_STEPS):
             self._placed.append(_Placed(sample, label, was_gpu_busy))
         elif not (was_gpu_busy or sample.is_for_stalls):
-            self._all.add(Spot(label, *sample.seen), sample.seconds)
+            self._all.add(Spot(label, *sample.seen), sample.seconds, sample.samples)
 
     def _add(self, placed: _Placed, step: Step) -> None:
         sample, label, was_gpu_busy = placed
         if step.is_measuring:
             return
         if step.stall and step.stall.label == UNSPLIT and sample.seen.activity == OUTSIDE_TORCH:
-            self._stalled.add(Spot(UNSPLIT, *sample.seen), sample.seconds)
+            self._stalled.add(Spot(UNSPLIT, *sample.seen), sample.seconds, sample.samples)
         if was_gpu_busy and not sample.is_for_stalls:
             if step.is_steady and line_of(label) not in _NEVER_SYNCING:
-                self._beside_gpu.add(Spot(label, "", sample.seen.line), sample.seconds)
+                self._beside_gpu.add(Spot(label, "", sample.seen.line), sample.seconds, sample.samples)
             return
         spot = Spot(label if step.is_steady else WARMUP, *sample.seen)
         if not sample.is_for_stalls:
-            self._all.add(spot, sample.seconds)
+            self._all.add(spot, sample.seconds, sample.samples)
             if step.is_steady:
                 self._sampler.count_if_outside_torch(sample, label)
         if step.stall and step.stall.label == label:
-            self._stalled.add(spot, sample.seconds)
+            self._stalled.add(spot, sample.seconds, sample.samples)
+            if step.is_steady and not sample.is_for_stalls:
+                self._in_stalls.add(spot, sample.seconds, sample.samples)
 
     def _take_snapshot_if_due(self) -> None:
         steady = self.context.ledger.steady
@@ -139,14 +145,31 @@ class LineCollector(Collector):
         )
         return self._all.less(older.lines).scaled(recent.seconds).less(at_early_pace.without_samples())
 
+    def _hotspots(self, most: int) -> tuple[Hotspot, ...]:
+        """A label's stalls and the rest of its time are each shared out by their own samples."""
+        held = self._sampler.held_lines
+        in_stalls = self._in_stalls.copy()
+        seconds = self.context.ledger.seconds()
+        stalled_s = {
+            label: min(span, seconds.get(label, 0.0)) for label, span in self._stalled_s.copy().items()
+        }
+        usual_s = {label: span - stalled_s.get(label, 0.0) for label, span in seconds.items()}
+        usual = self._all.less(in_stalls).sampled().scaled(usual_s)
+        for label in usual.labels() - in_stalls.labels():  # A stall that no sample has met has no line.
+            in_stalls.add(Spot(label, "", None), stalled_s.get(label, 0.0), 0)
+        stalled = [
+            replace(spot, is_in_stall=True) for spot in in_stalls.scaled(stalled_s).records(most // 2, held)
+        ]
+        return (*usual.records(most, held), *stalled)
+
     def evidence(self) -> Iterator[StacksOfRank | StacksOfRun]:
         job = self.context.job
-        lines = self._all.scaled(self.context.ledger.seconds())
+        held = self._sampler.held_lines
         in_stalls = self._stalled.scaled(self._stalled_s.copy())
         if job.rank:
             yield StacksOfRank(
-                hotspots=lines.records(30 if job.world_size <= _LARGE_JOB_RANKS else 8),
-                stall_hotspots=in_stalls.records(3),
+                hotspots=self._hotspots(30 if job.world_size <= _LARGE_JOB_RANKS else 8),
+                stall_hotspots=in_stalls.records(3, held),
             )
             return
         paths = self._sampler.paths.records()
@@ -154,18 +177,18 @@ class LineCollector(Collector):
             call_paths=paths + self.context.shared.other_threads.records(first_place=len(paths))
         )
         yield StacksOfRank(
-            hotspots=lines.records(30),
+            hotspots=self._hotspots(30),
             waiting_hotspots=self._beside_gpu.records(5),
-            growth_hotspots=self._growth().records(12),
-            stall_hotspots=in_stalls.records(8),
+            growth_hotspots=self._growth().records(12, held),
+            stall_hotspots=in_stalls.records(8, held),
             metric_options=self._metrics.costly_options.copy(),
         )
 
     def stop(self, deadline: Deadline, error: BaseException | None) -> None:
-        self._sampler.loop.ask_to_stop()
+        self._sampler.ask_to_stop()
         self._metrics.read_options()
         self._sampler.loop.join(max(0.1, deadline.left_s))
         while self._placed and error is None:  # What came after the last step.
             sample, label, was_gpu_busy = self._placed.popleft()
             if not (was_gpu_busy or sample.is_for_stalls):
-                self._all.add(Spot(label, *sample.seen), sample.seconds)
+                self._all.add(Spot(label, *sample.seen), sample.seconds, sample.samples)

@@ -1,6 +1,7 @@
 """Looks at the training thread's stack from another thread: often while a large part lacks samples."""
 
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -10,14 +11,15 @@ from typing import NamedTuple
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.sampling import activities, bursts, outside_torch
 from lightning_gpustats._core.sampling.call_tree import CallTree, path_of
+from lightning_gpustats._core.sampling.held_lines import HeldLines, may_follow_its_cause
+from lightning_gpustats._core.sampling.long_calls import LATE_SAMPLES, Look
 from lightning_gpustats._core.totals import Sums, new_sums
 from lightning_gpustats._private_api import stack_copy, stack_signs
 from lightning_gpustats._records.findings import NOTABLE_SHARE
 from lightning_gpustats._records.labels import COMPUTE, OTHER, WARMUP, line_of
 from lightning_gpustats._records.stacks import OUTSIDE_MODULES, OUTSIDE_TORCH, TRAINING_THREAD
-from lightning_gpustats._topics.stacks.long_calls import LongCalls
 from lightning_gpustats._topics.stacks.metrics import Metrics
-from lightning_gpustats._util import clock, frames
+from lightning_gpustats._util import background, clock, frames
 from lightning_gpustats._util.background import BackgroundLoop
 from lightning_gpustats._util.frames import Frame
 from lightning_gpustats._util.notices import Guard
@@ -45,6 +47,8 @@ _IDLE_PCT = 75
 """Above this utilization, the host's lines in compute are only where it waits."""
 _LONG_CALLS_SHARE = 0.25
 _OVERLONG_S = 0.2
+_STALL_S_PER_SAMPLE = 0.1
+_JUST_NOW_S = 0.05
 _MOST_UNPLACED = 8192
 _MOST_OTHER_THREADS = 16
 
@@ -53,7 +57,8 @@ class StackSample(NamedTuple):
     at: float
     seen: activities.Sighting
     seconds: float
-    """The time that it stands for. However long that is, it is one sighting of its line."""
+    """The time that it stands for."""
+    samples: int
     is_for_stalls: bool
     """Whether it was taken because a phase was overlong, and so says nothing of the usual step."""
 
@@ -64,8 +69,10 @@ class Sampler:
         self.taken: deque[StackSample] = deque(maxlen=_MOST_UNPLACED)
         self.loop = BackgroundLoop("stacks", self._take_burst, at_end=bursts.put_interval_back, guard=guard)
         self.paths = CallTree()
+        self.held_lines = HeldLines()
         self._context = context
         self._metrics = metrics
+        self._guard = guard
         self._sees_forward = context.job.framework.sees_forward
         self._models_lines = COMPUTE if self._sees_forward else (*COMPUTE, OTHER)
         self._watched_thread = threading.get_ident()
@@ -74,35 +81,67 @@ class Sampler:
         self._allowance = clock.CpuAllowance(_HURRIED_CPU_S, _LASTING_CPU_SHARE)
         self._samples_outside_torch = 0
         """In forward, backward and the optimizer, while the device waited."""
+        # These two are by line of the budget.
         self._samples = Counter[str]()
-        """By line of the budget."""
-        self._long_calls = LongCalls(self._watched_thread)
+        self._long_calls_s = new_sums()
+
+    def start(self) -> None:
+        self.loop.start()
+        background.on_waking.append(self._look_if_first)
+
+    def ask_to_stop(self) -> None:
+        if self._look_if_first in background.on_waking:
+            background.on_waking.remove(self._look_if_first)
+        self.loop.ask_to_stop()
 
     def look_if_overlong(self) -> None:
         """A stall may fall between two bursts, so a phase that lasts too long gets looks of its own."""
+        has_just_looked = self._bursts.long_calls.look_since(time.monotonic() - _JUST_NOW_S)
+        if self._is_overlong() and not has_just_looked:
+            seen = self._see(self._stack())
+            self.taken.append(StackSample(clock.now(), seen, _CALMEST_S, 1, is_for_stalls=True))
+
+    def _look_if_first(self, due_at: float) -> None:
+        """Where a stall holds the GIL, the phase has moved on by the time that a tick gets to look."""
+        with self._guard:
+            look = self._bursts.look_if_first(due_at)
+            if not (look and self._is_overlong()):
+                return
+            late_s = max(0.0, time.monotonic() - due_at)
+            seconds = _CALMEST_S + late_s
+            seen = self._sighting(look, seconds, is_long=True)
+            samples = 1 + int(late_s / _STALL_S_PER_SAMPLE)
+            self.taken.append(StackSample(look.at, seen, seconds, samples, is_for_stalls=True))
+
+    def _is_overlong(self) -> bool:
         tape = self._context.tape
         steady = self._context.ledger.steady.copy()
         if not (steady.steps and tape.is_in_step):
-            return
-        if clock.now() - tape.since > max(_OVERLONG_S, 2 * steady.mean_step_s):
-            self.taken.append(
-                StackSample(clock.now(), self._see(self._stack()), _CALMEST_S, is_for_stalls=True)
-            )
+            return False
+        return clock.now() - tape.since > max(_OVERLONG_S, 2 * steady.mean_step_s)
 
     def count_if_outside_torch(self, sample: StackSample, label: str) -> None:
         """On the training thread, for a sample of a steady step that the device has waited for."""
         if sample.seen.activity == OUTSIDE_TORCH and line_of(label) in self._models_lines:
-            self._samples_outside_torch += 1
+            self._samples_outside_torch += sample.samples
 
-    def _look(self, at: float, stack: Sequence[Frame], seconds: float, samples: int) -> None:
-        tape = self._context.tape
-        line = line_of(tape.label)
-        seen = self._see(stack)
+    def _look(self, look: Look, seconds: float, samples: int) -> None:
+        line = line_of(self._context.tape.label)
+        is_long = samples >= LATE_SAMPLES
+        seen = self._sighting(look, seconds, is_long=is_long)
+        stack = () if is_long and look.may_have_missed else look.stack
         self.paths.add(path_of(stack, TRAINING_THREAD, line), seconds)
-        self._samples[line] += 1
-        if self._long_calls.is_in_doubt(line, seconds, samples):
-            seen = seen._replace(line=None)
-        self.taken.append(StackSample(at, seen, seconds, is_for_stalls=False))
+        self._samples[line] += samples
+        if is_long:
+            self._long_calls_s[line] += seconds
+        self.taken.append(StackSample(look.at, seen, seconds, samples, is_for_stalls=False))
+
+    def _sighting(self, look: Look, seconds: float, *, is_long: bool) -> activities.Sighting:
+        seen = self._see(look.stack)
+        if is_long and look.may_have_missed:
+            return seen._replace(line=None)
+        self.held_lines.add(seen.line, seconds, may_follow_cause=may_follow_its_cause(look, seen.line))
+        return seen
 
     def _stack(self) -> Sequence[Frame]:
         return stack_copy.of_thread(self._watched_thread, self._context.job.entry)
@@ -154,7 +193,7 @@ class Sampler:
         else:
             period_s = calm_s
         largest = max(large, key=seconds.__getitem__, default="")
-        has_long_calls = self._long_calls.seconds[largest] > _LONG_CALLS_SHARE * seconds[largest]
+        has_long_calls = self._long_calls_s[largest] > _LONG_CALLS_SHARE * seconds[largest]
         with self._allowance if is_hurried else nullcontext():
             self._bursts.take_one(period_s, has_long_calls=has_long_calls)
         return 0.0

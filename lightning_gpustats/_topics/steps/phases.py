@@ -80,12 +80,17 @@ class PhaseCollector(Collector):
         ranks_per_batch = job.loop.ranks_per_batch()
         if not ranks_per_batch:
             return None
+        others = list(self.context.channel.summaries.values())
+        if len(others) < job.world_size - 1:
+            return None
         shares = float(job.world_size)
         steady = self.context.ledger.steady
         own = (steady.rate(SAMPLES) or 0.0) * steady.mean_step_s
-        for other in list(self.context.channel.summaries.values()) if own else ():
+        for other in others:
             theirs = (other.rank.samples_per_s or 0.0) * other.rank.step_ms / 1000
-            if theirs and abs(theirs / own - 1) > _LIKE_BATCHES:
+            if not (own and theirs):
+                return None
+            if abs(theirs / own - 1) > _LIKE_BATCHES:
                 shares += theirs / own - 1
         return shares / ranks_per_batch
 

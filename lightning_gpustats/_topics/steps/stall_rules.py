@@ -77,9 +77,7 @@ def stalls(run: Summary, context: RuleContext) -> Claim | Inconclusive | None:
     )
     where = _places(run, rank, seconds, found)
     if rank.rank:  # Rank zero has spent that time in waiting for it.
-        seconds = spread(lost_s, run.rank_zero.stalled_s) or accounting.waited_for(
-            run, rank, lost_s, context.left
-        )
+        seconds = spread(lost_s, run.rank_zero.stalled_s) or accounting.waited_for(rank, lost_s, context.left)
     if lost_s < LEAST_LOST_S and not hung_s:
         return Inconclusive(
             f"a pause took {phrases.cost(run, lost_s)}, and the run is too short to judge it", seconds, where

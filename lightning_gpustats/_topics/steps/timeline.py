@@ -16,7 +16,7 @@ MOST_POINTS = 255
 """Odd, so that all the points pair up when there is one too many."""
 _SHARE_FOR_STOLEN_TIME = 0.001
 """Of a core, for reading it."""
-_AT_ONCE_S = 0.001
+_STOLEN_TIME_AT_ONCE_S = 0.001
 """Of that share, no more is saved up."""
 _SHORTEST_POINT_S = 0.04
 """Points for single steps that are much shorter would cost more than those steps' marks."""
@@ -46,7 +46,7 @@ class TimelineCollector(Collector):
         self._for_counting = clock.CpuAllowance(_COUNTING_AT_ONCE_S, _SHARE_FOR_COUNTING)
         self._starved_s: float | None = None
         self._stolen = host.StolenTime()
-        self._for_stolen_time = clock.CpuAllowance(_AT_ONCE_S, _SHARE_FOR_STOLEN_TIME)
+        self._for_stolen_time = clock.CpuAllowance(_STOLEN_TIME_AT_ONCE_S, _SHARE_FOR_STOLEN_TIME)
         self._all_starved_s = 0.0
         self._cpu_read = (clock.process_cpu_s(), clock.now())
 

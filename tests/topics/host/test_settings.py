@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lightning_gpustats._outputs.comparison import compare
 from lightning_gpustats._topics.host import commit, fingerprints, model_settings
 from tests.helpers import Fit, Model, loader
+from tests.sample_reports import compare
 
 
 class Named(Model):

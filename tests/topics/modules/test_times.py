@@ -11,9 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_gpustats import watch
 from lightning_gpustats._core import sharding
-from lightning_gpustats._outputs import comparison, comparison_text, page
+from lightning_gpustats._outputs import comparison_text, page
 from lightning_gpustats._topics.modules import collect
 from tests.helpers import Fit, host_work, loader
+from tests.sample_reports import compare
 from tests.topics.modules.models import Block, Holder, Part, Planted, times
 
 
@@ -55,7 +56,7 @@ def test_repeated_blocks_are_folded_and_what_lies_outside_has_a_row(request, dev
 def test_the_page_and_a_comparison_show_it(clock):
     a, b = language_model(), language_model(head_ms=9)
     assert "blocks.*.attention" in page.render(a)
-    lines = comparison_text.render(comparison.compare(a, b)).splitlines()
+    lines = comparison_text.render(compare(a, b)).splitlines()
     assert lines[[line.startswith("inside the model") for line in lines].index(True) + 1].split() == [
         "head",
         "18.0",

@@ -105,3 +105,26 @@ def test_a_line_on_autograds_thread_is_named(live_gpu):
     hotspots = Fit(Hooked(), loader(60)).summary.rank_zero.hotspots
     longest = max((spot for spot in hotspots if spot.label == "backward"), key=lambda spot: spot.seconds)
     assert (longest.function, longest.line) == ("slow_hook", line_of(slow_hook, "in backward"))
+
+
+def test_a_stalls_line_is_not_blamed_again_for_the_steady_wait(sampled):
+    def load(batch):
+        if batch in (30, 60):
+            host_work(2000)  # stalls
+        host_work(10)  # always
+
+    run = Fit(Model(forward=20), loader(90, load))
+    assert_names(run.finding("stalls").where, load, "stalls")
+    assert assert_names(run.finding("input_bound").where, load, "always").share > 0.99
+
+
+def test_nor_does_a_stall_swell_the_steady_work_outside_torch(sampled):
+    class Stalling(Model):
+        def loss(self, batch):
+            host_work(3000 if self.global_step == 50 else 0)
+            host_work(10)  # always
+            return super().loss(batch)
+
+    finding = Fit(Stalling(forward=20), loader(103)).finding("host_work")
+    assert finding.lost_s == pytest.approx(1.0, rel=0.15)
+    assert assert_names(finding.where, Stalling, "always").share > 0.99

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader
 
 from lightning_gpustats._core.sampling import bursts
 from lightning_gpustats._core.sampling.line_times import LineTimes, Spot
-from lightning_gpustats._topics.stacks.long_calls import MOST_RIVALS, LongCalls
+from lightning_gpustats._core.sampling.long_calls import MOST_RIVALS, LongCalls, Look
+from lightning_gpustats._topics import phrases
 from lightning_gpustats._util import frames
 from tests import helpers
 from tests.helpers import Fit, Model, Rows, host_work, loader
@@ -69,22 +70,71 @@ def threads_that_wake(count):
             pass
 
     is_done = threading.Event()
-    with ThreadPoolExecutor(count) as pool:
+    with ThreadPoolExecutor(count + 1) as pool:
         for _ in range(count):
             pool.submit(poll)
-        yield
-        is_done.set()
+        try:
+            yield
+        finally:
+            is_done.set()
 
 
-@pytest.mark.parametrize(("rivals", "is_in_doubt"), [(1, False), (MOST_RIVALS + 1, True)])
-def test_a_late_look_is_in_doubt_where_many_threads_woke_during_it(rivals, is_in_doubt):
+@pytest.mark.parametrize(
+    ("rivals", "trusted"),
+    [(0, [True, True, True]), (2, [False, False, True]), (MOST_RIVALS + 1, [False, False, False])],
+)
+def test_a_late_look_needs_confirming_where_other_threads_woke(rivals, trusted):
+    is_done = threading.Event()
+    parked = threading.Thread(target=is_done.wait, daemon=True)
+    parked.start()
+    time.sleep(0.05)
     calls = LongCalls(threading.get_ident())
+    stack = [frames.Frame("data.py", 7, "load", "data")]
+    answers = []
     with threads_that_wake(rivals):
-        calls.is_in_doubt("data", 0.1, 12)
-        assert not calls.is_in_doubt("data", 0.008, 1)
-        time.sleep(0.1)
-        assert calls.is_in_doubt("data", 0.1, 12) == is_in_doubt
-    assert calls.seconds == {"data": 0.2}
+        for at in range(3):
+            calls.note_prompt()
+            time.sleep(0.1)
+            look = calls.note_late(Look(at, stack), time.monotonic() - 0.1, may_have_lost_the_gil=False)
+            answers.append(not look.may_have_missed)
+    is_done.set()
+    assert answers == trusted
+
+
+def test_the_first_of_our_threads_to_wake_late_looks_for_the_others():
+    sampler = bursts.Bursts(threading.get_ident(), None, None, None)
+    assert sampler.look_if_first(time.monotonic() + 60) is None
+    due_at = time.monotonic() - 1
+    first = sampler.look_if_first(due_at)
+    assert sampler.look_if_first(due_at) is None
+    assert sampler._look_at(due_at, has_long_calls=False) is first
+
+
+@pytest.mark.slow
+def test_rare_stalls_that_hold_the_gil_are_not_blamed_on_the_next_line():
+    hold = ctypes.PyDLL(None).usleep
+
+    def load(batch):
+        if batch % 40 == 39:
+            hold(600_000)  # holding
+        time.sleep(0.002)
+
+    run = Fit(Model(forward=10), loader(250, load), **AS_USERS_RUN)
+    assert_names(run.finding("stalls").where, load, "holding")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_operator_that_holds_the_gil_is_not_firmly_blamed_on_the_next_call(workers):
+    class Searching(Rows):
+        def __getitem__(self, row):
+            is_bad = -1 in self.bad_rows  # searching
+            return torch.full((2,), float(is_bad))
+
+    data = Searching(80, 0)
+    data.bad_rows = list(range(3_000_000))
+    first = Fit(Model(), DataLoader(data, num_workers=workers)).finding("input_bound").where[0]
+    assert first.line == line_of(Searching, "searching") or "or just before" in phrases.place(first)
 
 
 @pytest.mark.slow
@@ -157,9 +207,9 @@ def test_a_tracer_is_no_obstacle():
 def test_memory_is_bounded_however_many_lines_there_are():
     table = LineTimes()
     for number in range(5000):
-        table.add(Spot("data", "", ("many.py", number, "f")), 0.01)
+        table.add(Spot("data", "", ("many.py", number, "f")), 0.01, 1)
     for _ in range(50):
-        table.add(Spot("data", "", ("late.py", 1, "f")), 0.01)
+        table.add(Spot("data", "", ("late.py", 1, "f")), 0.01, 1)
     assert len(table.amounts) <= 1000
     records = table.records(5)
     assert (records[0].file, records[1].file) == ("", "late.py")

@@ -62,7 +62,7 @@ class Connection:
         """What the source in use gave as it was opened. None until one has worked."""
         self._validators: dict[str, ReadingValidator] = {}
         self._failure: DriverError | None = None
-        self._retry = Backoff(0.0, MAX_RETRY_GAP_S, clock.now)
+        self._retry = Backoff(0.0, MAX_RETRY_GAP_S, lambda: clock.now())
         self._replace_at: float | None = None
 
     def read(self, *, brief: bool = False) -> Reading:

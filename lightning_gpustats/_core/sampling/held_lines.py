@@ -1,0 +1,36 @@
+"""Tells which lines may have been given the time of the code just before them.
+
+Python lets another thread look only at a call, at a function's start and at a loop's end. So an operator that
+holds the GIL, as in `x in a_list`, is seen at the next of those, and so is the freeing of a large object.
+"""
+
+from collections import defaultdict
+
+from lightning_gpustats._core.sampling.long_calls import Look
+from lightning_gpustats._private_api import bytecode
+from lightning_gpustats._util import frames
+
+_MOST_LINES = 1000
+
+
+def may_follow_its_cause(look: Look, blamed: frames.Line | None) -> bool:
+    """Where the look is deep inside a call of the blamed line's, that line was running all along."""
+    if not (look.was_kept_waiting and look.stack):
+        return False
+    innermost = look.stack[0]
+    has_just_begun = innermost.instruction is not None and bytecode.is_at_start(*innermost.instruction)
+    return any(frame.line == blamed for frame in look.stack[: 1 + has_just_begun])
+
+
+class HeldLines:
+    """Holds the lines for which that is so for most of their time."""
+
+    def __init__(self) -> None:
+        self._excess_s = defaultdict[object, float](float)
+
+    def add(self, line: frames.Line | None, seconds: float, *, may_follow_cause: bool) -> None:
+        if line in self._excess_s or len(self._excess_s) < _MOST_LINES:
+            self._excess_s[line] += seconds if may_follow_cause else -seconds
+
+    def __contains__(self, line: object) -> bool:
+        return self._excess_s.get(line, 0.0) > 0

@@ -1,0 +1,87 @@
+"""Finds the line of a long C call that holds the GIL.
+
+Such a call can be seen only as it returns, by the first thread that gets the GIL. After that the watched
+thread may run on. So whichever of our threads is first copies the stack, for all that were kept waiting.
+Another thread may come before it, and the threads' CPU time shows whether any could have.
+"""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lightning_gpustats._util import background, frames, host
+
+LATE_S = 0.012
+"""A thread that runs this long after it was due has waited for more than its turn."""
+LATE_SAMPLES = 4
+"""A look that stands for this many samples was kept waiting by a long call."""
+MOST_RIVALS = 8
+"""Each makes about one look in 20 miss the call. With more, the next line could come first."""
+LOOKS_TO_CONFIRM = 3
+"""Of those that had rivals, at one line."""
+_KEPT_S = 1.0
+_MOST_LINES = 1000
+
+
+class Look(NamedTuple):
+    """One copy of the watched thread's stack."""
+
+    at: float
+    stack: Sequence[frames.Frame]
+    was_kept_waiting: bool = False
+    """Whether the watched thread held on to the GIL when the look was due."""
+    may_have_missed: bool = False
+    """Whether the watched thread may have run on before it."""
+
+
+class LongCalls:
+    """For any of our threads. Times that are `due` are on the monotonic clock."""
+
+    def __init__(self, watched_thread: int) -> None:
+        self._watched_thread = watched_thread
+        self._latest: tuple[float, Look] | None = None
+        """The latest late look, with its time on the monotonic clock."""
+        self._cpu_s_by_thread = _read_cpu_s()
+        self._contested_looks = Counter[frames.Line | None]()
+
+    def look_since(self, due_at: float) -> Look | None:
+        """Returns the look that another thread has taken while this one waited."""
+        latest = self._latest
+        return latest[1] if latest and latest[0] >= due_at else None
+
+    def note_late(self, look: Look, due_at: float, *, may_have_lost_the_gil: bool) -> Look:
+        """Returns the look, with what is known of it. One of our threads may lose the GIL before it looks."""
+        rivals = self._count_rivals(due_at)
+        look = look._replace(was_kept_waiting=True)
+        if rivals or may_have_lost_the_gil:
+            line = frames.blame(look.stack)
+            if line in self._contested_looks or len(self._contested_looks) < _MOST_LINES:
+                self._contested_looks[line] += 1
+            is_confirmed = self._contested_looks[line] >= LOOKS_TO_CONFIRM and rivals <= MOST_RIVALS
+            look = look._replace(may_have_missed=not is_confirmed)
+        self._latest = (time.monotonic(), look)
+        return look
+
+    def note_prompt(self) -> None:
+        """One of our threads has run on time, so no long call is under way."""
+        self._cpu_s_by_thread = _read_cpu_s()
+        if not self.look_since(time.monotonic() - _KEPT_S):
+            self._latest = None  # A stack keeps its code alive.
+
+    def _count_rivals(self, due_at: float) -> int:
+        """Counts the threads that have woken since the last look, and would not have looked themselves."""
+        before = self._cpu_s_by_thread
+        after = self._cpu_s_by_thread = _read_cpu_s()
+        harmless = {self._watched_thread, threading.get_ident(), *background.resting_since(due_at)}
+        # Where a thread's CPU time cannot be read, it may have woken.
+        return sum(
+            not cpu_s or cpu_s > before.get(thread, 0.0)
+            for thread, cpu_s in after.items()
+            if thread not in harmless
+        )
+
+
+def _read_cpu_s() -> dict[int | None, float]:
+    return {thread.ident: host.cpu_s_of_thread(thread.native_id) for thread in threading.enumerate()}

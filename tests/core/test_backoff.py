@@ -1,0 +1,16 @@
+from lightning_gpustats._util.backoff import Backoff, Milestones
+
+
+def test_a_timer_doubles_up_to_its_longest():
+    second = 0
+    timer = Backoff(0.0, longest_s=4.0, now=lambda: second)
+    due = []
+    for second in range(1, 17):
+        if timer.is_due():
+            due.append(second)
+    assert due == [1, 2, 4, 8, 12, 16]
+
+
+def test_milestones_grow_from_the_count_that_reached_the_last():
+    milestones = Milestones(2, first=3)
+    assert [count for count in (1, 3, 5, 7, 13, 14) if milestones.is_due(count)] == [3, 7, 14]
