@@ -20,6 +20,7 @@ MOST_PLACES = 5
 LEAST_SHARE = 0.05
 LEAST_SHARE_IN_LIBRARY = 0.2
 _LEAST_SAMPLES_OUTSIDE_TORCH = 3
+_CLAIMED_BEFORE_STALLS = (stacks.METRIC, stacks.GC_COLLECT)
 _PLAIN = ("", stacks.OUTSIDE_TORCH, stacks.OUTSIDE_MODULES)
 
 
@@ -39,7 +40,11 @@ def loader_of(rank: Rank, spot: Hotspot) -> Loader | None:
 def without_stalls(run: Summary, labels: Collection[str]) -> Summary:
     """For the rules after the one that has claimed the stalls under these labels, and named their lines."""
     own = run.rank_zero
-    left = [spot for spot in own.hotspots if not (spot.is_in_stall and spot.label in labels)]
+    left = [
+        spot
+        for spot in own.hotspots
+        if not (spot.is_in_stall and spot.label in labels) or spot.activity.startswith(_CLAIMED_BEFORE_STALLS)
+    ]
     return replace(run, ranks=(replace(own, hotspots=tuple(left)), *run.ranks[1:]))
 
 

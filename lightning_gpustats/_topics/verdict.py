@@ -114,12 +114,17 @@ class Judge:
         for code, rule in order.LOSSES:
             shown_before = len(books.always_shown)
             answer = self._ask(rule, run, context)
+            claimed_before = dict(books.claimed)
             books.enter(code, answer)
             if isinstance(answer, Claim):
                 found.add(code)
                 if code == "stalls":
-                    run = blame.without_stalls(run, answer.seconds)
-                    context = context._replace(stalled=answer.seconds)
+                    stalled = {
+                        label: books.claimed.get(label, 0.0) - claimed_before.get(label, 0.0)
+                        for label in answer.seconds
+                    }
+                    run = blame.without_stalls(run, stalled)
+                    context = context._replace(stalled=stalled)
             if rule in order.URGENT:
                 urgent += books.always_shown[shown_before:]
         return urgent

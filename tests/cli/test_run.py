@@ -184,6 +184,25 @@ def test_a_forked_rank_has_its_own_error_and_an_exit_that_is_caught_is_none():
     assert not any("exit code" in gap for run in runs for gap in run.not_measured)
 
 
+LAST_WORDS = """
+unclosed = open("closed.txt", "w")
+unclosed.write("closed")
+train(5)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["", "sys.exit(0)"])
+def test_the_programs_globals_are_freed_as_without_it(ending):
+    Path("train.py").write_text(ENDINGS.partition("train(5)")[0] + LAST_WORDS + ending)
+    closed = Path("closed.txt")
+    python("train.py")
+    assert closed.read_text() == "closed"
+    closed.unlink()
+    python("-m", "lightning_gpustats", "run", "train.py")
+    assert closed.read_text() == "closed"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("ending", "is_unknown"), [("raise SystemExit(1)", True), ("", False)])
 def test_an_exit_code_that_python_hides_is_said_to_be_unknown(ending, is_unknown):

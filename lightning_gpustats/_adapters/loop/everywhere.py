@@ -40,6 +40,7 @@ class ObservingBlock(LoopWatchSession):
         hear_loaders(self._hooks)
 
     def end(self, error: BaseException | None) -> None:
+        self._outermost = None  # It holds the program's globals, which Python must be free to tear down.
         run = self._run
         if run and os.getpid() == self._pid:
             self._end(run, error, discard=not run.tape.steps)
@@ -60,11 +61,10 @@ class ObservingBlock(LoopWatchSession):
             self.end(None)
 
     def end_with_process(self) -> None:
-        if not self._run:
-            return
-        error = exits.error_at_exit(self._bootstrap)
-        if error is None and exits.has_raised_its_own_exit(self._outermost):
+        error = exits.error_at_exit(self._bootstrap) if self._run else None
+        if self._run and error is None and exits.has_raised_its_own_exit(self._outermost):
             self._run.notices.leave_out("the exit code (the program raised SystemExit itself)")
+        exits.forget()
         self.end(error)
 
 

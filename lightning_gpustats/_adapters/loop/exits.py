@@ -41,6 +41,12 @@ def note_calls_of_exit() -> None:
     sys.exit = noting
 
 
+def forget() -> None:
+    """Lets go of the program's frame, and so of its globals."""
+    global _last_exit
+    _last_exit = None
+
+
 def outermost_frame() -> FrameType | None:
     """Returns that of the program, or None on any other thread."""
     if threading.current_thread() is not threading.main_thread():

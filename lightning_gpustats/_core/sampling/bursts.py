@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from itertools import starmap
+from operator import methodcaller
 from types import CodeType
 
 from lightning_gpustats._core.sampling.long_calls import LATE_S, LongCalls, Look
@@ -138,7 +138,7 @@ class Bursts:
         while times and not self._loop.is_stopping:
             look = self._look_at(times[0], has_long_calls=has_long_calls)
             # Where a C call held the GIL, this look stands for all the samples that fell due meanwhile.
-            now = time.monotonic()
+            now = look.monotonic_at
             still_to_come = [at for at in times[1:] if at > now]
             past_the_burst = int(max(0.0, now - due_at) / period_s)
             samples = len(times) - len(still_to_come) + past_the_burst
@@ -152,37 +152,38 @@ class Bursts:
         self._due_at = due_at
         if not has_long_calls:
             self._was_short_until = math.inf
-        # Under the short interval, our own Python would trade the GIL with the other thread many times.
-        with nullcontext() if has_long_calls else _short_interval:
-            look, late_s = self._look_after(max(0.0, due_at - time.monotonic()))
-        self._due_at = math.inf
-        self._was_short_until = min(self._was_short_until, time.monotonic())
+        try:
+            # Under the short interval, our own Python would trade the GIL with the other thread many times.
+            with nullcontext() if has_long_calls else _short_interval:
+                turn_s = sys.getswitchinterval()
+                look, late_s = self._look_after(max(0.0, due_at - time.monotonic()))
+        finally:
+            self._due_at = math.inf
+            self._was_short_until = min(self._was_short_until, time.monotonic())
         if late_s < LATE_S:
             long_calls.note_prompt()
-            return look._replace(was_kept_waiting=late_s > _KEPT_WAITING_S)
+            return look._replace(was_kept_waiting=late_s > turn_s + _KEPT_WAITING_S)
         first = long_calls.look_since(due_at)
         return first or long_calls.note_late(look, due_at, may_have_lost_the_gil=not has_long_calls)
 
     def _take_late_look(self, due_at: float) -> Look:
         began_at = time.monotonic()
         stack = stack_copy.of_thread(self._thread, self._entry)
+        look = Look(clock.now(), stack, time.monotonic())
         # No thread is made to give the GIL up within one interval.
-        was_slow = time.monotonic() - began_at >= sys.getswitchinterval()
-        return self.long_calls.note_late(
-            Look(clock.now(), stack),
-            due_at,
-            may_have_lost_the_gil=was_slow or self._was_short_until >= due_at,
-        )
+        was_slow = look.monotonic_at - began_at >= sys.getswitchinterval()
+        was_short = self._was_short_until >= due_at
+        return self.long_calls.note_late(look, due_at, may_have_lost_the_gil=was_slow or was_short)
 
     def _look_after(self, seconds: float) -> tuple[Look, float]:
         """Also returns how much longer it had to wait."""
         times: list[float] = []
-        around_sleep: list[float] = []
-        note_time = partial(times.extend, starmap(clock.now, [()]))
-        before, after = (partial(around_sleep.extend, starmap(time.perf_counter, [()])) for _ in range(2))
-        steps = [before, partial(time.sleep, seconds), after, note_time]
+        began_at = time.perf_counter()  # The monotonic clock is too coarse for that on Windows.
+        readings = map(methodcaller("__call__"), (clock.now, time.monotonic, time.perf_counter))
+        steps: list[stack_copy.Step] = [partial(time.sleep, seconds), partial(times.extend, readings)]
         stack = stack_copy.of_thread(self._thread, self._entry, steps)
         if not times:  # This Python's stacks cannot be read.
             time.sleep(seconds)
-            return Look(clock.now(), stack), 0.0
-        return Look(times[0], stack), around_sleep[1] - around_sleep[0] - seconds
+            return Look(clock.now(), stack, time.monotonic()), 0.0
+        at, monotonic_at, woke_at = times
+        return Look(at, stack, monotonic_at), woke_at - began_at - seconds

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lightning_gpustats._util import background, frames, host
+from lightning_gpustats._util.clock import Deadline
 
 LATE_S = 0.012
 """A thread that runs this long after it was due has waited for more than its turn."""
@@ -22,6 +23,7 @@ MOST_RIVALS = 8
 LOOKS_TO_CONFIRM = 3
 """Of those that had rivals, at one line."""
 _KEPT_S = 1.0
+_READ_EVERY_S = 0.03
 _MOST_LINES = 1000
 
 
@@ -30,6 +32,8 @@ class Look(NamedTuple):
 
     at: float
     stack: Sequence[frames.Frame]
+    monotonic_at: float = 0.0
+    """The same moment as `at`, on the clock by which looks fall due."""
     was_kept_waiting: bool = False
     """Whether the watched thread held on to the GIL when the look was due."""
     may_have_missed: bool = False
@@ -41,15 +45,16 @@ class LongCalls:
 
     def __init__(self, watched_thread: int) -> None:
         self._watched_thread = watched_thread
-        self._latest: tuple[float, Look] | None = None
-        """The latest late look, with its time on the monotonic clock."""
+        self._latest: Look | None = None
+        """Of the late ones."""
         self._cpu_s_by_thread = _read_cpu_s()
+        self._next_reading = Deadline(0.0)
         self._contested_looks = Counter[frames.Line | None]()
 
     def look_since(self, due_at: float) -> Look | None:
         """Returns the look that another thread has taken while this one waited."""
         latest = self._latest
-        return latest[1] if latest and latest[0] >= due_at else None
+        return latest if latest and latest.monotonic_at >= due_at else None
 
     def note_late(self, look: Look, due_at: float, *, may_have_lost_the_gil: bool) -> Look:
         """Returns the look, with what is known of it. One of our threads may lose the GIL before it looks."""
@@ -61,12 +66,14 @@ class LongCalls:
                 self._contested_looks[line] += 1
             is_confirmed = self._contested_looks[line] >= LOOKS_TO_CONFIRM and rivals <= MOST_RIVALS
             look = look._replace(may_have_missed=not is_confirmed)
-        self._latest = (time.monotonic(), look)
+        self._latest = look
         return look
 
     def note_prompt(self) -> None:
         """One of our threads has run on time, so no long call is under way."""
-        self._cpu_s_by_thread = _read_cpu_s()
+        if not self._next_reading.left_s:
+            self._next_reading = Deadline(_READ_EVERY_S)
+            self._cpu_s_by_thread = _read_cpu_s()
         if not self.look_since(time.monotonic() - _KEPT_S):
             self._latest = None  # A stack keeps its code alive.
 
@@ -75,12 +82,9 @@ class LongCalls:
         before = self._cpu_s_by_thread
         after = self._cpu_s_by_thread = _read_cpu_s()
         harmless = {self._watched_thread, threading.get_ident(), *background.resting_since(due_at)}
-        # Where a thread's CPU time cannot be read, it may have woken.
-        return sum(
-            not cpu_s or cpu_s > before.get(thread, 0.0)
-            for thread, cpu_s in after.items()
-            if thread not in harmless
-        )
+        others = (before.keys() | after.keys()) - harmless
+        # One that has ended has woken, and so may one whose CPU time cannot be read.
+        return sum(not after.get(thread) or after[thread] > before.get(thread, 0.0) for thread in others)
 
 
 def _read_cpu_s() -> dict[int | None, float]:

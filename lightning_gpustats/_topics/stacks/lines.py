@@ -1,5 +1,6 @@
 """Puts each sample of the stack to the label and the step that it fell in."""
 
+import math
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
@@ -50,10 +51,11 @@ class LineCollector(Collector):
         self._metrics = Metrics()
         self._sampler = Sampler(context, self._metrics, self.guard)
         self._placed: deque[_Placed] = deque(maxlen=_MOST_SAMPLES_IN_A_STEP)
+        self._read_until = -math.inf
         self._all = LineTimes()
-        self._in_stalls = LineTimes()
+        self._all_in_stalls = LineTimes()
         """The part of all that fell in a stall."""
-        self._stalled = LineTimes()
+        self._stall_evidence = LineTimes()
         """That, and the looks that a stall has prompted."""
         self._beside_gpu = LineTimes()
         self._stalled_s = new_sums()
@@ -75,7 +77,11 @@ class LineCollector(Collector):
         self._metrics.read_options()
         taken = self._sampler.taken
         while taken and block.times and taken[0].at <= block.times[-1]:
-            self._place(taken.popleft(), block)
+            sample = taken.popleft()
+            if sample.at >= self._read_until:  # One that came too late has no label any more.
+                self._place(sample, block)
+        if block.times:
+            self._read_until = block.times[-1]
         placed = self._placed
         for step in block.steps:
             if step.stall:
@@ -108,7 +114,7 @@ class LineCollector(Collector):
         if step.is_measuring:
             return
         if step.stall and step.stall.label == UNSPLIT and sample.seen.activity == OUTSIDE_TORCH:
-            self._stalled.add(Spot(UNSPLIT, *sample.seen), sample.seconds, sample.samples)
+            self._stall_evidence.add(Spot(UNSPLIT, *sample.seen), sample.seconds, sample.samples)
         if was_gpu_busy and not sample.is_for_stalls:
             if step.is_steady and line_of(label) not in _NEVER_SYNCING:
                 self._beside_gpu.add(Spot(label, "", sample.seen.line), sample.seconds, sample.samples)
@@ -119,9 +125,9 @@ class LineCollector(Collector):
             if step.is_steady:
                 self._sampler.count_if_outside_torch(sample, label)
         if step.stall and step.stall.label == label:
-            self._stalled.add(spot, sample.seconds, sample.samples)
+            self._stall_evidence.add(spot, sample.seconds, sample.samples)
             if step.is_steady and not sample.is_for_stalls:
-                self._in_stalls.add(spot, sample.seconds, sample.samples)
+                self._all_in_stalls.add(spot, sample.seconds, sample.samples)
 
     def _take_snapshot_if_due(self) -> None:
         steady = self.context.ledger.steady
@@ -148,7 +154,7 @@ class LineCollector(Collector):
     def _hotspots(self, most: int) -> tuple[Hotspot, ...]:
         """A label's stalls and the rest of its time are each shared out by their own samples."""
         held = self._sampler.held_lines
-        in_stalls = self._in_stalls.copy()
+        in_stalls = self._all_in_stalls.copy()
         seconds = self.context.ledger.seconds()
         stalled_s = {
             label: min(span, seconds.get(label, 0.0)) for label, span in self._stalled_s.copy().items()
@@ -165,11 +171,11 @@ class LineCollector(Collector):
     def evidence(self) -> Iterator[StacksOfRank | StacksOfRun]:
         job = self.context.job
         held = self._sampler.held_lines
-        in_stalls = self._stalled.scaled(self._stalled_s.copy())
+        of_stalls = self._stall_evidence.scaled(self._stalled_s.copy())
         if job.rank:
             yield StacksOfRank(
                 hotspots=self._hotspots(30 if job.world_size <= _LARGE_JOB_RANKS else 8),
-                stall_hotspots=in_stalls.records(3, held),
+                stall_hotspots=of_stalls.records(3, held),
             )
             return
         paths = self._sampler.paths.records()
@@ -180,7 +186,7 @@ class LineCollector(Collector):
             hotspots=self._hotspots(30),
             waiting_hotspots=self._beside_gpu.records(5),
             growth_hotspots=self._growth().records(12, held),
-            stall_hotspots=in_stalls.records(8, held),
+            stall_hotspots=of_stalls.records(8, held),
             metric_options=self._metrics.costly_options.copy(),
         )
 

@@ -23,6 +23,7 @@ from lightning_gpustats._util import background, clock, frames
 from lightning_gpustats._util.background import BackgroundLoop
 from lightning_gpustats._util.frames import Frame
 from lightning_gpustats._util.notices import Guard
+from lightning_gpustats._util.signals import ignoring
 
 # The seconds for each sample. They begin at _OPENING_S, and in a calm run grow from _CALM_S to _CALMEST_S.
 _OPENING_S = 0.02
@@ -67,7 +68,7 @@ class Sampler:
     def __init__(self, context: Context, metrics: Metrics, guard: Guard) -> None:
         """Make it on the training thread."""
         self.taken: deque[StackSample] = deque(maxlen=_MOST_UNPLACED)
-        self.loop = BackgroundLoop("stacks", self._take_burst, at_end=bursts.put_interval_back, guard=guard)
+        self.loop = BackgroundLoop("stacks", self._take_burst, at_end=self._end, guard=guard)
         self.paths = CallTree()
         self.held_lines = HeldLines()
         self._context = context
@@ -86,13 +87,20 @@ class Sampler:
         self._long_calls_s = new_sums()
 
     def start(self) -> None:
-        self.loop.start()
         background.on_waking.append(self._look_if_first)
+        self.loop.start()
 
     def ask_to_stop(self) -> None:
-        if self._look_if_first in background.on_waking:
-            background.on_waking.remove(self._look_if_first)
+        self._stop_listening()
         self.loop.ask_to_stop()
+
+    def _end(self) -> None:
+        self._stop_listening()
+        bursts.put_interval_back()
+
+    def _stop_listening(self) -> None:
+        with ignoring(ValueError):  # The other thread has done it.
+            background.on_waking.remove(self._look_if_first)
 
     def look_if_overlong(self) -> None:
         """A stall may fall between two bursts, so a phase that lasts too long gets looks of its own."""

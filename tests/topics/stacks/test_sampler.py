@@ -101,6 +101,14 @@ def test_a_late_look_needs_confirming_where_other_threads_woke(rivals, trusted):
     assert answers == trusted
 
 
+def test_a_thread_that_has_ended_meanwhile_was_a_rival():
+    timer = threading.Timer(0.05, int)
+    timer.start()
+    calls = LongCalls(threading.get_ident())
+    timer.join()
+    assert calls.note_late(Look(0, []), time.monotonic(), may_have_lost_the_gil=False).may_have_missed
+
+
 def test_the_first_of_our_threads_to_wake_late_looks_for_the_others():
     sampler = bursts.Bursts(threading.get_ident(), None, None, None)
     assert sampler.look_if_first(time.monotonic() + 60) is None
