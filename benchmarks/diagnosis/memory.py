@@ -152,7 +152,8 @@ def a_librarys_handler_buffers_records(cured):
     log = logging.Logger("activations")
     log.addHandler(MemoryHandler(capacity=10**6))
     logging.root.manager.loggerDict["activations"] = log
-    fit(Net(lambda *_: log.error("%s", floats(4).sum() if cured else floats(4))), loader(120))
+    # A number, since small tensors that are kept between large ones can make glibc's heap grow just as fast.
+    fit(Net(lambda *_: log.error("%s", floats(4).sum().item() if cured else floats(4))), loader(120))
 
 
 @healthy

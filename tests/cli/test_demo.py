@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 
 from lightning_gpustats._cli.main import main
 from lightning_gpustats._outputs import files
@@ -36,6 +37,10 @@ def test_the_demo_in_a_slurm_job_of_many_tasks_and_in_the_current_folder(capsys)
     assert files.read(".").steps == 2
 
 
+TELLS_REASONS = torch.__version__ >= "2.7"
+"""Why it has compiled a function again."""
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("plant", "steps", "verdict", "words"),
@@ -43,7 +48,7 @@ def test_the_demo_in_a_slurm_job_of_many_tasks_and_in_the_current_folder(capsys)
         ("slow-loader", 55, "input_bound", "num_workers"),
         ("slowdown", 100, "slowdown", "forward grew"),
         ("leak", 70, "memory_growth", "The list module.kept"),
-        ("recompile", 55, "recompiling", "weight changed"),
+        ("recompile", 55, "recompiling", "weight changed" if TELLS_REASONS else "compiled _weigh again"),
         ("hang", 20, "hang", "at step 15"),
     ],
 )

@@ -155,6 +155,7 @@ def test_a_compiled_region_is_one_row_and_is_compiled_once(clock, how):
         return lambda *values: host_work(7) or graph.forward(*values)
 
     torch.compiler.reset()
+    torch._dynamo.utils.clear_compilation_metrics()  # Those of earlier tests name other functions.
     body = Body()
     run_body = body
     if how == "torch.compile":
