@@ -90,8 +90,8 @@ class Interception:
             self._of_all = on_any_thread(place, self._hear, self._is_thread_wanted)
 
     def _release(self) -> None:
-        if self._of_all:
-            self._of_all.remove()
+        if patch := self._of_all:  # Another thread may release it too.
+            patch.remove()
             self._of_all = None
 
     def _hear(self, original: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,8 +7,12 @@ from collections import defaultdict
 SHOWN_LINES = 8
 TORCH_LOG_STAMP = re.compile(r"^[DIWE]\d{4} [\d:.]+ \d+ ", re.MULTILINE)
 """The date, time and process id with which torch begins a line."""
-PROFILERS_LINE = re.compile(r"^((USDT|STAGE):|ERROR:.* gpuGetDeviceCount failed).*\n", re.MULTILINE)
+PROFILERS_LINE = re.compile(
+    r"^((USDT|STAGE):|ERROR:.* (gpuGetDeviceCount failed|same thread as registerClient)).*\n", re.MULTILINE
+)
 """torch's profiler prints these as it starts and stops, which `trace_steps` asks it to."""
+WORKERS_LAST_LINE = "terminate called without an active exception\n"
+"""A spawned worker of torch's prints it now and then as it ends, without the monitor too."""
 
 
 def differences(first, second):
@@ -28,9 +32,8 @@ def differences(first, second):
 
 
 def by_topic(result):
-    topics = defaultdict(
-        list, stderr=TORCH_LOG_STAMP.sub("", PROFILERS_LINE.sub("", result.stderr)).splitlines()
-    )
+    stderr = PROFILERS_LINE.sub("", result.stderr).replace(WORKERS_LAST_LINE, "")
+    topics = defaultdict(list, stderr=TORCH_LOG_STAMP.sub("", stderr).splitlines())
     for topic, text in result.entries:
         topics[topic].append(text)
     return topics

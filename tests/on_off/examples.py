@@ -54,6 +54,9 @@ FAULTS = {
         options=("count FLOPs",), loader="list", batch="tensor subclass", loss="svdvals"
     ),
     "a module calls itself": Program("Trainer", loss="a module that calls itself 200 deep"),
+    "it does so while another thread's modules are timed": Program(
+        threads="two that overlap", loss="a module that calls itself 200 deep"
+    ),
     "CUDA fails": Program("Trainer", device="simulated GPU", ending="error in forward", error="CUDA error"),
 }
 """A small program for each way in which the monitor has changed a run."""

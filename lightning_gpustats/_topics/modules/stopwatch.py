@@ -6,6 +6,7 @@ through. In backward, each autograd node belongs to the module in whose call it 
 """
 
 import math
+import sys
 import threading
 from bisect import bisect_right
 from collections import Counter, defaultdict
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 from lightning_gpustats._core import autograd_graph
 from lightning_gpustats._core.clocks import Stamp
 from lightning_gpustats._core.tape import Tape
-from lightning_gpustats._private_api import dynamo, module_calls, tensors, tracing
+from lightning_gpustats._private_api import cpython, dynamo, module_calls, tensors, tracing
 from lightning_gpustats._topics.modules import work
 from lightning_gpustats._topics.modules.parts import Part, Parts
 from lightning_gpustats._topics.modules.stream_clock import ModuleClock
@@ -28,6 +29,8 @@ _MOST_MARKS = 4000
 _MOST_NODES = 50_000
 _DEEPEST_CALL = 16
 """Each call that is heard adds frames to the stack, so deeper ones count as their caller's own work."""
+_DEEP_SHARE = 0.25
+"""Of the limit on recursion."""
 _FEW_NODES = 8
 
 
@@ -112,7 +115,7 @@ class Stopwatch:
         self._backwards = 0
         self._begin_if_labelled: Action | None = None
         self._undo = ExitStack()
-        self._calls = module_calls.Interception(self._call, self._is_ours)
+        self._calls = module_calls.Interception(self._call, self._wants_call)
 
     def start(self) -> None:
         self._stamps = [self._clock.stamp(is_after_work=False)]
@@ -141,7 +144,7 @@ class Stopwatch:
         return is_needed
 
     def _give_way(self) -> None:
-        """A graph that was compiled through our stand-in would be compiled again once that is gone."""
+        """Gives this batch up. A graph compiled through our stand-in, for one, would be compiled again."""
         self.flaw = ""
         self._calls.stop()
 
@@ -179,6 +182,14 @@ class Stopwatch:
         return threading.get_ident() == self._thread or bool(
             self._backwards and module_calls.is_in_backward()
         )
+
+    def _wants_call(self) -> bool:
+        """Other threads' calls pass through our stand-in too, and each adds a frame to their stacks."""
+        if self._is_ours():
+            return True
+        if cpython.is_stack_deeper_than(int(_DEEP_SHARE * sys.getrecursionlimit())):
+            self._give_way()
+        return False
 
     # Forward, and what activation checkpointing repeats of it.
 
