@@ -142,6 +142,14 @@ SLOW = {
     ),
     "modules run under transforms": Program(loss="transformed and traced modules"),
     "steps are traced": Program("Trainer", options=("trace two steps",), workers="forked", compiler="eager"),
+    "a trace repeats no warning": Program(
+        "pytorch_lightning Trainer",
+        threads="two that overlap",
+        options=("no stacks", "trace two steps"),
+        compiler="eager, with a graph break",
+        between_epochs=("checkpoint",),
+        afterwards="test",
+    ),
     "spawned workers": Program(
         "Trainer", options=("sections",), workers="spawned", in_workers=("worker_init_fn",)
     ),

@@ -74,7 +74,4 @@ def observe(program, side, attributes):
     process.note_compiled_graphs()
     attributes.note_changes()
     steps = [count for run in runs for count in run.side.steps]
-    entries = journal.entries
-    if "trace two steps" in program.options:  # The simulated GPU has no thread for backward under a profiler.
-        entries = [(topic, text.removesuffix(", on thread pt_autograd_0")) for topic, text in entries]
-    return {"entries": entries, "steps": steps, "messages": messages}
+    return {"entries": journal.entries, "steps": steps, "messages": messages}

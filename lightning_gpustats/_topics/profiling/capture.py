@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -118,10 +118,22 @@ class Capture:
     def _calling_profiler(self) -> Iterator[None]:
         # It syncs the current device. Were that another card, this would make a context there.
         on_own_card = torch.cuda.device(self._gpu) if self._gpu else nullcontext()
-        with on_own_card, warnings.catch_warnings(), tensors.hidden():
-            # It warns of its own ways, and under `-W error` that would stop it halfway.
-            warnings.simplefilter("ignore")
+        # It warns of its own ways, and under `-W error` that would stop it halfway.
+        with on_own_card, _without_warnings(), tensors.hidden():
             yield
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """`catch_warnings` would make Python forget which warnings it has shown, and so repeat them."""
+    filters: Any = warnings.filters
+    ignore_all = ("ignore", None, Warning, None, 0)
+    filters.insert(0, ignore_all)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # Another thread has reset the filters.
+            filters.remove(ignore_all)
 
 
 def _end_open_annotations() -> None:

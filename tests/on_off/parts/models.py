@@ -9,6 +9,7 @@ from torch.nn import functional
 from tests.on_off import journal
 from tests.on_off.parts import Parts
 from tests.on_off.parts.data import FEATURES
+from tests.on_off.parts.options import has_gpu
 from tests.on_off.sides import On, no_section
 
 LOSSES = Parts()
@@ -109,7 +110,8 @@ COMPILERS = Parts()
 """The backend for the layers."""
 COMPILERS.add("none")
 COMPILERS.add("eager", "eager")
-COMPILERS.add("aot_eager", "aot_eager")
+# AOTAutograd fails on the simulated GPU, without the monitor too.
+COMPILERS.add("aot_eager", "aot_eager", only_if=lambda program: not has_gpu(program))
 COMPILERS.add("eager, with a graph break", "eager")
 
 
