@@ -63,8 +63,9 @@ def scripted(output):
     return part(output.float()).square().mean()
 
 
-@LOSSES.adding("transformed and traced modules")
+@LOSSES.adding("transformed and traced modules", only_if=lambda program: not has_gpu(program))
 def transformed(output):
+    """The simulated GPU's tensors do not survive vmap."""
     layers = nn.Sequential(nn.Linear(FEATURES, 1), nn.Tanh())
     slopes = torch.func.vmap(torch.func.grad(lambda row: layers(row).sum()))(output.float())
     return slopes.square().mean() + torch.fx.symbolic_trace(layers)(output.float()).mean()
