@@ -1,4 +1,4 @@
-"""CPython's multiprocessing, and its stack."""
+"""CPython's multiprocessing."""
 
 import multiprocessing
 import multiprocessing.util
@@ -64,13 +64,3 @@ def exit_code_in(bootstrap: FrameType) -> object:
 def is_spawning() -> bool:
     """Whether the pickle under way is for a new process. Only such a pickle can hold shared memory."""
     return multiprocessing.context.get_spawning_popen() is not None
-
-
-@private(costs=None, otherwise=False)
-def is_stack_deeper_than(frames: int) -> bool:
-    """Of the calling thread."""
-    try:
-        sys._getframe(frames)
-    except ValueError:
-        return False
-    return True

@@ -18,10 +18,11 @@ from typing import Any, NamedTuple
 from lightning_gpustats._core import autograd_graph
 from lightning_gpustats._core.clocks import Stamp
 from lightning_gpustats._core.tape import Tape
-from lightning_gpustats._private_api import cpython, dynamo, module_calls, tensors, tracing
+from lightning_gpustats._private_api import dynamo, module_calls, tensors, tracing
 from lightning_gpustats._topics.modules import work
 from lightning_gpustats._topics.modules.parts import Part, Parts
 from lightning_gpustats._topics.modules.stream_clock import ModuleClock
+from lightning_gpustats._util import frames
 from lightning_gpustats._util.notices import Guard
 from lightning_gpustats._util.patch import Action
 
@@ -187,7 +188,7 @@ class Stopwatch:
         """Other threads' calls pass through our stand-in too, and each adds a frame to their stacks."""
         if self._is_ours():
             return True
-        if cpython.is_stack_deeper_than(int(_DEEP_SHARE * sys.getrecursionlimit())):
+        if frames.is_stack_deeper_than(int(_DEEP_SHARE * sys.getrecursionlimit())):
             self._give_way()
         return False
 
