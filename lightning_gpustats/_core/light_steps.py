@@ -17,6 +17,7 @@ from statistics import median_low
 from lightning_gpustats._core.marks import Batch, FinishedMarks
 from lightning_gpustats._records.labels import PAUSES
 from lightning_gpustats._util import clock
+from lightning_gpustats._util.stalls import StallDetector
 
 OPENING_STEPS = 100
 """So many are fully marked first, and at least so many after a surprise."""
@@ -38,6 +39,8 @@ _UNSPLIT_SHARE = 0.25
 """Of a usual step. Less time than this beyond the estimate is spread over the labels that queue work."""
 _MOST_ROWS = 16
 _RECENT_WEIGHT = 0.05
+_LONG_STEP_FACTOR = 2
+"""A step counts for at most this many usual ones, or it would make the others seem long."""
 _MOST_PATIENCE = 8.0
 _CAUGHT_UP_S = 0.0001
 """A GPU that passes a mark this soon after the host has placed it had nothing queued."""
@@ -70,6 +73,7 @@ class GpuEstimator:
         self.steps_in_interval = _MOST_STEPS_IN_WINDOW
         self.light_from_step: float = OPENING_STEPS
         """How many steps must be done before the next may be light."""
+        self._usual = StallDetector(_LONG_STEP_FACTOR, least_weight=_RECENT_WEIGHT, caps_stalls=True)
         self._work_s: dict[_Kind, float] = {}
         """What each kind usually queues. Nothing for one that ends with the GPU's queue empty."""
         self._work_in_rows_s: dict[tuple[str, ...], list[float]] = {}
@@ -118,6 +122,7 @@ class GpuEstimator:
             return passed_at[0]
         window = self._window
         is_off = False
+        steady_steps_s: list[float] = []
         end = 0
         for batch in marks.batches:
             first = end
@@ -148,10 +153,11 @@ class GpuEstimator:
                 self._steps += 1
                 self._recent_error_s *= 1 - 1 / window
                 if batch.is_steady:
-                    # One long step must not make the others seem long.
-                    step_s = min(self._open_step_s, 2 * self.step_s) if self.step_s else self._open_step_s
-                    self.step_s += (step_s - self.step_s) * (_RECENT_WEIGHT if self.step_s else 1)
+                    steady_steps_s.append(self._open_step_s)
+                    self.step_s = self.step_s or self._open_step_s
                 self._open_step_s = 0.0
+        self._usual.learn(steady_steps_s)
+        self.step_s = self._usual.usual_s
         if is_off:
             self._patience = 1.0
             self._learn_again(steps_done)

@@ -34,13 +34,17 @@ class Backoff:
 class Milestones:
     """Points along a count, such as of steps. Each lies `growth` times as far as the last one reached."""
 
-    def __init__(self, growth: float, first: float = 0.0) -> None:
-        self._growth = growth
+    def __init__(self, growth: float, first: float = 0.0, least_gap: float = 0.0) -> None:
+        self.growth = growth
         self._next = first
+        self._least_gap = least_gap
 
     def is_due(self, count: float) -> bool:
         """Tells whether the count has reached the next point, and if so sets the one after it."""
         if count < self._next:
             return False
-        self._next = self._growth * count
+        self.start_next(count)
         return True
+
+    def start_next(self, count: float) -> None:
+        self._next = max(self.growth * count, count + self._least_gap)

@@ -59,9 +59,12 @@ class Notices:
     def failed(self, what: str, error: Exception, not_measured: str | None = None) -> None:
         """Turns an error of ours into one warning. One from the user's signal handler is raised again."""
         pass_on_if_signalled(error)
-        if isinstance(error, OSError) and error.errno == errno.EMFILE:  # It is no fault of that part's.
+        is_out_of_files = isinstance(error, OSError) and error.errno == errno.EMFILE
+        if not self._is_new((what, type(error).__name__, is_out_of_files), not_measured):
+            return
+        if is_out_of_files:  # It is no fault of that part's.
             self.warn_once("files", "the process has too many open files, so some readings are left out.")
-        elif self._is_new((what, type(error).__name__), not_measured):
+        else:
             with ignoring(Exception):  # Even an exception's text may raise.
                 console.log.debug("%s failed", what, exc_info=error)
                 self.warn(f"{what} {FAILED}: {_described(error)}")

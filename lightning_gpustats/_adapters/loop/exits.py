@@ -28,14 +28,14 @@ def note_calls_of_exit() -> None:
     @functools.wraps(leave)
     def noting(code: object = None, /) -> NoReturn:
         global _last_exit
-        callers = [frame for frame, _ in walk_stack(sys._getframe())]
+        caller = sys._getframe().f_back
         # torch's spawn turns a rank's error into an exit.
-        is_for_an_error = len(callers) > 1 and callers[1].f_globals.get("__name__") == _SPAWN
+        is_for_an_error = caller is not None and caller.f_globals.get("__name__") == _SPAWN
         error = sys.exc_info()[1] if is_for_an_error else None
-        if threading.current_thread() is threading.main_thread():  # Any other only ends itself.
+        if outermost := outermost_frame():  # Any other thread only ends itself.
             plain_code = code if code is None or isinstance(code, int) else 1
-            _last_exit = _Exit(error or SystemExit(plain_code), callers[-1])
-        del callers
+            _last_exit = _Exit(error or SystemExit(plain_code), outermost)
+        del caller, outermost
         leave(code)  # type: ignore[arg-type]
 
     sys.exit = noting

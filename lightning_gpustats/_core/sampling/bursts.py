@@ -20,7 +20,7 @@ from functools import partial
 from operator import methodcaller
 from types import CodeType
 
-from lightning_gpustats._core.sampling.long_calls import LATE_S, LongCalls, Look
+from lightning_gpustats._core.sampling.long_calls import LATE_S, LATE_SAMPLES, LongCalls, Look
 from lightning_gpustats._private_api import stack_copy
 from lightning_gpustats._util import clock
 from lightning_gpustats._util.background import BackgroundLoop
@@ -143,6 +143,8 @@ class Bursts:
             past_the_burst = int(max(0.0, now - due_at) / period_s)
             samples = len(times) - len(still_to_come) + past_the_burst
             times = still_to_come
+            if samples < LATE_SAMPLES:  # It weighs too little to put a wrong line first.
+                look = look._replace(may_have_missed=False)
             self._on_look(look, samples * period_s, samples)
 
     def _look_at(self, due_at: float, *, has_long_calls: bool) -> Look:

@@ -37,7 +37,7 @@ class Look(NamedTuple):
     was_kept_waiting: bool = False
     """Whether the watched thread held on to the GIL when the look was due."""
     may_have_missed: bool = False
-    """Whether the watched thread may have run on before it."""
+    """Whether the watched thread may have run on before it. Then it names no line."""
 
 
 class LongCalls:

@@ -15,7 +15,7 @@ import torch
 from lightning_gpustats._core.context import StuckWorker
 from lightning_gpustats._core.sampling.bursts import Bursts
 from lightning_gpustats._core.sampling.held_lines import may_follow_its_cause
-from lightning_gpustats._core.sampling.long_calls import LATE_SAMPLES, Look
+from lightning_gpustats._core.sampling.long_calls import Look
 from lightning_gpustats._core.sections import SectionRecorder
 from lightning_gpustats._core.totals import add_to, new_sums
 from lightning_gpustats._private_api import cpython, data_loader, stack_copy
@@ -128,7 +128,7 @@ class _Agent:
         task = self.task
         if task is None and self._sums:
             return
-        line = None if samples >= LATE_SAMPLES and look.may_have_missed else frames.blame(look.stack)
+        line = None if look.may_have_missed else frames.blame(look.stack)
         # Between worker_init_fn and the first batch, torch opens a stream, which runs the user's code too.
         if task is None and line is None:
             return

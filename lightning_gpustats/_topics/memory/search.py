@@ -5,6 +5,7 @@ from lightning_gpustats._records.labels import MEASURING
 from lightning_gpustats._topics.memory.climbs import GROWTH_MIB, OWNER_SHARE
 from lightning_gpustats._topics.memory.owners import Owners
 from lightning_gpustats._topics.memory.validations import Reading
+from lightning_gpustats._util.backoff import Milestones
 
 # Shares of the growth that makes a finding.
 _FIRST_STEP_SHARE = 1 / 8
@@ -24,18 +25,17 @@ class Search:
         self._tape = context.tape
         self._lowest: Reading = {}
         self._new_heights = 0
-        self._due_at_rise = _FIRST_STEP_SHARE
-        self._far_at_rise = _FAR_SHARE
+        self._looks = Milestones(_GROWTH_BETWEEN_LOOKS, _FIRST_STEP_SHARE, least_gap=_FIRST_STEP_SHARE)
+        self._far_pairs = Milestones(_GROWTH_BETWEEN_FAR_PAIRS, _FAR_SHARE)
         self._is_between_far_looks = False
 
     def follow(self, level: Reading) -> None:
         for place, mib in level.items():
             self._lowest[place] = min(mib, self._lowest.get(place, mib))
-        rise = self._rise_share(level)
-        if rise < self._due_at_rise:
+        if self.owners.looks >= _LOOKS_BEFORE_DOUBLING:
+            self._looks.growth = 2
+        if not self._looks.is_due(self._rise_share(level)):
             return
-        growth = _GROWTH_BETWEEN_LOOKS if self.owners.looks < _LOOKS_BEFORE_DOUBLING else 2
-        self._due_at_rise = max(rise + _FIRST_STEP_SHARE, rise * growth)
         self._new_heights += 1
         if self._new_heights > 1:  # One jump is no climb.
             with self._tape.under(MEASURING):
@@ -55,11 +55,11 @@ class Search:
     def _look(self, level: Reading) -> None:
         rise = self._rise_share(level)
         is_unexplained = self.owners.looks > 1 and not self._is_explained(level)
-        is_far = self._is_between_far_looks or (is_unexplained and rise >= self._far_at_rise)
+        is_far = self._is_between_far_looks or (is_unexplained and self._far_pairs.is_due(rise))
         self.owners.look(level, self._rise(level), is_far=is_far)
         if is_far:
             self._is_between_far_looks = not self._is_between_far_looks
-            self._far_at_rise = rise * _GROWTH_BETWEEN_FAR_PAIRS
+            self._far_pairs.start_next(rise)
 
     def _rise(self, level: Reading) -> Reading:
         return {place: mib - self._lowest.get(place, mib) for place, mib in level.items()}

@@ -117,7 +117,7 @@ class Sampler:
                 return
             late_s = max(0.0, time.monotonic() - due_at)
             seconds = _CALMEST_S + late_s
-            seen = self._sighting(look, seconds, is_long=True)
+            seen = self._sighting(look, seconds)
             samples = 1 + int(late_s / _STALL_S_PER_SAMPLE)
             self.taken.append(StackSample(look.at, seen, seconds, samples, is_for_stalls=True))
 
@@ -135,18 +135,17 @@ class Sampler:
 
     def _look(self, look: Look, seconds: float, samples: int) -> None:
         line = line_of(self._context.tape.label)
-        is_long = samples >= LATE_SAMPLES
-        seen = self._sighting(look, seconds, is_long=is_long)
-        stack = () if is_long and look.may_have_missed else look.stack
+        seen = self._sighting(look, seconds)
+        stack = () if look.may_have_missed else look.stack
         self.paths.add(path_of(stack, TRAINING_THREAD, line), seconds)
         self._samples[line] += samples
-        if is_long:
+        if samples >= LATE_SAMPLES:
             self._long_calls_s[line] += seconds
         self.taken.append(StackSample(look.at, seen, seconds, samples, is_for_stalls=False))
 
-    def _sighting(self, look: Look, seconds: float, *, is_long: bool) -> activities.Sighting:
+    def _sighting(self, look: Look, seconds: float) -> activities.Sighting:
         seen = self._see(look.stack)
-        if is_long and look.may_have_missed:
+        if look.may_have_missed:
             return seen._replace(line=None)
         self.held_lines.add(seen.line, seconds, may_follow_cause=may_follow_its_cause(look, seen.line))
         return seen

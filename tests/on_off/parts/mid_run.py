@@ -4,6 +4,7 @@ Each is called with the run, the moment ("batch end", "epoch end" or "run end") 
 """
 
 import copy
+import ctypes
 import gc
 import io
 import pickle
@@ -24,6 +25,7 @@ MID_RUN = Parts()
 SIGNALS_AFTER_BATCH = 15
 SIGNAL_GAP_S = 0.00005
 SHORT_FUNCTIONS_S = 0.03
+LONG_CALL_US = 600_000
 
 
 def is_seldom(run, moment):
@@ -93,6 +95,13 @@ def restore_switch_interval(run, moment, objects):
     sys.setswitchinterval(0.001)
     time.sleep(0.002)
     sys.setswitchinterval(saved_s + 1e-7)  # It is cut off at whole microseconds.
+
+
+@MID_RUN.adding("hold the GIL in a long call")
+def hold_the_gil(run, moment, objects):
+    """Each of the monitor's threads falls due meanwhile, and the first to run copies the stack."""
+    if moment == "batch end" and run.batches == 5:
+        ctypes.PyDLL(None).usleep(LONG_CALL_US)
 
 
 @MID_RUN.adding("read the summary")

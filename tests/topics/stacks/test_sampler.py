@@ -146,6 +146,19 @@ def test_an_operator_that_holds_the_gil_is_not_firmly_blamed_on_the_next_call(wo
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_line_that_gives_the_gil_up_is_named_firmly(workers):
+    class Reading(Rows):
+        def __getitem__(self, row):
+            time.sleep(0.03)  # reading
+            return torch.zeros(2)
+
+    first = Fit(Model(), DataLoader(Reading(80, 0), num_workers=workers)).finding("input_bound").where[0]
+    assert first.line == line_of(Reading, "reading")
+    assert "or just before" not in phrases.place(first)
+
+
+@pytest.mark.slow
 def test_among_many_threads_the_line_after_a_long_call_is_not_blamed_for_it():
     hold = ctypes.PyDLL(None).usleep
 
