@@ -14,3 +14,8 @@ def test_a_timer_doubles_up_to_its_longest():
 def test_milestones_grow_from_the_count_that_reached_the_last():
     milestones = Milestones(2, first=3)
     assert [count for count in (1, 3, 5, 7, 13, 14) if milestones.is_due(count)] == [3, 7, 14]
+
+
+def test_early_milestones_keep_their_least_gap():
+    milestones = Milestones(1.5, first=1, least_gap=3)
+    assert [count for count in range(20) if milestones.is_due(count)] == [1, 4, 7, 11, 17]

@@ -21,6 +21,7 @@ from lightning_gpustats._topics.gpu.driver.history import CardHistory
 from lightning_gpustats._topics.gpu.driver.nvidia.nvml import NvmlSource
 from lightning_gpustats._topics.gpu.readings import ReadingCollector
 from lightning_gpustats._util import host
+from lightning_gpustats._util.notices import Notices
 from tests.faulting import ALL_POINTS, WITH_A_GAP, fit_with_fault, smi_children
 from tests.helpers import Fit, Model, loader, read_csv, trainer_with
 
@@ -161,3 +162,13 @@ def test_a_collector_that_cannot_start_spares_the_others(gpu, monkeypatch, metho
     monkeypatch.setattr(ReadingCollector, method, None)
     summary = Fit().summary
     assert (summary.steps, summary.gpus, len(summary.not_measured)) == (20, (), 1)
+
+
+def test_parts_that_run_out_of_files_share_a_warning_and_each_list_their_gap(said):
+    notices = Notices()
+    for part in ("the cores", "the settings", "the cores"):
+        with notices.guard(f"reading {part}", part):
+            raise OSError(errno.EMFILE, "Too many open files")
+    (line,) = said
+    assert "too many open files" in line
+    assert notices.not_measured == ["the cores", "the settings"]

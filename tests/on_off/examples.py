@@ -101,7 +101,12 @@ MIXTURES = {
     "a leaking loop has a teacher": Program(
         batch="object with properties",
         loss="a copied teacher on the fused path",
-        mid_run=("short functions", "leak memory", "save and restore the switch interval"),
+        mid_run=(
+            "short functions",
+            "leak memory",
+            "save and restore the switch interval",
+            "hold the GIL in a long call",
+        ),
     ),
     "a Trainer is terminated": Program(
         "Trainer", options=("no report",), loader="generator", ending="error in forward", error="SIGTERM"
