@@ -23,7 +23,7 @@ class Books:
         self._doubts: list[tuple[float, Inconclusive]] = []
 
     def enter(self, code: str, answer: Claim | Inconclusive | None) -> None:
-        """It gets only the seconds that earlier ones have left."""
+        """Records a rule's answer. It gets only the seconds that earlier ones have left."""
         if answer is None:
             return
         taken_s = self._take(answer.seconds)

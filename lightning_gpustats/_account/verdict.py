@@ -30,7 +30,10 @@ def conclude(
     against_any_verdict: Inconclusive | None = None,
     against_health: Inconclusive | None = None,
 ) -> Verdict:
-    """Faults come first. Of a toy, all that is not its own work is too little to matter."""
+    """Gives the verdict that follows from the books.
+
+    Faults come first. Of a toy, all that is not its own work is too little to matter.
+    """
     account = books.account()
     shown = list(books.always_shown)
     doubt = against_any_verdict
@@ -52,7 +55,7 @@ def conclude(
 
 
 def with_consequences(verdict: Verdict, consequences: Sequence[Finding]) -> Verdict:
-    """They are the verdict only where no other finding is."""
+    """Adds findings that follow from others. They are the verdict only where no other finding is."""
     if names_a_finding(verdict.text, verdict.findings) or not consequences:
         return verdict._replace(findings=(*verdict.findings, *consequences))
     return Verdict(consequences[0].code, (*consequences, *verdict.findings))

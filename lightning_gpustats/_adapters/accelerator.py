@@ -6,7 +6,7 @@ _PRECISIONS = {"no": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
 
 
 def settings_of(accelerator: Any) -> dict[str, object]:
-    """In Lightning's words, which the rules read."""
+    """Returns its settings in Lightning's words, which the rules read."""
     precision = str(accelerator.mixed_precision)
     return {
         "strategy": accelerator.distributed_type.value.lower(),

@@ -35,17 +35,17 @@ def is_from(given: object, package: str, name: str) -> bool:
 
 
 class WatchSession:
-    """This one watches nothing."""
+    """One `with` block of `watch`. This base class watches nothing."""
 
     def start(self) -> None:
-        """Whatever it raises, it leaves nothing behind."""
+        """Starts the run. Whatever it raises, it leaves nothing behind."""
 
     def summary(self) -> Summary | None:
-        """So far, or after `end` the final one. Safe on any thread."""
+        """Returns the report so far, or after `end` the final one. Safe on any thread."""
         return None
 
     def tell(self, action: Callable[..., None], *arguments: object) -> None:
-        """Of a batch or a phase that the user has marked."""
+        """Tells the run of a batch or a phase that the user has marked."""
 
     def end(self, error: BaseException | None) -> None:
         pass

@@ -32,7 +32,7 @@ _forks = 0
 
 
 def _after_fork() -> None:
-    """A DataLoader worker inherits the hooks, and must place no marks."""
+    """Silences the hooks in a forked child. A DataLoader worker inherits them, and must place no marks."""
     global _changing, _forks, _hearing_optimizers
     _changing = threading.RLock()
     _forks += 1
@@ -74,7 +74,10 @@ class Hooks:
                 switch_compiler(compiler)
 
     def hear_optimizers(self, before: Before, after: After) -> None:
-        """The arguments begin with the optimizer. `before` may return new ones, as torch's hooks may."""
+        """Has every optimizer's step call these.
+
+        The arguments begin with the optimizer. `before` may return new ones, as torch's hooks may.
+        """
         global _hearing_optimizers
         with _changing:
             if not _hearing_optimizers:
@@ -143,16 +146,16 @@ def is_own_step_hook(hook: object) -> bool:
 
 
 def closure_in(args: Args, kwargs: Keywords) -> Function | None:
-    """Among the arguments of an optimizer's step."""
+    """Returns the closure among the arguments of an optimizer's step."""
     closure = kwargs.get("closure", args[1] if len(args) == 2 else None)
     return closure if callable(closure) else None
 
 
 def is_backward(kwargs: Keywords) -> bool:
-    """By the arguments of autograd's engine. Otherwise the call is `autograd.grad`."""
+    """Tells a backward from `autograd.grad`, by the arguments of autograd's engine."""
     return bool(kwargs.get("accumulate_grad"))
 
 
 def builds_a_graph(args: Args) -> bool:
-    """By the arguments of autograd's engine: whether it has `create_graph`, as a gradient penalty does."""
+    """Tells by the engine's arguments whether it has `create_graph`, as a gradient penalty does."""
     return bool(args[3])

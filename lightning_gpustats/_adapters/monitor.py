@@ -24,7 +24,10 @@ class Monitor:
         raise NotImplementedError
 
     def __getstate__(self) -> migrations.State:
-        """A subclass may add to the state, and drop its own attributes from it, as with any object."""
+        """Returns the state to pickle.
+
+        A subclass may add to the state, and drop its own attributes from it, as with any object.
+        """
         own_names = ("_options", "_last", *self._LIVE)
         state = {name: value for name, value in vars(self).items() if name not in own_names}
         state[migrations.OURS] = {

@@ -113,7 +113,10 @@ class watch(Monitor):
         return self._without_the_model()._asdict()
 
     def _without_the_model(self) -> Arguments:
-        """A Trainer or an Accelerator holds the model, which a monitor that is kept must not keep."""
+        """Returns the options with nothing that holds the model.
+
+        A Trainer or an Accelerator holds the model, which a monitor that is kept must not keep.
+        """
         return self._given if _is_fabric(self._given.fabric) else self._given._replace(fabric=None)
 
     def _restore(self, stored: dict[str, Any]) -> None:

@@ -141,7 +141,10 @@ def _latest(location: str) -> runs.SavedRun:
 
 
 def _all_fits(locations: list[str]) -> list[str]:
-    """A folder that holds several stands for them all. Its latest alone could hide one that crashed."""
+    """Returns every fit at a location.
+
+    A folder that holds several stands for them all. Its latest alone could hide one that crashed.
+    """
     found = []
     for location in _without_own_folder(locations):
         with inputs.pointing_to_trace(location):

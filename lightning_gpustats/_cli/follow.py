@@ -81,7 +81,10 @@ def _draw_until_quit(follower: _Follower, terminal: Terminal) -> None:
 
 
 def screen(terminal: Terminal, rows: Sequence[Status], first_row: int, page: int, seen_at: str) -> str:
-    """Trouble comes first. Each line is written over the last one, so that nothing flickers."""
+    """Draws the table of runs.
+
+    Trouble comes first. Each line is written over the last one, so that nothing flickers.
+    """
     order = list(_COLOURS)
     rows = sorted(rows, key=lambda row: order.index(row.state) if row.state in order else len(order))
     totals = ", ".join(f"{times:,} {state}" for state, times in Counter(row.state for row in rows).items())

@@ -34,7 +34,10 @@ def given_in(parsed: argparse.Namespace) -> dict[str, object]:
 
 
 def _value(typed: str, declared: str) -> object:
-    """Whatever fits no plain type stays text, which the option's own check reads or refuses."""
+    """Converts a flag's text.
+
+    Whatever fits no plain type stays text, which the option's own check reads or refuses.
+    """
     word = typed.strip().lower()
     if word == "none" or ("bool" in declared and word in _WORDS):
         return _WORDS[word]

@@ -40,7 +40,7 @@ def _as_text(rows: Sequence[Status]) -> str:
 
 
 def _as_json(rows: Sequence[Status]) -> str:
-    """On one line, so that `--follow` gives a stream of them."""
+    """Returns the rows as JSON on one line, so that `--follow` gives a stream of them."""
     entries = [{name: getattr(row, name) for name in _JSON_FIELDS} for row in rows]
     for entry, row in zip(entries, rows, strict=True):
         if not row.is_sure:

@@ -25,7 +25,7 @@ class TorchFacts:
 
 
 class TorchProbe:
-    """Start it before any thread, since it may fork."""
+    """The child process that asks torch. Start it before any thread, since it may fork."""
 
     def __init__(self) -> None:
         context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")

@@ -10,7 +10,7 @@ from lightning_gpustats._private_api import tensors
 
 
 def nodes_behind(losses: Iterable[object]) -> Iterator[Any]:
-    """Nearest first."""
+    """Yields the autograd nodes behind these losses, nearest first."""
     with tensors.hidden():
         waiting = deque(loss.grad_fn for loss in losses if isinstance(loss, Tensor) and loss.grad_fn)
     seen = set(waiting)

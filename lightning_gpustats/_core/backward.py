@@ -9,7 +9,9 @@ from lightning_gpustats._util.notices import Guard
 
 
 def mark_the_wait(loss: object, tape: Tape, guard: Guard) -> None:
-    """Call it just before backward. The wait ends when the caller leaves "backward".
+    """Has the tape mark where DDP's wait begins.
+
+    Call it just before backward. The wait ends when the caller leaves "backward".
 
     Autograd runs its queued callbacks in order once the gradients are done. Ours is queued first, and DDP's,
     which waits for the all-reduce, later. On CUDA both run on autograd's thread, while ours is blocked.

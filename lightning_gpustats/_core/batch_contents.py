@@ -56,7 +56,7 @@ def field_names(batch: object) -> list[object]:
 
 
 def length_of(item: Any) -> int:
-    """Of a list or a tuple. 0 for anything else."""
+    """Returns the length of a list or a tuple. 0 for anything else."""
     if safe_inspect.is_a(item, list):
         return list.__len__(item)
     return tuple.__len__(item) if safe_inspect.is_a(item, tuple) else 0
@@ -68,7 +68,10 @@ def is_strings(item: Any) -> bool:
 
 
 def shape_of(item: Any) -> tuple[int, ...] | None:
-    """Of a tensor or another library's array. Of a nested tensor, only the first dimension is known."""
+    """Returns the shape of a tensor or another library's array.
+
+    Of a nested tensor, only the first dimension is known.
+    """
     if safe_inspect.is_a(item, Tensor):
         shape = (Tensor.size(item, 0),) if safe_inspect.stored(item, "is_nested") else Tensor.size(item)
     else:
@@ -80,7 +83,10 @@ def shape_of(item: Any) -> tuple[int, ...] | None:
 
 
 def extents_in(item: Any, depth: int = 0) -> Iterator[Extent]:
-    """Outermost first. A list of strings counts as an array, and the batch's own list is left out."""
+    """Yields the shapes and lengths in a batch, outermost first.
+
+    A list of strings counts as an array, and the batch's own list is left out.
+    """
     if (shape := shape_of(item)) is not None:
         if shape:
             yield Extent(shape)

@@ -33,7 +33,7 @@ class BatchSize(NamedTuple):
     """False where the step took other batches too, which were not seen."""
 
     def as_part(self) -> "BatchSize":
-        """For a batch that is not all that its step took."""
+        """Returns its form for a batch that is not all that its step took."""
         return BatchSize(UNKNOWN, self.elements, is_all=False)
 
 
@@ -47,14 +47,20 @@ class BatchMeter:
         self._size = BatchSize()
 
     def follow(self, loop: Loop) -> None:
-        """Call it first, and whenever the loaders may have been made anew."""
+        """Takes up the loop's present loaders.
+
+        Call it first, and whenever the loaders may have been made anew.
+        """
         loaders = loop.loaders() or [NO_LOADER]
         if loaders != [counter.loader for counter in self._counters]:
             self._counters = [_SampleCounter(loader) for loader in loaders]
             self._glance = None
 
     def measure(self, batch: Any, loader: int | None) -> BatchSize:
-        """`loader` is an index into `Loop.loaders`. None: the batch holds a part from each."""
+        """Returns the batch's size.
+
+        `loader` is an index into `Loop.loaders`. None: the batch holds a part from each.
+        """
         if self._hidden is None:
             return self._size
         with self._hidden():
@@ -113,7 +119,10 @@ class _SampleCounter:
         return self._confirm(self.loader.declared_size, sizes)
 
     def _confirm(self, declared: int, sizes: dict[_Place, int]) -> float:
-        """The declared size must show in the batch, since an epoch's last batch may be short."""
+        """Checks the declared size against the batch.
+
+        The declared size must show in the batch, since an epoch's last batch may be short.
+        """
         places = self._places or _places_of(declared, sizes)
         if not sizes.keys() & places:  # It has another form, as when a collate_fn gives None.
             return UNKNOWN

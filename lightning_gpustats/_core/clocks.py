@@ -25,7 +25,7 @@ Stamp = Any
 
 
 class HostClock:
-    """A stamp is the time itself."""
+    """The host's clock. A stamp is the time itself."""
 
     def __init__(self, cuda_objects: CudaObjectOwner | None = None) -> None:
         self.cuda_objects = cuda_objects or CudaObjectOwner()
@@ -48,30 +48,35 @@ class HostClock:
         return [later - earlier for earlier, later in pairwise(stamps)]
 
     def spans_by_batch(self, stamps: Sequence[Stamp], ends: Iterable[int]) -> list[float]:
-        """As `spans`. `ends` are the places of the stamps that end a batch."""
+        """Returns what `spans` does. `ends` are the places of the stamps that end a batch."""
         return self.spans(stamps)
 
     def is_readable(self) -> bool:
-        """False after an error of the device's. Then no stamp seems to have passed."""
+        """Tells whether stamps can be read.
+
+        False after an error of the device's. Then no stamp seems to have passed.
+        """
         return True
 
     def follow(self, stream: torch.cuda.Stream) -> None:
         """Makes later stamps wait for this stream's work too."""
 
     def close(self) -> None:
-        """The run has ended, and no stamp is read again."""
+        """Lets go of the stamps, since the run has ended and none is read again."""
         self.cuda_objects.free()
 
 
 class Events(list[int]):
-    """Indices into the pool, one for each followed stream."""
+    """The stamp of a mark on CUDA: indices into the pool, one for each followed stream."""
 
     leading = 1
     """How many of the first ones are on streams that a step always waits for. Others may run on behind it."""
 
 
 class CudaClock(HostClock):
-    """A stamp is a list of events, one on each stream that training was seen to use. The last to pass counts.
+    """The GPU's clock.
+
+    A stamp is a list of events, one on each stream that training was seen to use. The last to pass counts.
 
     So a phase gets its work's time whichever stream ran it, and work that ran beside other work counts once.
     """
@@ -127,7 +132,10 @@ class CudaClock(HostClock):
             return None
 
     def _stamp_among_several(self, handle: int, ended: str) -> Events | None:
-        """A stream that is current only outside the model's work, as a prefetcher's is, is not followed."""
+        """Places a stamp where several streams are followed.
+
+        A stream that is current only outside the model's work, as a prefetcher's is, is not followed.
+        """
         streams_now = self._followed
         is_trainings = handle in (self._computing_on, DEFAULT_STREAM) or not streams_now
         if is_trainings and handle not in streams_now:

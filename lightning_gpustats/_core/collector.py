@@ -45,24 +45,24 @@ class Collector:
     # The start.
 
     def start(self) -> None:
-        """The run begins. It may block briefly, and may raise Refusal."""
+        """Is called as the run begins. It may block briefly, and may raise Refusal."""
 
     def meet_device(self) -> None:
-        """`JobInfo.device` was not known at the start, and now is. Comes in warm-up, or as the run ends."""
+        """Is called if `JobInfo.device` becomes known late: in warm-up, or as the run ends."""
 
     # The steps. The two about a batch cost time in every step, so prefer `probe` and `on_steps`.
 
     def probe(self, probe: Probe) -> bool | None:
-        """A probe step is about to begin. The first comes with the loop, when the model is on its device."""
+        """Is called before a probe step. The first comes with the loop, when the model is on its device."""
 
     def before_batch(self, batch: object) -> bool | None:
-        """A step's batch has been loaded, and has not yet been sent to the device."""
+        """Is called once a step's batch has been loaded, before it is sent to the device."""
 
     def after_batch(self, size: BatchSize, step: int | None) -> bool | None:
-        """The loop has trained on a batch. `step` is None while gradients accumulate."""
+        """Is called once the loop has trained on a batch. `step` is None while gradients accumulate."""
 
     def on_steps(self, block: StepBatch) -> bool | None:
-        """The device has finished some steps, and their times are in the ledger. Comes once for many."""
+        """Is called once for many steps, when they are finished and their times are in the ledger."""
 
     def end_epoch(self) -> None:
         """Comes before the user's own hooks for it, as far as the adapter can tell."""
@@ -70,16 +70,16 @@ class Collector:
     # The log points.
 
     def prepare(self, step: int, in_s: float, step_s: float) -> None:
-        """The log point at `step` should need its values in about `in_s`. This warning may not come.
+        """Warns that the log point at `step` should need its values in about `in_s`. This may not come.
 
         `step_s` is how long a step takes, or 0 where that is not known yet.
         """
 
     def request(self, step: int) -> None:
-        """This step is a log point. Its values go to `Context.channel`, now or when they are ready."""
+        """Is called at a log point. Its values go to `Context.channel`, now or when they are ready."""
 
     def values(self, steady: Totals, warmup: Totals) -> Mapping[str, float]:
-        """Keys to chart for the steps that the device has finished since the last point."""
+        """Returns keys to chart for the steps that the device has finished since the last point."""
         return {}
 
     # Other threads.
@@ -94,7 +94,7 @@ class Collector:
     # The end.
 
     def finish_asked_work(self, error: BaseException | None) -> None:
-        """May block for long, so it is only for what the user has asked for. It comes before `stop`."""
+        """Finishes what the user has asked for, which alone may block for long. It comes before `stop`."""
 
     def stop(self, deadline: Deadline, error: BaseException | None) -> None:
         """Undoes everything. May block until `deadline`. It comes even where `start` did not, or raised."""

@@ -12,12 +12,15 @@ from lightning_gpustats._util.units import MIB
 
 
 def is_nvidia(device: torch.device) -> bool:
-    """ROCm's devices are called "cuda" too."""
+    """Tells whether it is an NVIDIA GPU. ROCm's devices are called "cuda" too."""
     return device.type == "cuda" and not torch.version.hip
 
 
 def describe(device: torch.device) -> CudaDevice | None:
-    """None for all but NVIDIA's GPUs. It initialises CUDA, so ask only where the loop has done that."""
+    """Asks CUDA about a device.
+
+    None for all but NVIDIA's GPUs. It initialises CUDA, so ask only where the loop has done that.
+    """
     if not is_nvidia(device):
         return None
     index = torch.cuda.current_device() if device.index is None else device.index
@@ -38,7 +41,7 @@ def allocator_mib(device: torch.device, notices: Notices) -> dict[str, float]:
 
 
 def allocator_statistics(device: torch.device, notices: Notices) -> dict[str, Any]:
-    """torch's own, in bytes. Empty where it does not tell."""
+    """Returns torch's own statistics, in bytes. Empty where it does not tell."""
     if not is_nvidia(device):
         return {}
     try:

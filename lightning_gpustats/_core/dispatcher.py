@@ -20,7 +20,7 @@ class Dispatcher:
         self._notices = notices
 
     def call(self, *arguments: object) -> None:
-        """A part that returns DONE is not called again."""
+        """Calls that method of each part. A part that returns DONE is not called again."""
         for part, call in self.calls:
             try:
                 if call(*arguments) is DONE:

@@ -51,7 +51,10 @@ class EventPool:
         return True
 
     def seconds_between(self, earlier: int, later: int) -> float:
-        """Negative where `later` came first, on another stream. Raises unless both have passed."""
+        """Returns the time between two events.
+
+        Negative where `later` came first, on another stream. Raises unless both have passed.
+        """
         return float(self.events[earlier].elapsed_time(self.events[later])) / 1000
 
     def give_back(self, indices: Iterable[int]) -> None:
@@ -67,7 +70,10 @@ class EventPool:
             self._cuda_objects.never_free()
 
     def does_cuda_answer(self) -> bool:
-        """False after a CUDA error, in a graph capture, and before the first event."""
+        """Tells whether CUDA can be asked.
+
+        False after a CUDA error, in a graph capture, and before the first event.
+        """
         with ignoring(RuntimeError):
             if self.events and not self.is_off_limits():
                 self.events[0].query()

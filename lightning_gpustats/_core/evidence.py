@@ -31,7 +31,10 @@ def gather(parts: Sequence[Part], notices: Notices) -> tuple[Fields, Fields]:
 
 
 def _merge(found: Fields, record: Any, guard: Guard) -> None:
-    """Several collectors may each fill some fields of one record, or some entries of one dict."""
+    """Adds a record's fields to those found.
+
+    Several collectors may each fill some fields of one record, or some entries of one dict.
+    """
     kind: Any = type(record)
     for name, annotation, default in _fields_of(kind):
         value = getattr(record, name)

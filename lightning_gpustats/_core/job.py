@@ -21,7 +21,10 @@ class Plan(NamedTuple):
 
 
 class Loop:
-    """Questions to the user's loop, whose answers change as it runs. An adapter overrides those it can."""
+    """Answers questions about the user's loop, which changes as it runs.
+
+    An adapter overrides those it can.
+    """
 
     def settings(self) -> Mapping[str, object]:
         """Those that explain its speed."""
@@ -40,7 +43,7 @@ class Loop:
         return {}
 
     def steps_ahead(self) -> int:
-        """Steps that are done, and that the run has not yet been told of."""
+        """Counts the steps that are done, and that the run has not yet been told of."""
         return 0
 
     def progress(self) -> object:
@@ -52,7 +55,7 @@ class Loop:
         return None
 
     def plan(self, steps_done: int) -> Plan:
-        """Is asked as a step ends."""
+        """Returns where the run will end. It is asked as a step ends."""
         return Plan()
 
     def ranks_per_batch(self) -> int:
@@ -64,7 +67,7 @@ class Loop:
         return []
 
     def ddp_models(self) -> list[Any]:
-        """Its instances of DistributedDataParallel."""
+        """Returns its instances of DistributedDataParallel."""
         return []
 
 

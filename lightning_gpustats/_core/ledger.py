@@ -28,7 +28,10 @@ _MOST_BATCHES_TOLD_APART = 1024
 
 
 class Ledger:
-    """The training thread adds to it. Any thread may call `seconds`, or copy the totals."""
+    """Folds the marks into steps and totals.
+
+    The training thread adds to it. Any thread may call `seconds`, or copy the totals.
+    """
 
     def __init__(self, tape: Tape) -> None:
         self.steady = Totals()
@@ -51,7 +54,7 @@ class Ledger:
         self._last_mark_at = tape.started_at
 
     def begin_loop(self) -> None:
-        """All the time before it is warm-up."""
+        """Begins the loop. All the time before it is warm-up."""
         self.outside[WARMUP] += clock.now() - self._tape.started_at
 
     def fold(self, marks: FinishedMarks) -> list[Step]:
@@ -104,7 +107,10 @@ class Ledger:
         return steps
 
     def _take_out_suspensions(self, finished: FinishedMarks) -> None:
-        """When one began is known only to within a tick. So a step that held one stays out of the figures."""
+        """Moves the time of suspensions to a label of its own.
+
+        When one began is known only to within a tick. So a step that held one stays out of the figures.
+        """
         batch_of_mark = [batch for batch in finished.batches for _ in range(batch.marks)]
         for mark, (began, ended) in enumerate(pairwise((self._last_mark_at, *finished.times))):
             if ended - began < SHORTEST_SUSPENSION_S:
@@ -122,7 +128,10 @@ class Ledger:
             self.outside[label] += span
 
     def _time_brackets(self, step: Step, batch: Batch, finished: FinishedMarks, start: int) -> None:
-        """A bracket may stay open from one batch to the next. Time outside the steps is no part of it."""
+        """Sums the time in each bracket.
+
+        A bracket may stay open from one batch to the next. Time outside the steps is no part of it.
+        """
         if step.counts is None:
             step.counts = new_sums()
         marks_done = 0
@@ -172,7 +181,10 @@ class Ledger:
         return waited_s > _LONG_WAIT_S + 2 * usual_s
 
     def seconds(self) -> Sums:
-        """By label: the time that the device has got through, and the present label's. Safe on any thread."""
+        """Returns by label the time that the device has got through, and the present label's.
+
+        Safe on any thread.
+        """
         seconds = self._seconds_read()
         if not self._is_closed:
             tape = self._tape
@@ -227,7 +239,10 @@ def _accumulate(step: Step, size: BatchSize, *, is_last: bool) -> None:
 
 
 def _drop_unreadable_batches(finished: FinishedMarks) -> None:
-    """One span that is wrong casts doubt on its neighbours."""
+    """Leaves out each batch with a span that cannot be read.
+
+    One span that is wrong casts doubt on its neighbours.
+    """
     end = 0
     for batch in finished.batches:
         start = end

@@ -63,7 +63,7 @@ def fill_host_spans(marks: FinishedMarks) -> None:
 
 
 class GpuEstimator:
-    """For the training thread."""
+    """Estimates the phases of light steps. For the training thread."""
 
     def __init__(self) -> None:
         self.step_s = 0.0
@@ -102,7 +102,10 @@ class GpuEstimator:
 
     @property
     def lateness_to_read_s(self) -> float:
-        """Light steps that together take this much more or less than usual are read at once."""
+        """The change in pace that prompts a reading.
+
+        Light steps that together take this much more or less than usual are read at once.
+        """
         return self._patience * TOLERANCE * self._window * self.step_s
 
     @property
@@ -164,7 +167,10 @@ class GpuEstimator:
         return passed_at[0]
 
     def note_change_of_pace(self, steps_done: int) -> None:
-        """Where the host waits for the GPU within a step, a light step cannot show whose time has changed."""
+        """Notes that the steps' pace has changed.
+
+        Where the host waits for the GPU within a step, a light step cannot show whose time has changed.
+        """
         self._patience = min(2 * self._patience, _MOST_PATIENCE)
         if self._may_wait and steps_done >= self.light_from_step + self._window:
             self._learn_again(steps_done)
@@ -173,7 +179,10 @@ class GpuEstimator:
         self.light_from_step = max(self.light_from_step, steps_done + _STEPS_TO_LEARN_AGAIN)
 
     def _follow_gpu(self, marks: FinishedMarks) -> dict[int, float]:
-        """The GPU passes no mark before the host has placed it, which ties the two clocks together."""
+        """Returns when the GPU passed each stamped mark.
+
+        The GPU passes no mark before the host has placed it, which ties the two clocks together.
+        """
         passed_at = marks.times[0] if self._passed_at is None else self._passed_at
         by_place = {0: passed_at}
         for place in marks.stamped:
@@ -263,7 +272,10 @@ class GpuEstimator:
         return max(0.0, max(misplaced_s, as_light.doubt_s) - stamping_s)
 
     def _doubt_light_batches(self, checked: Batch, unnoticed_s: float) -> None:
-        """Work may move between phases and leave a step as long. The light batches around it miss that."""
+        """Marks the light batches around a checked one as unsure.
+
+        Work may move between phases and leave a step as long. The light batches around it miss that.
+        """
         self._unnoticed_s = unnoticed_s if unnoticed_s > 2 * TOLERANCE * self.step_s else 0.0
         checked.doubt_s += self._unchecked_batches * self._unnoticed_s
         self._unchecked_batches = 0

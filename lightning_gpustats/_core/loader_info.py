@@ -25,7 +25,7 @@ class LoaderInfo(NamedTuple):
 
 
 def describe_loader(loader: object) -> LoaderInfo:
-    """It may be a DataLoader, any other iterable, or None."""
+    """Describes a DataLoader, any other iterable, or None."""
     batch_sampler = stored(loader, "batch_sampler")
     sampler = stored(loader, "sampler")
     # With batch_size=None, the sampler or the data set makes the batches.

@@ -43,7 +43,10 @@ class LogPoints:
         self._pace = _Pace()
 
     def after_step(self, step: int, *, stopping: bool = False) -> None:
-        """The step that stops a run is a log point too, as it is for Lightning's loss."""
+        """Opens a log point if one is due.
+
+        The step that stops a run is a log point too, as it is for Lightning's loss.
+        """
         tape = self._context.tape
         self._pace.note(tape.steps, tape.since)
         if stopping or (step + self._to_count) % self.every == 0:
@@ -71,7 +74,10 @@ class LogPoints:
             self._prepare.call(point, steps_left * step_s - channel_lead_s, step_s)
 
     def _will_come(self, step: int) -> bool:
-        """A short call would otherwise wait, as it ends, for a reading that nobody charts."""
+        """Tells whether the run will reach that log point.
+
+        A short call would otherwise wait, as it ends, for a reading that nobody charts.
+        """
         job = self._context.job
         return job.stage == "fit" or step < (job.loop.epoch_length() or math.inf)
 
@@ -103,7 +109,10 @@ class LogPoints:
                 self._write.call(Point(step, values))
 
     def _take_times(self) -> dict[str, float]:
-        """Steps that the device has not finished are carried into the next point."""
+        """Returns the times to chart.
+
+        Steps that the device has not finished are carried into the next point.
+        """
         context = self._context
         context.tape.do_own_work(context.tape.read)
         if context.job.rank:
@@ -118,7 +127,10 @@ class LogPoints:
         return times
 
     def close(self) -> None:
-        """Where the device ran so far behind that the last point had no times, the last step gets them."""
+        """Publishes the last point.
+
+        Where the device ran so far behind that the last point had no times, the last step gets them.
+        """
         self.publish()
         step = self._context.tape.step
         if self._lacks_times and step is not None and (times := self._take_times()):

@@ -75,7 +75,10 @@ class Position(NamedTuple):
 
 
 class UnreadMarks:
-    """The tape appends to the three lists itself, which have an entry for each mark, oldest first."""
+    """The marks that have not been read.
+
+    The tape appends to the three lists itself, which have an entry for each mark, oldest first.
+    """
 
     def __init__(self) -> None:
         self.labels: list[str] = []

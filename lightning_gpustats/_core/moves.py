@@ -19,7 +19,7 @@ class Move:
 
 
 class Outcome(NamedTuple):
-    """Of a row of moves."""
+    """The result of a row of moves."""
 
     ended: Sequence[str]
     """The label that each of its marks ends."""
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def outcome_of(label: str, entered_before: tuple[Entered, ...], moves: tuple[Move, ...]) -> Outcome:
-    """Most steps make the same moves, so this seldom runs."""
+    """Works out the labels of these moves. Most steps make the same moves, so this seldom runs."""
     entered = list(entered_before)
     ended = []
     places_a_mark = []

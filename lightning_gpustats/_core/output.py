@@ -37,14 +37,17 @@ class Output:
     name = "an output"
 
     def start(self, judge_so_far: Callable[[], Judged]) -> None:
-        """`judge_so_far` gives the report of the run under way, on any thread."""
+        """Is called as the run starts.
+
+        `judge_so_far` gives the report of the run under way, on any thread.
+        """
 
     def write(self, point: Point) -> None:
-        """A step may come again with other keys, where those were late."""
+        """Writes a log point. A step may come again with other keys, where those were late."""
 
     def evidence(self) -> Iterable[object]:
-        """As a collector's. On any thread."""
+        """Returns records for the report, as a collector does. On any thread."""
         return ()
 
     def finish(self, summary: Summary | None, deadline: Deadline) -> None:
-        """May block until `deadline`. None: the run has nothing to tell."""
+        """Takes the final report. May block until `deadline`. None: the run has nothing to tell."""

@@ -43,16 +43,16 @@ class Probe:
         self._endings: list[tuple[Guard, Callable[[int], object]]] = []
 
     def listen(self, listener: Listener) -> None:
-        """It is given the label that each mark ends. The first is the end of the step before."""
+        """Has `listener` told of the label that each mark ends. The first is the end of the step before."""
         self._listeners.append(listener)
         self._tape.listen(listener)
 
     def at_end(self, guard: Guard, call: Callable[[int], object]) -> None:
-        """It is given the step's number on the loggers' axis. It never comes if the run ends first."""
+        """Has `call` given the step's number on the loggers' axis as it ends, unless the run ends first."""
         self._endings.append((guard, call))
 
     def end(self, step: int | None) -> None:
-        """`step` is None where the run has ended first."""
+        """Ends the probe step. `step` is None where the run has ended first."""
         for listener in self._listeners:
             self._tape.stop_listening(listener)
         if step is None:
@@ -63,7 +63,7 @@ class Probe:
 
 
 class Scheduler:
-    """For the training thread."""
+    """Picks the probe steps. For the training thread."""
 
     def __init__(self, tape: Tape) -> None:
         self.under_way: Probe | None = None

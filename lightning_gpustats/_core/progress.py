@@ -26,7 +26,7 @@ class Progress:
             self._notices.warn_once("state", text, not_measured="the runs before this one", every_rank=False)
 
     def lineage(self, steps: int, wall_s: float, energy_j: float | None) -> Lineage:
-        """This run's figures, added to those of the runs before it."""
+        """Returns this run's figures, added to those of the runs before it."""
         before = self._ancestors
         known_j = [joules for joules in (before.energy_j, energy_j) if joules is not None]
         return Lineage(

@@ -47,7 +47,7 @@ def _is_end_of_a_trial(error: BaseException) -> bool:
 
 
 class Reporter:
-    """Safe on any thread."""
+    """Builds the reports of one run. Safe on any thread."""
 
     def __init__(self, context: Context, parts: Sequence[Part], judge: Judge) -> None:
         self.parts = parts
@@ -91,13 +91,16 @@ class Reporter:
         )
 
     def unsaved(self, steps: int, wall_s: float) -> Unsaved | None:
-        """None where the loop may save in ways that the monitor does not see."""
+        """Returns the work since the last checkpoint.
+
+        None where the loop may save in ways that the monitor does not see.
+        """
         job = self._context.job
         is_known = job.framework.marks_everything or self.progress.checkpoints
         return self.progress.unsaved(steps, wall_s) if job.stage == "fit" and is_known else None
 
     def whole_job(self, own: Summary) -> Judged:
-        """With the other ranks' parts, where this is rank zero, and with the verdict."""
+        """Returns the report with the other ranks' parts, where this is rank zero, and with the verdict."""
         channel = self._context.channel
         others = [part for _, part in sorted(channel.summaries.items())]
         ranks = (*own.ranks, *(other.rank for other in others))

@@ -33,7 +33,7 @@ class Track:
     """One resource. One thread calls `add` and `start_again`. Any may read it, or `note` a level."""
 
     def __init__(self, tape: Tape, *, surges: bool = False) -> None:
-        """With `surges` it looks for fast climbs, which evenly spaced readings would show too late."""
+        """With `surges`, a track looks for fast climbs, which evenly spaced readings would show too late."""
         self.last: float | None = None
         self.peak = 0.0
         self.surge: Surge | None = None
@@ -62,7 +62,7 @@ class Track:
         self.last = level
 
     def note_limit(self, limit: float, used: float) -> None:
-        """`used` is by all that share the limit."""
+        """Notes the limit, and how full it is. `used` is by all that share the limit."""
         self._limit = limit
         self._fullest_share = max(self._fullest_share or 0.0, round(used / limit, 3))
 
@@ -86,7 +86,7 @@ class Track:
         return still_rises and levels[-1] - max(levels[: len(levels) // 2]) >= amount
 
     def start_again(self) -> None:
-        """For a resource whose holders were replaced, so that earlier levels say nothing of later ones."""
+        """Forgets the readings. They say nothing of later ones once the holders were replaced."""
         self._earlier_climb = self.climb()
         self._readings = BoundedSeries[ResourceReading](_MOST_READINGS)
         self._recent = deque(maxlen=_RECENT_READINGS)
@@ -101,7 +101,7 @@ class Track:
         return max(climbs, key=lambda climb: climb.rise, default=None)
 
     def record(self) -> Resource | None:
-        """None before the first level."""
+        """Returns what is stored of it. None before the first level."""
         if self.last is None:
             return None
         return Resource(
@@ -150,5 +150,5 @@ class Resources:
         self.threads = Track(tape)
 
     def records(self) -> dict[str, Resource]:
-        """By name, those that have been read."""
+        """Returns the records of those that have been read, by name."""
         return {name: record for name, track in vars(self).items() if (record := track.record())}

@@ -42,7 +42,9 @@ _SAMPLES = "samples per second"
 
 
 class Run:
-    """For the training thread, but for `summary`. Only `start` and `end` block.
+    """Drives one run's tape, collectors and outputs.
+
+    For the training thread, but for `summary`. Only `start` and `end` block.
 
     An adapter marks phases on `tape`, and guards its calls with `notices.guard`.
     """
@@ -109,14 +111,14 @@ class Run:
             self.context.shared.save_report_now()
 
     def use_device(self, device: Any) -> None:
-        """For a run that began without one."""
+        """Sets the device, for a run that began without one."""
         self.context.job = replace(self.context.job, device=device)
         self.tape.change_clock(clock_for(device, self.tape.device_clock.cuda_objects))
         self._choose_light_steps()
         self._dispatcher_of("meet_device").call()
 
     def show_batch(self, batch: object) -> bool:
-        """A batch has been loaded, and is still on the host. Tells whether anyone wants to see the next."""
+        """Shows the collectors a batch that is still on the host. Tells whether any wants to see the next."""
         if self._before_batch.calls and self.tape.is_in_step:
             self._before_batch.call(batch)
         return bool(self._before_batch.calls)
@@ -127,7 +129,10 @@ class Run:
             self.tape.bracket(INTRA_STEP, opens=True)
 
     def measure(self, batch: object, loader: int | None = 0) -> BatchSize:
-        """`loader` is an index into `Loop.loaders`. None: the batch holds a part from each."""
+        """Returns the batch's size.
+
+        `loader` is an index into `Loop.loaders`. None: the batch holds a part from each.
+        """
         try:  # The guard is written out, since this runs in every step.
             if self.tape.steady_since is None:
                 self._meter.follow(self.context.job.loop)
@@ -137,12 +142,15 @@ class Run:
             return BatchSize()
 
     def show_loss(self, loss: object) -> None:
-        """It is about to go to backward."""
+        """Shows the collectors a loss that is about to go to backward."""
         if read_loss := self.context.shared.read_loss:
             read_loss(loss)
 
     def end_batch(self, size: BatchSize, step: int | None, *, stopping: bool = False) -> None:
-        """`step` is None while gradients accumulate. A log point stays open until `points.publish`."""
+        """Ends a training batch.
+
+        `step` is None while gradients accumulate. A log point stays open until `points.publish`.
+        """
         tape = self.tape
         points = self.points
         if points.open_step is not None or self.context.channel.points:
@@ -197,12 +205,12 @@ class Run:
         self._light_from_step = estimator.light_from_step if estimator.is_worthwhile else math.inf
 
     def end_other_batch(self) -> None:
-        """One that no step trains on, such as a validation's in the middle of a fit."""
+        """Ends a batch that no step trains on, such as a validation's in the middle of a fit."""
         self.points.publish()
         self.tape.end_batch()
 
     def skip_batch(self) -> None:
-        """One of the training loader's, which the loop has left out."""
+        """Ends a batch of the training loader's that the loop has left out."""
         self.tape.skipped_batches += 1
         self.end_other_batch()
 
@@ -234,17 +242,17 @@ class Run:
         return to_state(lineage, self._reporter.run_id)
 
     def saved(self) -> None:
-        """A checkpoint has been written."""
+        """Notes that a checkpoint has been written."""
         self._reporter.progress.checkpoints += 1
         self.may_have_saved()
 
     def may_have_saved(self) -> None:
-        """The weights alone have been written to a file, so the work so far is not called unsaved."""
+        """Notes that the weights alone were saved, so that the work so far is not called unsaved."""
         steps = self._steps
         self._reporter.progress.saved(steps, self._wall_s, self._last_step(steps))
 
     def _last_step(self, steps: int) -> int | None:
-        """On the loggers' axis, once this many are done."""
+        """Returns the last step's number on the loggers' axis, once this many are done."""
         tape = self.tape
         return None if tape.step is None else tape.step + steps - tape.steps
 
@@ -281,13 +289,15 @@ class Run:
     # The end.
 
     def pause(self) -> None:
-        """The loop has ended, and `end` may never come."""
+        """Notes that the loop has ended, and `end` may never come."""
         self._ticker.ask_to_stop()
 
     def end(
         self, error: BaseException | None, undo: Callable[[], object] = lambda: None, *, discard: bool = False
     ) -> Summary | None:
-        """`undo` takes the adapter's own patches off, and may be called twice.
+        """Ends the run, and returns its report.
+
+        `undo` takes the adapter's own patches off, and may be called twice.
 
         With `discard`, there is no report. Nor is there in a forked child, whose copy has no threads.
         """
@@ -327,7 +337,10 @@ class Run:
     def _final_summary(
         self, error: BaseException | None, deadline: clock.Deadline, *, discard: bool
     ) -> Summary | None:
-        """Each part has a guard of its own, so that the other ranks hear from us whatever fails."""
+        """Builds the last report.
+
+        Each part has a guard of its own, so that the other ranks hear from us whatever fails.
+        """
         guard = self.notices.guard("ending the monitor")
         own = None
         last_word = RankSummary(Rank(self.context.job.rank), final=True)

@@ -10,7 +10,7 @@ from lightning_gpustats._util.notices import Guard
 
 
 class Schedule:
-    """While none is due, a step pays for one comparison."""
+    """Holds calls until their step. While none is due, a step pays for one comparison."""
 
     def __init__(self) -> None:
         self.next_due: float = math.inf
@@ -19,7 +19,7 @@ class Schedule:
         self._posted: deque[tuple[int, Guard, Callable[[int], object]]] = deque()
 
     def post(self, steps_done: int, guard: Guard, call: Callable[[int], object]) -> None:
-        """As `add`, for any other thread."""
+        """Does what `add` does, for any other thread."""
         self._posted.append((steps_done, guard, call))
         self.next_due = 0
 

@@ -155,7 +155,7 @@ class SectionRecorder:
         return taken
 
     def move_to_tape(self) -> None:
-        """On the training thread: adds the host's seconds to the step under way."""
+        """Adds the host's seconds to the step under way, on the training thread."""
         if self._tape:
             for key, seconds in self.take_host_seconds().items():
                 self._tape.count(key, seconds)
@@ -188,7 +188,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def _recorder_of_thread() -> SectionRecorder | None:
-    """That of this thread's run. A helper thread belongs to the only run, or to none."""
+    """Returns the recorder of this thread's run. A helper thread belongs to the only run, or to none."""
     recorders = _recorders.copy()
     if len(recorders) == 1:
         return recorders[0]

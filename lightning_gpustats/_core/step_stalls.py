@@ -46,7 +46,7 @@ class StepStalls:
         self._in_a_row: list[Stall] = []
 
     def tally(self) -> StallTally:
-        """Of all stalls so far. Safe on any thread."""
+        """Returns the tally of all stalls so far. Safe on any thread."""
         return self._confirmed.plus(self._in_a_row.copy())
 
     def check(self, steps: Iterable[Step]) -> None:

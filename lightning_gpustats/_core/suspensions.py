@@ -38,13 +38,16 @@ class Suspensions:
         self._past: deque[_Suspension] = deque(maxlen=_MOST_REMEMBERED)
 
     def beat(self) -> None:
-        """On the thread that ticks, at each tick."""
+        """Notes that the process runs. For the thread that ticks, at each tick."""
         if self._last and (suspension := _since(self._last)):
             self._past.append(suspension)
         self._last = _Beat(time.monotonic(), threading.get_native_id(), host.scheduling())
 
     def seconds_between(self, began: float, ended: float) -> float:
-        """On any thread, which may be the first to wake."""
+        """Returns how long the process was suspended between these times.
+
+        On any thread, which may be the first to wake.
+        """
         past = self._past.copy()
         last = self._last
         latest = _since(last) if last else None

@@ -53,7 +53,10 @@ Listener = Callable[[str], object]
 
 
 class Tape:
-    """For the training thread, and nothing here blocks. Any thread may read the attributes and properties."""
+    """Labels every moment, and places a mark where the label changes.
+
+    For the training thread, and nothing here blocks. Any thread may read the attributes and properties.
+    """
 
     def __init__(self, device_clock: HostClock) -> None:
         self.device_clock = device_clock
@@ -115,12 +118,12 @@ class Tape:
         return self.batches - self.batches_before_epoch
 
     def start(self) -> None:
-        """The loop begins. All before it is warm-up."""
+        """Begins the loop. All before it is warm-up."""
         self.is_running = True
         self._mark(OTHER)
 
     def change_clock(self, device_clock: HostClock) -> None:
-        """From the host's, on which every mark can be read at once."""
+        """Replaces the host's clock, on which every mark can be read at once."""
         self.set_light(False)
         if self.is_running:
             self.end_batch()
@@ -139,7 +142,10 @@ class Tape:
             self.on_lightness()
 
     def listen(self, listener: Listener) -> None:
-        """It is given the label that each mark ends. No step is light meanwhile, so listen only briefly."""
+        """Has `listener` told of the label that each mark ends.
+
+        No step is light meanwhile, so listen briefly.
+        """
         self.set_light(False)
         if listener not in self._mark_listeners:
             self._mark_listeners += (listener,)
@@ -172,7 +178,10 @@ class Tape:
             listener(label)
 
     def leave(self, key: str) -> None:
-        """Also ends what was entered since and never left. Does nothing without its `enter`."""
+        """Ends the label that was entered under this key.
+
+        Also ends what was entered since and never left. Does nothing without its `enter`.
+        """
         if self.put_off:
             self._catch_up()
         entered = self._entered
@@ -287,7 +296,10 @@ class Tape:
         self._leave_out_if_long()
 
     def _leave_out_if_long(self) -> None:
-        """All the time since the last mark must be the monitor's."""
+        """Keeps a long stretch of our own work out of the step.
+
+        All the time since the last mark must be the monitor's.
+        """
         if clock.now() - self._since > _NOTABLE_S and self.is_running and self.is_in_step:
             resumed = self._label
             self._label = MEASURING
@@ -318,14 +330,17 @@ class Tape:
         batch.counts[name] += amount
 
     def disown_batch(self) -> None:
-        """The batch under way turns out to be no step's, so its phases become "other"."""
+        """Turns the phases of the batch under way into "other", since it is no step's."""
         labels = self._unread.labels
         for mark in range(-self._batch.marks, 0):
             if not labels[mark].startswith((*OUTSIDE_STEPS, OTHER)):
                 labels[mark] = OTHER
 
     def end_batch(self, step: int | None = None, size: BatchSize | None = None) -> None:
-        """`step` is None while gradients accumulate. A batch that was not trained on has no `size` either."""
+        """Ends a batch.
+
+        `step` is None while gradients accumulate. A batch that was not trained on has no `size` either.
+        """
         if self.put_off:
             self._catch_up()
         batch = self._batch
@@ -365,7 +380,10 @@ class Tape:
     # Reading.
 
     def read_after_batch(self) -> None:
-        """As `read`, right after `end_batch`. If it takes long, the next step is not charged for it."""
+        """Does what `read` does, right after `end_batch`.
+
+        If it takes long, the next step is not charged for it.
+        """
         self.read()
         self._leave_out_if_long()
 
@@ -389,10 +407,13 @@ class Tape:
         return sum(batch.step is not None for batch in self._unread.batches)
 
     def unread_stretches(self) -> list[tuple[Position, Stamp | None]]:
-        """Another thread may call it, and can trust the result if the loop has not moved meanwhile."""
+        """Returns the stretches that have not been read.
+
+        Another thread may call it, and can trust the result if the loop has not moved meanwhile.
+        """
         return self._unread.stretches(self._open_labels(), self.batches, self.step)
 
     @property
     def has_last_mark(self) -> bool:
-        """False where the latest batch's end could not be marked."""
+        """Whether the latest batch's end could be marked."""
         return self._batch.has_all_marks

@@ -39,7 +39,7 @@ def add_up(*rows: Sequence[float]) -> tuple[float, ...]:
 
 
 def by_line(seconds: Mapping[str, float], lines: tuple[str, ...]) -> dict[str, float]:
-    """From seconds by label to seconds by line of the budget."""
+    """Converts from seconds by label to seconds by line of the budget."""
     sums = dict.fromkeys(lines, 0.0)
     for label, span in seconds.items():
         sums[line_of(label)] += span
@@ -58,11 +58,11 @@ class Totals:
 
     @property
     def mean_step_s(self) -> float:
-        """0 without steps."""
+        """The mean step, or 0 without steps."""
         return self.total_s / self.steps if self.steps else 0.0
 
     def add_count(self, name: str, amount: float, step_s: float) -> None:
-        """A step whose count is NaN stays out of that count's rate, and so does its time."""
+        """Adds to a count. A step whose count is NaN stays out of that count's rate, and so does its time."""
         if math.isnan(amount):
             self.counts[_UNCOUNTED_S + name] += step_s
         else:

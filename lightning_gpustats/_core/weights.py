@@ -58,12 +58,15 @@ def _without_repeats(weights: Iterable[Any]) -> list[Any]:
 
 
 def count(weights: Iterable[Any]) -> Count:
-    """In elements."""
+    """Counts the weights, in elements."""
     with tensors.hidden():
         sizes = [(_whole_size(weight), weight.requires_grad) for weight in weights]
     return Count(sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains))
 
 
 def _whole_size(weight: Any) -> int:
-    """Between its uses, ZeRO-3 empties a weight, and keeps its size in an attribute."""
+    """Returns a weight's number of elements.
+
+    Between its uses, ZeRO-3 empties a weight, and keeps its size in an attribute.
+    """
     return int(safe_inspect.attributes(weight).get("ds_numel") or Tensor.numel(weight))

@@ -46,7 +46,7 @@ def _group(ranks: list[RankAnswer]) -> list[str]:
 
 
 def _stack(thread: ThreadStack) -> list[str]:
-    """Innermost first. The user's own line is always shown, and is marked."""
+    """Words a thread's stack, innermost first. The user's own line is always shown, and is marked."""
     shown = list(thread.stack[:_MOST_FRAMES])
     lines = [f"  {'>' if place == thread.blamed else ' '} {phrases.place(place)}" for place in shown]
     if len(thread.stack) > len(shown):

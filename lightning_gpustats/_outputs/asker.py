@@ -26,7 +26,7 @@ _CHECK_LIFE_S = 2.0
 
 
 class NoAnswer(Exception):
-    """Its message is for the user."""
+    """The run has not answered. Its message is for the user."""
 
 
 def live_run(location: str) -> tuple[Found, str]:

@@ -42,7 +42,10 @@ class FlameGraph(NamedTuple):
 
 
 def _by_thread(calls: Sequence[Call]) -> Iterator[tuple[Call, list[Visit]]]:
-    """A file may be damaged, so only a call that comes after its caller counts."""
+    """Groups the calls by thread.
+
+    A file may be damaged, so only a call that comes after its caller counts.
+    """
     callees = defaultdict[int | None, list[int]](list)
     for place, call in sorted(enumerate(calls), key=lambda entry: -entry[1].seconds):
         if call.seconds > 0 and (call.parent is None or call.parent < place):
@@ -93,7 +96,10 @@ def _box(call: Call, visit: Visit, total_s: float) -> Box:
 
 
 def as_speedscope(calls: Sequence[Call], name: str) -> str:
-    """Each thread is one sampled profile, and a path is one sample that weighs its own time."""
+    """Returns the call paths in speedscope's format.
+
+    Each thread is one sampled profile, and a path is one sample that weighs its own time.
+    """
     frames = [
         {"name": call.function or call.thread} | ({"file": call.file, "line": call.line} if call.file else {})
         for call in calls

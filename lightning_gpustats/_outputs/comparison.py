@@ -59,7 +59,7 @@ class SettingChange:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Each figure is the mean of a side's runs."""
+    """Two sides of runs, compared. Each figure is the mean of a side's runs."""
 
     a_path: str
     b_path: str
@@ -170,7 +170,10 @@ def _step_ms(run: Summary) -> float:
 
 
 def _phases_ms(run: Summary) -> dict[str, float]:
-    """Is empty where no phase was timed. The budget serves where a file has no ranks."""
+    """Returns the mean step's phases.
+
+    Is empty where no phase was timed. The budget serves where a file has no ranks.
+    """
     if run.ranks:
         phases = {phase: run.rank_zero.phases_ms.get(phase, 0.0) for phase in PHASES}
     else:

@@ -70,7 +70,7 @@ def line(spans: Sequence[Span], values: Sequence[float | None], top: float) -> l
 
 
 def ticks(places: Iterable[float]) -> str:
-    """Upright strokes over the whole height."""
+    """Draws upright strokes over the whole height."""
     return "".join(f"M{1000 * x:.1f},0V100" for x in places)
 
 

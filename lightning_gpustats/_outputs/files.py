@@ -51,7 +51,7 @@ class Found:
 
     @property
     def name(self) -> str:
-        """Of the run: its folder, or its file where that is not the folder's first."""
+        """The name of the run: its folder, or its file where that is not the folder's first."""
         folder, file = posixpath.split(self.shown_path)
         if file != "gpustats.json" or "::" in folder:
             return self.shown_path
@@ -66,7 +66,7 @@ class Found:
             return read_status_fields(self._bytes(self.path, MAX_BYTES))
 
     def read_heartbeat(self) -> Heartbeat | None:
-        """None where it has none that can be read."""
+        """Returns its heartbeat, or None where it has none that can be read."""
         with suppress(UnreadableReport, RecursionError), _reading(self.shown_path):
             data = self._bytes(heartbeat_of(self.path), _LARGEST_HEARTBEAT_BYTES)
             return codec.from_plain(Heartbeat, json.loads(data))
@@ -79,7 +79,7 @@ class Found:
         return None
 
     def age_s(self) -> float | None:
-        """By the file system's clock."""
+        """Returns its age by the file system's clock."""
         return self._age_s(self.path)
 
     def heartbeat_age_s(self) -> float | None:
@@ -102,7 +102,7 @@ class Found:
 def find(
     location: str, *, is_deep: bool = False, tell: Callable[[str], object] = console.warn
 ) -> list[Found]:
-    """This file, or a folder's own reports, or else those below it. Raises UnreadableReport.
+    """Returns this file, or a folder's own reports, or else those below it. Raises UnreadableReport.
 
     With `is_deep`, it gives those below a folder that has its own too. `tell` hears what was not searched.
     """
@@ -136,7 +136,7 @@ def _reports_among(listings: Iterable[Iterable[str]]) -> list[str]:
 
 
 def _as_typed(fs: Any, path: str, top: str, location: str) -> str:
-    """`location` is how the user typed `top`."""
+    """Returns a path as the user would type it. `location` is how the user typed `top`."""
     if path.startswith(top.rstrip("/") + "/") or not top:
         typed = "" if location == "." else location.rstrip("/") + "/"
         return typed + path.removeprefix(top).lstrip("/")
@@ -146,12 +146,12 @@ def _as_typed(fs: Any, path: str, top: str, location: str) -> str:
 
 
 def natural_order(report: Found) -> list[tuple[str, int]]:
-    """With version_2 before version_10."""
+    """Returns a sorting key, with version_2 before version_10."""
     return [(text, int(digits or 0)) for text, digits in re.findall(r"(\D*)(\d{0,18})", report.name)]
 
 
 def latest_fit(reports: Sequence[Found]) -> tuple[Found, Summary]:
-    """Or the latest run, where none is a fit. Raises UnreadableReport."""
+    """Returns the latest fit, or the latest run where none is a fit. Raises UnreadableReport."""
     if len({posixpath.dirname(report.path) for report in reports}) == 1:
         newest_first = sorted(reports, key=lambda report: -number_of(report.path))
     else:
@@ -186,7 +186,10 @@ def _reading(what: str) -> Iterator[None]:
 
 
 def _reading_errors() -> tuple[type[Exception], ...]:
-    """Beyond OSError: an unknown protocol, a missing package, a bad chain or archive, and no credentials."""
+    """Returns the errors that reading a location can raise.
+
+    Beyond OSError: an unknown protocol, a missing package, a bad chain or archive, and no credentials.
+    """
     of_s3 = getattr(sys.modules.get("botocore.exceptions"), "BotoCoreError", OSError)
     of_archives = zipfile.BadZipFile, tarfile.TarError
     return UnreadableReport, OSError, ValueError, ImportError, TypeError, *of_archives, of_s3

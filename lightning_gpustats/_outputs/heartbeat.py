@@ -15,7 +15,7 @@ _LEAST_CLIMB_MIB = 32.0
 
 
 class Pulse:
-    """For the thread that writes files."""
+    """Builds each heartbeat. For the thread that writes files."""
 
     def __init__(self, context: Context, every_s: float) -> None:
         self.every_s = every_s

@@ -11,7 +11,7 @@ _LONGEST_UNBROKEN = 40
 
 
 def row(title: str, parts: list[str], most_lines: int | None = None) -> list[str]:
-    """A line breaks between its parts, and inside only a long one."""
+    """Lays out one row. A line breaks between its parts, and inside only a long one."""
     glued = [
         plain(part).replace(" ", _GLUE) if len(part) < _LONGEST_UNBROKEN else plain(part) for part in parts
     ]
@@ -32,5 +32,5 @@ def wrap(title: str, text: str, most_lines: int | None = None) -> list[str]:
 
 
 def under(title: str, lines: list[str]) -> list[str]:
-    """Lines that are never wrapped, with the title beside the first."""
+    """Returns lines that are never wrapped, with the title beside the first."""
     return [f"{'' if number else title:<{TITLE_WIDTH}}{line}" for number, line in enumerate(lines)]

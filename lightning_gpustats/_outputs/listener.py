@@ -33,7 +33,7 @@ class _Open:
 
 
 class Listener:
-    """For the thread that writes files."""
+    """Serves the requests of `ask`. For the thread that writes files."""
 
     def __init__(self, context: Context, every_s: float) -> None:
         self._context = context

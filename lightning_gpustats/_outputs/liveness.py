@@ -38,7 +38,7 @@ class Liveness(NamedTuple):
 
     @property
     def age_of_figures_s(self) -> float:
-        """On a full disk a job can show life, and yet bring no news."""
+        """How old its figures are. On a full disk a job can show life, and yet bring no news."""
         if self.beat is None or not self.is_only_touched:
             return self.silent_s
         return _age_s(self.beat.updated) or self.silent_s
@@ -58,7 +58,10 @@ class HeartbeatChecker:
         self.wait_s = 0.0
 
     def by_heartbeat(self, report: Found) -> Liveness | None:
-        """None where it has none. Ask before reading the report, which a job writes last as it ends."""
+        """Tells by its heartbeat whether a run is alive.
+
+        None where it has none. Ask before reading the report, which a job writes last as it ends.
+        """
         beat = report.read_heartbeat()
         if beat is None:
             return None
@@ -95,7 +98,10 @@ class HeartbeatChecker:
         return is_content_old and report_age_s - by_file_s > _LONGEST_REFRESH_S
 
     def _silence_elsewhere_s(self, path: str, beat: Heartbeat, ages_s: list[float], limit_s: float) -> float:
-        """The ages are by the job's clock and by the file server's. Either may differ from ours."""
+        """Returns how long a run on another machine has been silent.
+
+        The ages are by the job's clock and by the file server's. Either may differ from ours.
+        """
         updated, since = self._first_seen.setdefault(path, (beat.updated, time.monotonic()))
         if updated != beat.updated:
             self._seen_beating.add(path)
@@ -125,7 +131,7 @@ def by_report(report: Found, updated: str) -> Liveness:
 
 
 def seconds_between(earlier: str, later: str) -> float:
-    """Both are by the job's own clock."""
+    """Returns the seconds between two times, both by the job's own clock."""
     return max(0.0, (_age_s(earlier) or 0.0) - (_age_s(later) or 0.0)) if _age_s(earlier) else 0.0
 
 

@@ -16,7 +16,7 @@ def is_remote(location: str) -> bool:
 
 
 def number_of(path: str) -> int:
-    """1 for gpustats.json, 2 for gpustats-2.json, and 0 for any other file."""
+    """Returns 1 for gpustats.json, 2 for gpustats-2.json, and 0 for any other file."""
     match = _NAME.fullmatch(posixpath.basename(path))
     return int(match[1] or 1) if match else 0
 

@@ -21,7 +21,7 @@ def is_a(logger: object, *class_names: str) -> bool:
 
 
 def log_dir(loggers: Sequence[Any]) -> str | None:
-    """Of the first logger that writes files."""
+    """Returns the folder of the first logger that writes files."""
     return next(
         (str(logger.log_dir) for logger in loggers if is_a(logger, "TensorBoardLogger", "CSVLogger")), None
     )

@@ -18,7 +18,7 @@ def is_installed() -> bool:
 
 
 class OwnBoard(Output):
-    """It writes no file before the run's first step."""
+    """The output that writes TensorBoard's files. It writes no file before the run's first step."""
 
     name = "writing to TensorBoard"
 

@@ -30,7 +30,7 @@ from lightning_gpustats._util import units
 
 
 def render(run: Summary, name: str = "") -> str:
-    """`name` is the run's folder."""
+    """Returns a run's HTML page. `name` is the run's folder."""
     return _whole_page(run.verdict or run.stage, for_notebook(run, name))
 
 
@@ -43,7 +43,7 @@ def for_notebook(run: Summary, name: str = "") -> str:
 
 
 def render_comparison(result: Comparison, a: Summary, b: Summary, gate: Gate | None = None) -> str:
-    """`a` and `b` are each side's first run."""
+    """Returns a comparison's HTML page. `a` and `b` are each side's first run."""
     lead, *figures = comparison_text.headlines(result)
     body = _fill("comparison.html", result=result, lead=lead, figures=figures, a=a, b=b, gate=gate)
     return _whole_page(lead, body)
@@ -78,12 +78,15 @@ def _read(name: str) -> str:
 
 
 def _load_template(name: str) -> str:
-    """Without its line breaks and indents, which would show as gaps between tags."""
+    """Reads a template without its line breaks and indents, which would show as gaps between tags."""
     return re.sub(r"\n\s*", "", _read(name))
 
 
 def _colour(name: str) -> str:
-    """The style sheet has one for each line of the budget, for stalls, hangs and an epoch's start."""
+    """Returns the colour for a name.
+
+    The style sheet has one for each line of the budget, for stalls, hangs and an epoch's start.
+    """
     is_known = name in (*BUDGET, "stalls", budget.HANG, plots.EPOCH_START)
     return f"var(--gs-{name.replace(' ', '-') if is_known else 'backward'})"
 

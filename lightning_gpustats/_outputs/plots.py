@@ -98,7 +98,7 @@ def _in_order(columns: list[dict[str, float]]) -> list[dict[str, float]]:
 
 
 def memory_use(run: Summary) -> list[Plot]:
-    """From the timeline, or failing that from the rank's own few readings."""
+    """Plots memory from the timeline, or failing that from the rank's own few readings."""
     own = run.rank_zero
     axis = _time_axis(run)
     gpu = run.gpu_of(own)

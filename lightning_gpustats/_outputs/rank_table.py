@@ -40,13 +40,16 @@ def of(run: Summary) -> Table:
 
 
 def every_rank(run: Summary) -> list[Rank]:
-    """In order, with an empty one for each that was never heard. None at all for a job of one."""
+    """Returns the ranks in order, with an empty one for each that was never heard.
+
+    None at all for a job of one.
+    """
     ranks = {number: Rank(number) for number in run.missing_ranks} | {rank.rank: rank for rank in run.ranks}
     return [ranks[number] for number in sorted(ranks)] if len(ranks) > 1 else []
 
 
 def phases_ms(rank: Rank) -> dict[str, float]:
-    """With all waiting for other ranks last, so that the rank that they wait for stands out."""
+    """Returns a rank's phases, with its waits last, so that the rank that the others wait for stands out."""
     if not rank.phases_ms:
         return {}
     phases = {phase: rank.phases_ms.get(phase, 0.0) for phase in PHASES}

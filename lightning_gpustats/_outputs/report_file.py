@@ -68,7 +68,7 @@ class ReportFile:
         return os.path.join(self.folder, str(self._name))
 
     def write_heartbeat(self, beat: Heartbeat) -> None:
-        """Once the report has a name."""
+        """Writes the heartbeat, once the report has a name."""
         if self._name and self._way:
             fs, folder = self._locate()
             data = json.dumps(codec.to_plain(beat)).encode()
@@ -82,7 +82,7 @@ class ReportFile:
         return request_file.take(fs, f"{folder}/{self._name}", self._run_id)
 
     def write_answer(self, request_id: str, data: bytes) -> None:
-        """The asker removes it. One that has given up leaves it to `clear_up`."""
+        """Writes the answer to `ask`. The asker removes it. One that has given up leaves it to `clear_up`."""
         fs, folder, way = self._open_folder()
         path = answer_of(f"{folder}/{self._name}", request_id)
         self._answers = [*(each for each in self._answers if each != path and fs.exists(each)), path]
@@ -135,7 +135,7 @@ class ReportFile:
 
 
 def _write_new(fs: Any, folder: str, data: bytes, way: Way) -> str:
-    """Under the first number after those that the folder has. Returns the name."""
+    """Writes a new file under the first number after those that the folder has. Returns the name."""
     number = 0
     with suppress(FileNotFoundError):  # An object store has no empty folders.
         number = max(map(number_of, fs.ls(folder, detail=False)), default=0)

@@ -41,7 +41,7 @@ def headline(run: Summary) -> list[str]:
 
 
 def loss(finding: Finding) -> str:
-    """As in "41 s lost (0.02 GPU-hours)". Empty for a finding that costs no time."""
+    """Words a finding's cost, as in "41 s lost (0.02 GPU-hours)". Empty for a finding that costs no time."""
     if finding.lost_s is None:
         return ""
     lost = f"{duration(finding.lost_s)} lost"
@@ -50,7 +50,10 @@ def loss(finding: Finding) -> str:
 
 
 def budget_pct(run: Summary) -> dict[str, int]:
-    """Largest first, in whole numbers that add up to 100. The lines that rounding cost most get the rest."""
+    """Returns the budget's shares, largest first, in whole numbers that add up to 100.
+
+    The lines that rounding cost most get the rest.
+    """
     total_s = sum(run.budget_s.values())
     if total_s <= 0 or min(run.budget_s.values()) < 0 or run.clock in ("off", "untrusted"):
         return {}
@@ -64,7 +67,7 @@ def budget_pct(run: Summary) -> dict[str, int]:
 
 
 def figures(run: Summary) -> dict[str, list[str]]:
-    """By the row's title. A row with nothing to say is left out."""
+    """Returns the figures by the row's title. A row with nothing to say is left out."""
     rows = {
         "Step": _step(run),
         "Model": _model(run),

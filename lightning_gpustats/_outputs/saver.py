@@ -28,7 +28,10 @@ ShortReports = dict[tuple[str, str], int]
 
 
 class Saver(Output):
-    """All its writing is on a thread of its own, since a folder may be remote."""
+    """The output that saves the report.
+
+    All its writing is on a thread of its own, since a folder may be remote.
+    """
 
     name = "the report"
 
@@ -124,7 +127,10 @@ class Saver(Output):
             self._file.clear_up(final.status if self._was_late else None)
 
     def _mark_ending(self) -> None:
-        """Its last report may never come, and a reader must not take the run for killed."""
+        """Marks the run as ended.
+
+        Its last report may never come, and a reader must not take the run for killed.
+        """
         with ignoring(Exception):  # The failure of the report itself is told of.
             if self._file and self._final and not self._final_path:
                 self._file.mark_ending(self._final.status)

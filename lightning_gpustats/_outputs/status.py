@@ -116,7 +116,10 @@ def _from_report(name: str, fields: StatusFields, state: str, found: liveness.Li
 
 
 def _are_figures_current(fields: StatusFields, state: str, found: liveness.Liveness) -> bool:
-    """Those of a run that has ended are its last. Those of one that stands still would seem to be of now."""
+    """Tells whether a run's figures are to be shown.
+
+    Those of a run that has ended are its last. Those of one that stands still would seem to be of now.
+    """
     if fields.status != "running":
         return True
     beat = found.beat
@@ -155,7 +158,10 @@ def _notes(fields: StatusFields, state: str, found: liveness.Liveness) -> list[s
 
 
 def _time_left(fields: StatusFields, found: liveness.Liveness) -> str:
-    """Counted down since the report. Empty once that has run out, as when the run has slowed."""
+    """Words the time left, counted down since the report.
+
+    Empty once that has run out, as when the run has slowed.
+    """
     age_s = found.silent_s + (
         liveness.seconds_between(fields.updated, found.beat.updated) if found.beat else 0.0
     )
@@ -180,7 +186,10 @@ def as_lines(rows: Sequence[Status], width: int | None = None) -> list[tuple[str
 
 
 def _rest(row: Status, progress: str, room: int | None) -> str:
-    """Where room is short, the figures give way, and then the age of a running job's last step."""
+    """Returns the end of a run's line.
+
+    Where room is short, the figures give way, and then the age of a running job's last step.
+    """
     parts = [*row.figures, *row.notes]
     least = 1 if row.state == "dead" else len(row.notes)
     while room and len(parts) > least and len(_GAP.join([progress, *parts])) > room:

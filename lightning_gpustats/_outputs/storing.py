@@ -51,7 +51,7 @@ def _is_supported(action: Any, *arguments: object) -> bool:
 
 
 def put(fs: Any, path: str, data: bytes, way: Way, *, claim: bool = False) -> None:
-    """With `claim`, raises FileExistsError where the name is taken."""
+    """Writes a file. With `claim`, raises FileExistsError where the name is taken."""
     if way is not Way.WHOLE:
         _put_in_place(path, data, claim=claim)
         return

@@ -15,7 +15,7 @@ class Summary(report.Summary):
         return cls(**vars(record))
 
     def __getstate__(self) -> str:
-        """Users' pickles name this class. They hold the stored form, so that the records may move."""
+        """Returns the stored form, so that the records may move. Users' pickles name this class."""
         return report_json.to_json(self)
 
     def __setstate__(self, state: str | dict[str, object]) -> None:

@@ -100,7 +100,10 @@ def _caveats(runs: Sequence[Summary], unit: str) -> tuple[str, ...]:
 
 
 def _places(best_first: list[Summary], unit: str) -> list[int | None]:
-    """A run ties with the first of the group above it, where the two are within their noise."""
+    """Gives each run its place.
+
+    A run ties with the first of the group above it, where the two are within their noise.
+    """
     places: list[int | None] = []
     leader = None
     leaders_place = 0
@@ -121,7 +124,7 @@ def short_paths(sweep: Sweep) -> list[str]:
 
 
 def cells(sweep: Sweep, entry: Entry) -> list[str]:
-    """Under `titles`."""
+    """Returns a run's cells under `titles`."""
     place = "" if entry.place is None else f"{'=' if sweep.is_tied(entry) else ''}{entry.place}"
     verdict = entry.verdict.partition(":")[0]
     doubt = "" if entry.is_status_sure else " or suspended"
@@ -192,7 +195,10 @@ def as_csv(sweep: Sweep) -> str:
 
 
 def _harmless(value: Setting) -> Setting:
-    """A spreadsheet runs text that begins like a formula, unless an apostrophe comes first."""
+    """Makes a cell safe for a spreadsheet.
+
+    A spreadsheet runs text that begins like a formula, unless an apostrophe comes first.
+    """
     if not isinstance(value, str):
         return value
     return f"'{plain(value)}" if value.lstrip(" ").startswith(_FORMULA_SIGNS) else plain(value)

@@ -72,7 +72,7 @@ class Board:
         self._charts = Charts(stage, _layouts.setdefault(logger, {}))
 
     def write(self, values: dict[str, float], step: int) -> bool:
-        """False: call the logger instead."""
+        """Writes the values as one event. Where it returns False, call the logger instead."""
         if not self._keys.issuperset(values):
             self._keys.update(values)
             self._charts.add_keys(self._logger.experiment, [key.removeprefix(self._prefix) for key in values])
@@ -100,7 +100,10 @@ def as_block(summary: Summary) -> str:
 
 
 def write_as_one_event(summary_writer: Any, values: Mapping[str, float], step: int) -> bool:
-    """One event costs far less than one for each value. False where the writer is not torch's own."""
+    """Writes one event, which costs far less than one for each value.
+
+    False where the writer is not torch's.
+    """
     writer = (
         loggers.tensorboard_file_writer(summary_writer) if _is_torchs(summary_writer, "add_scalar") else None
     )
@@ -115,7 +118,10 @@ def write_as_one_event(summary_writer: Any, values: Mapping[str, float], step: i
 
 
 def _is_torchs(owner: object, name: str) -> bool:
-    """Comet and its kin see TensorBoard's values by patching these methods."""
+    """Tells whether a method is torch's own.
+
+    Comet and its kin see TensorBoard's values by patching these methods.
+    """
     method = getattr(type(owner), name, None)
     if type(method) is not FunctionType or name in vars(owner):
         return False

@@ -31,7 +31,9 @@ _MOST_PLACES = 3
 def render(
     run: Summary, *, saved_as: str | None = None, max_lines: int | None = None, path: str = "RUN"
 ) -> str:
-    """With `max_lines`, long rows are cut, and the faults and hints that do not fit are only named.
+    """Returns the report's text.
+
+    With `max_lines`, long rows are cut, and the faults and hints that do not fit are only named.
 
     The account then holds all losses but the verdict in short. Its lines do not count toward the limit.
     """
@@ -62,7 +64,7 @@ def render(
 
 
 def _way_to_a_trace(run: Summary, path: str) -> list[str]:
-    """The command has a line to itself, so that it can be copied."""
+    """Words the way to a trace. The command has a line to itself, so that it can be copied."""
     if run.status == "running":
         lead_in = "A trace would tell:"
     else:
@@ -82,7 +84,10 @@ def _earlier(run: Summary) -> list[str]:
 
 
 def _shares_of_time(run: Summary) -> list[str]:
-    """They are rank zero's. Beside a straggler's figures they would seem wrong, unless that is said."""
+    """Words the budget's shares.
+
+    They are rank zero's. Beside a straggler's figures they would seem wrong, unless that is said.
+    """
     shares = [f"{line} {pct}%" for line, pct in rows.budget_pct(run).items()]
     if shares and run.rank_count > 1:
         shares[0] = f"on rank 0: {shares[0]}"
@@ -118,7 +123,7 @@ def _findings_and_hints(
 
 
 def _finding(run: Summary, finding: Finding, title: str, room: float) -> list[str]:
-    """Where room is short, the lesser places give way to the advice."""
+    """Returns a finding's lines. Where room is short, the lesser places give way to the advice."""
     name = ", ".join(filter(None, (finding.code, rows.loss(finding))))
     evidence = layout.wrap(title, plain(f"{name}. {finding.evidence}"))
     advice = layout.wrap("  Try", plain(finding.advice))

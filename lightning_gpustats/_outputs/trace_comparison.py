@@ -18,7 +18,10 @@ Rows = Iterable[tuple[str, float]]
 
 @dataclass(frozen=True)
 class TraceComparison:
-    """Each time is for one "step" or for the whole "trace", as `total.name` says, and is the ranks' mean."""
+    """Two traces, compared.
+
+    Each time is for one "step" or for the whole "trace", as `total.name` says, and is the ranks' mean.
+    """
 
     a_path: str
     b_path: str

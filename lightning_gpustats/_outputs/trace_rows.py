@@ -65,7 +65,7 @@ def time_parts(rank: TraceRank) -> list[TimePart]:
 
 
 def idle_parts(rank: TraceRank) -> list[TimePart]:
-    """Without the causes that have next to none of the idle time."""
+    """Returns the idle time's parts, without the causes that have next to none of the idle time."""
     if not rank.total_ms or not rank.idle_ms:
         return []
     return [
@@ -104,7 +104,7 @@ def tables(rank: TraceRank) -> dict[str, list[Row]]:
 
 
 def rank_cells(rank: TraceRank) -> list[str]:
-    """Under RANK_TITLES."""
+    """Returns a rank's cells under RANK_TITLES."""
     shares = [f"{part.share:.0%}" for part in time_parts(rank)] or [""] * 4
     hidden = "" if rank.hidden_communication_pct is None else f"{rank.hidden_communication_pct:.0f}%"
     waited_for = "" if rank.waited_for is None else f"rank {rank.waited_for}"
@@ -112,7 +112,10 @@ def rank_cells(rank: TraceRank) -> list[str]:
 
 
 def time(ms: float | None) -> str:
-    """Empty for a time that is not known. Kernels can take a few microseconds, which must not read as 0."""
+    """Words a time.
+
+    Empty for a time that is not known. Kernels can take a few microseconds, which must not read as 0.
+    """
     if ms is None:
         return ""
     return f"{ms:.3f} ms" if 0 < ms < 0.1 else millis(ms)

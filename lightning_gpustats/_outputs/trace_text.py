@@ -86,7 +86,7 @@ def _ranks(trace: Trace) -> list[str]:
 
 
 def _files(trace: Trace) -> list[str]:
-    """In the table's order. Only where the ranks' numbers do not tell them apart."""
+    """Lists the files in the table's order. Only where the ranks' numbers do not tell them apart."""
     if len({rank.rank for rank in trace.ranks}) == trace.rank_count:
         return []
     return layout.under("Files", [plain(rank.file) for rank in trace.ranks[:_MOST_RANKS]])

@@ -16,7 +16,10 @@ from lightning_gpustats._util.clock import Deadline
 
 
 class TrackerOutput(Output):
-    """It sends from a thread of its own, since a tracker's server may never answer."""
+    """The output for one tracker.
+
+    It sends from a thread of its own, since a tracker's server may never answer.
+    """
 
     tracker = ""
 
@@ -29,7 +32,10 @@ class TrackerOutput(Output):
         self._loop = BackgroundLoop("tracker", lambda: UNTIL_WOKEN, at_end=self._send_final, guard=guard)
 
     def run_id(self) -> str | None:
-        """None while the logger has no run. Asking must not start one."""
+        """Returns the id of the tracker's run.
+
+        None while the logger has no run. Asking must not start one.
+        """
         raise NotImplementedError
 
     def send_verdict(self, key: str, verdict: str) -> None:

@@ -7,7 +7,7 @@ from lightning_gpustats._private_api.access import Site, private, site
 
 @private(costs="time in transfer", otherwise=None)
 def batch_copy_site() -> Site:
-    """Its loader copies one batch and fetches the next in one call. This is the copy."""
+    """Returns the site of the copy. Accelerate's loader copies one batch and fetches the next in one call."""
     return site(sys.modules["accelerate.data_loader"], "send_to_device")
 
 

@@ -30,7 +30,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _cached_by_code(most: int) -> Callable[[F], F]:
-    """The cache keeps no code alive. torch.compile frees a graph only once its generated code is gone."""
+    """Caches a function of a code object.
+
+    The cache keeps no code alive. torch.compile frees a graph only once its generated code is gone.
+    """
 
     def decorate(function: F) -> F:
         cached = functools.lru_cache(most)(lambda reference, *rest: function(reference(), *rest))
@@ -98,7 +101,10 @@ def has_returned(frame: FrameType) -> bool:
 
 
 def _call_at(code: CodeType, offset: int) -> tuple[Sequence[dis.Instruction], Sequence[int], tuple[int, int]]:
-    """As `_find`, with the places from which and up to which the call is prepared. Equal if it is no call."""
+    """Returns what `_find` does, and the places between which the call is prepared.
+
+    Equal if it is no call.
+    """
     instructions, depths, place = _find(code, offset)
     if place >= 0 and instructions[place].opname == "PRECALL":  # Python 3.11 makes some calls in it.
         place += 1

@@ -30,7 +30,10 @@ def is_recomputing() -> bool:
 
 
 def is_in_flex_attention() -> bool:
-    """Uncompiled, it runs as products that include a repeated forward."""
+    """Tells whether this thread is inside flex attention.
+
+    Uncompiled, it runs as products that include a repeated forward.
+    """
     modules = (frame.f_globals.get("__name__") for frame, _ in walk_stack(sys._getframe(1)))
     return "torch._higher_order_ops.flex_attention" in modules
 
@@ -46,5 +49,8 @@ def wraps_other_tensors(argument: object) -> bool:
 
 @private(costs="FLOPs under tensor parallelism", otherwise=None)
 def local_elements(dtensor: Any) -> int:
-    """Of this rank's shard. The public `to_local` would add a node to the autograd graph."""
+    """Counts the elements of this rank's shard.
+
+    The public `to_local` would add a node to the autograd graph.
+    """
     return int(dtensor._local_tensor.numel())

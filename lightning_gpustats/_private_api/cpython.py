@@ -24,26 +24,38 @@ def children() -> list[Any]:
 
 
 def worker_pids() -> set[int]:
-    """A DataLoader's workers are daemons, and other ranks are not."""
+    """Returns the process ids of the loaders' workers.
+
+    A DataLoader's workers are daemons, and other ranks are not.
+    """
     return {child.pid for child in children() if child.daemon}
 
 
 @private(costs="the CPU time of a fork server's workers", otherwise=None)
 def fork_server_pid() -> int | None:
-    """Workers that have ended count their CPU time to the server that forked them, which nothing lists."""
+    """Returns the fork server's process id.
+
+    Workers that have ended count their CPU time to the server that forked them, which nothing lists.
+    """
     module = sys.modules.get("multiprocessing.forkserver")
     return None if module is None else module._forkserver._forkserver_pid
 
 
 @private(costs=None, otherwise=None)
 def abandon(child: Any) -> None:
-    """Python waits for every child as it exits, even for one that is stuck in the kernel."""
+    """Keeps Python from waiting for this child.
+
+    Python waits for every child as it exits, even for one that is stuck in the kernel.
+    """
     multiprocessing.process._children.discard(child)  # type: ignore[attr-defined]
 
 
 @private(costs=None, otherwise=None)
 def call_at_exit(call: Callable[[], object]) -> None:
-    """Unlike `atexit`, it also serves a process that multiprocessing has started, and no later fork."""
+    """Has this called as the process exits.
+
+    Unlike `atexit`, it also serves a process that multiprocessing has started, and no later fork.
+    """
     multiprocessing.util.Finalize(None, call, exitpriority=0)
 
 
@@ -56,7 +68,10 @@ def bootstrap_frame() -> FrameType | None:
 
 @private(costs=None, otherwise=None)
 def exit_code_in(bootstrap: FrameType) -> object:
-    """From Python 3.12 on, that call has handled any error before the exit handlers run."""
+    """Returns the exit code from the frame of multiprocessing's bootstrap.
+
+    From Python 3.12 on, that call has handled any error before the exit handlers run.
+    """
     return bootstrap.f_locals.get("exitcode")
 
 

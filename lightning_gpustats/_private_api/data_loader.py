@@ -27,7 +27,7 @@ def fetch_site() -> Site:
 
 @private(costs=_WORKERS, otherwise=True)
 def has_live_workers(attributes: Mapping[str, Any]) -> bool:
-    """By a loader's attributes: whether its persistent workers have started already."""
+    """Tells by a loader's attributes whether its persistent workers have started already."""
     return attributes["_iterator"] is not None
 
 
@@ -43,5 +43,5 @@ def has_shut_down(iterator: Any) -> bool:
 
 @private(costs="the death of a worker", otherwise=())
 def which_are_at_work(iterator: Any) -> list[bool]:
-    """For each worker. One whose share of an iterable data set has run out ends by itself."""
+    """Tells for each worker whether it runs. One whose share of an iterable data set has run out ends."""
     return list(iterator._workers_status)

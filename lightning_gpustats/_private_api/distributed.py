@@ -14,7 +14,7 @@ _SAME_SIZE_ON_ALL_RANKS = ("all_reduce", "broadcast", "reduce")
 
 
 def is_up() -> bool:
-    """Some builds of torch have no distributed package."""
+    """Tells whether there is a process group. Some builds of torch have no distributed package."""
     return dist.is_available() and dist.is_initialized()
 
 
@@ -45,7 +45,7 @@ def _groups() -> Any:
 
 @private(costs=None, otherwise=None)
 def timeout_s(device: Any) -> float | None:
-    """After which the default group ends a job whose collective does not finish."""
+    """Returns the time after which the default group ends a job whose collective does not finish."""
     world: Any = dist.group.WORLD if is_up() else None
     kinds = [torch.device("cpu")] if device.type == "cpu" else [torch.device("cuda"), torch.device("cpu")]
     for kind in kinds if world else ():

@@ -16,7 +16,10 @@ _HANDING_ON = ("JUMP_FORWARD", "RETURN_VALUE")
 
 
 def _utils() -> Any:
-    """None for a user who has not imported Dynamo. We never import it just to read it."""
+    """Returns Dynamo's module of utilities.
+
+    None for a user who has not imported Dynamo. We never import it just to read it.
+    """
     return sys.modules.get("torch._dynamo.utils")
 
 
@@ -93,7 +96,7 @@ def generated_products() -> list[str]:
 
 @private(costs="phases inside compiled code", otherwise=None)
 def never_compile(code: CodeType) -> None:
-    """After a graph break Dynamo compiles each frame that it meets. This one it then skips, but no callee.
+    """Has Dynamo skip this code, but no callee. After a graph break it compiles each frame that it meets.
 
     The public `torch.compiler.disable` would add a graph break, and leave the callees uncompiled.
     """

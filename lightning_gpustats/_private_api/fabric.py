@@ -22,7 +22,7 @@ def refuse_unless_launched(fabric: Fabric) -> None:
 
 @private(costs="time in transfer", otherwise=None)
 def copy_site(fabric: Fabric) -> Site:
-    """Fabric's loader fetches a batch and copies it in one call. This is the copy."""
+    """Returns the site of the copy. Fabric's loader fetches a batch and copies it in one call."""
     return site(_wrappers(fabric), "move_data_to_device")
 
 
@@ -39,7 +39,10 @@ def without_wrapper(model: object) -> object:
 
 
 def was_set_up_by(fabric: Fabric, model: object) -> bool:
-    """The wrappers of Fabric 2.2 do not know their strategy, and count as every Fabric's."""
+    """Tells whether this Fabric has set that wrapper up.
+
+    The wrappers of Fabric 2.2 do not know their strategy, and count as every Fabric's.
+    """
     return vars(model).get("_strategy", fabric.strategy) is fabric.strategy
 
 

@@ -50,20 +50,20 @@ def is_in_last_hooks_of_batch(trainer: Trainer) -> bool:
 
 @private(costs="progress inside a long validation", otherwise=None)
 def batches_begun(trainer: Trainer) -> tuple[int, int]:
-    """In training and in validation. Safe on any thread."""
+    """Counts the batches begun, in training and in validation. Safe on any thread."""
     epoch_loop = trainer.fit_loop.epoch_loop
     return epoch_loop.batch_progress.total.ready, epoch_loop.val_loop.batch_progress.total.ready
 
 
 @private(costs="the time left", otherwise=None)
 def batch_index(trainer: Trainer) -> int:
-    """Of the training batch under way, in its epoch."""
+    """Returns the index of the training batch under way, in its epoch."""
     return int(trainer.fit_loop.epoch_loop.batch_idx)
 
 
 @private(costs="the time left", otherwise=None)
 def epoch_length(trainer: Trainer, stage: str) -> int | None:
-    """In batches, where it is known. Safe on any thread."""
+    """Returns an epoch's length in batches, where it is known. Safe on any thread."""
     batches = _loop_of(trainer, stage).max_batches
     total = sum(batches) if isinstance(batches, list) else batches
     return total if isinstance(total, int) else None
@@ -71,7 +71,10 @@ def epoch_length(trainer: Trainer, stage: str) -> int | None:
 
 @private(costs="the loaders' settings", otherwise=())
 def loaders_in_use(trainer: Trainer, stage: str) -> list[object]:
-    """As a flat list. The public properties give the user's own collection, for a stage that may be idle."""
+    """Returns the loaders as a flat list.
+
+    The public properties give the user's own collection, for a stage that may be idle.
+    """
     active = trainer._active_loop
     combined = None if active is None else active._combined_loader
     if combined is None:
@@ -81,7 +84,7 @@ def loaders_in_use(trainer: Trainer, stage: str) -> list[object]:
 
 @private(costs="where the user's own stack begins", otherwise=None)
 def code_of_run(trainer: Trainer) -> CodeType:
-    """Of the method that holds a whole fit, validate, test or predict."""
+    """Returns the code of the method that holds a whole fit, validate, test or predict."""
     definitions = [vars(kind)["_run"] for kind in type(trainer).__mro__ if "_run" in vars(kind)]
     code: CodeType = (definitions or [trainer._run])[-1].__code__
     return code
@@ -102,7 +105,7 @@ class HiddenSettings(NamedTuple):
 
 @private(costs="some of the Trainer's settings", otherwise=HiddenSettings())
 def hidden_settings(trainer: Trainer) -> HiddenSettings:
-    """Arguments of the user's that Lightning keeps under private names."""
+    """Returns the arguments of the user's that Lightning keeps under private names."""
     saver = trainer.checkpoint_callback
     comm_hook = getattr(trainer.strategy, "_ddp_comm_hook", None)
     return HiddenSettings(
@@ -146,7 +149,7 @@ def reloading_site(trainer: Trainer) -> Site:
 
 @private(costs=_RESTARTS, otherwise=())
 def restarting_sites(trainer: Trainer) -> list[Site]:
-    """They start the loaders' workers, for training and for validation."""
+    """Returns the methods that start the loaders' workers, for training and for validation."""
     epoch_loop = trainer.fit_loop.epoch_loop
     return [site(epoch_loop, "on_run_start"), site(epoch_loop.val_loop, "reset")]
 
@@ -173,5 +176,5 @@ def is_reduced_at_once(results: Any, key: str) -> bool:
 
 @private(costs="a spawned worker's report after an error", otherwise=None)
 def stage_site(trainer: Trainer) -> Site:
-    """Spawned DDP workers never get `on_exception`, so their error is seen only as it leaves this method."""
+    """Returns the method that holds a stage. A spawned DDP worker's error is seen only as it leaves that."""
     return site(trainer, "_run_stage")

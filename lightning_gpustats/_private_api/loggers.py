@@ -28,18 +28,18 @@ def has_no_prefix(logger: Any) -> bool:
 
 @private(costs=_TRACKER, otherwise=None)
 def wandb_run_id(logger: Any) -> str | None:
-    """None while there is no run. The public `experiment` would start one."""
+    """Returns the run's id, or None while there is no run. The public `experiment` would start one."""
     return getattr(logger._experiment, "id", None)
 
 
 @private(costs=None, otherwise=False)
 def has_wandb_run_finished(run: Any) -> bool:
-    """A hook of the user's may have called `wandb.finish`."""
+    """Tells whether the logger's run has ended. A hook of the user's may have called `wandb.finish`."""
     return bool(run._is_finished)
 
 
 @private(costs=_TRACKER, otherwise=None)
 def mlflow_run_id(logger: Any) -> str | None:
-    """None while there is no run. The public `run_id` would start one."""
+    """Returns the run's id, or None while there is no run. The public `run_id` would start one."""
     run_id: str | None = logger._run_id
     return run_id

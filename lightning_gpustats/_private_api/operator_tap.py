@@ -74,7 +74,10 @@ class _Calls(threading.local):
 
 
 class OperatorTap:
-    """Autograd's thread inherits the key for a backward, so it is heard too. A process has one at a time."""
+    """Hears one thread's operators.
+
+    Autograd's thread inherits the key for a backward, so it is heard too. A process has one at a time.
+    """
 
     def __init__(self, listener: Listener, is_heavy: Callable[[str, str], bool]) -> None:
         """`is_heavy` picks the operators to hear, by their library and name."""
@@ -86,7 +89,7 @@ class OperatorTap:
         self._is_open = False
 
     def open(self) -> None:
-        """It stays deaf where another run's is open."""
+        """Starts to hear operators. It stays deaf where another run's is open."""
         self._is_open = _in_use.acquire(blocking=False)
         if not self._is_open:
             return
@@ -150,6 +153,9 @@ def switch_off() -> None:
 
 
 def _can_take_kernel(qualified: str) -> bool:
-    """An operator that is made of others is heard through those."""
+    """Tells whether an operator can take a kernel of ours.
+
+    An operator that is made of others is heard through those.
+    """
     has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, qualified)
     return not (has_kernel("CompositeImplicitAutograd") or has_kernel(_key()))

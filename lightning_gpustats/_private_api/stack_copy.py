@@ -71,7 +71,10 @@ def of_thread(thread: int, entry: CodeType | None = None, first: Sequence[Step] 
 
 
 def has_gil() -> bool:
-    """Free-threaded Python has none, unless an extension has switched it on."""
+    """Tells whether this Python has a GIL.
+
+    Free-threaded Python has none, unless an extension has switched it on.
+    """
     return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
 
 
@@ -82,7 +85,9 @@ def _copy_of(thread: int, first: Sequence[Step] = ()) -> list[Frame]:
 
 
 def _of_backward() -> list[Frame]:
-    """On a GPU, hooks, custom Functions and recomputation run on a thread of autograd's.
+    """Returns the stack that runs a backward.
+
+    On a GPU, hooks, custom Functions and recomputation run on a thread of autograd's.
 
     That thread is not Python's own, and has frames only while it runs one of those.
     """
@@ -92,7 +97,10 @@ def _of_backward() -> list[Frame]:
 
 @private(costs=None, otherwise=None)
 def note_foreign_threads() -> None:
-    """Call it outside any backward. A thread that has frames then is none of autograd's."""
+    """Notes the threads that Python did not start.
+
+    Call it outside any backward. A thread that has frames then is none of autograd's.
+    """
     if has_gil():
         _not_autograds.update(_foreign_threads())
 

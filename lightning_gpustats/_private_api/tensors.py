@@ -26,7 +26,7 @@ def hiding_from_torch_function() -> Hiding:
 
 
 def hidden() -> AbstractContextManager[object]:
-    """For a tensor of our own, which may be read even where that context is gone."""
+    """Returns a context to read a tensor of our own under. That may be read even where the hiding is gone."""
     return (hiding_from_torch_function() or contextlib.nullcontext)()
 
 
@@ -101,13 +101,16 @@ def birth_of(node: Any) -> int:
 
 @private(costs="forward, where a loop fetches or validates in the middle of it", otherwise=0)
 def next_birth() -> int:
-    """Of this thread's next autograd node. It grows only while a forward builds its graph."""
+    """Returns the number of this thread's next autograd node.
+
+    It grows only while a forward builds its graph.
+    """
     return int(torch._C._autograd._get_sequence_nr())
 
 
 @private(costs="the wait for other ranks in backward", otherwise=None)
 def call_when_gradients_are_done(callback: Callable[[], None]) -> None:
-    """From inside a backward. DDP queues its wait for the all-reduce in the same way, after ours."""
+    """Queues a callback from inside a backward. DDP queues its wait in the same way, after ours."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -140,19 +143,25 @@ def step_hooks_of(optimizer: Any) -> list[object]:
 
 
 def has_had_an_instance(optimizer_class: type) -> bool:
-    """torch marks the `step` of a class as it makes the first. Without that mark, none is found early."""
+    """Tells whether an optimizer of this class has been made.
+
+    torch marks the `step` of a class as it makes the first. Without that mark, none is found early.
+    """
     return bool(getattr(getattr(optimizer_class, "step", None), "hooked", False))
 
 
 def _state_of(module: Any) -> dict[str, Any]:
-    """A traced module is a shell around a scripted one."""
+    """Returns a module's attributes. A traced module is a shell around a scripted one."""
     state: dict[str, Any] = vars(vars(module).get("_actual_script_module", module))
     return state
 
 
 @private(costs="the model's parts", otherwise=None)
 def layers_of(module: Any) -> dict[str, Any]:
-    """Its direct submodules. The public `named_children` is a method that the user may have overridden."""
+    """Returns its direct submodules.
+
+    The public `named_children` is a method that the user may have overridden.
+    """
     layers: dict[str, Any] = _state_of(module)["_modules"]
     return (
         layers if safe_inspect.is_a(layers, dict) else dict(layers.items())
@@ -161,13 +170,13 @@ def layers_of(module: Any) -> dict[str, Any]:
 
 @private(costs="the number of weights", otherwise=())
 def weights_of(module: Any) -> list[Any]:
-    """Its own, without its layers'. The public `parameters` is a method that the user may have overridden."""
+    """Returns its own weights, without its layers'. The user may have overridden the public `parameters`."""
     return [weight for weight in _state_of(module)["_parameters"].values() if weight is not None]
 
 
 @private(costs="whether torch's profiler is on", otherwise=False)
 def is_profiler_on() -> bool:
-    """Safe on any thread."""
+    """Tells whether torch's profiler records. Safe on any thread."""
     return bool(torch.autograd.profiler._is_profiler_enabled)
 
 

@@ -9,7 +9,10 @@ from lightning_gpustats._private_api.access import private
 
 @private(costs=None, otherwise=False)
 def is_making_a_graph() -> bool:
-    """As torch.export, make_fx and the compiler's backends do. The tensors there hold no values."""
+    """Tells whether this thread makes a graph, as torch.export, make_fx and the compiler's backends do.
+
+    The tensors there hold no values.
+    """
     if not torch._C._len_torch_dispatch_stack():
         return False
     kinds = torch._C._TorchDispatchModeKey
@@ -18,7 +21,7 @@ def is_making_a_graph() -> bool:
 
 @private(costs="time by module", otherwise=True)
 def is_tracing_or_transforming() -> bool:
-    """Also under torch.jit.trace, torch.fx and torch.func."""
+    """Tells whether this thread makes a graph, or is under torch.jit.trace, torch.fx or torch.func."""
     return bool(
         is_making_a_graph()
         or torch.compiler.is_compiling()
@@ -30,7 +33,10 @@ def is_tracing_or_transforming() -> bool:
 
 @private(costs="time by module", otherwise=True)
 def is_backward_compiled() -> bool:
-    """Compiled autograd would take a hook on a node or a tensor into its graph."""
+    """Tells whether compiled autograd is on.
+
+    Compiled autograd would take a hook on a node or a tensor into its graph.
+    """
     module = sys.modules.get("torch._dynamo.compiled_autograd")
     return module is not None and bool(module.compiled_autograd_enabled)
 

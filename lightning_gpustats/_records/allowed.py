@@ -26,7 +26,10 @@ _LONGEST_NAME = 120
 
 
 def _is_word(word: str) -> bool:
-    """As "seq2seq" or "maxPositionEmbeddings" is. A token or a hash is long, and keeps changing its kind."""
+    """Tells whether it is a plain word, as "seq2seq" or "maxPositionEmbeddings" is.
+
+    A token or a hash is long, and keeps changing its kind.
+    """
     pieces = _PIECE.findall(word)
     if "".join(pieces) != word or any(piece.isdigit() and len(piece) > 6 for piece in pieces):
         return False
@@ -175,7 +178,10 @@ def _allowed_fingerprints(fingerprints: dict[str, str]) -> dict[str, str]:
 
 
 def _allowed_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """A hyperparameter's name holds the keys of the user's dicts. Its number is kept, so that runs differ."""
+    """Returns the settings that may be stored.
+
+    A hyperparameter's name holds the keys of the user's dicts. Its number is kept, so that runs differ.
+    """
     kept = {}
     hidden = 0
     for name, value in settings.items():

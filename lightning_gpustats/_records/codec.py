@@ -19,7 +19,7 @@ _LONGEST_SETTING_BITS = 2000
 
 
 def to_plain(record: Any) -> dict[str, Any]:
-    """Strict JSON values that `from_plain` accepts.
+    """Returns strict JSON values that `from_plain` accepts.
 
     A measurement that is NaN or out of all range is left out: it becomes null, leaves its collection, or is 0
     where the record needs a number. A setting that JSON has no number for becomes text, such as "inf".
@@ -39,7 +39,10 @@ def to_plain(record: Any) -> dict[str, Any]:
 
 
 def from_plain(kind: type[T], values: object) -> T:
-    """Unknown fields are passed over. Raises ValueError, which names the field that is wrong."""
+    """Builds a record from JSON values.
+
+    Unknown fields are passed over. Raises ValueError, which names the field that is wrong.
+    """
     try:
         record = msgspec.convert(values, kind)
     except msgspec.ValidationError as error:
@@ -59,7 +62,10 @@ def check(annotation: Any, value: object) -> None:
 
 
 def plain_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Unlike a measurement, a setting may rightly be infinite or huge, so none is left out."""
+    """Returns the settings as JSON values.
+
+    Unlike a measurement, a setting may rightly be infinite or huge, so none is left out.
+    """
     plain = {}
     for name, value in settings.items():
         if isinstance(value, str):
@@ -80,7 +86,7 @@ def _stand_ins(kind: Any) -> list[tuple[str, int | None]]:
 
 
 def _plain(value: Any) -> Any:
-    """None for a number that is to be left out."""
+    """Returns a JSON value, or None for a number that is to be left out."""
     if isinstance(value, _NUMBERS):
         return value if abs(value) < _LARGEST else None
     if isinstance(value, str):
@@ -98,7 +104,10 @@ def _plain(value: Any) -> Any:
 
 
 def _refuse_wild_numbers(value: Any, where: str) -> None:
-    """No run wrote such a number, and arithmetic on it would overflow."""
+    """Raises ValueError for a number that is out of range.
+
+    No run wrote such a number, and arithmetic on it would overflow.
+    """
     if isinstance(value, float | int):
         if not abs(value) < _LARGEST:
             raise ValueError(f"{where} is out of range")

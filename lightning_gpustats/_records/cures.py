@@ -7,7 +7,7 @@ from lightning_gpustats._records.host import Setting
 
 @dataclass(frozen=True)
 class Change:
-    """Of a setting, by its name in torch or Lightning. It is worded as "num_workers=4 (now 0)"."""
+    """A change of a setting, by its name in torch or Lightning. It is worded as "num_workers=4 (now 0)"."""
 
     name: str
     to: Setting = None

@@ -77,5 +77,8 @@ class Hint:
 
 
 def names_a_finding(verdict: str, findings: tuple[Finding, ...]) -> bool:
-    """A run may have findings and still be undecided, where more of its time is unexplained."""
+    """Tells whether the verdict is a finding's code.
+
+    A run may have findings and still be undecided, where more of its time is unexplained.
+    """
     return bool(findings) and not verdict.startswith(UNDECIDED)

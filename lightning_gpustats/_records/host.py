@@ -18,7 +18,7 @@ class SecretText:
 
 
 def as_settings(values: Mapping[str, Any]) -> Settings:
-    """Whatever JSON has no type for becomes text."""
+    """Makes values fit to store. Whatever JSON has no type for becomes text."""
     return {name: value if type(value) in _JSON_TYPES else str(value) for name, value in values.items()}
 
 

@@ -30,11 +30,11 @@ class Unsaved:
 
 
 class UnusableState(Exception):
-    """Its message completes the words "the checkpoint"."""
+    """A checkpoint's state cannot be used. Its message completes the words "the checkpoint"."""
 
 
 def to_state(lineage: Lineage, run_id: str) -> dict[str, object]:
-    """Plain values, so that the checkpoint loads with weights_only=True and without this package."""
+    """Returns plain values, so that the checkpoint loads with weights_only=True and without this package."""
     return {"format": STATE_FORMAT, "run_id": run_id, **codec.to_plain(lineage)}
 
 

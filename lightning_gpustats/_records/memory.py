@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Trend:
-    """Memory at evenly spaced steady steps."""
+    """The memory in use at evenly spaced steady steps."""
 
     every_n_steps: int = 1
     mib: tuple[float, ...] = ()
@@ -57,7 +57,7 @@ class Surge:
 
 @dataclass(frozen=True)
 class MemoryByUse:
-    """In MiB, on the training device. None where it is not known."""
+    """What the memory is for, in MiB, on the training device. None where it is not known."""
 
     weights: float | None = None
     gradients: float | None = None
@@ -66,7 +66,7 @@ class MemoryByUse:
     """What a forward leaves for its backward. Only a GPU's allocator tells."""
 
     def known(self) -> dict[str, float]:
-        """By name, those that take any."""
+        """Returns the uses that take any memory, by name."""
         return {name: mib for name, mib in vars(self).items() if mib}
 
 

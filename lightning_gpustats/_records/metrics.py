@@ -34,7 +34,10 @@ class Metric:
 
     @property
     def in_brief_pass(self) -> bool:
-        """A brief pass comes too soon after a full one for a counter to give a rate."""
+        """Whether a brief pass reads it.
+
+        A brief pass comes too soon after a full one for a counter to give a rate.
+        """
         return not self.occasional and self.kind is not Kind.RATE
 
 

@@ -94,7 +94,10 @@ def upgrade_monitor(state: State) -> State:
 
 
 def _upgrade_options(old: dict[str, Any]) -> dict[str, Any]:
-    """Both releases kept the switches that were on in one set with the groups of `stats`."""
+    """Returns old options in today's form.
+
+    Both releases kept the switches that were on in one set with the groups of `stats`.
+    """
     options = dict(old)
     groups = options.pop("groups")
     options["stats"] = sorted(groups - set(_OLD_SWITCHES))

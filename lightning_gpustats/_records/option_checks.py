@@ -65,7 +65,10 @@ def on_hang(option: str, typed: object) -> object:
 
 
 def _as_number(typed: object) -> float:
-    """NaN for whatever is no finite number. Text counts, since YAML reads 1e12 as text."""
+    """Returns the number, or NaN for whatever is no finite one.
+
+    Text counts, since YAML reads 1e12 as text.
+    """
     is_text = isinstance(typed, str) and _NUMBER.fullmatch(typed)
     is_number = isinstance(typed, Real) and not isinstance(typed, bool)
     if not (is_text or is_number):
@@ -87,7 +90,7 @@ def path(option: str, typed: object) -> str | None:
 
 
 def items(option: str, typed: object) -> list[object]:
-    """Of a list, or of a string with commas. The strings in a list may have commas too."""
+    """Returns the items of a list, or of a string with commas. The strings in a list may have commas too."""
     if isinstance(typed, str):
         return re.findall(r"[^\s,;\[\]()'\"]+", typed)
     if not isinstance(typed, Iterable) or isinstance(typed, Mapping | bytes):
@@ -99,7 +102,7 @@ def items(option: str, typed: object) -> list[object]:
 
 
 def devices(option: str, typed: object) -> tuple[int | str, ...]:
-    """nvidia-smi's indices and UUIDs, or "all" alone."""
+    """Checks the devices: nvidia-smi's indices and UUIDs, or "all" alone."""
     if re.fullmatch(r"\s*-?\d+\s*", str(typed)):
         raise ValueError(_why_no_bare_number(typed))
     chosen = tuple(dict.fromkeys(map(_device, items(option, typed))))

@@ -21,7 +21,7 @@ _MOST_SERIES = 8
 
 
 def _option(default: object, check: Callable[[str, object], object], text: str) -> Any:
-    """Where the default is None, a None needs no check."""
+    """Declares an option. Where the default is None, a None needs no check."""
     return field(default=default, metadata={"check": check, "help": text})
 
 
@@ -130,7 +130,10 @@ class Options:
             raise ValueError("on_hang needs the hang watch, which hang_after_s=0 turns off.")
 
     def as_dict(self) -> dict[str, object]:
-        """Unlike dataclasses.asdict, it does not copy a function's owner, which may be the model."""
+        """Returns the options by name.
+
+        Unlike dataclasses.asdict, it does not copy a function's owner, which may be the model.
+        """
         return {option.name: getattr(self, option.name) for option in fields(self)}
 
     @cached_property
@@ -140,7 +143,7 @@ class Options:
 
     @property
     def chosen_devices(self) -> tuple[int | str, ...]:
-        """Empty for the GPUs that the job trains on."""
+        """The GPUs that the user has named. Empty for the GPUs that the job trains on."""
         return cast("tuple[int | str, ...]", self.devices or ())
 
     @property

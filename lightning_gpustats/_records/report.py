@@ -109,13 +109,13 @@ class Summary(
 
     @property
     def energy_j(self) -> float | None:
-        """MIG slices share their board's counter, so each board counts once."""
+        """The energy of all cards. MIG slices share their board's counter, so each board counts once."""
         by_board = {gpu.board or gpu.uuid: gpu.energy_j for gpu in self.gpus if gpu.energy_j is not None}
         return sum(by_board.values()) if by_board else None
 
     @property
     def samples_per_step(self) -> float | None:
-        """Of the whole job. None unless every rank has told its own."""
+        """The samples in a step of the whole job. None unless every rank has told its own."""
         counts = [
             rank.samples_per_s * rank.step_ms / 1000 / rank.throughput.ranks_per_batch
             for rank in self.ranks
@@ -127,14 +127,14 @@ class Summary(
 
     @property
     def steps_per_s(self) -> float | None:
-        """After warm-up, with validation and checkpoints."""
+        """The rate of steps after warm-up, with validation and checkpoints."""
         own = self.rank_zero
         after_warmup_s = self.wall_s - self.budget_s.get(WARMUP, 0.0) - own.suspended_s
         return own.steady_steps / after_warmup_s if own.steady_steps and after_warmup_s > 0 else None
 
     @property
     def job_samples_per_s(self) -> float | None:
-        """Of all ranks after warm-up, with validation and checkpoints."""
+        """The rate of samples of all ranks after warm-up, with validation and checkpoints."""
         samples = self.samples_per_step
         return samples * self.steps_per_s if samples and self.steps_per_s else None
 

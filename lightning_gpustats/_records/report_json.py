@@ -25,7 +25,7 @@ class UnreadableReport(BadInput):
 
 
 def to_json(summary: Summary) -> str:
-    """Strict JSON, in ASCII. One that would be too large to read back loses details until it is not."""
+    """Returns strict JSON, in ASCII. One too large to read back loses details until it is not."""
     values = codec.to_plain(summary)
     text = json.dumps(values)
     if len(summary.ranks) <= _MOST_RANKS_TO_INDENT:
@@ -50,7 +50,7 @@ def _essentials_of_rank(rank: dict[str, Any]) -> dict[str, Any]:
 
 
 def _short(record: dict[str, Any]) -> dict[str, Any]:
-    """Without its nulls, which are the defaults, and with fewer digits."""
+    """Returns a record without its nulls, which are the defaults, and with fewer digits."""
     short = {}
     for name, value in record.items():
         if isinstance(value, dict):

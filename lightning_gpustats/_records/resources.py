@@ -43,7 +43,7 @@ class Climb:
 
     @property
     def has_levelled_off(self) -> bool:
-        """As a cache does once it holds every sample."""
+        """Whether it has stopped climbing, as a cache does once it holds every sample."""
         all_steps = self.steps[-1] - self.steps[0]
         lately_from = self.steps[-1] - _LATELY * all_steps
         earlier = max(place for place, step in enumerate(self.steps) if step <= lately_from)
@@ -71,7 +71,7 @@ class Resource:
         return (self.fullest_share or 0.0) >= NEAR_LIMIT
 
     def has_grown_much(self, name: str) -> bool:
-        """Since warm-up, in which every run takes what it needs."""
+        """Tells whether it has grown much since warm-up, in which every run takes what it needs."""
         start = self.first if self.settled is None else self.settled
         return self.peak >= max(_GROWN_TIMES * start, start + _LEAST_GROWTH.get(name, 0))
 

@@ -26,7 +26,7 @@ class _Gpu:
 
 @dataclass(frozen=True)
 class StatusFields:
-    """Each field is that of `Summary`."""
+    """The fields that `status` reads. Each field is that of `Summary`."""
 
     format: int
     stage: str
@@ -43,7 +43,7 @@ class StatusFields:
 
     @property
     def last_step(self) -> int | None:
-        """Earlier releases stored only the count."""
+        """The last step's number. Earlier releases stored only the count."""
         return self.steps - 1 if self.step is None and self.steps else self.step
 
     @property

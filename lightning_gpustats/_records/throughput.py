@@ -22,7 +22,7 @@ class Throughput:
 
 @dataclass(frozen=True)
 class PaddedRows:
-    """In tokens, of a few batches from all over the run."""
+    """The lengths in tokens, of a few batches from all over the run."""
 
     width: int
     is_width_fixed: bool

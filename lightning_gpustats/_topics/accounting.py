@@ -81,7 +81,7 @@ def after_warmup(run: Summary) -> dict[str, float]:
 
 
 def share(run: Summary, seconds: float) -> float:
-    """Of the time after warm-up."""
+    """Returns these seconds as a share of the time after warm-up."""
     total_s = sum(after_warmup(run).values())
     return seconds / total_s if total_s > 0 else 0.0
 
@@ -100,7 +100,7 @@ def is_large(run: Summary, seconds: float, least_share: float = LARGE_SHARE) -> 
 
 
 def compute_ms(rank: Rank) -> float:
-    """Forward, backward and the optimizer, in the mean step."""
+    """Sums forward, backward and the optimizer, in the mean step."""
     return sum(rank.phases_ms.get(phase, 0.0) for phase in COMPUTE)
 
 
@@ -145,7 +145,7 @@ def is_util_sure(run: Summary, gpu: Gpu) -> bool:
 
 
 def sure_util_pct(run: Summary) -> float | None:
-    """Of the busiest card whose utilization is sure."""
+    """Returns the utilization of the busiest card whose utilization is sure."""
     return max((gpu.util_pct or 0.0 for gpu, _ in cards_in_use(run) if is_util_sure(run, gpu)), default=None)
 
 
@@ -156,7 +156,10 @@ def has_no_lead(run: Summary, phase: str) -> bool:
 
 
 def is_host_the_limit(run: Summary) -> bool:
-    """A sync ends a lead too. But backward has none, so it must be large enough to have built one up."""
+    """Tells whether the GPU waits for the host.
+
+    A sync ends a lead too. But backward has none, so it must be large enough to have built one up.
+    """
     own = run.rank_zero
     has_backward = (
         own.phases_ms.get("backward", 0.0) - (own.backward_wait_ms or 0.0) >= LARGE_SHARE * own.step_ms
@@ -171,7 +174,7 @@ def is_host_the_limit(run: Summary) -> bool:
 
 
 def is_compute_the_limit(run: Summary) -> bool:
-    """On any device. On a GPU, the card must have been read."""
+    """Tells whether the model's own work limits the run. On a GPU, the card must have been read."""
     account = run.account
     if not (account and can_judge_steps(run) and account.share(account.useful_s) >= LIMITING_SHARE):
         return False
@@ -181,7 +184,7 @@ def is_compute_the_limit(run: Summary) -> bool:
 
 
 def util_pct_of(run: Summary, rank: Rank) -> float | None:
-    """Of the rank's card where that is sure, and else of the busiest that is."""
+    """Returns the utilization of the rank's card where that is sure, and else of the busiest that is."""
     gpu = run.gpu_of(rank)
     return gpu.util_pct if gpu and is_util_sure(run, gpu) else sure_util_pct(run)
 
@@ -192,7 +195,9 @@ def waits_read_as_busy(run: Summary) -> bool:
 
 
 def without_kernels_s(run: Summary, rank: Rank, seconds: Seconds, *, at_most: bool = False) -> float | None:
-    """For how much of these seconds of the model's phases the GPU ran no kernel. None if that is unknown.
+    """Returns for how much of these seconds of the model's phases the GPU ran no kernel.
+
+    None if that is unknown.
 
     Readings do not tell how much of the waits for other ranks was busy. `at_most` takes it that all was.
     """
@@ -241,7 +246,7 @@ def doing(rank: Rank, *activities: str) -> list[Hotspot]:
 
 
 def own_seconds(rank: Rank) -> dict[str, float]:
-    """By label, less what was seen to be waiting for other ranks."""
+    """Returns the rank's seconds by label, less what was seen to be waiting for other ranks."""
     waiting_s = defaultdict[str, float](float)
     for spot in doing(rank, stacks.COLLECTIVE):
         waiting_s[spot.label] += spot.seconds
@@ -249,7 +254,10 @@ def own_seconds(rank: Rank) -> dict[str, float]:
 
 
 def not_hidden_by_gpu(run: Summary, rank: Rank, spots: Iterable[Hotspot], left: Seconds) -> dict[str, float]:
-    """By label, what these pauses of the host cost. During a GPU's work, at most the GPU's idle time."""
+    """Returns by label what these pauses of the host cost.
+
+    During a GPU's work, at most the GPU's idle time.
+    """
     idle_s = idle_in_compute_s(run, rank, left) if run.clock == "device" else math.inf
     seconds = defaultdict[str, float](float)
     for spot in spots:
@@ -269,7 +277,7 @@ def not_hidden_by_gpu(run: Summary, rank: Rank, spots: Iterable[Hotspot], left: 
 
 
 def waited_for(rank: Rank, lost_s: float, left: Seconds) -> dict[str, float]:
-    """By label, where rank zero spent what another rank lost: wherever it took longer than that rank."""
+    """Returns by label where rank zero spent what another rank lost: wherever it took longer."""
     longer = {label: span - rank.seconds.get(label, 0.0) for label, span in left.items()}
     waiting = spread(lost_s, {label: left[label] for label in WAITING if longer.get(label, 0.0) > 0})
     elsewhere = {label: span for label, span in longer.items() if label not in WAITING}
@@ -277,7 +285,7 @@ def waited_for(rank: Rank, lost_s: float, left: Seconds) -> dict[str, float]:
 
 
 def seconds_in_line(rank: Rank, line: str | None) -> dict[str, float]:
-    """By label, within one line of the budget."""
+    """Returns the seconds by label, within one line of the budget."""
     return {label: span for label, span in rank.seconds.items() if line_of(label) == line}
 
 

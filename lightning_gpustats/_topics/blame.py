@@ -38,7 +38,7 @@ def loader_of(rank: Rank, spot: Hotspot) -> Loader | None:
 
 
 def without_stalls(run: Summary, labels: Collection[str]) -> Summary:
-    """For the rules after the one that has claimed the stalls under these labels, and named their lines."""
+    """Returns the run without the stalls' lines under these labels, for the rules after their claim."""
     own = run.rank_zero
     left = [
         spot
@@ -65,7 +65,7 @@ def outside_torch(rank: Rank, *labels: str) -> list[Hotspot]:
 
 
 def unclaimed(rank: Rank, spots: Iterable[Hotspot], context: RuleContext) -> dict[str, float]:
-    """By label, the time at these lines outside torch, less what earlier claims have taken of it."""
+    """Returns by label the time at these lines outside torch, less what earlier claims have taken of it."""
     seconds = defaultdict[str, float](float)
     for spot in spots:
         seconds[spot.label] += spot.seconds
@@ -123,7 +123,10 @@ def places(rank: Rank, hotspots: Iterable[Hotspot], least_samples: int = MIN_SAM
 
 
 def least_share_of(at: Place) -> float:
-    """Few users would open a library's file for a small share."""
+    """Returns the share that a line needs to be shown.
+
+    Few users would open a library's file for a small share.
+    """
     return LEAST_SHARE_IN_LIBRARY if phrases.is_in_library(at) else LEAST_SHARE
 
 

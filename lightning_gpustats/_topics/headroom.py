@@ -22,7 +22,10 @@ def batch_that_fits(run: Summary) -> int | None:
 
 
 def _room_for_batches(run: Summary, rank: Rank) -> float:
-    """All that torch held at its peak is taken to grow with the batch, but for what is known not to."""
+    """Returns how much larger a batch could be.
+
+    All that torch held at its peak is taken to grow with the batch, but for what is known not to.
+    """
     gpu = run.gpu_of(rank)
     uses = rank.memory_by_use_mib
     peak_mib = rank.allocator_mib.get("torch_peak_mib")

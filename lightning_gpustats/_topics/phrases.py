@@ -30,7 +30,7 @@ RESOURCES = {
 
 
 def resource(name: str, level: resources.Resource) -> str:
-    """As in "host memory rose from 357 MiB to 2.3 GiB of 23.4 GiB in validation and fell to 410 MiB"."""
+    """Words its course, as in "host memory rose from 357 MiB to 2.3 GiB of 23.4 GiB in validation"."""
     show = memory if name.endswith("_mib") else "{:,.0f}".format
     text = f"{RESOURCES[name]} rose from {show(level.first)} to {show(level.peak)}"
     if level.limit:
@@ -59,7 +59,7 @@ def quote(run: Summary, *names: str) -> str:
 
 
 def now(setting: object) -> str:
-    """As in " (now 4)". Empty where it is not known."""
+    """Words a setting's value, as in " (now 4)". Empty where it is not known."""
     return "" if setting in (None, "") else f" (now {setting})"
 
 
@@ -69,7 +69,7 @@ def saving(seconds: float | None) -> str:
 
 
 def place(at: Place, *, with_rank: bool = False) -> str:
-    """As in "train.py:12 in load (rank 3, in 4 workers)"."""
+    """Words a place, as in "train.py:12 in load (rank 3, in 4 workers)"."""
     notes = ["or just before"] if at.is_approximate else []
     if with_rank and at.rank is not None:
         notes.append(f"rank {at.rank}")
@@ -98,7 +98,7 @@ def suggest_trace(run: Summary) -> str:
 
 
 def memory_uses(uses: Mapping[str, float]) -> str:
-    """As in "weights 475 MiB, gradients 475 MiB"."""
+    """Words what memory is for, as in "weights 475 MiB, gradients 475 MiB"."""
     return ", ".join(f"{name} {memory(mib)}" for name, mib in uses.items())
 
 

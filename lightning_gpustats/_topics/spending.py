@@ -48,7 +48,7 @@ def _gpus_in_use(run: Summary) -> int:
 
 
 def _job_tokens_per_s(run: Summary) -> float | None:
-    """None unless every rank has told its own."""
+    """Sums the ranks' tokens a second. None unless every rank has told its own."""
     throughputs = [rank.throughput for rank in run.ranks]
     known = [each for each in throughputs if each.ranks_per_batch]
     rates = [each.tokens_per_s / each.ranks_per_batch for each in known if each.tokens_per_s]

@@ -10,7 +10,7 @@ GAP = "forward (it is part of other)"
 
 
 def in_other(amounts: Mapping[str, float]) -> dict[str, float]:
-    """By line of the budget."""
+    """Moves forward into other, in amounts by line of the budget."""
     joined = dict(amounts)
     if "forward" in joined:
         joined[OTHER] = joined.get(OTHER, 0.0) + joined.pop("forward")
@@ -18,7 +18,10 @@ def in_other(amounts: Mapping[str, float]) -> dict[str, float]:
 
 
 def shown(run: Summary) -> Summary:
-    """The rules have had their say by now. To them it was the stretch that holds the model's forward."""
+    """Returns the run with forward shown as other.
+
+    The rules have had their say by now. To them it was the stretch that holds the model's forward.
+    """
     return replace(
         run,
         budget_s=in_other(run.budget_s),

@@ -24,7 +24,7 @@ _GAP_AFTER_ERROR = "some findings"
 
 
 class Judge:
-    """One rule's bug costs a warning, and spares the other rules."""
+    """Asks every rule, and gives the verdict. One rule's bug costs a warning, and spares the other rules."""
 
     def __init__(
         self, framework: Framework, notices: Notices, price_per_gpu_hour: float | None = None

@@ -31,7 +31,7 @@ class Blame:
 
 
 def by_cause(gaps: list[Gap], recording: Recording) -> dict[str, Blame]:
-    """The largest first."""
+    """Returns the idle time by cause, the largest first."""
     groups = defaultdict[str, list[Gap]](list)
     for gap in gaps:
         groups[gap.cause].append(gap)

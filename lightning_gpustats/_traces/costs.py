@@ -24,12 +24,12 @@ class Operator(NamedTuple):
 
 
 def as_ms(microseconds: float) -> float:
-    """To the nanosecond, which is all that a trace knows."""
+    """Converts to milliseconds, to the nanosecond, which is all that a trace knows."""
     return round(microseconds / 1000, 6)
 
 
 def operator_of_each(recording: Recording, work: Work) -> list[Operator | None]:
-    """For each of the activities, the innermost operator that launched it."""
+    """Returns for each activity the innermost operator that launched it."""
     by_id = _operators_by_id(recording, {each.operator_id for each in work.activities})
     operators = []
     for activity in work.activities:
@@ -65,7 +65,7 @@ def _operator(thread: Thread, index: int) -> Operator:
 
 
 def operators(work: Work, launchers: list[Operator | None]) -> tuple[GpuCost, ...]:
-    """Only the calls that launched something are counted."""
+    """Returns the GPU time by operator. Only the calls that launched something are counted."""
     pairs = zip(work.activities, launchers, strict=True)
     return _table((operator.name, operator, activity) for activity, operator in pairs if operator)
 
@@ -80,7 +80,10 @@ def kernels(work: Work) -> tuple[GpuCost, ...]:
 
 
 def modules(recording: Recording, work: Work) -> tuple[GpuCost, ...]:
-    """Each has the work that it launched itself. Backward runs outside of all modules."""
+    """Returns the GPU time by module.
+
+    Each has the work that it launched itself. Backward runs outside of all modules.
+    """
     return _by_innermost(recording, work, lambda thread: thread.modules, str)
 
 
@@ -107,7 +110,10 @@ def _by_innermost(
 
 
 def _table(entries: Iterable[tuple[str, Hashable, Activity]]) -> tuple[GpuCost, ...]:
-    """Each entry has a row's name, something that tells its calls apart, and the work."""
+    """Sums GPU work into rows.
+
+    Each entry has a row's name, something that tells its calls apart, and the work.
+    """
     times = defaultdict[str, float](float)
     calls = defaultdict[str, set[Hashable]](set)
     for name, call, activity in entries:
@@ -131,7 +137,10 @@ def _costliest(times: dict[str, float]) -> list[str]:
 
 
 def phases(marks: Marks, work: Work, gaps: list[Gap]) -> tuple[TracePhase, ...]:
-    """Phases are looked up by time alone, since backward launches its work from another thread."""
+    """Returns the time by phase.
+
+    Phases are looked up by time alone, since backward launches its work from another thread.
+    """
     host = marks.phases.own_times()
     present = [phase for phase in PHASES if phase in host]
     if not present or not work.launching_threads:

@@ -54,7 +54,7 @@ class Evidence:
     savings: patterns.Savings
 
     def share(self, ms: float | None) -> float:
-        """Of the total time, from 0 to 1."""
+        """Returns its share of the total time, from 0 to 1."""
         return (ms or 0.0) / (self.figures.total_ms or inf)
 
     def idle_from(self, cause: str) -> Blame:
@@ -62,7 +62,7 @@ class Evidence:
 
 
 def gather(recording: Recording, path: Path, place: int) -> Evidence:
-    """`place` stands in for the rank of a file that states none."""
+    """Measures one file. `place` stands in for the rank of a file that states none."""
     work = Work(recording)
     marks = Marks(recording, work)
     idle_gaps = list(gaps.find(recording, work, marks))
@@ -123,7 +123,10 @@ def _hidden_pct(work: Work) -> float | None:
 
 
 def _device(recording: Recording, work: Work) -> Device:
-    """ROCm numbers the devices of its events in another way. There, a name is given if all cards share it."""
+    """Returns the card that did the work.
+
+    ROCm numbers the devices of its events in another way. There, a name is given if all cards share it.
+    """
     if not work.activities:
         return Device()
     by_id = {str(device.id): device for device in recording.devices}

@@ -56,7 +56,7 @@ class _Reader:
         self._most_rows = most_rows
 
     def add(self, source: TracePath) -> None:
-        """Of a folder, the traces that lie least deep."""
+        """Adds a file, or the traces that lie least deep in a folder."""
         for level in source.levels:
             are_traces = [self._add_file(path, source.is_folder) for path in level]
             if any(are_traces):

@@ -62,7 +62,7 @@ class _Holdup(NamedTuple):
 
 
 def find(recording: Recording, work: Work, marks: Marks) -> Iterator[Gap]:
-    """In the order of time. Their lengths add up to the idle time."""
+    """Yields the idle gaps in the order of time. Their lengths add up to the idle time."""
     # Other threads, such as NCCL's watchdog and the one that pins batches, hold up no launch.
     calls = [call for call in recording.calls if call.thread in work.launching_threads]
     holdups = _holdups(calls, work, marks)
@@ -109,7 +109,7 @@ def _charge_host(
 
 
 def _queued_times(work: Work) -> list[float]:
-    """For each activity, the time since when it, or one that runs after it, has been in the GPU's queue."""
+    """Returns for each activity since when it, or one that runs after it, has been in the GPU's queue."""
     latest_first = map(_handed_over, reversed(work.activities))
     return list(accumulate(latest_first, min))[::-1]
 

@@ -22,7 +22,10 @@ def hints_of(file: Evidence) -> tuple[Hint, ...]:
 
 
 def _share_of_compute(file: Evidence, ms: float) -> float:
-    """Kernels on several streams overlap, so their sum may exceed the compute."""
+    """Returns its share of the compute, at most 1.
+
+    Kernels on several streams overlap, so their sum may exceed the compute.
+    """
     return min(1.0, ms / (file.figures.compute_ms or inf))
 
 

@@ -23,7 +23,10 @@ class Marks:
         self.phases = self.phases or self._phases(names.LIGHTNING_HOOK, self.threads)
 
     def is_in_optimizer(self, time: float) -> bool:
-        """Phases come first, since Lightning runs forward and backward inside the optimizer's step."""
+        """Tells whether that time lies in the optimizer's step.
+
+        Phases come first, since Lightning runs forward and backward inside the optimizer's step.
+        """
         if self.phases:
             return self.phases.label_at(time) == "optimizer"
         return self.optimizer_steps.index_at(time) != NO_SPAN

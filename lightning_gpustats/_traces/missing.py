@@ -35,7 +35,10 @@ def measure(recording: Recording, work: Work, gaps: list[Gap]) -> Missing:
 
 
 def _share_without_work(call_names: set[str], recording: Recording, work: Work) -> float:
-    """Work that is missing at either end only shortens the trace, and leaves no false gap."""
+    """Returns the share of the trace that lacks GPU work.
+
+    Work that is missing at either end only shortens the trace, and leaves no false gap.
+    """
     if not call_names:
         return 0.0
     launch_times = [each.launch.start for each in work.activities if each.launch]

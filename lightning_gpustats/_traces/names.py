@@ -47,7 +47,7 @@ def is_collective(kernel: str) -> bool:
 
 
 def is_copy_kernel(kernel: str) -> bool:
-    """ROCm makes some copies with a kernel."""
+    """Tells whether a kernel is a copy. ROCm makes some copies with a kernel."""
     return "rocclr_copy" in kernel
 
 
@@ -142,5 +142,8 @@ def line_of(frame: str) -> Line | None:
 
 @functools.lru_cache(maxsize=256)
 def line_of_stack(call_stack: str) -> Line | None:
-    """Traces of 2021 give each operator its stack as one text, innermost frame first."""
+    """Returns the user's line in a stack.
+
+    Traces of 2021 give each operator its stack as one text, innermost frame first.
+    """
     return next(filter(None, map(line_of, call_stack.split(";"))), None)

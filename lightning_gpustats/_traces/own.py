@@ -21,7 +21,10 @@ def pack_and_explain(raw: str, packed: str) -> None:
 
 
 def pack(raw: str, packed: str) -> None:
-    """The phases get a track of their own, since Perfetto cannot nest them with torch's ranges."""
+    """Writes the trace with our phases in it.
+
+    The phases get a track of their own, since Perfetto cannot nest them with torch's ranges.
+    """
     with (
         open(raw, "rb") as file,
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text,

@@ -78,7 +78,7 @@ def _split(text: bytes) -> tuple[Piece, bytes] | None:
 
 
 def _last_cuts(text: bytes, start: int) -> list[re.Match[bytes]]:
-    """The last first."""
+    """Yields the places where it could be cut, the last first."""
     cuts = deque(_BETWEEN_EVENTS.finditer(text, max(0, start)), maxlen=_CUTS_TO_TRY)
     return list(reversed(cuts))
 
@@ -122,7 +122,10 @@ def _decode_flawed(document: bytes) -> Piece:
 
 
 def _mended(document: bytes) -> bytes:
-    """Kineto can write bytes that are not UTF-8, raw control characters, and `inf` as a copy's bandwidth."""
+    """Returns valid JSON.
+
+    Kineto can write bytes that are not UTF-8, raw control characters, and `inf` as a copy's bandwidth.
+    """
     valid = document.decode(errors="replace").encode()
     return _NOT_A_JSON_NUMBER.sub(b'":null', valid.translate(_CONTROLS_TO_SPACES))
 

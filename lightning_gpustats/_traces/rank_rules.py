@@ -20,7 +20,10 @@ _NOT_GRADIENTS = ("SendRecv", "AllGather", "ReduceScatter", "Broadcast")
 
 
 def straggler(files: Sequence[Evidence], waits: dict[int, Waits]) -> Claim | None:
-    """The rank that waits least holds up the others. Ranks that are late in turn all wait alike."""
+    """Finds the rank that the others wait for.
+
+    The rank that waits least holds up the others. Ranks that are late in turn all wait alike.
+    """
     compared = [file for file in files if file.figures.rank in waits]
     if len(compared) < 2:
         return None
@@ -79,7 +82,10 @@ def _own_times(file: Evidence) -> dict[str, float]:
 
 
 def communication_bound(files: Sequence[Evidence], waits: dict[int, Waits]) -> Claim | None:
-    """It must hold on every rank. Where it holds on only some, those are waiting for the others."""
+    """Finds collectives that hold every rank up.
+
+    It must hold on every rank. Where it holds on only some, those are waiting for the others.
+    """
 
     def transfer_ms(file: Evidence) -> float:
         if own := waits.get(file.figures.rank):

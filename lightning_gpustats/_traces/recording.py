@@ -44,7 +44,10 @@ class Call(msgspec.Struct, gc=False):
 
     @property
     def middle(self) -> float:
-        """Where times are whole microseconds, the start or the end may also belong to a neighbour."""
+        """The time halfway through it.
+
+        Where times are whole microseconds, the start or the end may also belong to a neighbour.
+        """
         return (self.start + self.end) / 2
 
 
@@ -78,7 +81,10 @@ class Thread:
 
     @property
     def modules(self) -> Spans[str]:
-        """Lightning's marks are preferred, since they have the modules' own names."""
+        """The spans of the modules.
+
+        Lightning's marks are preferred, since they have the modules' own names.
+        """
         return self.lightning_modules or self.torch_modules
 
 
@@ -133,7 +139,7 @@ class Recording:
                 self._overhang.add(event.name, event.start, end, len(self.activities) > activities)
 
     def _shared(self, name: str) -> str:
-        """One copy of a name serves all the events that have it."""
+        """Returns the one copy of a name. One copy of a name serves all the events that have it."""
         return self._names.setdefault(name, name)
 
     def _add_operator(self, event: Event, start: float, end: float) -> None:

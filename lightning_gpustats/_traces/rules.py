@@ -42,7 +42,7 @@ def _left_of(left: Seconds, *labels: str) -> dict[str, float]:
 
 
 def part_of_total(file: Evidence, ms: float) -> str:
-    """As in "12.0 ms of 40.0 ms (30%)"."""
+    """Words a share, as in "12.0 ms of 40.0 ms (30%)"."""
     return f"{millis(ms)} of {millis(file.figures.total_ms or 0.0)} ({file.share(ms):.0%})"
 
 

@@ -68,7 +68,7 @@ class Spans(Generic[T]):
         self.labels.append(label)
 
     def index_at(self, time: float) -> int:
-        """Of the innermost span, or NO_SPAN."""
+        """Returns the index of the innermost span, or NO_SPAN."""
         edges, owners = self._innermost
         return owners[bisect_right(edges, time) - 1]
 
@@ -87,7 +87,7 @@ class Spans(Generic[T]):
             index += 1
 
     def own_times(self, start: float = -inf, end: float = inf) -> dict[T, float]:
-        """By label, without the time of the spans inside."""
+        """Returns the time by label, without the time of the spans inside."""
         times = defaultdict[T, float](float)
         for part_start, part_end, label in self.split(start, end):
             if label is not None:

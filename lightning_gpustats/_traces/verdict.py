@@ -28,7 +28,10 @@ class _Judged(NamedTuple):
 
 
 class Judge:
-    """The files are either the ranks of one job, or separate traces that are not compared."""
+    """Gives traces their verdict.
+
+    The files are either the ranks of one job, or separate traces that are not compared.
+    """
 
     def __init__(self, files: Sequence[Evidence]) -> None:
         self._files = sorted(files, key=lambda file: file.figures.rank)
@@ -57,7 +60,10 @@ class Judge:
         )
 
     def _rules_in_order(self) -> tuple[tuple[str, _Rule], ...]:
-        """Each gets the time that those before it have left. One with no code only sets time aside."""
+        """Lists the rules.
+
+        Each gets the time that those before it have left. One with no code only sets time aside.
+        """
         return (
             ("straggler", self._wait_for_a_straggler),
             ("communication_bound", self._exchange),
@@ -87,7 +93,10 @@ class Judge:
         )
 
     def _findings(self, judged: list[_Judged]) -> tuple[Finding, ...]:
-        """The costliest first. A straggler leads, since it explains what is found on that rank."""
+        """Returns the findings, the costliest first.
+
+        A straggler leads, since it explains what its rank shows.
+        """
         by_code = defaultdict[str, list[tuple[Evidence, Finding]]](list)
         for file, _, verdict in judged:
             for finding in verdict.findings:

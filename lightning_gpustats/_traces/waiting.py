@@ -53,7 +53,7 @@ def are_ranks_of_one_job(files: Sequence[Evidence]) -> bool:
 
 
 def compare(files: Sequence[Evidence]) -> dict[int, Waits]:
-    """By rank. Empty unless the files hold the same collectives."""
+    """Returns the waits by rank. Empty unless the files hold the same collectives."""
     if len(files) < 2 or not are_ranks_of_one_job(files) or len({each.step_names for each in files}) > 1:
         return {}
     meetings = [meeting for group in _by_group(files) for meeting in _meetings(group)]
@@ -76,7 +76,7 @@ def compare(files: Sequence[Evidence]) -> dict[int, Waits]:
 
 
 def _by_group(files: Sequence[Evidence]) -> list[dict[int, list[Collective]]]:
-    """For each process group and kernel, each rank's collectives in their order."""
+    """Returns for each process group and kernel each rank's collectives, in their order."""
     groups = defaultdict[tuple[str, str], dict[int, list[Collective]]](dict)
     for file in files:
         for collective in file.collectives:

@@ -60,7 +60,7 @@ class BackgroundLoop:
         self._woken.set()
 
     def ask_to_stop(self) -> None:
-        """No further turn begins. Does not block."""
+        """Lets no further turn begin. Does not block."""
         self.is_stopping = True
         self._woken.set()
 

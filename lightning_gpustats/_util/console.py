@@ -60,7 +60,9 @@ def _flushes(file: io.TextIOWrapper) -> bool:
 
 
 def _discard_buffer(file: io.TextIOWrapper) -> None:
-    """Python would try to write our text again as it exits, and then exit with 120.
+    """Drops what a broken stream still holds.
+
+    Python would try to write our text again as it exits, and then exit with 120.
 
     A buffer can only be emptied by writing it, so for that instant the file's descriptor leads nowhere.
     """

@@ -17,7 +17,10 @@ _GLOBALS_AND_LOCALS_AT = {(3, 10): (6, 7), (3, 11): (1, 3), (3, 12): (3, 5)}
 
 
 def variables_of(frame: FrameType) -> dict[str, object]:
-    """Of a function that an error has ended, or that runs on this thread. Empty where it cannot be read."""
+    """Returns the variables of a function that an error has ended, or that runs on this thread.
+
+    Empty where it cannot be read.
+    """
     if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # A module or a class body.
         return {}
     if sys.version_info >= (3, 13):

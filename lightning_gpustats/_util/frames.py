@@ -66,7 +66,7 @@ def is_framework(module: str) -> bool:
 
 
 def is_the_monitors(module: str) -> bool:
-    """The demo's model stands for a user's."""
+    """Tells whether a file is the monitor's own. The demo's model stands for a user's."""
     return package_of(module) == "lightning_gpustats" and "demo" not in module
 
 
@@ -108,7 +108,7 @@ def inside(stack: Iterable[Frame], entry: CodeType | None) -> list[Frame]:
 
 
 def is_stack_deeper_than(depth: int) -> bool:
-    """Of the calling thread."""
+    """Tells whether this thread's stack has more than `depth` frames."""
     try:
         sys._getframe(depth)
     except ValueError:
@@ -162,7 +162,7 @@ def shown(file: str) -> str:
 
 
 def _notebook_cell(file: str) -> str:
-    """As in "Cell In[3]". Empty for a real file."""
+    """Names a notebook's cell, as in "Cell In[3]". Empty for a real file."""
     ipython: Any = sys.modules.get("IPython")
     shell = ipython.get_ipython() if hasattr(ipython, "get_ipython") else None
     name_cell = getattr(getattr(shell, "compile", None), "format_code_name", None)

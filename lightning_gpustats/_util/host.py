@@ -29,7 +29,7 @@ class Resident(NamedTuple):
 
     @property
     def own_mib(self) -> float:
-        """Without mapped files, such as a data set's, which the kernel can drop."""
+        """The resident memory without mapped files, such as a data set's, which the kernel can drop."""
         return self.mib - self.mapped_mib
 
 
@@ -89,7 +89,7 @@ class Scheduling(NamedTuple):
 
 
 def scheduling(native_id: int | str | None = None) -> Scheduling:
-    """Of one of this process's threads, by default the caller."""
+    """Returns the scheduler's figures of one of this process's threads, by default the caller."""
     path = "/proc/thread-self/schedstat" if native_id is None else f"/proc/self/task/{native_id}/schedstat"
     with ignoring(OSError, ValueError):
         running_ns, starved_ns, turns = map(int, read_system_file(path).split())
@@ -136,13 +136,16 @@ def thread_ids() -> list[str]:
 
 
 def starved_of_all_threads_s() -> float:
-    """Without the monitor's own, which hold nobody up. Slow where there are many."""
+    """Sums the threads' waits for a core, without the monitor's own, which hold nobody up.
+
+    Slow where there are many.
+    """
     ours = {str(each.native_id) for each in threading.enumerate() if each.name.startswith("gpustats-")}
     return sum(starved_s(thread) for thread in thread_ids() if thread not in ours)
 
 
 def starved_of_threads_named_s(word: str) -> float:
-    """Of those that have this word in the name that the system knows them by."""
+    """Sums the waits for a core of the threads that have this word in their system name."""
     return sum(starved_s(thread) for thread in thread_ids() if word.encode() in _system_name_of(thread))
 
 

@@ -60,7 +60,7 @@ def of_open_files() -> int | None:
 
 
 def of_threads() -> int | None:
-    """Other processes' threads count toward it too."""
+    """Returns the limit on threads. Other processes' threads count toward it too."""
     limits = [_rlimit("RLIMIT_NPROC")]
     for folder, _ in _cgroups("pids"):
         with ignoring(OSError, ValueError):

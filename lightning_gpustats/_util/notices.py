@@ -83,7 +83,7 @@ class Notices:
 
 
 def _described(error: Exception) -> str:
-    """By its line where the user's code raised it, since its text may then hold a secret."""
+    """Describes an error. One from the user's code is given by its line, since its text may hold a secret."""
     kind = type(error).__name__
     stack = frames.of_error(error)
     raised_in = next(

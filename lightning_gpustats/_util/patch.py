@@ -45,7 +45,10 @@ class Patch:
         return self._stand_in is not None and vars(self._owner).get(self._name) is self._stand_in
 
     def remove(self) -> None:
-        """Where another library has wrapped us in turn, its wrapper stays, and we only pass calls on."""
+        """Takes the patch off.
+
+        Where another library has wrapped us in turn, its wrapper stays, and we only pass calls on.
+        """
         self.thread = None
         with _changing:
             if self._stand_in is None:
@@ -120,7 +123,7 @@ class MethodWrapper(_Wrapping):
         return getattr(self.original, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the owner gets the bare method, and nothing of the run."""
+        """Pickles as the bare method. A copy of the owner gets the bare method, and nothing of the run."""
         if self.replaced is not None or getattr(self.original, "__name__", None) == self._name:
             return functools.partial, (self.original,)
         # Methods are pickled by name, and one of Lightning's decorators loses it.
@@ -148,7 +151,10 @@ def around(notices: Notices, before: Action, after: After) -> Wrapper:
 
 
 def _after_fork() -> None:
-    """A DataLoader worker inherits the patches, and its thread has the ident of the one that forked."""
+    """Switches the patches off in a forked child.
+
+    A DataLoader worker inherits the patches, and its thread has the ident of the one that forked.
+    """
     global _changing
     _changing = threading.RLock()
     for patch in _installed:

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def call_class_method(owner: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """For a method that pickle cannot find by its own name."""
+    """Calls a method through its class. It is for a method that pickle cannot find by its own name."""
     return getattr(type(owner), name)(owner, *args, **kwargs)
 
 

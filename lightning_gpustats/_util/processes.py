@@ -16,7 +16,10 @@ _SAME_START_S = 1.5
 
 
 def machine() -> str:
-    """Containers on one host may share its name, and yet each have process ids of their own."""
+    """Identifies this machine and its process ids.
+
+    Containers on one host may share its name, and yet each have process ids of their own.
+    """
     parts = [socket.gethostname()]
     with ignoring(OSError):  # Only Linux has these.
         parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
@@ -25,13 +28,16 @@ def machine() -> str:
 
 
 def start_times(process: psutil.Process) -> tuple[float, float]:
-    """In seconds since 1970, and since the machine booted."""
+    """Returns when it started, in seconds since 1970, and since the machine booted."""
     started_at = process.create_time()
     return started_at, started_at - psutil.boot_time()
 
 
 def state_of(pid: int, started: tuple[float, float]) -> str | None:
-    """Of a process on this machine, with its `start_times`. None where the system hides it from us."""
+    """Returns the state of a process on this machine, with its `start_times`.
+
+    None where the system hides it from us.
+    """
     try:
         process = psutil.Process(pid)
         pairs = zip(start_times(process), started, strict=True)

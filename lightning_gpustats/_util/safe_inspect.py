@@ -38,12 +38,15 @@ def declares(kind: type, name: str) -> bool:
 
 
 def is_a(value: object, kinds: Any) -> bool:
-    """As isinstance, which would ask a proxy for its `__class__`."""
+    """Does what isinstance does, which would ask a proxy for its `__class__`."""
     return issubclass(type(value), kinds)
 
 
 def instances_of(kinds: set[Any]) -> list[Any]:
-    """Of exactly these classes. Blocks for one pass over Python's objects, of which it misses the frozen."""
+    """Returns the instances of exactly these classes.
+
+    Blocks for one pass over Python's objects, of which it misses the frozen.
+    """
     wanted = set(map(id, kinds))
     return [each for each in gc.get_referrers(*kinds) if id(type(each)) in wanted] if kinds else []
 

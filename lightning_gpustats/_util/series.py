@@ -11,7 +11,9 @@ def _keep_earlier(earlier: T, later: T) -> T:
 
 
 class BoundedSeries(Generic[T]):
-    """When it outgrows its limit, each pair of neighbours becomes one item, and `stride` doubles.
+    """A series of at most a fixed length.
+
+    When it outgrows its limit, each pair of neighbours becomes one item, and `stride` doubles.
 
     To keep the items evenly spaced, add one for every `stride` steps. One thread adds, and any may read.
     """

@@ -45,7 +45,7 @@ def _was_called_as_handler(frame: FrameType, caller: FrameType) -> bool:
 
 
 class ignoring:
-    """As contextlib.suppress, which would swallow an alarm's TimeoutError with any other OSError."""
+    """Works like contextlib.suppress, which would swallow an alarm's TimeoutError as an OSError."""
 
     def __init__(self, *kinds: type[Exception]) -> None:
         self._kinds = kinds

@@ -23,7 +23,7 @@ def millis(milliseconds: float) -> str:
 
 
 def roughly(seconds: float) -> str:
-    """As in "2 s" and "6 h"."""
+    """Words a time roughly, as in "2 s" and "6 h"."""
     for size_s, unit in ((86400, "days"), (3600, "h"), (60, "min")):
         if seconds >= 2 * size_s:
             return f"{seconds / size_s:,.0f} {unit}"
@@ -31,7 +31,7 @@ def roughly(seconds: float) -> str:
 
 
 def clock_time(moment: str) -> str:
-    """From ISO 8601 to "2026-01-05 03:12:09 UTC". Empty for anything else."""
+    """Converts from ISO 8601 to "2026-01-05 03:12:09 UTC". Empty for anything else."""
     try:
         return f"{datetime.fromisoformat(moment).astimezone(timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
     except (ValueError, OverflowError, OSError):
@@ -51,7 +51,7 @@ def energy(joules: float) -> str:
 
 
 def number(value: float) -> str:
-    """With two or three significant digits, as in 0.25, 12.5 and 1,250."""
+    """Words a number with two or three significant digits, as in 0.25, 12.5 and 1,250."""
     if abs(value) >= 100:
         return f"{value:,.0f}"
     if abs(value) >= 1:
@@ -60,13 +60,13 @@ def number(value: float) -> str:
 
 
 def count(amount: int, noun: str) -> str:
-    """As in "1 step" and "1,200 steps"."""
+    """Words a count, as in "1 step" and "1,200 steps"."""
     plural = "" if amount == 1 else "s"
     return f"{amount:,} {noun}{plural}"
 
 
 def ranges(numbers: Iterable[int], separator: str = ",") -> str:
-    """As in "0-4,6-63"."""
+    """Words numbers as ranges, as in "0-4,6-63"."""
     runs: list[list[int]] = []
     for each in sorted(numbers):
         if runs and each == runs[-1][-1] + 1:

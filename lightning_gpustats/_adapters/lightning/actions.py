@@ -41,7 +41,7 @@ class Actions:
         self._has_batch_start = False
 
     def for_name(self, action: str) -> Reaction:
-        """It is asked once for each name."""
+        """Returns what to do around this action. It is asked once for each name."""
         options = self._run.context.options
         owner, _, hook = action.rpartition(".")
         kind, _, name = owner.removeprefix("[").partition("]")

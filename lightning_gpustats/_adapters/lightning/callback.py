@@ -57,7 +57,7 @@ class GPUStatsMonitor(Monitor, Callback):
         self._restore({})
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the two methods that Lightning lends each callback for a run, which hold the model."""
+        """Leaves out the two methods that Lightning lends each callback, which hold the model."""
         state = super().__getstate__()
         return {name: value for name, value in state.items() if name not in ("log", "log_dict")}
 
@@ -128,7 +128,10 @@ class GPUStatsMonitor(Monitor, Callback):
         atexit.register(self._abandon)
 
     def _is_the_one_to_run(self, trainer: Any) -> bool:
-        """Of several monitors, the last that the user added. YAML and the command line may each give one."""
+        """Tells whether this is the last monitor that the user added.
+
+        YAML and the command line may each give one.
+        """
         monitors = [callback for callback in trainer.callbacks if isinstance(callback, GPUStatsMonitor)]
         users = [monitor for monitor in monitors if not monitor._is_automatic]
         if (users or monitors or [self])[-1] is self:
@@ -214,7 +217,7 @@ class GPUStatsMonitor(Monitor, Callback):
             self._session.end(None)
 
     def _abandon(self) -> None:
-        """For a run whose last hook never came, as when another callback raised in on_exception."""
+        """Ends a run whose last hook never came, as when another callback raised in on_exception."""
         if self._session:
             self._close(self._session.error or SystemExit())
 

@@ -5,7 +5,7 @@ from lightning_gpustats._records.host import Settings
 
 
 def _saving(settings: Settings) -> str:
-    """Empty where no ModelCheckpoint is set."""
+    """Quotes how often checkpoints are saved. Empty where no ModelCheckpoint is set."""
     intervals = {
         name: settings.get(f"checkpoint_{name}") for name in ("every_n_train_steps", "every_n_epochs")
     }

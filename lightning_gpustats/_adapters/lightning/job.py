@@ -91,7 +91,10 @@ class TrainerLoop(Loop):
         return trainer.global_step == self._global_step if answer is None else answer
 
     def steps_ahead(self) -> int:
-        """A callback ahead of ours may save, or stop the run, after a step that we have not heard of."""
+        """Counts the steps that we have yet to hear of.
+
+        A callback ahead of ours may save, or stop the run, after a step that we have not heard of.
+        """
         if self.stage != "fit" or not lightning.is_in_last_hooks_of_batch(self.trainer):
             return 0
         is_unheard = self._logged_step is not None and self._logged_step() != self.last_step
@@ -137,7 +140,10 @@ class TrainerLoop(Loop):
         )
 
     def _steps_by_max_steps(self, steps_done: int) -> int | None:
-        """max_steps and global_step count the steps of every optimizer."""
+        """Returns how many of our steps max_steps allows.
+
+        max_steps and global_step count the steps of every optimizer.
+        """
         trainer = self.trainer
         if trainer.max_steps <= 0 or not trainer.global_step:
             return None

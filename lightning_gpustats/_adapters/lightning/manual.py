@@ -22,7 +22,7 @@ class ManualStep:
         self._may_be_forward = False
 
     def listen(self, to: Hooks) -> None:
-        """For a bare `loss.backward()`, and for an optimizer that is not Lightning's wrapper."""
+        """Listens for a bare `loss.backward()`, and for an optimizer that is not Lightning's wrapper."""
         to.wrap(tensors.backward_site(), self._begin_engine, self._end_engine)
         to.hear_optimizers(self._begin_optimizer, self._end_optimizer)
 
@@ -64,7 +64,10 @@ class ManualStep:
             self.end_backward()
 
     def _begin_optimizer(self, listener: object, args: Args, kwargs: Keywords) -> None:
-        """A closure's forward cannot be told from the optimizer's own work, so such a step gets no label."""
+        """Begins the optimizer's label.
+
+        A closure's forward cannot be told from the optimizer's own work, so such a step gets no label.
+        """
         is_bare = self._is_in_training_step and not hooks.closure_in(args, kwargs)
         self._tape.enter("optimizer" if is_bare else None, _BARE_STEP)
 

@@ -111,7 +111,10 @@ class MarkedMethods:
     def _take_logged_value(
         self, results: object, take: Callable[..., Any], key: str, *args: Any, **kwargs: Any
     ) -> Any:
-        """With sync_dist=True the ranks meet here. Unmarked, that wait would look like their work."""
+        """Marks the time of a logged value that is reduced at once.
+
+        With sync_dist=True the ranks meet here. Unmarked, that wait would look like their work.
+        """
         if lightning.is_reduced_at_once(results, key):
             return self._as_rank_wait(take, key, *args, **kwargs)
         return take(key, *args, **kwargs)
@@ -119,7 +122,10 @@ class MarkedMethods:
     def _step_with_closure(
         self, step: Callable[..., Any], optimizer: object, closure: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        """Under manual optimization, a closure holds a forward that the profiler does not hear of."""
+        """Labels the time in a closure.
+
+        Under manual optimization, a closure holds a forward that the profiler does not hear of.
+        """
         if lightning.is_no_closure(closure):
             return step(optimizer, closure, *args, **kwargs)
         receivers = (self._trainer.strategy, self._trainer.precision_plugin)

@@ -17,7 +17,7 @@ def _imported_callbacks() -> tuple[type, ...]:
 
 
 class _NoNamespaceYet:
-    """Python cannot change the bases of a class that has only `object`."""
+    """A placeholder among the bases. Python cannot change the bases of a class that has only `object`."""
 
 
 if TYPE_CHECKING:

@@ -75,7 +75,9 @@ class Listener:
             self._stop(action_name)
 
     def profile(self, action_name: str) -> Any:
-        """The default profiler builds a generator for each action, in order to do nothing.
+        """Returns the span for an action.
+
+        The default profiler builds a generator for each action, in order to do nothing.
 
         To hand out a ready span instead wins back much of what the monitor costs.
         """
@@ -137,7 +139,7 @@ class Listener:
         return object.__new__, (PassingListener,), self._originals()
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Listener":
-        """Unlike a pickle, a deep copy keeps this class's own methods."""
+        """Makes a copy that does not listen. Unlike a pickle, a deep copy keeps this class's own methods."""
         twin = object.__new__(Listener)
         memo[id(self)] = twin
         vars(twin).update(copy.deepcopy(self._originals(), memo))

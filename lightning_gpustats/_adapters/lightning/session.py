@@ -80,7 +80,7 @@ class Session:
         )
 
     def enter_inner(self, trainer: Trainer) -> None:
-        """Another Trainer's time is that of the hook that started it."""
+        """Begins the run of an inner Trainer. Another Trainer's time is that of the hook that started it."""
         if trainer is self.trainer:  # Our profiler hears its steps, which are none of the fit's.
             self._inner_runs += 1
             self.run.tape.enter(VALIDATION if self._methods else None, _INNER_RUN)
@@ -92,7 +92,10 @@ class Session:
     # The loop.
 
     def begin_loop(self) -> None:
-        """Only now are phases marked, so that the Tuner's trial runs are never seen."""
+        """Starts to mark phases.
+
+        Only now are phases marked, so that the Tuner's trial runs are never seen.
+        """
         if self._methods:
             return
         trainer = self.trainer
@@ -119,7 +122,10 @@ class Session:
             mark_the_wait(loss, self.run.tape, self.guard)
 
     def begin_validation(self) -> None:
-        """The label is there already, unless Lightning has renamed the method that holds a validation."""
+        """Begins a validation.
+
+        The label is there already, unless Lightning has renamed the method that holds a validation.
+        """
         if self._methods and self.run.tape.is_in_step:
             self.run.tape.enter(VALIDATION, _VALIDATION_HOOKS)
 
@@ -127,7 +133,10 @@ class Session:
         self.run.tape.leave(_VALIDATION_HOOKS)
 
     def end_batch(self, trainer: Trainer, batch: object, loader: int | None) -> None:
-        """A training batch has no `loader`. The guard is written out, since this runs in every step."""
+        """Ends a batch.
+
+        A training batch has no `loader`. The guard is written out, since this runs in every step.
+        """
         run = self.run
         run.tape.moves += 1
         # The sanity check comes before the loop starts.
@@ -154,7 +163,10 @@ class Session:
         self.run.tape.skip_step()  # The step in which the Trainer got another profiler has lost its phases.
 
     def _took_one_batch(self) -> bool:
-        """A step that takes `dataloader_iter` shows only the last of its batches."""
+        """Tells whether the step took just one batch.
+
+        A step that takes `dataloader_iter` shows only the last of its batches.
+        """
         before = self._batches_taken or 0
         self._batches_taken = lightning.batches_taken_by_steps(self.trainer, self.stage) or 0
         return self._batches_taken in (1, before + 1)
@@ -165,7 +177,7 @@ class Session:
     def _join(
         self, output: LoggerOutput, log_metrics: Callable[..., object], *args: Any, **kwargs: Any
     ) -> object:
-        """Lightning's own call of a logger carries our values too. It passes just these two keywords."""
+        """Adds our values to Lightning's own call of a logger, which passes just these two keywords."""
         metrics = kwargs.get("metrics")
         step = kwargs.get("step")
         if args or len(kwargs) != 2 or not isinstance(metrics, Mapping) or step is None:
@@ -209,7 +221,10 @@ class Session:
             self.run.tape.leave(_INNER_RUN)
 
     def close(self, error: BaseException | None, *, is_searching: bool) -> Summary | None:
-        """None where the loop never started and there is nothing to tell, as under the Tuner."""
+        """Ends the run, and returns its report.
+
+        None where the loop never started and there is nothing to tell, as under the Tuner.
+        """
         self.error = None  # Its traceback holds the user's tensors.
         discard = self._methods is None and (error is None or is_searching)
         return self.run.end(error, self._remove_patches, discard=discard)

@@ -61,7 +61,10 @@ class Accelerate(Library):
         return replace(super().place(job), log_dir=self._report_folder())
 
     def _report_folder(self) -> str | None:
-        """It is outside the project's folder, which scripts commonly upload whole."""
+        """Returns the report's folder.
+
+        It is outside the project's folder, which scripts commonly upload whole.
+        """
         accelerator = self._accelerator
         boards = [each for each in accelerator.trackers if each.name == "tensorboard"]
         folder = getattr(boards[0], "logging_dir", None) if boards else None

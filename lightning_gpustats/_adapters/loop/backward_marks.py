@@ -11,7 +11,7 @@ from lightning_gpustats._records.labels import OTHER
 
 
 class BackwardMarks:
-    """For the outermost backward, on the training thread."""
+    """Marks the outermost backward, on the training thread."""
 
     def __init__(self, run: Run, loop: UsersLoop, device: DeviceFinder) -> None:
         self.was_seen = False
@@ -33,7 +33,7 @@ class BackwardMarks:
         return trained
 
     def begin(self, losses: tuple[object, ...], *, was: str | None, fills_gradients: bool) -> None:
-        """`was` is the label that the time before it turns out to have had."""
+        """Begins a backward. `was` is the label that the time before it turns out to have had."""
         tape = self._run.tape
         tape.switch("backward", was=was)
         self._is_waiting_for_ranks = fills_gradients and self._is_ddp

@@ -24,7 +24,7 @@ _OWN_ATTRIBUTES = ("_iterable", "_tell", "_length", "__orig_class__")
 
 
 def _unwrapped(copied: T) -> T:
-    """A copy or a pickle holds the user's own object, and nothing of the run."""
+    """Returns what it wraps. A copy or a pickle holds the user's own object, and nothing of the run."""
     return copied
 
 
@@ -50,7 +50,10 @@ class Batches(Generic[T]):
         return BatchIterator(iterator, source, self._tell)
 
     def __len__(self) -> int:
-        """We never ask for it ourselves, since a sampler may count by reading, or draw random numbers."""
+        """Returns the length, and notes it.
+
+        We never ask for it ourselves, since a sampler may count by reading, or draw random numbers.
+        """
         self._length = len(self._iterable)  # type: ignore[arg-type]
         return self._length
 
@@ -114,7 +117,7 @@ class BatchIterator(Generic[T]):
         return batch
 
     def __del__(self) -> None:
-        """Only this tells of a `break`."""
+        """Ends the epoch. Only this tells of a `break`."""
         if self._epoch.is_open and self._epoch.fetches:
             self._tell(Tracker.end_epoch, self._epoch)
 

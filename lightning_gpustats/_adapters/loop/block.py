@@ -110,7 +110,10 @@ class LoopWatchSession(WatchSession):
             self._hooks = None
 
     def _save_loggers(self, notices: Notices) -> None:
-        """Fabric never saves a logger. None is finalised, since the user may go on logging."""
+        """Saves each logger.
+
+        Fabric never saves a logger. None is finalised, since the user may go on logging.
+        """
         for logger in self._loggers:
             with notices.guard(f"saving {type(logger).__name__}"):
                 if hasattr(logger, "save"):

@@ -48,7 +48,7 @@ class DeviceFinder:
         self._run = run
 
     def look_at(self, weights: Iterable[torch.Tensor]) -> None:
-        """At those that the loop is seen to train."""
+        """Settles the run's device by the weights that the loop is seen to train."""
         device = None if self.is_settled else device_of(weights)
         if device is None:
             return
@@ -64,7 +64,10 @@ class DeviceFinder:
             self._run.notices.warn_once("device", text, not_measured=f"{device}, which holds the weights")
 
     def look_around(self, *, is_last_chance: bool) -> None:
-        """For a loop that has shown no backward and no optimizer. Blocks for a pass over Python's objects."""
+        """Settles the device for a loop that has shown no backward and no optimizer.
+
+        Blocks for a pass over Python's objects.
+        """
         if not self.is_settled:
             self.look_at(discovery.all_weights())
         if is_last_chance and not self.is_settled:

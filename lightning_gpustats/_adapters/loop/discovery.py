@@ -73,7 +73,7 @@ def models_that_hold(trained: list[Any]) -> list[Any]:
 
 
 def _with_subclasses(kind: type) -> set[int]:
-    """As ids."""
+    """Returns the ids of this class and its subclasses."""
     return {id(kind)}.union(*map(_with_subclasses, type.__subclasses__(kind)))
 
 
@@ -91,7 +91,7 @@ def _instances_of(kinds: set[int]) -> list[Any]:
 
 
 def _optimizer_classes_in_use(kind: type) -> set[type]:
-    """Of this one and its subclasses."""
+    """Returns those that have had an instance, of this class and its subclasses."""
     found = {kind} if tensors.has_had_an_instance(kind) else set()
     return found.union(*map(_optimizer_classes_in_use, type.__subclasses__(kind)))
 

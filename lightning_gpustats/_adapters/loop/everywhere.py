@@ -54,7 +54,10 @@ class ObservingBlock(LoopWatchSession):
         return is_over and not module_calls.is_in_backward()  # On a GPU, autograd has threads of its own.
 
     def give_way(self) -> None:
-        """To another run. One on another thread goes on beside a loop that still trains."""
+        """Ends the observed run, to give way to another run.
+
+        One on another thread goes on beside a loop that still trains.
+        """
         if threading.get_ident() == self._thread or self.has_moved_here():
             runs_of_process.forget_observed_loop()
             atexit.unregister(self.end_with_process)

@@ -22,7 +22,10 @@ _last_exit: _Exit | None = None
 
 
 def note_calls_of_exit() -> None:
-    """Call it early, since `sys.exit(main())` looks the function up before training begins."""
+    """Has `sys.exit` note its code.
+
+    Call it early, since `sys.exit(main())` looks the function up before training begins.
+    """
     leave = sys.exit
 
     @functools.wraps(leave)
@@ -55,7 +58,7 @@ def outermost_frame() -> FrameType | None:
 
 
 def has_raised_its_own_exit(outermost: FrameType | None) -> bool:
-    """For a program that ends with no error. Nothing shows the code of a `raise SystemExit(code)`."""
+    """Tells whether a program that ends with no error has raised SystemExit, whose code nothing shows."""
     return outermost is not None and _last_exit is None and not bytecode.has_returned(outermost)
 
 

@@ -32,12 +32,12 @@ class ForwardFinder:
         self._built_before_fetch = range(0)
 
     def begin_stretch(self) -> None:
-        """After a fetch, a backward or an optimizer's step."""
+        """Begins a stretch, after a fetch, a backward or an optimizer's step."""
         self._stretch_began = tensors.next_birth()
 
     @property
     def has_built_a_graph(self) -> bool:
-        """In this stretch."""
+        """Whether this stretch has built an autograd graph."""
         return tensors.next_birth() > self._stretch_began
 
     def begin_fetch(self) -> bool:

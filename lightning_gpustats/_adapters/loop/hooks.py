@@ -22,7 +22,7 @@ _GRADIENT_SWITCHES = (torch.no_grad, torch.inference_mode, torch.set_grad_enable
 
 
 def install(hooks: Hooks) -> None:
-    """The listener of `hooks` is a Tracker, or a LoopObserver with the same methods."""
+    """Installs the hooks. The listener of `hooks` is a Tracker, or a LoopObserver with the same methods."""
     hooks.hear_optimizers(functools.partial(_begin_optimizer, hooks), _end_optimizer)
     # A step that the scaler skips calls no hook of the optimizer's.
     hooks.wrap(Site(torch.amp.GradScaler, "step"), _begin_scaled_step, _end_scaled_step)

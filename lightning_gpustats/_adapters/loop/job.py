@@ -19,7 +19,7 @@ from lightning_gpustats._private_api import distributed, dynamo, fabric
 
 
 def job_info(loop: "UsersLoop", device: Any, log_every_n_steps: int, *, is_strict: bool) -> JobInfo:
-    """A strict run must have its device at once, to be refused before it starts."""
+    """Describes the job. A strict run must have its device at once, to be refused before it starts."""
     library = loop.library
     job = JobInfo(
         framework=library.framework,
@@ -40,7 +40,10 @@ def _device_to_watch(given: Any, *, at_once: bool) -> torch.device:
 
 
 class UsersLoop(Loop):
-    """It keeps no model, optimizer or loader alive."""
+    """Answers the core's questions about a loop of the user's own.
+
+    It keeps no model, optimizer or loader alive.
+    """
 
     def __init__(self, library: Library, loggers: list[Any]) -> None:
         self.library = library
@@ -68,7 +71,10 @@ class UsersLoop(Loop):
         """The optimizers that have called no hook, with their weights' count of changes."""
 
     def look_around(self) -> None:
-        """Without this, the first batches of accumulation, or an early validation, would look like steps."""
+        """Looks for the loop's optimizers and model.
+
+        Without this, the first batches of accumulation, or an early validation, would look like steps.
+        """
         found = discovery.look_around(self.library)
         self.has_optimizer = bool(found.optimizers)
         self.expects_training = any(map(discovery.is_untrained, found.optimizers))
@@ -81,7 +87,10 @@ class UsersLoop(Loop):
             self._objects["module"] = found.module
 
     def meet_first_backward(self, weights: list[Any]) -> None:
-        """A loop may make its optimizer only after a look at its first batch."""
+        """Looks for an optimizer again.
+
+        A loop may make its optimizer only after a look at its first batch.
+        """
         if not self.has_optimizer:
             self.look_around()
         if "module" not in self._objects:
@@ -91,13 +100,19 @@ class UsersLoop(Loop):
             self._update_probe = probe_for(weights, beside_an_optimizer=self.has_optimizer)
 
     def is_accumulating(self) -> bool:
-        """Is asked after a batch that had a backward, and in which no optimizer was seen to step."""
+        """Tells whether gradients still accumulate.
+
+        Is asked after a batch that had a backward, and in which no optimizer was seen to step.
+        """
         if self._update_probe is None:
             return self.has_optimizer
         return not self._update_probe.has_been_updated()
 
     def find_compiled_steps(self) -> None:
-        """A compiled optimizer calls no hook, but its weights count their changes."""
+        """Counts the steps that a compiled optimizer has made.
+
+        A compiled optimizer calls no hook, but its weights count their changes.
+        """
         if not self._unheard or dynamo.compiled_graphs() == 0:
             return
         for optimizer, before in list(self._unheard.items()):

@@ -39,8 +39,8 @@ class Library:
         return True
 
     def replicas(self) -> int | None:
-        """Into how many parts it splits the data."""
+        """Returns into how many parts it splits the data."""
         return None
 
     def listen(self, hooks: Hooks) -> None:
-        """To its copies and saves. The listener of `hooks` is a Tracker."""
+        """Listens to its copies and saves. The listener of `hooks` is a Tracker."""

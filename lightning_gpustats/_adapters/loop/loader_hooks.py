@@ -12,7 +12,7 @@ from lightning_gpustats._util.patch import FunctionWrapper
 
 
 def hear_loaders(hooks: Hooks) -> None:
-    """The listener of `hooks` is a LoopObserver."""
+    """Has the loaders' passes and fetches reported. The listener of `hooks` is a LoopObserver."""
 
     def iterate(original: Callable[..., Any], loader: object) -> Any:
         iterator = None

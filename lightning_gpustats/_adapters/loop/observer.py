@@ -44,7 +44,7 @@ class _Fetched(NamedTuple):
 
 
 class LoopObserver:
-    """For the training thread. The caller guards every call."""
+    """Marks an unchanged loop. For the training thread. The caller guards every call."""
 
     def __init__(self, run: Run, loop: UsersLoop, device: DeviceFinder) -> None:
         self._run = run
@@ -96,7 +96,10 @@ class LoopObserver:
     # Fetching.
 
     def begin_pass(self, loader: object) -> None:
-        """One in eval mode, over a loader that has not been trained on, is a validation."""
+        """Begins a pass over a loader.
+
+        One in eval mode, over a loader that has not been trained on, is a validation.
+        """
         self._begin_loop()
         if not self._fetch_depth and self._unusual_block is None:
             self._end_other_pass()
@@ -219,7 +222,10 @@ class LoopObserver:
 
     @property
     def _is_of_a_new_batch(self) -> bool:
-        """Of the backward that begins. A batch may have several, as a GAN's has."""
+        """Whether the backward that begins is a new batch's first.
+
+        A batch may have several, as a GAN's has.
+        """
         if self._size is None:
             return bool(self._fetched) or not self._has_loader
         return bool(self._fetched) and not self._reads_ahead
@@ -266,13 +272,16 @@ class LoopObserver:
             self._tape.enter("optimizer")
 
     def _forget_failed_step(self) -> None:
-        """torch calls no hook after a step that raised, as with an OOM that the loop has caught."""
+        """Leaves the optimizer's label if its step has raised.
+
+        torch calls no hook after a step that raised, as with an OOM that the loop has caught.
+        """
         if self._optimizer_depth and not tensors.is_inside_optimizer_step():
             self._optimizer_depth = 0
             self._tape.leave("optimizer")
 
     def _ignore(self) -> None:
-        """Forward is not marked, so neither a closure nor a save can be mistaken for it."""
+        """Does nothing. Forward is not marked, so neither a closure nor a save can be mistaken for it."""
 
     expect_closure = begin_closure = end_closure = after_torch_save = _ignore
 
@@ -330,7 +339,10 @@ class LoopObserver:
         self._begin_validation_if_it_is_one()
 
     def begin_no_grad(self, block: int) -> None:
-        """A teacher's, which comes in every batch, is the model's own work."""
+        """Notes a block without gradients.
+
+        A teacher's, which comes in every batch, is the model's own work.
+        """
         is_between_phases = self._tape.is_running and self._tape.label == OTHER and not self._is_aside
         if is_between_phases and not self._no_grad_lines.is_callers_line_usual():
             self._unusual_block = block

@@ -11,7 +11,7 @@ from lightning_gpustats._util import safe_inspect
 
 
 class BatchSource(NamedTuple):
-    """It does not keep the iterable alive."""
+    """What the batches come from. It does not keep the iterable alive."""
 
     loader: LoaderInfo | None = None
     identity: "weakref.ref[Any] | None" = None
@@ -20,7 +20,7 @@ class BatchSource(NamedTuple):
 
 
 def source_of(iterable: Any, length: int | None) -> BatchSource:
-    """`length` is what the user was told, if they asked."""
+    """Describes an iterable. `length` is what the user was told, if they asked."""
     for inner in ("iterable", fabric.INNER_LOADER, accelerate.INNER_LOADER):  # tqdm's wrapper comes first.
         iterable = safe_inspect.attributes(iterable).get(inner, iterable)
     if type(iterable) in (list, tuple):

@@ -48,7 +48,10 @@ def _if_open(epoch: Epoch | None) -> Epoch | None:
 
 
 class Tracker:
-    """For the training thread. The caller guards every call."""
+    """Marks a loop whose batches the user hands over.
+
+    For the training thread. The caller guards every call.
+    """
 
     def __init__(self, run: Run, loop: UsersLoop, device: DeviceFinder, first_step: int) -> None:
         self._run = run
@@ -96,7 +99,10 @@ class Tracker:
     # Fetching.
 
     def begin_start(self) -> None:
-        """`iter` starts the workers. The first fetch may come much later, so only the time is noted."""
+        """Begins a loader's start.
+
+        `iter` starts the workers. The first fetch may come much later, so only the time is noted.
+        """
         if not self._tape.is_running:
             return
         if not self._is_in_named_pause and (self._loop.has_stepped or not self._is_batch_under_way):
@@ -141,14 +147,17 @@ class Tracker:
             self._run.begin_loop(self._first_step)
 
     def begin_copy(self, batch: object) -> None:
-        """Fabric's loader fetches and copies in one call."""
+        """Begins the copy to the device. Fabric's loader fetches and copies in one call."""
         if self._is_batch_on_host:
             self._is_batch_on_host = False
             self._run.show_batch(batch)
             self._tape.switch("transfer")
 
     def begin_copy_in_fetch(self) -> None:
-        """Accelerate's loader copies a batch, and then fetches the one after it."""
+        """Begins a copy inside a fetch.
+
+        Accelerate's loader copies a batch, and then fetches the one after it.
+        """
         self._tape.enter("transfer" if self._tape.label.startswith("data") else None, "copy")
 
     def end_copy_in_fetch(self) -> None:
@@ -171,7 +180,7 @@ class Tracker:
             self._run.begin_batch()
 
     def fail_fetch(self, epoch: Epoch) -> None:
-        """No batch came. After an error, the loop may still ask for the next."""
+        """Ends a fetch that gave no batch. After an error, the loop may still ask for the next."""
         self._tape.leave("fetch")
         if epoch is self._epoch and self._tape.is_in_step:
             self._is_batch_on_host = False
@@ -186,7 +195,7 @@ class Tracker:
         self.end_epoch(epoch)
 
     def end_epoch(self, epoch: Epoch) -> None:
-        """The iterable is exhausted, or was left."""
+        """Ends an epoch: the iterable is exhausted, or was left."""
         self.fail_fetch(epoch)
         if epoch is self._epoch and self._tape.is_in_step:
             if self._is_batch_under_way:
@@ -276,7 +285,10 @@ class Tracker:
             self._tape.switch(OTHER, was=OTHER)
 
     def begin_backward(self, losses: tuple[object, ...], *, fills_gradients: bool) -> None:
-        """`autograd.grad` fills none. It is a backward too, but a validation may have one."""
+        """Begins a backward.
+
+        `autograd.grad` fills no gradients. It counts too, but a validation may have one.
+        """
         self._backward_depth += 1
         if self._backward_depth > 1 or not self._is_training:
             return
@@ -316,7 +328,10 @@ class Tracker:
             self._tape.enter("optimizer")
 
     def expect_closure(self) -> None:
-        """`step` got a closure. With no gradients yet, it must call that first, so forward begins."""
+        """Notes that `step` got a closure.
+
+        With no gradients yet, it must call that first, so forward begins.
+        """
         if not self._has_unused_gradients:
             self.begin_closure()
 
@@ -346,13 +361,19 @@ class Tracker:
     # Validation and saving.
 
     def set_mode(self, *, is_training: bool) -> None:
-        """From `eval()` to `train()` with no backward between is a validation that was not announced."""
+        """Notes the model's mode.
+
+        From `eval()` to `train()` with no backward between is a validation that was not announced.
+        """
         if is_training and self._is_in_eval_mode:
             self._interrupt()
         self._is_in_eval_mode = not is_training
 
     def begin_no_grad(self, block: int) -> None:
-        """Work without gradients that some batches lack may be a validation that was not announced."""
+        """Notes a block without gradients.
+
+        Work without gradients that some batches lack may be a validation that was not announced.
+        """
         label = self._tape.label
         trains = self._loop.expects_training or self._backward.was_seen
         if not (trains and label in ("forward", OTHER) and self._is_training):
@@ -373,11 +394,11 @@ class Tracker:
             self._forward.begin_stretch()
 
     def after_torch_save(self) -> None:
-        """That was no forward, and nothing tells whether it was a checkpoint."""
+        """Notes a `torch.save`. That was no forward, and nothing tells whether it was a checkpoint."""
         self._interrupt()
 
     def _interrupt(self) -> None:
-        """The time since the last mark held something besides a forward."""
+        """Notes that the time since the last mark held something besides a forward."""
         label = self._tape.label
         if label in ("forward", OTHER) and self._is_training:
             self._doubt_forward()

@@ -29,7 +29,10 @@ _starting = threading.Lock()
 
 
 def arm() -> None:
-    """The stand-ins stay, since the program may train again, on another thread or in a fork."""
+    """Installs the stand-ins that wait for a loop's start.
+
+    The stand-ins stay, since the program may train again, on another thread or in a fork.
+    """
     disarm()
     if site := tensors.backward_site():
         _stand_in_front_of(site, lambda: True)

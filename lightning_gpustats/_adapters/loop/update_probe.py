@@ -15,7 +15,10 @@ class _WatchedWeight:
         self._gradient: weakref.ref[Any] | None = None
 
     def has_been_updated(self, *, by_gradient_too: bool) -> bool:
-        """An update through `.data` shows only in the gradient: accumulating keeps one and the same."""
+        """Tells whether the weight has been updated.
+
+        An update through `.data` shows only in the gradient: accumulating keeps one and the same.
+        """
         weight = self._weight()
         if weight is None:
             return by_gradient_too

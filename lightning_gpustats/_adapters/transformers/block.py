@@ -71,7 +71,10 @@ class TrainerWatchSession(WatchSession):
             Notices(self._trainer.args.process_index).warn_once("no batch", text, every_rank=False)
 
     def call(self, method: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """One that comes from inside another, as an evaluation during training does, is part of its run."""
+        """Runs one of the Trainer's methods under the monitor.
+
+        One that comes from inside another, as an evaluation during training does, is part of its run.
+        """
         if self._is_in_call:
             return original(*args, **kwargs)
         self._has_been_called = True
@@ -114,7 +117,7 @@ class TrainerWatchSession(WatchSession):
             self._session = None  # Only now, since a signal handler may read the summary while the run ends.
 
     def _keep(self, summary: Summary | None) -> None:
-        """The report of training outranks that of an evaluation after it."""
+        """Keeps a report. The report of training outranks that of an evaluation after it."""
         has_fit = self._final is not None and self._final.stage == "fit"
         if summary and (summary.stage == "fit" or not has_fit):
             self._final = summary

@@ -102,7 +102,10 @@ class TimedCallbacks:
                 tape.leave("callback")
 
     def _join(self, output: LoggerOutput, on_log: Dispatch, step: int, kwargs: dict[str, Any]) -> Any:
-        """The tracker gets a dictionary of its own, so the console and other callbacks see none of ours."""
+        """Adds our values to a tracker's call.
+
+        The tracker gets a dictionary of its own, so the console and other callbacks see none of ours.
+        """
         for each in self._outputs.values():
             each.joining_step = None if each.logger.is_stock_board else step
         with self._guard:

@@ -104,7 +104,7 @@ class TrainerLoop(Loop):
         return {name: each for name, each in found.items() if each is not None}
 
     def _model(self) -> object:
-        """With its wrapper only where that changes how its parts run, as DataParallel does."""
+        """Returns the model, with a wrapper only if that changes how it runs, as DataParallel does."""
         wrapped = self._trainer.model_wrapped
         is_plain = isinstance(wrapped, DistributedDataParallel) or dynamo.is_compiled(wrapped)
         return self._trainer.model if is_plain else wrapped

@@ -16,7 +16,7 @@ from lightning_gpustats._util.patch import Action, After, around
 
 
 class Marks:
-    """For the training thread. The caller guards the public methods."""
+    """Marks the phases of one Trainer. For the training thread. The caller guards the public methods."""
 
     def __init__(self, trainer: Any, run: Run) -> None:
         self._trainer = trainer
@@ -65,7 +65,10 @@ class Marks:
     # Training.
 
     def begin_training(self) -> None:
-        """It comes again where auto_find_batch_size has caught an error in the first step."""
+        """Begins the loop.
+
+        It comes again where auto_find_batch_size has caught an error in the first step.
+        """
         self._is_ddp = bool(self._run.context.job.loop.ddp_models())
         if self._tape.is_running:
             self._tape.switch(OTHER)
@@ -81,7 +84,7 @@ class Marks:
         return label
 
     def _begin_fetch(self) -> None:
-        """Of all the batches of one step."""
+        """Begins the fetch of all the batches of one step."""
         self._tape.enter(self._next_fetch(), "fetch")
 
     def _begin_copy(self, args: Args, kwargs: Keywords) -> None:
@@ -92,7 +95,10 @@ class Marks:
         self._tape.leave("copy")
 
     def _begin_gathering(self) -> None:
-        """The ranks add up their counts of tokens at the end of a fetch, and so wait for each other there."""
+        """Begins a wait for the other ranks.
+
+        The ranks add up their counts of tokens at the end of a fetch, and so wait for each other there.
+        """
         is_between_phases = self._tape.label in ("data", RESTART, OTHER)
         self._tape.enter("rank_wait" if is_between_phases else None, "gather")
 
@@ -133,12 +139,15 @@ class Marks:
             self._tape.switch(OTHER)
 
     def _is_steps_own_backward(self, args: Args, kwargs: Keywords) -> bool:
-        """A gradient penalty's is part of forward."""
+        """Tells whether a backward is the step's own. A gradient penalty's is part of forward."""
         is_in_step = self._is_in_training_step and self._tape.is_in_step
         return is_in_step and (is_backward(kwargs) or not builds_a_graph(args))
 
     def _begin_clipping(self) -> None:
-        """Nothing but the optimizer's step follows the Trainer's own clipping."""
+        """Begins the optimizer's phase.
+
+        Nothing but the optimizer's step follows the Trainer's own clipping.
+        """
         if not self._is_in_training_step:
             self.begin_optimizer()
 
@@ -179,7 +188,10 @@ class Marks:
         self._tape.leave("evaluation")
 
     def _note_evaluations_fetch(self) -> None:
-        """Only as a batch arrives is it known that the time since the last was a fetch, and no metric."""
+        """Labels an evaluation's fetch.
+
+        Only as a batch arrives is it known that the time since the last was a fetch, and no metric.
+        """
         if not self._is_between_eval_batches:
             return
         self._is_between_eval_batches = False
@@ -215,7 +227,10 @@ class Marks:
     # Saving.
 
     def _end_saving_model(self, error: BaseException | None) -> None:
-        """The Trainer's own checkpoint goes on with the optimizer's state, until `end_checkpoint`."""
+        """Ends the saving of the model.
+
+        The Trainer's own checkpoint goes on with the optimizer's state, until `end_checkpoint`.
+        """
         if error or not self._trainer.control.should_save:
             self._tape.leave(CHECKPOINT)
         if not error:
@@ -227,5 +242,5 @@ class Marks:
 
 
 def _inputs_among(args: Args, kwargs: Keywords) -> object:
-    """Of a step's method, which takes the model first."""
+    """Returns the inputs among the arguments of a step's method, which takes the model first."""
     return args[1] if len(args) > 1 else kwargs.get("inputs")

@@ -13,7 +13,9 @@ _LIBRARIES = ("transformers", "accelerate", "trl")
 
 
 class WrappedMethods:
-    """A library's method is wrapped on its class. A stand-in for the user's override goes on the instance.
+    """Wraps methods for one instance.
+
+    A library's method is wrapped on its class. A stand-in for the user's override goes on the instance.
 
     Either way, a shallow copy of the instance calls its own methods. Where that cannot be ensured, or the
     user has put a function on the instance, only the library's method behind it is wrapped.

@@ -52,7 +52,10 @@ class Session:
             raise
 
     def begin_training(self) -> None:
-        """Only now has the Trainer worked out logging_steps, from a ratio or a checkpoint."""
+        """Begins the loop.
+
+        Only now has the Trainer worked out logging_steps, from a ratio or a checkpoint.
+        """
         loop = self.run.context.job.loop
         if isinstance(loop, TrainerLoop):
             loop.resumed_at_step = self._trainer.state.global_step

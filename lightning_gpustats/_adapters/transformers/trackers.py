@@ -21,7 +21,7 @@ def _is_tracker(callback: object) -> bool:
 
 
 class TrackerLogger:
-    """For values that do not join the Trainer's own call, such as a late reading."""
+    """A tracker as a logger, for values that do not join the Trainer's own call, such as a late reading."""
 
     def __init__(self, trainer: Any, callback: Any) -> None:
         self.callback = callback

@@ -94,7 +94,7 @@ def _note(news: str) -> None:
 
 
 def say_if_nothing_was_watched(path: str) -> None:
-    """For the first process, once the program has ended."""
+    """Says why no run was watched. For the first process, once the program has ended."""
     notes = list(_own_notes)
     try:
         with open(path, encoding="utf-8") as file:
@@ -116,7 +116,10 @@ def _at_exit_of(pid: int, path: str) -> None:
 
 
 def _run_the_one_that_this_hides() -> None:
-    """A distribution or the user may have a sitecustomize of their own."""
+    """Runs the sitecustomize that ours hides.
+
+    A distribution or the user may have a sitecustomize of their own.
+    """
     sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
     if PathFinder.find_spec(__name__):
         del sys.modules[__name__]

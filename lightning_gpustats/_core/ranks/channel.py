@@ -32,7 +32,7 @@ class RankBeat(NamedTuple):
 
 
 class RankChannel:
-    """Safe on any thread, and only `close` blocks."""
+    """Carries each rank's values to rank zero. Safe on any thread, and only `close` blocks."""
 
     def __init__(self, labels: GpuLabels, info: RankInfo) -> None:
         self.labels = labels
@@ -60,7 +60,7 @@ class RankChannel:
         self._answering = threading.Lock()
 
     def start(self, summarize: Callable[[], RankSummary]) -> None:
-        """`summarize` is called now and then, on another thread."""
+        """Opens the channel. `summarize` is called now and then, on another thread."""
 
     def register(self, cards: dict[str, int]) -> None:
         """Says which cards this rank reads, and its number for each."""
@@ -72,7 +72,7 @@ class RankChannel:
         self.points.append(Point(step, self.labels.chart([cards])))
 
     def ask(self, questions: tuple[Question, ...]) -> None:
-        """On rank zero: these are now all that are open."""
+        """Sets the questions that are open, on rank zero."""
         self.questions = questions
 
     def answer(self, question_id: str, answer: RankAnswer) -> None:
@@ -87,4 +87,4 @@ class RankChannel:
         return ()
 
     def close(self, final: RankSummary, deadline: Deadline) -> None:
-        """One process has nobody to wait for."""
+        """Does nothing, since one process has nobody to wait for."""

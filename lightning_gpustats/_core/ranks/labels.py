@@ -80,7 +80,7 @@ class GpuLabels:
         return logged
 
     def _merge(self, readings: Iterable[CardValues]) -> CardValues:
-        """Only what is charted, of the cards that have a label."""
+        """Merges the ranks' readings. It keeps only what is charted, of the cards that have a label."""
         cards: CardValues = {}
         for reading in readings:
             for uuid, values in reading.items():
@@ -95,7 +95,10 @@ class GpuLabels:
 
 
 def _nodes_whose_numbers_clash(infos: list[RankInfo]) -> set[int]:
-    """Under SLURM or Ray each rank may see its own card alone, and call it cuda:0."""
+    """Returns the nodes on which two cards have one number.
+
+    Under SLURM or Ray each rank may see its own card alone, and call it cuda:0.
+    """
     first_uuids: dict[tuple[int, int], str] = {}
     clashing = set()
     for info in infos:

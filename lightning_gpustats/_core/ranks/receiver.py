@@ -84,7 +84,7 @@ class Receiver(StoreChannel):
         )
 
     def _read(self, kind: str) -> dict[int, dict[str, Any]]:
-        """This run's messages of one kind that have changed, by rank."""
+        """Returns this run's messages of one kind that have changed, by rank."""
         keys = [f"{kind}/{rank}" for rank in self._peers]
         messages = {}
         for rank, key, raw in zip(self._peers, keys, self._store.multi_get(keys), strict=True):

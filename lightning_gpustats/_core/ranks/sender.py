@@ -85,7 +85,10 @@ class Sender(StoreChannel):
             self._write(f"answers/{self.info.rank}", answers=own)
 
     def _send_news(self, merged_steps: dict[str, int]) -> None:
-        """Readings are sent again until rank zero has merged them, since each message replaces the last."""
+        """Sends this rank's message.
+
+        Readings are sent again until rank zero has merged them, since each message replaces the last.
+        """
         recent = [*self._unmerged, *self._take_outbox()][-_MOST_UNMERGED:]
         self._unmerged = [
             (source, step, cards) for source, step, cards in recent if step > merged_steps.get(source, -1)

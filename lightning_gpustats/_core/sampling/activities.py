@@ -26,7 +26,10 @@ class Sighting(NamedTuple):
 
 
 def describe(stack: Sequence[Frame], name_loader: Namer, name_metric: Namer = lambda _: None) -> Sighting:
-    """`name_loader` is asked about a loader or its iterator."""
+    """Tells what a stack is doing, and at which line.
+
+    `name_loader` is asked about a loader or its iterator.
+    """
     for depth, frame in enumerate(stack[:_MOST_ABOVE_COLLECT]):
         if _calls_collect(frame):
             return Sighting(stacks.GC_COLLECT, frames.blame(stack[depth:]))
@@ -46,7 +49,10 @@ def describe(stack: Sequence[Frame], name_loader: Namer, name_metric: Namer = la
 
 
 def _calls_collect(frame: Frame) -> bool:
-    """Looking a callee up disassembles its caller. The frameworks are large, and use no alias for it."""
+    """Tells whether the frame calls `gc.collect`.
+
+    Looking a callee up disassembles its caller. The frameworks are large, and use no alias for it.
+    """
     if frames.author_of(frame.file, frame.module) == frames.PLUMBING:
         names = frame.instruction[0].co_names if frame.instruction else ()
         if "collect" not in names:
@@ -63,7 +69,7 @@ def _activity_of(module: str, function: str) -> str | None:
 
 
 def _outermost_depths(stack: Sequence[Frame]) -> dict[str, int]:
-    """For each activity that the stack shows, the depth of its outermost frame."""
+    """Returns the depth of the outermost frame of each activity that the stack shows."""
     depths = {}
     for depth, frame in enumerate(stack):
         activity = _activity_of(frame.module, frame.function)

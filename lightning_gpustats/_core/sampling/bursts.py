@@ -71,7 +71,10 @@ class _ShortInterval:
                 self._put_back()
 
     def _short_for(self, interval_us: int) -> int | None:
-        """None where the interval is short already, or the program has used too many."""
+        """Returns the short interval that stands for this one.
+
+        None where the interval is short already, or the program has used too many.
+        """
         known = self._usual_by_short_us
         if interval_us < _SHORT_INTERVALS_US.stop:
             return None
@@ -96,7 +99,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def put_interval_back() -> None:
-    """For the end of sampling. The program may have set a short interval of ours since the last sample."""
+    """Restores the switch interval as sampling ends.
+
+    The program may have set a short one of ours meanwhile.
+    """
     with _short_interval:
         pass
 
@@ -116,7 +122,7 @@ class Bursts:
         self._was_short_until = -math.inf
 
     def look_if_first(self, due_at: float) -> Look | None:
-        """For any of our threads, as it wakes. Returns a look if it is the first to run after a long call."""
+        """Returns a look if this thread of ours, as it wakes, is the first to run after a long call."""
         due_at = min(due_at, self._due_at)
         if time.monotonic() < due_at + LATE_S:
             self.long_calls.note_prompt()
@@ -178,7 +184,7 @@ class Bursts:
         return self.long_calls.note_late(look, due_at, may_have_lost_the_gil=was_slow or was_short)
 
     def _look_after(self, seconds: float) -> tuple[Look, float]:
-        """Also returns how much longer it had to wait."""
+        """Sleeps and then looks. Also returns how much longer it had to wait."""
         times: list[float] = []
         began_at = time.perf_counter()  # The monotonic clock is too coarse for that on Windows.
         readings = map(methodcaller("__call__"), (clock.now, time.monotonic, time.perf_counter))

@@ -17,7 +17,10 @@ _LEAST_SHARE = 0.001
 
 
 def path_of(stack: Sequence[Frame], *roots: str) -> Path:
-    """Of the plumbing it keeps only the innermost frame, which tells what a line has called."""
+    """Returns a stack as a call path.
+
+    Of the plumbing it keeps only the innermost frame, which tells what a line has called.
+    """
     kept = [frame for frame in stack if frames.author_of(frame.file, frame.module) != frames.PLUMBING]
     if stack and stack[0] not in kept[:1]:
         kept.insert(0, stack[0])
@@ -27,7 +30,7 @@ def path_of(stack: Sequence[Frame], *roots: str) -> Path:
 
 
 class CallTree:
-    """One thread adds, and any may take `records`."""
+    """Sampled time by call path. One thread adds, and any may take `records`."""
 
     def __init__(self) -> None:
         self._seconds: dict[Path, float] = {}
@@ -69,12 +72,18 @@ def _with_callees(seconds: dict[Path, float]) -> dict[Path, float]:
 
 
 def _largest(totals: dict[Path, float], most: int) -> set[Path]:
-    """No call takes longer than its caller, so each of these has its caller among them."""
+    """Returns the paths with the most time.
+
+    No call takes longer than its caller, so each of these has its caller among them.
+    """
     return set(sorted(totals, key=lambda path: (-totals[path], len(path)))[:most])
 
 
 def _pruned(seconds: dict[Path, float], most: int) -> dict[Path, float]:
-    """The time of a small call stays with its caller. That of a thread too small to keep is dropped."""
+    """Keeps the largest paths.
+
+    The time of a small call stays with its caller. That of a thread too small to keep is dropped.
+    """
     kept = _largest(_with_callees(seconds), most)
     pruned: dict[Path, float] = {}
     for path, span in seconds.items():

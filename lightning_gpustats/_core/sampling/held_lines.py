@@ -14,7 +14,10 @@ _MOST_LINES = 1000
 
 
 def may_follow_its_cause(look: Look, blamed: frames.Line | None) -> bool:
-    """Where the look is deep inside a call of the blamed line's, that line was running all along."""
+    """Tells whether the blamed line may only follow the code that held the GIL.
+
+    Where the look is deep inside a call of the blamed line's, that line was running all along.
+    """
     if not (look.was_kept_waiting and look.stack):
         return False
     innermost = look.stack[0]

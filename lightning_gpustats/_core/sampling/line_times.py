@@ -26,7 +26,7 @@ _NOTHING = Amount()
 
 
 class LineTimes:
-    """One thread adds, and any may take a `copy`."""
+    """Sampled time by line. One thread adds, and any may take a `copy`."""
 
     def __init__(self, amounts: dict[Spot, Amount] | None = None) -> None:
         self.amounts = amounts or {}
@@ -42,7 +42,7 @@ class LineTimes:
         return LineTimes(self.amounts.copy())
 
     def less(self, other: "LineTimes") -> "LineTimes":
-        """Never below 0."""
+        """Returns the difference, which is never below 0."""
         change = {}
         for spot, amount in self.amounts.copy().items():
             before = other.amounts.get(spot, _NOTHING)
@@ -55,7 +55,7 @@ class LineTimes:
         return {spot.label for spot in self.amounts.copy()}
 
     def sampled(self) -> "LineTimes":
-        """Without the lines that have no sample left, whose seconds are only a rounding error."""
+        """Drops the lines that have no sample left, whose seconds are only a rounding error."""
         return LineTimes({spot: amount for spot, amount in self.amounts.items() if amount.samples})
 
     def without_samples(self) -> "LineTimes":

@@ -41,7 +41,10 @@ class Look(NamedTuple):
 
 
 class LongCalls:
-    """For any of our threads. Times that are `due` are on the monotonic clock."""
+    """Judges whether a late look met the long call.
+
+    For any of our threads. Times that are `due` are on the monotonic clock.
+    """
 
     def __init__(self, watched_thread: int) -> None:
         self._watched_thread = watched_thread
@@ -70,7 +73,7 @@ class LongCalls:
         return look
 
     def note_prompt(self) -> None:
-        """One of our threads has run on time, so no long call is under way."""
+        """Notes that one of our threads has run on time, so no long call is under way."""
         if not self._next_reading.left_s:
             self._next_reading = Deadline(_READ_EVERY_S)
             self._cpu_s_by_thread = _read_cpu_s()

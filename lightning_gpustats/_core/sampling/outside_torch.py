@@ -23,7 +23,7 @@ _MAY_CALL_TORCH = ("builtins", "_operator", "_functools", "itertools")
 
 
 def is_outside(stack: Sequence[Frame]) -> bool:
-    """The stack is listed innermost first."""
+    """Tells whether a stack has left torch. The stack is listed innermost first."""
     return _runs_other_code(stack) and not any(map(_is_in_custom_operation, stack))
 
 
@@ -104,13 +104,16 @@ def _deals_with_torch(package: str) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _has_imported_torch(package: str, modules_imported: int) -> bool:
-    """A package may import torch late, so the answer holds only until the next import."""
+    """Tells whether a package has imported torch.
+
+    A package may import torch late, so the answer holds only until the next import.
+    """
     own_modules = [name for name in list(sys.modules) if frames.package_of(name) == package]
     return any(map(frames.imports_torch, own_modules))
 
 
 class Callee(NamedTuple):
-    """Both are empty where it is not known."""
+    """The function that a frame calls. Both are empty where it is not known."""
 
     home: str = ""
     """The name of its module."""
@@ -139,6 +142,9 @@ def callee_of(frame: Frame) -> Callee:
 
 
 def _type_of(module: object, name: str) -> type:
-    """No bytecode runs while the value is held, so a tensor of the user's is never freed on this thread."""
+    """Returns the type of a module's attribute.
+
+    No bytecode runs while the value is held, so a tensor of the user's is never freed on this thread.
+    """
     (kind,) = map(type, map(methodcaller("get", name), [safe_inspect.attributes(module)]))
     return kind

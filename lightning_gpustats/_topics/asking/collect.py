@@ -51,7 +51,7 @@ class Answerer(Collector):
                 self._send(question, answer)
 
     def _answer(self, question: Question) -> None:
-        """On a thread of its own, since the driver may be slow."""
+        """Answers a question on a thread of its own, since the driver may be slow."""
         context = self.context
         tape = context.tape
         if question.trace_steps and (record_trace := context.shared.record_trace):

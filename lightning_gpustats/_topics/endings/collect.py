@@ -45,13 +45,16 @@ class CrashCollector(Collector):
 
 
 def _message_of(error: BaseException) -> str:
-    """Without calling the error's own code."""
+    """Returns an error's message without calling the error's own code."""
     first = next(iter(error.args), "")
     return str.__str__(first) if issubclass(type(first), str) else ""
 
 
 def _stack_in_worker(message: str) -> list[frames.Frame]:
-    """A DataLoader raises a worker's error anew, with the first traceback as its text. Innermost first."""
+    """Returns the stack of an error in a worker.
+
+    A DataLoader raises a worker's error anew, with the first traceback as its text. Innermost first.
+    """
     if not _FROM_A_WORKER.match(message):
         return []
     lines = reversed(_TRACEBACK_LINE.findall(message))

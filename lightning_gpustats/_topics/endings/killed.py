@@ -18,7 +18,10 @@ def is_near_limit(beat: Heartbeat) -> bool:
 
 
 def about_memory(beat: Heartbeat) -> str:
-    """As in "host memory 61.0 GiB of 64.0 GiB, and climbing". Empty where it is not known."""
+    """Words the memory in use, as in "host memory 61.0 GiB of 64.0 GiB, and climbing".
+
+    Empty where it is not known.
+    """
     if beat.host_mib is None or not beat.host_limit_mib:
         return ""
     text = f"host memory {memory(beat.host_mib)} of {memory(beat.host_limit_mib)}"
@@ -26,7 +29,7 @@ def about_memory(beat: Heartbeat) -> str:
 
 
 def as_killed(run: Summary, beat: Heartbeat | None, silent_s: float, *, is_sure: bool) -> Summary:
-    """`is_sure`: its process was seen to be gone. Otherwise it has only stopped writing."""
+    """Returns the report of a killed run. `is_sure`: its process was seen to be gone, and not only silent."""
     steps = max(run.steps, beat.steps) if beat else run.steps
     unsaved = beat.unsaved if beat else run.unsaved
     last_seen = clock_time(beat.updated if beat else run.updated)

@@ -56,7 +56,7 @@ class Cards:
 
     @property
     def own_uuid(self) -> str | None:
-        """Of the card that this process trains on."""
+        """The UUID of the card that this process trains on."""
         if self.device is None:
             return None
         for uuid in self.histories:
@@ -69,14 +69,17 @@ class Cards:
         return tuple(self._with_torchs_peak(gpu) if gpu.uuid == self.own_uuid else gpu for gpu in gpus)
 
     def _with_torchs_peak(self, gpu: Gpu) -> Gpu:
-        """The driver is read only now and then, and torch knows its own peak exactly."""
+        """Adds torch's peak to a card's figures.
+
+        The driver is read only now and then, and torch knows its own peak exactly.
+        """
         if gpu.mem_peak_mib is None or gpu.mem_usable_mib is None:
             return gpu
         at_torchs_peak_mib = min(self.reserve.peak_mib + self.reserve.beside_mib, gpu.mem_usable_mib)
         return replace(gpu, mem_peak_mib=max(gpu.mem_peak_mib, at_torchs_peak_mib))
 
     def numbers(self) -> dict[str, int]:
-        """By UUID, the number in each card's label: nvidia-smi's for a chosen card, and else CUDA's."""
+        """Returns by UUID each card's number: nvidia-smi's for a chosen card, and else CUDA's."""
         if self.chosen or self.device is None:
             return {uuid: history.card.index for uuid, history in self.histories.items()}
         return {self.own_uuid or "": self.device.index}

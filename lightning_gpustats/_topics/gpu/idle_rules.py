@@ -56,7 +56,10 @@ def _is_unnamed_host_limit(run: Summary, context: RuleContext) -> bool:
 
 
 def _without_a_size(run: Summary) -> Claim:
-    """The leads show that the host is the limit, and not how much that costs."""
+    """Answers where the idle time is not known.
+
+    The leads show that the host is the limit, and not how much that costs.
+    """
     own = run.rank_zero
     evidence = (
         f"The host never gets more than {millis(max(own.leads_ms.values()))} ahead of the GPU, "

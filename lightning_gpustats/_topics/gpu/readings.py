@@ -157,7 +157,10 @@ class ReadingCollector(Collector):
         self._poller = None
 
     def _await_last(self, poller: GpuPoller, deadline: clock.Deadline) -> None:
-        """The last point's query is awaited, and one for a point that never came is not."""
+        """Waits for the last reading.
+
+        The last point's query is awaited, and one for a point that never came is not.
+        """
         first = self._unawaited_first
         latest = self._latest_query
         if first and (first.started_at or latest is None):  # A later query may have taken its place.

@@ -7,7 +7,7 @@ from lightning_gpustats._topics.rule import RuleContext
 
 
 def low_utilization(run: Summary, context: RuleContext) -> Inconclusive | None:
-    """Low readings that prove nothing still forbid calling the run healthy."""
+    """Keeps a run from being called healthy where its utilization was low, though that proves nothing."""
     read = [gpu.any_util_pct for gpu, _ in accounting.cards_in_use(run) if gpu.any_util_pct is not None]
     if not read or max(read) > accounting.SURELY_IDLE_PCT or accounting.sure_util_pct(run) is not None:
         return None

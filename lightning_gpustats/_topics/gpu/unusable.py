@@ -19,7 +19,10 @@ def why_no_cuda(
     mask: str | None,
     uuids: Sequence[str],
 ) -> list[Cause]:
-    """`mask` is CUDA_VISIBLE_DEVICES, and `uuids` are the machine's GPUs, where those are known."""
+    """Lists why torch has no CUDA.
+
+    `mask` is CUDA_VISIBLE_DEVICES, and `uuids` are the machine's GPUs, where those are known.
+    """
     causes = []
     if torch_cuda is None:
         causes.append(
@@ -37,7 +40,10 @@ def why_no_cuda(
 
 
 def _hides_all(mask: str, uuids: Sequence[str]) -> bool:
-    """CUDA stops at the first invalid entry, and takes nothing from a list with an index twice."""
+    """Tells whether the mask hides every GPU.
+
+    CUDA stops at the first invalid entry, and takes nothing from a list with an index twice.
+    """
     entries = [entry.strip() for entry in mask.split(",")]
     if entries[0].startswith("MIG-"):
         return False
@@ -54,7 +60,10 @@ def _hides_all(mask: str, uuids: Sequence[str]) -> bool:
 
 
 def why_no_kernels(name: str, capability: str, architectures: Sequence[str]) -> Cause | None:
-    """`architectures` are as torch.cuda.get_arch_list gives them. None also where they do not tell."""
+    """Tells why this torch has no kernels for a card.
+
+    `architectures` are as torch.cuda.get_arch_list gives them. None also where they do not tell.
+    """
     card = _version(capability)
     builds = list(filter(None, map(_ARCHITECTURE.fullmatch, architectures)))
     if len(card) != 2 or not builds or any(_runs_on(build, card) for build in builds):

@@ -11,7 +11,7 @@ EXIT_CODE = 124
 
 
 def end_process(job_pids: Set[int]) -> None:
-    """Never returns. The training thread is stuck, so nothing can be unwound.
+    """Ends the process, and never returns. The training thread is stuck, so nothing can be unwound.
 
     Those of the job's ranks and workers that this process has started end with it. A launcher ends the
     others, and failing that each ends itself once it no longer hears rank zero.

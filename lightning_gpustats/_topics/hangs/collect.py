@@ -65,7 +65,10 @@ class HangWatch(Collector):
         self._tell(self._hang_of_own_rank() if self.context.job.rank else self._hang_of_job())
 
     def _post(self, own: Standstill | None) -> None:
-        """Long before the limit, a reader of the report should not be told that the job is moving."""
+        """Posts a standstill for the report.
+
+        Long before the limit, a reader of the report should not be told that the job is moving.
+        """
         shared = self.context.shared
         before = shared.standstill
         is_unusual = own and own.still_s >= max(NOTABLE_S, _NOTABLE_STEPS * self._step_s())
@@ -84,7 +87,10 @@ class HangWatch(Collector):
         return {rank: beat for rank, beat in channel.heard.items() if beat.heard_at > silent_before}
 
     def _hang_of_own_rank(self) -> Hang | None:
-        """Rank zero speaks for all, unless it or the store is gone."""
+        """Returns the hang as this rank alone sees it.
+
+        Rank zero speaks for all, unless it or the store is gone.
+        """
         own = self._stillness.now
         if own is None or own.still_s < own.limit_s + _GRACE_S or self._recent_heartbeats():
             return None
@@ -189,6 +195,6 @@ def _standing(standstill: Standstill) -> Standing:
 
 
 def _standstill_in(beat: RankBeat, *, stack: bool) -> Standstill:
-    """As it stands now, if it has gone on since the heartbeat."""
+    """Returns a rank's standstill as it stands now, if it has gone on since the heartbeat."""
     standstill = codec.from_plain(Standstill, beat.status if stack else {**beat.status, "stack": []})
     return replace(standstill, still_s=standstill.still_s + time.monotonic() - beat.heard_at)

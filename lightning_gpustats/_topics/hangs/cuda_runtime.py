@@ -20,7 +20,10 @@ class CudaFailure(Exception):
 
 
 class CudaRuntime:
-    """Make it on the thread that uses it. Any call may block for as long as the GPU is stuck."""
+    """Calls CUDA's runtime through ctypes.
+
+    Make it on the thread that uses it. Any call may block for as long as the GPU is stuck.
+    """
 
     def __init__(self, device_index: int) -> None:
         major_version = str(torch.version.cuda).partition(".")[0]

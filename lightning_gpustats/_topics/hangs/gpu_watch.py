@@ -45,7 +45,10 @@ class _Question:
 
 
 class GpuWatch:
-    """For the thread that ticks. Only a thread of its own calls CUDA, and only once the host stands still."""
+    """Follows the GPU during a standstill.
+
+    For the thread that ticks. Only a thread of its own calls CUDA, and only once the host stands still.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context = context

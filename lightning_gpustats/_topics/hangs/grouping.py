@@ -36,7 +36,10 @@ class Situation(NamedTuple):
 
 
 def is_hung(ranks: Standstills, *, someone_moves: bool, in_lockstep: bool) -> bool:
-    """In lockstep, one rank's compiling or first checkpoint excuses all who wait for it."""
+    """Tells whether the job hangs.
+
+    In lockstep, one rank's compiling or first checkpoint excuses all who wait for it.
+    """
     if not someone_moves:
         return min(rank.still_s for rank in ranks.values()) >= _limit_of_job_s(ranks)
     overdue = [rank for rank in ranks.values() if rank.still_s >= rank.limit_s]
@@ -46,7 +49,10 @@ def is_hung(ranks: Standstills, *, someone_moves: bool, in_lockstep: bool) -> bo
 
 
 def _limit_of_job_s(ranks: Standstills) -> float:
-    """Those that only wait for others may do so for as long as the others may take."""
+    """Returns how long the job may stand still.
+
+    Those that only wait for others may do so for as long as the others may take.
+    """
     busy = [rank for rank in ranks.values() if not _waits_for_others(rank)]
     if not busy and _are_in_different_collectives(ranks):
         return max(rank.usual_limit_s or rank.limit_s for rank in ranks.values())
@@ -130,7 +136,7 @@ def by_situation(ranks: Standstills, *, is_any_silent: bool) -> dict[Situation, 
 
 
 def as_hang(ranks: Standstills, silent: Collection[int] = ()) -> Hang:
-    """`silent` are the ranks that no longer send a heartbeat."""
+    """Groups the ranks by where they stand. `silent` are the ranks that no longer send a heartbeat."""
     groups: list[tuple[StuckRanks, list[int]]] = []
     if silent:
         groups.append((StuckRanks(ranges(silent, ", "), len(silent), None, SILENT), sorted(silent)))
@@ -161,13 +167,19 @@ def as_hang(ranks: Standstills, silent: Collection[int] = ()) -> Hang:
 
 
 def as_hang_of_one(number: int, rank: Standstill, world_size: int) -> Hang:
-    """Where no other rank is heard from, a GPU that is stuck cannot be told from one that waits for them."""
+    """Describes the hang of one rank.
+
+    Where no other rank is heard from, a GPU that is stuck cannot be told from one that waits for them.
+    """
     is_ambiguous = world_size > 1 and rank.gpu and rank.gpu.label not in _MEETING_LABELS
     return as_hang({number: replace(rank, gpu=None) if is_ambiguous else rank})
 
 
 def _suspicion(group: StuckRanks) -> tuple[int, int]:
-    """Lower is likelier. Of groups that do the same, the smaller one is."""
+    """Returns a group's place among the likely culprits.
+
+    Lower is likelier. Of groups that do the same, the smaller one is.
+    """
     return _LIKELIEST_CULPRIT_FIRST.index(group.doing), group.count
 
 
@@ -180,7 +192,10 @@ def _stands_out(groups: list[StuckRanks], *, is_mismatched: bool) -> bool:
 
 
 def _uneven_batches(ranks: Standstills) -> dict[str, int]:
-    """Without a declared length, a rank that is past another's whole epoch has at least one batch more."""
+    """Returns the ranks' numbers of batches, where they differ.
+
+    Without a declared length, a rank that is past another's whole epoch has at least one batch more.
+    """
     known = [rank.batches for rank in ranks.values() if rank.batches]
     if not known:
         return {}

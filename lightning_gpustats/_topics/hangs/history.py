@@ -39,7 +39,7 @@ class History(Collector):
             self._collectives_after.append(collectives)
 
     def past(self, *, with_operations: bool) -> Past:
-        """On any thread, while the loop stands still."""
+        """Returns what the rank has done so far. On any thread, while the loop stands still."""
         operations = None
         if with_operations:
             latest = distributed.latest_collectives()[-_REMEMBERED_OPERATIONS:]

@@ -139,7 +139,10 @@ def _has_come_as_far(rank: Standstill, other: Standstill) -> bool:
 
 
 def _at_one_place(ranks: Standstills) -> Found | None:
-    """Ranks at one line of one batch should have the same count. The few that differ are at fault."""
+    """Finds the ranks whose count of collectives differs.
+
+    Ranks at one line of one batch should have the same count. The few that differ are at fault.
+    """
     places = {(rank.past.batches, rank.label, rank.line) for rank in ranks.values()}
     if len(places) > 1:
         return None
@@ -153,7 +156,7 @@ def _at_one_place(ranks: Standstills) -> Found | None:
 
 
 def first_differing_operations(ranks: Standstills) -> dict[str, str]:
-    """By ranks, the kind of the first collective in which they differ. Empty where none is known."""
+    """Returns by ranks the kind of the first collective in which they differ. Empty where none is known."""
     recorded = {number: rank.past.operations for number, rank in ranks.items() if rank.past.operations}
     if len(recorded) < 2:
         return {}

@@ -40,7 +40,10 @@ class Spot(NamedTuple):
 
     @property
     def kinds(self) -> list[Hashable]:
-        """A pause here is expected again wherever one of these fits. So one in warm-up carries over."""
+        """The kinds of place that this is.
+
+        A pause here is expected again wherever one of these fits. So one in warm-up carries over.
+        """
         kinds: list[Hashable] = [line_of(self.label)]
         kinds += [(file, function) for file, _, function in self.calls[:1]]
         return [*kinds, stacks.LOADER] if self.activity.startswith(stacks.LOADER) else kinds
@@ -55,7 +58,7 @@ class Patience:
         self._lines_passed: set[str] = set()
 
     def learn(self, spot: Spot, seconds: float) -> None:
-        """Of a pause that has ended."""
+        """Notes the length of a pause that has ended."""
         if len(self._paused_at) < _MOST_REMEMBERED:
             self._paused_at.add(spot)
         for kind in spot.kinds:

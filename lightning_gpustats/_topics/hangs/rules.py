@@ -120,7 +120,10 @@ def _about_mismatch(mismatch: Mismatch) -> str:
 
 
 def _about_collectives(hang: Hang) -> str:
-    """Their counts and kinds, where the ranks differ in those. It begins with a space, or is empty."""
+    """Words the counts and kinds of collectives, where the ranks differ.
+
+    It begins with a space, or is empty.
+    """
     text = ""
     counted = [group for group in hang.groups if group.collectives is not None]
     if len({group.collectives for group in counted}) > 1:

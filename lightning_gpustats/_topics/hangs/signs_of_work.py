@@ -76,7 +76,10 @@ def _bytes_moved(process: psutil.Process, *, is_own: bool) -> int:
 
 
 def shows_work(before: Effort, after: Effort, seconds: float, *, may_spin: bool, is_on_network: bool) -> bool:
-    """With `may_spin`, the training thread's CPU time proves nothing: CUDA waits by spinning."""
+    """Tells whether the process has worked between two readings.
+
+    With `may_spin`, the training thread's CPU time proves nothing: CUDA waits by spinning.
+    """
     # No counter has a socket's bytes. But a thread that waits on a dead one does not wake.
     if is_on_network and after.wakes - before.wakes >= WAKES_PER_S * seconds:
         return True

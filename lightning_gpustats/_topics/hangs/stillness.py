@@ -34,7 +34,10 @@ _LOOKS_FOR_WORK = 4
 
 
 class Stillness:
-    """Make it on the training thread, and call `check` on the one that ticks."""
+    """Watches this rank for a standstill.
+
+    Make it on the training thread, and call `check` on the one that ticks.
+    """
 
     def __init__(self, context: Context, history: History | None) -> None:
         self.now: Standstill | None = None
@@ -115,7 +118,10 @@ class Stillness:
         return not before.is_where_host_is and self._gpu.waits_at is not before.waits_at
 
     def _blocked_gpu(self) -> BlockedGpu | None:
-        """None unless it has stood at one place for most of the standstill."""
+        """Returns where the GPU is blocked.
+
+        None unless it has stood at one place for most of the standstill.
+        """
         state = self._gpu
         if not (state and state.waits_at):
             return None

@@ -18,7 +18,7 @@ class Row(NamedTuple):
 
 
 def row(group: StuckRanks, *, with_count: bool = False) -> Row:
-    """Nothing in it is escaped."""
+    """Returns a group's row. Nothing in it is escaped."""
     who = f"rank {group.ranks}" if group.count == 1 else f"ranks {group.ranks}"
     if len(who) > _WIDEST_RANKS:
         who = f"{group.count:,} ranks: {short(group.ranks, 12)}"

@@ -41,7 +41,7 @@ class ProcessCollector(Collector):
         self.context.channel.points.append(Point(step, values))
 
     def _busy_cores(self) -> float | None:
-        """On average, since the last call."""
+        """Returns the cores in use on average, since the last call."""
         self._cpu_read_at = clock.now()
         return self._cpu_s.advance(_cpu_seconds(), self._cpu_read_at)
 
@@ -52,7 +52,7 @@ class ProcessCollector(Collector):
 
 
 def _workers_rss_mib() -> float:
-    """Pages that several workers share count once for each."""
+    """Sums the workers' resident memory. Pages that several workers share count once for each."""
     total_mib = 0.0
     for pid in cpython.worker_pids():
         with ignoring(OSError, psutil.Error):  # It has just ended.
@@ -61,7 +61,10 @@ def _workers_rss_mib() -> float:
 
 
 def _cpu_seconds() -> float:
-    """Of this process and its children. Once a child is reaped, its time counts as its parent's."""
+    """Returns the CPU time of this process and its children.
+
+    Once a child is reaped, its time counts as its parent's.
+    """
     pids = [child.pid for child in cpython.children()]
     if server_pid := cpython.fork_server_pid():
         pids.append(server_pid)

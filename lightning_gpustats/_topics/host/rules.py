@@ -34,7 +34,10 @@ def gloo_between_gpus(run: Summary, context: RuleContext) -> Message | None:
 
 
 def unused_gpus(run: Summary, context: RuleContext) -> Message | None:
-    """Only a scheduler's grant shows that the cards are this job's, and not a neighbour's."""
+    """Hints at granted GPUs that the job does not use.
+
+    Only a scheduler's grant shows that the cards are this job's, and not a neighbour's.
+    """
     job = run.jobs[0] if run.jobs else None
     drives_several = run.settings.get("data_parallel_gpus") or run.settings.get("gpus_with_weights")
     if job is None or not job.gpus_requested or run.settings.get("accelerator") != "cuda":

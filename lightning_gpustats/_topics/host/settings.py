@@ -49,7 +49,10 @@ class SettingsCollector(Collector):
         self._note()
 
     def _count_weights(self, step: int) -> None:
-        """Only after a step has a loop of the user's own shown its optimizers, and a lazy layer its size."""
+        """Counts the model's weights.
+
+        Only after a step has a loop of the user's own shown its optimizers, and a lazy layer its size.
+        """
         self._note()  # A search for the batch size has settled by now.
         objects = self.context.job.loop.objects()
         count = sharding.count_weights(self.context.job.loop)

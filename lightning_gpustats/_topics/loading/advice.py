@@ -17,7 +17,7 @@ _NO_SPARE_CORE = " Loading needs a CPU core, and forward and backward already ke
 
 
 def explain(run: Summary, slow: SlowLoader | None) -> Message:
-    """The evidence begins with a space, or is empty."""
+    """Words the cause of a loader's wait, and its cure. The evidence begins with a space, or is empty."""
     if run.fetch_calls_model and (slow is None or slow.loader.line == "data"):
         return Message(
             " Fetching a batch runs the model, of which a worker would have only a frozen copy.",
@@ -126,7 +126,10 @@ def _about_an_unknown_loader(run: Summary) -> Message:
 
 
 def _which(run: Summary, loader: Loader) -> str:
-    """As in " for the validation loader (Images)". Empty where the run has no other loader."""
+    """Names the loader, as in " for the validation loader (Images)".
+
+    Empty where the run has no other loader.
+    """
     if len(run.rank_zero.loaders) <= 1:
         return ""
     kind = "training" if run.stage == "fit" else run.stage

@@ -122,7 +122,7 @@ def _has_room_for_a_worker(run: Summary, loader: Loader, workers: int) -> bool:
 
 
 def _more_workers(run: Summary, loader: Loader, workers: int) -> tuple[int, float | None]:
-    """As many as would keep up, as far as the cores allow, and the seconds that they would save."""
+    """Returns as many workers as would keep up and have cores, and the seconds that they would save."""
     own = run.rank_zero
     busy_share = cores_of_a_worker(own, loader)
     if busy_share < accounting.MOSTLY_WAITING_CORES:

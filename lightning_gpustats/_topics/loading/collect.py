@@ -75,7 +75,7 @@ class LoaderCollector(Collector, Workers):
         return iterator
 
     def _tally_for(self, loader: Any) -> LoaderTally | None:
-        """Loaders that a run makes anew for each epoch share one."""
+        """Returns a loader's tally. Loaders that a run makes anew for each epoch share one."""
         dataset_type = type(safe_inspect.stored(loader, "dataset"))
         info = describe_loader(loader)
         name = dataset_type.__name__
@@ -136,7 +136,10 @@ class LoaderCollector(Collector, Workers):
         )
 
     def _sections_ms(self, steady: Totals, *, since_last_point: bool) -> dict[str, float]:
-        """Workers run ahead of the steps, so their mean for a batch is taken times a step's batches."""
+        """Returns the workers' sections in the mean step.
+
+        Workers run ahead of the steps, so their mean for a batch is taken times a step's batches.
+        """
         found = new_sums()
         for tally in self._tallies.copy():
             if tally.line == "data" and steady.steps:
@@ -152,7 +155,10 @@ class LoaderCollector(Collector, Workers):
 
 
 def _is_starting_workers(attributes: Mapping[str, Any]) -> bool:
-    """By a loader's attributes. Another run may share the loader, and may have stepped in already."""
+    """Tells by a loader's attributes whether to step in.
+
+    Another run may share it, and have done so already.
+    """
     if "worker_init_fn" not in attributes or type(attributes["worker_init_fn"]) is WorkerInit:
         return False
     if not attributes.get("num_workers") or data_loader.worker_parts() is None:
@@ -161,5 +167,5 @@ def _is_starting_workers(attributes: Mapping[str, Any]) -> bool:
 
 
 def _is_in_sanity_check() -> bool:
-    """It comes before the phases are marked."""
+    """Tells whether the sanity check runs, which comes before the phases are marked."""
     return any(frame.f_code.co_name == stack_signs.SANITY_CHECK for frame, _ in walk_stack(sys._getframe(1)))

@@ -36,7 +36,10 @@ class WorkerSlots:
             ctypes.memmove(self._address(worker, slot), data, len(data))
 
     def read(self, worker: int, slot: Slot) -> Any:
-        """None for a slot that is empty or being written. It has no lock: a worker may be killed."""
+        """Reads a slot.
+
+        None for a slot that is empty or being written. It has no lock: a worker may be killed.
+        """
         data = ctypes.string_at(self._address(worker, slot))
         if not data or data != ctypes.string_at(self._address(worker, slot)):
             return None

@@ -30,7 +30,7 @@ class LoaderTally:
     _sums_at_last_point: Sums = field(default_factory=new_sums)
 
     def sections_s(self, *, since_last_point: bool) -> dict[str, float]:
-        """For one batch, by the section's name."""
+        """Returns the sections' seconds for one batch, by the section's name."""
         sums = self.sums.copy()
         before = self._sums_at_last_point if since_last_point else new_sums()
         batches = sums["batches"] - before["batches"]

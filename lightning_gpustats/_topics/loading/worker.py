@@ -57,7 +57,7 @@ class WorkerInit:
             agent.task = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Only a spawned worker gets the board. A copy of the loader gets the user's function."""
+        """Gives the shared memory only to a spawned worker. A copy of the loader gets the user's function."""
         if cpython.is_spawning():
             return WorkerInit, (self.users_function, self.slots)
         return operator.getitem, ([self.users_function], 0)
@@ -166,7 +166,7 @@ class _Agent:
 
 
 def _wanted_cpu_s() -> float:
-    """With the wait for a free core, which would otherwise pass for a wait for a disk."""
+    """Adds the wait for a free core to the CPU time, or it would pass for a wait for a disk."""
     return time.process_time() + host.starved_s()
 
 

@@ -60,7 +60,7 @@ _pools_by_iterator: "weakref.WeakKeyDictionary[Any, _Pool]" = weakref.WeakKeyDic
 
 
 class WorkerPools:
-    """Safe on any thread."""
+    """Follows the running workers. Safe on any thread."""
 
     def __init__(self) -> None:
         self._running: dict[WorkerSlots, _Pool] = {}

@@ -57,7 +57,7 @@ class Memory:
 
     @property
     def is_first_epoch(self) -> bool:
-        """True until training has gone on past the first epoch, which shows what its end frees."""
+        """Whether training has yet to go on past the first epoch, which shows what its end frees."""
         ends = self.evidence.host.epoch_ends_mib
         ended_with_it = self.run.status != "running" and self.run.steps <= self.evidence.steps_between_ends
         return not ends or (len(ends) == 1 and ended_with_it)
@@ -83,7 +83,10 @@ class Memory:
         return None if is_bounded else climb
 
     def _fills_what_was_allocated(self, climb: Climb) -> bool:
-        """An array of fixed size, such as a replay buffer, becomes resident only as it is written."""
+        """Tells whether the climb only fills memory that was allocated before.
+
+        An array of fixed size, such as a replay buffer, becomes resident only as it is written.
+        """
         new_mib = self.evidence.newly_reserved_mib
         if self.place != "host" or new_mib is None or self.rank.out_of_memory:
             return False
@@ -98,7 +101,10 @@ class Memory:
         return self.room_mib is None or to_come_mib < self.room_mib
 
     def _surge(self) -> Climb | None:
-        """Without steps in it, it is a hook's, which will probably free it all again."""
+        """Returns a fast climb that counts.
+
+        Without steps in it, it is a hook's, which will probably free it all again.
+        """
         surge = self.evidence.surge
         if surge is None or surge.is_in_validation or self.place != "host":
             return None
@@ -168,7 +174,7 @@ class Memory:
 
 
 def is_gradual(mib: Sequence[float], least_mib: float) -> bool:
-    """For a few readings: whether they rise by this much, and not in one jump."""
+    """Tells whether a few readings rise by this much, and not in one jump."""
     if len(mib) < 3:
         return False
     rise = mib[-1] - mib[0]

@@ -15,7 +15,7 @@ _SIGNS_OF_GPU = ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STAT
 
 
 def whose_memory(error: BaseException | None) -> str | None:
-    """Either "gpu" or "host", where the error is for want of memory."""
+    """Returns either "gpu" or "host", where the error is for want of memory."""
     text = str(error) if isinstance(error, RuntimeError) else ""
     if isinstance(error, MemoryError) or "DefaultCPUAllocator" in text:
         return "host"
@@ -27,7 +27,9 @@ def whose_memory(error: BaseException | None) -> str | None:
 def locate(
     error: BaseException, entry: CodeType | None, *, in_validation: bool, batch: int | None
 ) -> Failure:
-    """By the time that we hear of an error, the tape has left its phase. The traceback still tells it.
+    """Tells where memory ran out.
+
+    By the time that we hear of an error, the tape has left its phase. The traceback still tells it.
 
     `batch` is our own count. It serves a loop of the user's own, and a batch that was never loaded.
     """
@@ -53,7 +55,7 @@ def _is_frameworks(module: object) -> bool:
 
 
 def _frameworks_batch_index(error: BaseException) -> int | None:
-    """None for a hook at an epoch's end, which has no batch."""
+    """Returns the index of the batch that failed. None for a hook at an epoch's end, which has no batch."""
     index = None
     for frame, _ in walk_tb(error.__traceback__):  # Outermost first, so the innermost loop's index stays.
         if frame.f_code.co_name in stack_signs.GIVEN_BATCH_INDEX and _is_frameworks(

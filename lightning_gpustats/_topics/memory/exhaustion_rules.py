@@ -87,7 +87,7 @@ def out_of_memory(run: Summary, context: RuleContext) -> Claim | None:
 
 
 def _uses_at_failure(run: Summary, rank: Rank, phase: str | None) -> dict[str, float]:
-    """In MiB. Empty where it was not the training device's memory that ran out."""
+    """Returns the memory's uses in MiB. Empty where it was not the training device's memory that ran out."""
     if (rank.out_of_memory == "gpu") != (run.settings.get("accelerator") == "cuda"):
         return {}
     uses = rank.memory_by_use_mib.known()
@@ -101,7 +101,7 @@ def _uses_at_failure(run: Summary, rank: Rank, phase: str | None) -> dict[str, f
 
 
 def _gatherer(failure: Failure, uses: dict[str, float], *, is_on_gpu: bool) -> Owner | None:
-    """Outside a step's own work, a variable that held more than the model did."""
+    """Returns a variable that held more than the model did, outside a step's own work."""
     holder = failure.holder
     if holder is None or failure.phase in COMPUTE:
         return None

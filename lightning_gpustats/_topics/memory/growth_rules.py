@@ -46,7 +46,10 @@ def memory_growth(run: Summary, context: RuleContext) -> Claim | None:
 
 
 def _in_a_validation(rank: Rank, framework: Framework) -> Claim | None:
-    """It will probably free it all again, so it counts only where memory may not last until then."""
+    """Finds a fast climb in a validation.
+
+    It will probably free it all again, so it counts only where memory may not last until then.
+    """
     surge = rank.memory.surge
     room_mib = rank.memory.host.room_mib
     if surge is None or not surge.is_in_validation or room_mib is None:
@@ -125,7 +128,10 @@ def _can_wait(held: Memory, steps_left: float | None) -> bool:
 
 
 def _in_workers(held: Memory) -> Claim | None:
-    """Workers that start afresh in each epoch still cost all this in each."""
+    """Finds memory that grows in the workers.
+
+    Workers that start afresh in each epoch still cost all this in each.
+    """
     rank = held.rank
     climb = rank.memory.workers
     if climb is None or climb.has_levelled_off:

@@ -60,7 +60,10 @@ def named_spot(spot: Spot) -> Spot:
 
 
 def name_of(spot: Spot) -> tuple[str, str]:
-    """As in "module.outputs", and its scope. A long way is cut to its last class and attribute."""
+    """Returns its name, as in "module.outputs", and its scope.
+
+    A long way is cut to its last class and attribute.
+    """
     names = [spot.name]
     first = spot
     while first.scope is None and first.parent:
@@ -93,7 +96,10 @@ def latest_items(value: Any, most: int) -> list[Any]:
 
 
 class Walk:
-    """Its budget is a number of objects, so that a busy machine finds as much as an idle one."""
+    """One walk through the objects.
+
+    Its budget is a number of objects, so that a busy machine finds as much as an idle one.
+    """
 
     def __init__(self) -> None:
         self._seen: dict[int, object] = {}
@@ -200,7 +206,7 @@ def _is_users(module: str) -> bool:
 
 
 def _named_parts(attributes: dict[Any, Any]) -> list[tuple[Any, Any]]:
-    """A module's layers are named as its attributes are."""
+    """Returns the parts of an object that have names. A module's layers are named as its attributes are."""
     parts = list(dict.items(attributes))
     layers: Any = dict.get(attributes, tensors.LAYERS_ATTRIBUTE)
     if issubclass(type(layers), dict):

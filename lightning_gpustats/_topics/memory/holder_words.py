@@ -21,13 +21,13 @@ def named(owner: Owner) -> str:
 
 
 def items_of(owner: Owner) -> str:
-    """As in "60 tensors", or "60 Figure objects"."""
+    """Words what it holds, as in "60 tensors", or "60 Figure objects"."""
     noun = _NOUNS.get(owner.contents) or (f"{owner.contents} object" if owner.contents else "item")
     return count(owner.items, noun)
 
 
 def about(owner: Owner, phase: str | None) -> Message:
-    """The evidence begins with a space."""
+    """Words who holds the memory. The evidence begins with a space."""
     name = owner.name
     if owner.kind == "graph":
         variable = name.partition(" ")[0]

@@ -70,7 +70,10 @@ class Scales:
         self._seen.clear()
 
     def weigh(self, value: object) -> Weight:
-        """A container is weighed by its latest few items, without what they share with an earlier one."""
+        """Estimates an object's memory.
+
+        A container is weighed by its latest few items, without what they share with an earlier one.
+        """
         if not heap.container_type(value):
             return self._weigh_whole(value)
         self._seen[id(value)] = value
@@ -135,7 +138,7 @@ class Scales:
         return object.__sizeof__(part)
 
     def _add_tensor(self, tensor: Tensor, weight: Weight) -> list[Any]:
-        """A view keeps its whole storage alive."""
+        """Counts a tensor's storage. A view keeps its whole storage alive."""
         storage = tensors.storage_of(tensor)
         if storage and storage.address not in self._seen:
             self._seen[storage.address] = tensor

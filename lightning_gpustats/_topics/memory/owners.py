@@ -47,7 +47,10 @@ class _Grown(NamedTuple):
 
 
 class Owners:
-    """For the training thread. Any thread may read `found` and `graph_owner`."""
+    """Finds who holds growing memory.
+
+    For the training thread. Any thread may read `found` and `graph_owner`.
+    """
 
     def __init__(self, context: Context) -> None:
         self.found: tuple[Owner, ...] = ()
@@ -63,7 +66,10 @@ class Owners:
     def look(
         self, level: Reading, rise: Reading, *, is_far: bool, error: BaseException | None = None
     ) -> None:
-        """`rise` is how far memory has climbed in all. Blocks, within the limits above."""
+        """Looks through the objects once.
+
+        `rise` is how far memory has climbed in all. Blocks, within the limits above.
+        """
         self.looks += 1
         with tensors.hidden():
             walk = heap.Walk()
@@ -124,7 +130,10 @@ class Owners:
             self._find_phase(heap.named_spot(spot), spot.key)
 
     def _publish(self) -> None:
-        """One name may stand for several containers, as a metric's states or a dict's lists."""
+        """Publishes the holders.
+
+        One name may stand for several containers, as a metric's states or a dict's lists.
+        """
         by_name: dict[tuple[str, str], Owner] = {}
         for owner in self._growing.values():
             if other := by_name.get((owner.name, owner.scope)):
@@ -185,7 +194,10 @@ def largest_at_error(error: BaseException, *, is_on_gpu: bool) -> Owner | None:
 
 
 def _as_a_caller_keeps_it(spot: Spot, variables: list[Spot]) -> Spot:
-    """A helper's argument, such as "tensors", says less than the attribute that it was taken from."""
+    """Returns the better name for it.
+
+    A helper's argument, such as "tensors", says less than the attribute that it was taken from.
+    """
     if spot.parent:
         return spot
     others = [variable for variable in variables if variable.value is not spot.value]
@@ -226,7 +238,7 @@ def describe(spot: Spot) -> Owner:
 
 
 def _package_of(named: Spot) -> str:
-    """Of the object that has it as an attribute."""
+    """Returns the package of the object that has it as an attribute."""
     return safe_inspect.module_of(type(named.parent.value)).partition(".")[0] if named.parent else ""
 
 
@@ -236,7 +248,7 @@ def _contents(container: object) -> str:
 
 
 def _length(value: object) -> int:
-    """With that of the few containers inside it, such as a list for each output."""
+    """Returns its length, with that of the few containers inside it, such as a list for each output."""
     base = heap.container_type(value)
     inner = heap.latest_items(value, 8) if base is dict else ()
     return sum(object_size.size_of(each) for each in (value, *inner) if heap.container_type(each))
@@ -255,7 +267,7 @@ def _is_metric(value: object) -> bool:
 
 
 def _last_nodes(spots: list[Spot]) -> dict[str, Any]:
-    """By name, the autograd node behind a tensor."""
+    """Returns by name the autograd node behind each tensor."""
     nodes: dict[str, Any] = {}
     for spot in spots:
         if len(nodes) < _MOST_GRAPHS and type(spot.value) is Tensor and (node := graphs.node_of(spot.value)):

@@ -16,7 +16,7 @@ from lightning_gpustats._util.frame_locals import variables_of
 
 
 def near(loop: Loop, error: BaseException | None) -> list[list[Spot]]:
-    """In groups, of which the earlier give the better names."""
+    """Returns the roots near the loop in groups, of which the earlier give the better names."""
     stack = [frame for frame, _ in walk_stack(sys._getframe(1))]  # With its own frame, it would be a cycle.
     of_calls = [*(of_error(error) if error else ()), *_locals_in(stack, frames.USER)]
     return [
@@ -28,7 +28,7 @@ def near(loop: Loop, error: BaseException | None) -> list[list[Spot]]:
 
 
 def _inside_the_users(stack: list[FrameType]) -> list[FrameType]:
-    """Without the calls that only started the user's program, such as a launcher's or a notebook's."""
+    """Drops the calls that only started the user's program, such as a launcher's or a notebook's."""
     authors = [_author_of(frame) for frame in stack]
     outermost = max(
         (depth for depth, author in enumerate(authors) if author == frames.USER), default=len(stack)

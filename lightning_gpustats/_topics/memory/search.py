@@ -18,7 +18,7 @@ _GROWTH_BETWEEN_FAR_PAIRS = 8.0
 
 
 class Search:
-    """For the training thread."""
+    """Decides when to look for memory's holder. For the training thread."""
 
     def __init__(self, context: Context) -> None:
         self.owners = Owners(context)
@@ -42,7 +42,7 @@ class Search:
                 self._look(level)
 
     def look_again(self, level: Reading) -> None:
-        """After an epoch, which may have emptied what was growing."""
+        """Looks once more after an epoch, which may have emptied what was growing."""
         if self.owners.found:
             with self._tape.under(MEASURING):
                 self.owners.look(level, self._rise(level), is_far=False)

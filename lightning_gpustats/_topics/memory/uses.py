@@ -110,7 +110,7 @@ class UseCollector(Collector):
 
 
 def _mib_of(found: Iterable[Tensor]) -> float:
-    """Views of one storage count once."""
+    """Sums the tensors' memory. Views of one storage count once."""
     storages = set(map(tensors.storage_of, found))
     return round(sum(storage.size for storage in storages if storage) / MIB, 3)
 

@@ -48,7 +48,9 @@ def collectors(context: Context) -> list[Collector]:
 
 
 class ModuleCollector(Collector):
-    """It times the first batch of the last step of warm-up, so that a short run has figures too.
+    """Times the modules.
+
+    It times the first batch of the last step of warm-up, so that a short run has figures too.
 
     The steady steps come once the verdict has enough others, since a timed step counts in no figure.
     """
@@ -89,7 +91,10 @@ class ModuleCollector(Collector):
         return None
 
     def _begin_in_warmup(self) -> None:
-        """A model of many modules can afford one batch in its first minute, and a steady one tells more."""
+        """Times a batch in warm-up, where that is affordable.
+
+        A model of many modules can afford one batch in its first minute, and a steady one tells more.
+        """
         models = weights.models_among(self.context.job.loop.objects())
         self._modules = len(list(chain.from_iterable(map(weights.layers_in, models))))
         if self._modules <= _MOST_MODULES_IN_WARMUP:
@@ -101,7 +106,7 @@ class ModuleCollector(Collector):
         return timed >= (STEADY_STEPS if is_simple else _MOST_STEADY_STEPS)
 
     def _covers_the_mean_step(self) -> bool:
-        """Safe on any thread."""
+        """Tells whether the rows cover the mean step. Safe on any thread."""
         ledger = self.context.ledger
         steady = ledger.steady.copy()
         if not (steady.steps and self._record.modules):
@@ -123,7 +128,10 @@ class ModuleCollector(Collector):
         return is_long or batches + unread_steps > accounting.MIN_BATCHES + _SPARE_BATCHES
 
     def _is_affordable(self) -> bool:
-        """A model of many modules waits until the run has lasted long enough."""
+        """Tells whether a batch may be timed now.
+
+        A model of many modules waits until the run has lasted long enough.
+        """
         tape = self.context.tape
         elapsed_s = tape.since - tape.started_at
         if not self._tries:

@@ -45,7 +45,10 @@ class Parts:
             self._add_model(model, "" if len(models) == 1 and not dynamo.is_compiled(model) else None)
 
     def find(self, module: Any, *, is_outermost: bool) -> Part | None:
-        """A model that the loop does not train, such as a teacher, becomes known as it is called."""
+        """Returns a module's part.
+
+        A model that the loop does not train, such as a teacher, becomes known as it is called.
+        """
         if id(module) not in self._by_id and is_outermost:
             layers = list(weights.layers_in(module))
             is_wrapper = any(id(layer) in self._by_id for layer in layers)
@@ -58,7 +61,10 @@ class Parts:
         return [part for part in self._by_id.values() if part and part.is_compiled]
 
     def _add_model(self, model: Any, name: str | None) -> None:
-        """Level by level, while there is room for a whole one. A module that is shared has its first name."""
+        """Adds a model's parts level by level, while there is room for a whole one.
+
+        A module that is shared has its first name.
+        """
         if name is None:
             name = _type_of(model)
             repeats = sum(child.type == name for child in self.top.children)

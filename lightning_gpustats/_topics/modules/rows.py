@@ -28,7 +28,7 @@ _NEGLIGIBLE_MS = 1.0
 
 
 class _Counts(NamedTuple):
-    """As in `Tally`, for the mean batch."""
+    """The counts of a `Tally`, for the mean batch."""
 
     calls: defaultdict[Part, float]
     operations: defaultdict[Part, float]
@@ -151,7 +151,7 @@ def _are_repeats(rows: list[Row]) -> bool:
 
 
 def choose(top: Part, figures: Figures) -> tuple[ModuleTime, ...]:
-    """Costliest first."""
+    """Returns the rows to show, the costliest first."""
     # A model without a name is the loop's whole module, whose own code is what lies outside the others.
     unnamed = [top, *(part for part in top.children if not part.name and part.children)]
     waiting = [Row(part.name, [part], figures) for part in top.children if part not in unnamed]

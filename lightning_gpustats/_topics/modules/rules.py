@@ -126,7 +126,7 @@ def _index_of_a_large_tensor(run: Summary, part: ModuleTime) -> Claim | None:
 
 
 def _slow_layer(run: Summary, part: ModuleTime) -> Claim | None:
-    """Of torch's own linear layers and convolutions, whose arithmetic is known."""
+    """Judges one of torch's own linear layers and convolutions, whose arithmetic is known."""
     others = [each for each in run.modules if each is not part and each.work]
     if not (part.work and others):
         return None

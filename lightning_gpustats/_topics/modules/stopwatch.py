@@ -84,7 +84,7 @@ def _is_last_of_its_part(node: Any, births: _NodeOwners) -> bool:
 
 
 class Stopwatch:
-    """For the training thread, and for autograd's while that one waits."""
+    """Times the modules of one batch. For the training thread, and for autograd's while that one waits."""
 
     def __init__(self, parts: Parts, tape: Tape, clock: ModuleClock, guard: Guard) -> None:
         self.flaw: str | None = None
@@ -137,7 +137,10 @@ class Stopwatch:
         return self._tally.calls.total()
 
     def needs_another_batch(self) -> bool:
-        """A loop that fetches between forward and backward runs this forward's backward in its next batch."""
+        """Tells whether to time the next batch too.
+
+        A loop that fetches between forward and backward runs this forward's backward in its next batch.
+        """
         is_needed = self._has_met_an_earlier_graph and not (
             self._has_timed_a_backward or self._is_in_second_batch
         )
@@ -166,7 +169,10 @@ class Stopwatch:
         self._unlabelled = 0 if self._backwards or not is_counted else self._unlabelled + 1
 
     def _on_mark(self, ended: str) -> None:
-        """A loop of the user's own knows only afterwards that a stretch was its forward."""
+        """Labels the stretches that a mark ends.
+
+        A loop of the user's own knows only afterwards that a stretch was its forward.
+        """
         if self._backwards:
             return
         with self._guard:
@@ -185,7 +191,10 @@ class Stopwatch:
         )
 
     def _wants_call(self) -> bool:
-        """Other threads' calls pass through our stand-in too, and each adds a frame to their stacks."""
+        """Tells whether a call is to be timed.
+
+        Other threads' calls pass through our stand-in too, and each adds a frame to their stacks.
+        """
         if self._is_ours():
             return True
         if frames.is_stack_deeper_than(int(_DEEP_SHARE * sys.getrecursionlimit())):
@@ -242,7 +251,10 @@ class Stopwatch:
     # Backward.
 
     def _backward(self, original: Callable[..., Any], losses: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Reentrant checkpointing runs one inside another, on the graph that it has just made again."""
+        """Times a backward.
+
+        Reentrant checkpointing runs one inside another, on the graph that it has just made again.
+        """
         is_inner = bool(self._backwards) and module_calls.is_in_backward()
         if self.flaw is not None or tracing.is_tracing_or_transforming():
             return original(losses, *args, **kwargs)
@@ -261,7 +273,7 @@ class Stopwatch:
                 self._begin_if_labelled = None
 
     def _has_seen_no_forward(self) -> bool:
-        """No module has been called, and the only new nodes are the few that scale a loss."""
+        """Tells whether no module has been called, and the only new nodes are the few that scale a loss."""
         return not self._tally.calls and tensors.next_birth() - self._first_birth <= _FEW_NODES
 
     def _begin_backward(self, losses: Any, undo: ExitStack, *, is_inner: bool) -> None:
@@ -277,7 +289,7 @@ class Stopwatch:
         undo.callback(self._end_backward, outer, is_inner=is_inner)
 
     def _owner_of_all(self) -> TimeOwner:
-        """Of a backward that cannot be divided."""
+        """Returns the owner of a backward that cannot be divided."""
         called = [part for part in self._tally.calls if part.name]
         if len(called) != 1:
             self.flaw = "compiled autograd runs its backward as one graph"
@@ -332,7 +344,7 @@ class Stopwatch:
     # The result.
 
     def read(self) -> Tally | None:
-        """None while the device has not got there."""
+        """Returns the batch's tally, or None while the device has not got there."""
         if not self._clock.have_passed(self._stamps):
             return None
         spans = self._clock.spans(self._stamps)

@@ -15,7 +15,7 @@ from lightning_gpustats._util.signals import ignoring
 
 
 class ModuleClock:
-    """The host's."""
+    """The host's clock, for modules."""
 
     has_several_streams = False
 
@@ -40,7 +40,10 @@ class StreamStamp(NamedTuple):
 
 
 class StreamClock(ModuleClock):
-    """A stamp is one event on the current stream. So spans overlap where streams do."""
+    """The GPU's clock, for modules.
+
+    A stamp is one event on the current stream. So spans overlap where streams do.
+    """
 
     def __init__(self, device: torch.device, tapes_clock: HostClock) -> None:
         """`tapes_clock` is told of each stream that a module runs on."""

@@ -17,7 +17,10 @@ Shape = tuple[int, ...]
 
 
 def shapes_in(value: object, depth: int = 0) -> list[Shape]:
-    """Of the tensors among a call's arguments or results. Use it under `tensors.hidden`."""
+    """Returns the shapes of the tensors among a call's arguments or results.
+
+    Use it under `tensors.hidden`.
+    """
     if safe_inspect.is_a(value, Tensor):
         return [batch_contents.shape_of(value) or ()]
     parts = batch_contents.parts_of(value) if depth < _DEEPEST else ()

@@ -39,7 +39,7 @@ _NOT_THE_USERS = ("gpustats-", *stack_copy.NOT_PYTHONS_THREADS)
 
 
 class _Moment(NamedTuple):
-    """Of the training thread."""
+    """One reading of the training thread."""
 
     at: float
     runnable_s: float
@@ -47,7 +47,7 @@ class _Moment(NamedTuple):
 
 
 class _Stretches(NamedTuple):
-    """Of the training thread's time under one label."""
+    """The sums of the training thread's time under one label."""
 
     number: int = 0
     wall_s: float = 0.0
@@ -139,7 +139,10 @@ class GilCollector(Collector):
         return [each for each in others if not each.name.startswith(_NOT_THE_USERS)][:_MOST_THREADS]
 
     def _note_suspect(self, name: str, stack: Sequence[Frame], ran_s: float, sleeps: int) -> None:
-        """A thread that works without the GIL is never asked for it, and so seldom sleeps."""
+        """Notes a thread that may hold the GIL.
+
+        A thread that works without the GIL is never asked for it, and so seldom sleeps.
+        """
         most_wait_s = min(_WAIT_FOR_EACH_SECOND_RUN * ran_s, sleeps * self._switch_interval_s)
         self._most_wait_s += most_wait_s
         self._suspects_seen += 1
@@ -175,7 +178,7 @@ class GilCollector(Collector):
         return min(max(as_measured_s, by_their_turns_s), self._switch_interval_s)
 
     def _waits_s(self) -> dict[str, float]:
-        """By label."""
+        """Returns the wait for the GIL by label."""
         if not self._steady_s:
             return {}
         by_label = self._by_label.copy()

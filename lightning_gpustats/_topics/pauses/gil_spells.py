@@ -33,7 +33,7 @@ class _Spell(NamedTuple):
 
 
 class _Reading(NamedTuple):
-    """Of the training thread, but for the CPU time of the others."""
+    """One reading of the training thread, but for the CPU time of the others."""
 
     at: float
     process_s: float
@@ -45,7 +45,7 @@ class _Reading(NamedTuple):
 
 
 class GilSpells:
-    """For the thread of the ticks. The training thread adds to `recent_steps`."""
+    """Follows the spells, on the thread of the ticks. The training thread adds to `recent_steps`."""
 
     def __init__(self, training_thread: int | None, switch_interval_s: float) -> None:
         self.recent_steps: deque[Sequence[Step]] = deque(maxlen=_MOST_BATCHES_OF_STEPS)

@@ -63,7 +63,10 @@ def gil_contention(run: Summary, context: RuleContext) -> Claim | None:
 
 
 def _most_paused(run: Summary, paused_s: Callable[[Rank], float]) -> Rank:
-    """Where all pause alike, it is rank zero, whose time the account has."""
+    """Returns the rank that pauses most.
+
+    Where all pause alike, it is rank zero, whose time the account has.
+    """
     worst = max(run.ranks, key=paused_s, default=run.rank_zero)
     return worst if paused_s(worst) > 2 * paused_s(run.rank_zero) else run.rank_zero
 
@@ -101,7 +104,10 @@ def recompiling(run: Summary, context: RuleContext) -> Claim | None:
 
 
 def _is_plumbing(compiles: Compiles) -> bool:
-    """A compiled module's self.log meets the limit inside Lightning, where little is lost by it."""
+    """Tells whether the function is a framework's.
+
+    A compiled module's self.log meets the limit inside Lightning, where little is lost by it.
+    """
     from_package = compiles.file.replace("\\", "/").rpartition("-packages/")[2]
     return from_package.startswith(_PLUMBING)
 

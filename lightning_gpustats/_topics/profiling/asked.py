@@ -25,7 +25,7 @@ _MOST_TRIES = 3
 
 
 class AskedTrace(Collector):
-    """Until it is asked, it costs a step nothing."""
+    """Records a trace for `ask`. Until it is asked, it costs a step nothing."""
 
     name = "the trace that was asked for"
 
@@ -44,7 +44,7 @@ class AskedTrace(Collector):
         self.context.shared.record_trace = self._take_order
 
     def _take_order(self, question: Question, tell: Tell) -> None:
-        """On another thread."""
+        """Takes a question on another thread."""
         tell(TraceState(asking.WAITING))
         self.context.schedule.post(question.after_steps, self.guard, partial(self._begin, question, tell))
 
@@ -109,7 +109,10 @@ class AskedTrace(Collector):
             self._after_next_step(lambda step: self.context.tape.skip_step(is_measuring=True))
 
     def _on_pause(self, label: str) -> None:
-        """A validation, a checkpoint or a new epoch may fork, and is no steady step."""
+        """Breaks the recording off.
+
+        A validation, a checkpoint or a new epoch may fork, and is no steady step.
+        """
         with self.guard:
             self._end_try()
 

@@ -30,7 +30,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Capture:
-    """The profiler warms up for one step, and then records."""
+    """One recording by torch's profiler. The profiler warms up for one step, and then records."""
 
     def __init__(self, tape: Tape, guard: Guard, path: str, give_way: Callable[[], object]) -> None:
         """`give_way` has to `end` it. It is called before what must not happen under the profiler."""
@@ -125,7 +125,10 @@ class Capture:
 
 @contextmanager
 def _without_warnings() -> Iterator[None]:
-    """`catch_warnings` would make Python forget which warnings it has shown, and so repeat them."""
+    """Ignores warnings meanwhile.
+
+    `catch_warnings` would make Python forget which warnings it has shown, and so repeat them.
+    """
     filters: Any = warnings.filters
     ignore_all = ("ignore", None, Warning, None, 0)
     filters.insert(0, ignore_all)
@@ -137,7 +140,7 @@ def _without_warnings() -> Iterator[None]:
 
 
 def _end_open_annotations() -> None:
-    """Such as the optimizer's step, where we give way inside it. To end one twice does no harm.
+    """Ends open annotations, such as the optimizer's step where we give way inside it. Twice does no harm.
 
     Its end writes to memory that our profiler frees as it stops. If the user's own profiler were running by
     then, torch would still make that write, and could crash.

@@ -34,7 +34,10 @@ def collectors(context: Context) -> list[Collector]:
 
 
 class TraceCollector(Collector):
-    """Only rank zero records. The others wait for it meanwhile, so they leave out the same steps."""
+    """Records `trace_steps`.
+
+    Only rank zero records. The others wait for it meanwhile, so they leave out the same steps.
+    """
 
     name = _GAP
 
@@ -54,7 +57,10 @@ class TraceCollector(Collector):
         self.context.tape.pause_listeners.append(self._on_pause)
 
     def _on_pause(self, label: str) -> None:
-        """A validation, a checkpoint or a new epoch may fork, and is no steady step."""
+        """Breaks the recording off.
+
+        A validation, a checkpoint or a new epoch may fork, and is no steady step.
+        """
         with self.guard:
             self._end_try()
 
@@ -79,7 +85,10 @@ class TraceCollector(Collector):
         return None
 
     def _has_room(self) -> bool:
-        """In this epoch. Where epochs are too short for all the steps, it begins early in one."""
+        """Tells whether the steps fit in this epoch.
+
+        Where epochs are too short for all the steps, it begins early in one.
+        """
         tape = self.context.tape
         length = self.context.job.loop.epoch_length()
         batches_in_step = tape.batches / (tape.steps + 1)
@@ -157,7 +166,10 @@ class TraceCollector(Collector):
             yield TraceOfRun(trace=replace(trace, not_measured=(*trace.not_measured, *self._lasting_cost())))
 
     def _lasting_cost(self) -> list[str]:
-        """CUDA's tracing stays attached after the profiler stops."""
+        """Warns of steps that stay slower after the trace.
+
+        CUDA's tracing stays attached after the profiler stops.
+        """
         before = self._before
         after = self.context.ledger.steady.copy().since(before)
         if not before.steps or after.steps < _LEAST_STEPS_AFTER or self.context.job.device.type != "cuda":

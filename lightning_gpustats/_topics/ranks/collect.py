@@ -30,7 +30,10 @@ class _Starved(NamedTuple):
 
 
 class WaitCollector(Collector):
-    """Every rank keeps the waits of the same steps, so that rank zero can tell who came last in each."""
+    """Times this rank's waits for the others.
+
+    Every rank keeps the waits of the same steps, so that rank zero can tell who came last in each.
+    """
 
     name = "the waits between ranks"
 
@@ -86,7 +89,7 @@ def _wait_ms(step: Step) -> float | None:
 
 
 def _backward_wait_ms(steady: Totals) -> float | None:
-    """In the mean step. None under a strategy that hides the wait."""
+    """Returns the wait in backward in the mean step. None under a strategy that hides the wait."""
     if not steady.steps or BACKWARD_WAIT not in steady.seconds:
         return None
     return 1000 * steady.seconds[BACKWARD_WAIT] / steady.steps

@@ -24,7 +24,10 @@ class CollectiveCounter(Collector):
         """DDP sends these as a forward begins. A wait there is for work that other labels show."""
 
     def probe(self, probe: Probe) -> bool | None:
-        """It goes on through all later steps, since one rare collective is enough to hide a wait."""
+        """Starts to count collectives.
+
+        It goes on through all later steps, since one rare collective is enough to hide a wait.
+        """
         if probe.steps_before <= WARMUP_STEPS:
             return None
         so_far = distributed.collectives_so_far()

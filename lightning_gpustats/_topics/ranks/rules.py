@@ -24,7 +24,7 @@ STALL_SHARE = 0.02
 
 
 class _Waits(NamedTuple):
-    """In a mean step."""
+    """The ranks' waits in a mean step."""
 
     of_last_ms: float
     """What even the last rank to arrive waits."""
@@ -33,7 +33,10 @@ class _Waits(NamedTuple):
 
 
 def _waits(run: Summary) -> _Waits | None:
-    """None where backward hides the wait, or too few steps are known of all ranks."""
+    """Returns the ranks' waits.
+
+    None where backward hides the wait, or too few steps are known of all ranks.
+    """
     ranks = timed_ranks(run)
     if not ranks or run.stage != "fit" or any(rank.backward_wait_ms is None for rank in ranks):
         return None
@@ -47,12 +50,18 @@ def _waits(run: Summary) -> _Waits | None:
 
 
 def _starved_s(run: Summary) -> float:
-    """Of the two ranks that waited longest for a core. On a crowded host, the others wait for those."""
+    """Sums the wait of the two ranks that waited longest for a core.
+
+    On a crowded host, the others wait for those.
+    """
     return sum(sorted(rank.starved_s for rank in run.ranks)[-2:]) + _transport_starved_s(run)
 
 
 def _transport_starved_s(run: Summary) -> float:
-    """It can explain no more than what even the last rank waits."""
+    """Returns how long gloo's threads waited for a core.
+
+    It can explain no more than what even the last rank waits.
+    """
     starved_s = sum(sorted(rank.transport_starved_s for rank in run.ranks)[-2:])
     waits = _waits(run)
     return min(starved_s, accounting.over_all_steps_s(run, waits.of_last_ms)) if waits else starved_s
@@ -133,7 +142,10 @@ def uneven_ranks(run: Summary, context: RuleContext) -> Claim | None:
 
 
 def _take_turns(ranks: list[Rank], of_last_ms: float) -> bool:
-    """False where one rank hardly ever waits for the others, and so comes last in most steps."""
+    """Tells whether the ranks come last in turn.
+
+    False where one rank hardly ever waits for the others, and so comes last in most steps.
+    """
     beyond_ms = [_waiting_ms(rank) - of_last_ms for rank in ranks]
     return min(beyond_ms) >= (1 - USUALLY_LAST_SHARE) * mean(beyond_ms)
 
@@ -143,7 +155,10 @@ def _waiting_ms(rank: Rank) -> float:
 
 
 def waits_inside_other_phases(run: Summary, context: RuleContext) -> Inconclusive | None:
-    """A callback or a validation must not be charged for the time in which it waited for another rank."""
+    """Sets aside the waits inside other phases.
+
+    A callback or a validation must not be charged for the time in which it waited for another rank.
+    """
     seconds = {
         label: run.rank_zero.seconds[label] - _surely_own_s(run, label, own_s)
         for label, own_s in accounting.own_seconds(run.rank_zero).items()
@@ -159,7 +174,10 @@ def waits_inside_other_phases(run: Summary, context: RuleContext) -> Inconclusiv
 
 
 def _surely_own_s(run: Summary, label: str, span: float) -> float:
-    """On a GPU a collective returns at once, and the wait for it shows on no stack."""
+    """Returns the part of a label's time that was no wait for another rank.
+
+    On a GPU a collective returns at once, and the wait for it shows on no stack.
+    """
     collectives = run.rank_zero.collectives.get(label)
     if run.clock != "device" or not collectives or label in COMPUTE:
         return span
@@ -177,7 +195,10 @@ def ranks_were_not_heard(run: Summary, context: RuleContext) -> Inconclusive | N
 
 
 def loaders_stall(run: Summary, context: RuleContext) -> Inconclusive | None:
-    """Every rank waits out every other's stall. Where backward hides that, only a bound on it is known."""
+    """Bounds the time that other ranks' stalls have cost.
+
+    Every rank waits out every other's stall. Where backward hides that, only a bound on it is known.
+    """
     ranks = timed_ranks(run)
     if run.stage != "fit" or not ranks or _waits(run):
         return None

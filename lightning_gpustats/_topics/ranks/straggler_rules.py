@@ -113,7 +113,10 @@ def _straggler_in(is_chosen: Choice, least_share: float, run: Summary, context: 
 
 
 def _waits_for(run: Summary, rank: Rank, lost_s: float, context: RuleContext) -> dict[str, float]:
-    """Where ranks meet inside a phase, all take equally long there, and the wait is a part of that."""
+    """Returns the time that rank zero waited for that rank.
+
+    Where ranks meet inside a phase, all take equally long there, and the wait is a part of that.
+    """
     seconds = accounting.waited_for(rank, lost_s, context.left) if rank.rank else {}
     hidden = spread(lost_s - sum(seconds.values()), context.left_of(*hiding_places(run)))
     return {label: seconds.get(label, 0.0) + hidden.get(label, 0.0) for label in seconds | hidden}
@@ -132,7 +135,10 @@ def _for_want_of_a_core_s(run: Summary, rank: Rank, excess: Seconds) -> float:
 
 
 def _idle_on_all_s(run: Summary) -> float:
-    """A card that waits in NCCL is busy. So idle time that all cards share made none of them wait."""
+    """Returns the idle time that all cards share.
+
+    A card that waits in NCCL is busy. So idle time that all cards share made none of them wait.
+    """
     least_s = min(_idle_s(run, rank) for rank in run.ranks)
     return least_s if run.settings.get("gpu_collectives") == "nccl" and least_s < math.inf else 0.0
 
@@ -158,7 +164,7 @@ def _slowest(run: Summary, is_chosen: Choice) -> tuple[Rank, dict[str, float]]:
 
 
 def _work_s(run: Summary, rank: Rank, is_chosen: Choice) -> dict[str, float]:
-    """By line of the budget, for as many steps as rank zero made."""
+    """Returns a rank's work by line of the budget, for as many steps as rank zero made."""
     left_out = {WARMUP, CHECKPOINT}
     if rank.backward_wait_ms is None:  # Its own work there cannot be told from its wait.
         left_out.add("backward")
@@ -171,7 +177,10 @@ def _work_s(run: Summary, rank: Rank, is_chosen: Choice) -> dict[str, float]:
 
 
 def _idlest_card(run: Summary, context: RuleContext) -> Claim | None:
-    """Where ranks meet inside a phase, all take equally long there. But a card that waits reads as busy."""
+    """Finds the rank with the idlest card.
+
+    Where ranks meet inside a phase, all take equally long there. But a card that waits reads as busy.
+    """
     in_use = accounting.cards_in_use(run)
     cards = [(gpu.util_pct or 0.0, rank) for gpu, rank in in_use if accounting.is_util_sure(run, gpu)]
     if len(cards) < 2 or not hiding_places(run):

@@ -16,7 +16,10 @@ _LEAST_S = 0.9
 
 
 class BusyThreadsGauge(Gauge):
-    """Make it on the training thread. Python's other threads are left out, since they wait for the GIL."""
+    """Reads how many threads want a core.
+
+    Make it on the training thread. Python's other threads are left out, since they wait for the GIL.
+    """
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

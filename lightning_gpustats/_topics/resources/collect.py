@@ -22,7 +22,10 @@ def collectors(context: Context) -> list[Collector]:
 
 
 class ResourceCollector(Collector):
-    """The GPU's memory is not among its gauges: only the training thread may ask torch's allocator."""
+    """Follows the host's resources.
+
+    The GPU's memory is not among its gauges: only the training thread may ask torch's allocator.
+    """
 
     name = "the resources"
 
@@ -53,7 +56,10 @@ class ResourceCollector(Collector):
             gauge.read()
 
     def _save_if_higher(self) -> None:
-        """A job that is killed for what it holds must have left word of that."""
+        """Has the report saved at a new height.
+
+        A job that is killed for what it holds must have left word of that.
+        """
         if self.context.job.stage != "fit":
             return
         for name, resource in self.context.resources.records().items():

@@ -32,7 +32,7 @@ class _Moment(NamedTuple):
 
 @dataclass
 class _Streak:
-    """Of the loss at one place in the step."""
+    """The latest readings of the loss at one place in the step."""
 
     last_finite: _Moment | None = None
     first_bad: _Moment | None = None
@@ -40,7 +40,10 @@ class _Streak:
 
 
 class LossCollector(Collector):
-    """It reads the losses of each probe step. After a bad one, it reads every step's until it is sure."""
+    """Watches for a loss that is not finite.
+
+    It reads the losses of each probe step. After a bad one, it reads every step's until it is sure.
+    """
 
     name = "whether the loss is finite"
 
@@ -91,7 +94,10 @@ class LossCollector(Collector):
         return is_ours and device_clock.is_readable()
 
     def on_steps(self, block: StepBatch) -> None:
-        """The device has passed these steps' last marks, so the copies queued before those have arrived."""
+        """Reads the losses that were copied.
+
+        The device has passed these steps' last marks, so the copies queued before those have arrived.
+        """
         self._steps_finished += len(block.steps)
         while self._arriving and self._arriving[0][1].steps_before < self._steps_finished:
             streak, moment, loss = self._arriving.popleft()
@@ -100,7 +106,10 @@ class LossCollector(Collector):
 
     @property
     def _is_in_doubt(self) -> bool:
-        """A place that later steps lack must not keep every step being read."""
+        """Tells whether a bad loss is still to be confirmed.
+
+        A place that later steps lack must not keep every step being read.
+        """
         lately = self.context.tape.steps - _MOST_STEPS_IN_DOUBT
         return any(
             each.first_bad and each.bad_readings < LEAST_READINGS and each.first_bad.steps_before > lately

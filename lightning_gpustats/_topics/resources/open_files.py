@@ -61,7 +61,7 @@ class OpenFilesGauge(Gauge):
             raise
 
     def on_pause(self, label: str) -> None:
-        """On the training thread, as a loader starts, or a validation or a checkpoint begins."""
+        """Counts on the training thread, as a loader starts, or a validation or a checkpoint begins."""
         is_cheap = (self._track.last or 0) < _MOST_COUNTED_AT_PAUSES
         if self._pause is None and is_cheap and line_of(label) != WARMUP:
             self._note_gain(IN_STEPS)
@@ -84,7 +84,10 @@ class OpenFilesGauge(Gauge):
             self._count_at_last_pause = count
 
     def keep_spares(self) -> None:
-        """A run that has used up its files must still be able to write its report."""
+        """Keeps a few files open, to close them at need.
+
+        A run that has used up its files must still be able to write its report.
+        """
         with ignoring(OSError):
             self._spares = {number: os.fstat(number).st_ino for number in os.pipe()}
 
@@ -106,7 +109,7 @@ class OpenFilesGauge(Gauge):
 
 
 def _is_for_lack_of_files(error: BaseException | None) -> bool:
-    """By its arguments, so that none of the error's own code runs. torch raises some of these anew."""
+    """Tells by an error's arguments, so that none of its own code runs. torch raises some of these anew."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -117,7 +120,10 @@ def _is_for_lack_of_files(error: BaseException | None) -> bool:
 
 
 def _kinds_of_open_files() -> Counter[str]:
-    """Estimated from evenly spaced ones, where there are many. Only Linux tells."""
+    """Counts the open files by kind.
+
+    Estimated from evenly spaced ones, where there are many. Only Linux tells.
+    """
     try:
         numbers = os.listdir("/proc/self/fd")
     except OSError as error:

@@ -73,7 +73,10 @@ def files_ran_out(run: Summary, context: RuleContext) -> Claim | None:
 
 
 def _has_met_the_limit(rank: Rank) -> bool:
-    """The error may never reach the loop: a worker that meets the limit leaves it waiting for ever."""
+    """Tells whether the run has met the limit on open files.
+
+    The error may never reach the loop: a worker that meets the limit leaves it waiting for ever.
+    """
     level = rank.resources.get(OPEN_FILES)
     is_full = bool(level and level.limit and level.last >= level.limit)
     return is_full or bool(rank.open_files and rank.open_files.has_run_out)
@@ -141,7 +144,10 @@ def _about_files(run: Summary, rank: Rank, opened: OpenFiles) -> Claim:
 
 
 def _phase_of_growth(gained: dict[str, float]) -> str:
-    """Empty where that phase opens far more than stay open, since another may then be the one that leaks."""
+    """Returns the phase that leaks.
+
+    Empty where that phase opens far more than stay open, since another may then be the one that leaks.
+    """
     phase = _mostly(gained)
     return phase if phase and _MOSTLY * gained[phase] <= sum(gained.values()) else ""
 
@@ -208,7 +214,10 @@ def cpu_contention(run: Summary, context: RuleContext) -> Claim | None:
 
 
 def time_among_crowded_threads(run: Summary, context: RuleContext) -> Inconclusive | None:
-    """Nothing tells how much of a CPU's work is left once its threads no longer hold each other up."""
+    """Leaves the model's time unexplained where threads crowd the cores.
+
+    Nothing tells how much of a CPU's work is left once its threads no longer hold each other up.
+    """
     if run.clock != "host" or _crowded_rank(run) is None:
         return None
     return Inconclusive("more threads were busy than there are cores", context.left_of(*COMPUTE))

@@ -152,7 +152,10 @@ class LineCollector(Collector):
         return self._all.less(older.lines).scaled(recent.seconds).less(at_early_pace.without_samples())
 
     def _hotspots(self, most: int) -> tuple[Hotspot, ...]:
-        """A label's stalls and the rest of its time are each shared out by their own samples."""
+        """Returns the largest lines.
+
+        A label's stalls and the rest of its time are each shared out by their own samples.
+        """
         held = self._sampler.held_lines
         in_stalls = self._all_in_stalls.copy()
         seconds = self.context.ledger.seconds()

@@ -18,7 +18,7 @@ class Metrics:
         self._unread: dict[str, frames.Receiver] = {}
 
     def learn_names(self, objects: Mapping[str, object]) -> None:
-        """From the attributes under which the user's modules keep them."""
+        """Learns the metrics' names from the attributes under which the user's modules keep them."""
         for owner in objects.values():
             if isinstance(owner, torch.nn.Module):
                 for name, module in owner.named_modules():
@@ -26,14 +26,14 @@ class Metrics:
                         self._names[frames.address_of(module)] = name
 
     def name(self, metric: frames.Receiver) -> str:
-        """On the sampler's thread."""
+        """Returns a metric's name, on the sampler's thread."""
         name = self._names.get(metric.address) or metric.kind.__name__
         if name not in self.costly_options:
             self._unread[name] = metric
         return name
 
     def read_options(self) -> None:
-        """On the training thread, since a reference held on another could be the metric's last."""
+        """Reads them on the training thread, since a reference on another could be a metric's last."""
         while self._unread:
             name, sampled = self._unread.popitem()
             metric = sampled.reference()

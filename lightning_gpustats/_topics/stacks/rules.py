@@ -58,7 +58,10 @@ def _words(run: Summary, call: str, lost_s: float, phase: str) -> Message:
 
 
 def host_work(run: Summary, context: RuleContext) -> Claim | None:
-    """On a GPU it costs only what it leaves idle, which is `gpu_underused`."""
+    """Finds work outside torch in the step.
+
+    On a GPU it costs only what it leaves idle, which is `gpu_underused`.
+    """
     if run.clock == "device":
         return None
     spots = blame.outside_torch(run.rank_zero, *COMPUTE, OTHER)
@@ -75,7 +78,10 @@ def host_work(run: Summary, context: RuleContext) -> Claim | None:
 
 
 def work_outside_modules(run: Summary, context: RuleContext) -> Inconclusive | None:
-    """An operation that no model has called may make a batch, or log gradients. A GPU's kernels tell."""
+    """Leaves work outside any module unexplained.
+
+    An operation that no model has called may make a batch, or log gradients. A GPU's kernels tell.
+    """
     own = run.rank_zero
     spots = [
         spot for spot in own.hotspots if spot.activity == stacks.OUTSIDE_MODULES and spot.label in COMPUTE

@@ -103,14 +103,20 @@ class Sampler:
             background.on_waking.remove(self._look_if_first)
 
     def look_if_overlong(self) -> None:
-        """A stall may fall between two bursts, so a phase that lasts too long gets looks of its own."""
+        """Looks at the stack if the phase has lasted too long.
+
+        A stall may fall between two bursts, so a phase that lasts too long gets looks of its own.
+        """
         has_just_looked = self._bursts.long_calls.look_since(time.monotonic() - _JUST_NOW_S)
         if self._is_overlong() and not has_just_looked:
             seen = self._see(self._stack())
             self.taken.append(StackSample(clock.now(), seen, _CALMEST_S, 1, is_for_stalls=True))
 
     def _look_if_first(self, due_at: float) -> None:
-        """Where a stall holds the GIL, the phase has moved on by the time that a tick gets to look."""
+        """Looks at a stall, if this thread is the first to run after it.
+
+        Where a stall holds the GIL, the phase has moved on by the time that a tick gets to look.
+        """
         with self._guard:
             look = self._bursts.look_if_first(due_at)
             if not (look and self._is_overlong()):
@@ -129,7 +135,7 @@ class Sampler:
         return clock.now() - tape.since > max(_OVERLONG_S, 2 * steady.mean_step_s)
 
     def count_if_outside_torch(self, sample: StackSample, label: str) -> None:
-        """On the training thread, for a sample of a steady step that the device has waited for."""
+        """Counts a sample of a steady step that the device has waited for, on the training thread."""
         if sample.seen.activity == OUTSIDE_TORCH and line_of(label) in self._models_lines:
             self._samples_outside_torch += sample.samples
 
@@ -206,7 +212,7 @@ class Sampler:
         return 0.0
 
     def _seconds_by_line(self) -> Sums:
-        """After warm-up."""
+        """Returns the seconds in each line of the budget, after warm-up."""
         seconds = new_sums()
         for label, span in self._context.ledger.seconds().items():
             if not label.startswith(WARMUP):
@@ -239,7 +245,7 @@ class Sampler:
 
     @property
     def _is_gpu_busy(self) -> bool:
-        """It counts as busy until a reading says otherwise."""
+        """Whether the GPU is busy. It counts as busy until a reading says otherwise."""
         return self._context.shared.gpu_reading.get("util_pct", 100) > _IDLE_PCT
 
 
@@ -252,7 +258,10 @@ def _is_in_a_model(stack: Sequence[Frame]) -> bool:
 
 
 def _is_in_a_hook_of_backward(stack: Sequence[Frame]) -> bool:
-    """Autograd calls a hook directly, and a custom Function or a recomputation through torch's frames."""
+    """Tells whether the stack is in a gradient's hook.
+
+    Autograd calls a hook directly, and a custom Function or a recomputation through torch's frames.
+    """
     for frame, caller in pairwise(stack):
         if caller.function == stack_signs.BACKWARD:
             if frame.function in stack_signs.SUBCLASS_OPERATIONS:

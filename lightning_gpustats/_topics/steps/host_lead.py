@@ -49,7 +49,10 @@ class LeadCollector(Collector):
     def _read(
         self, block: StepBatch, gpu_began_at: float, marks: range, steps: list[Step], weight: float
     ) -> None:
-        """The marks after the last of these steps belong to one whose gradients still accumulate."""
+        """Sums a block's marks.
+
+        The marks after the last of these steps belong to one whose gradients still accumulate.
+        """
         gpu_ended_at = gpu_began_at + sum(block.spans[: marks.start])
         began_at = block.times[marks.start - 1] if marks.start else self._last_mark_at
         to_come = deque(steps)

@@ -141,7 +141,10 @@ class PhaseCollector(Collector):
         )
 
     def _without_unfinished_step(self, seconds: Sums, steady: Totals) -> dict[str, float]:
-        """A step that hangs or fails would otherwise be taken for a slow phase."""
+        """Leaves out the step that has not ended.
+
+        A step that hangs or fails would otherwise be taken for a slow phase.
+        """
         whole = {}
         for label, span in seconds.items():
             if not (self._has_finished or label.startswith(OUTSIDE_STEPS)):
@@ -155,7 +158,7 @@ class PhaseCollector(Collector):
 
 
 def _sections_ms(steady: Totals) -> dict[str, float]:
-    """In the mean step, by the section's name."""
+    """Returns the sections' time in the mean step, by the section's name."""
     return {
         key.removeprefix(sections.PREFIX): 1000 * seconds / steady.steps
         for key, seconds in steady.counts.items()

@@ -124,7 +124,10 @@ def slowdown(run: Summary, context: RuleContext) -> Claim | Inconclusive | None:
 
 
 def _lost_by_label(run: Summary, found: _Slowdown, context: RuleContext) -> dict[str, float]:
-    """Each phase has its part by how much it grew, less what an earlier rule has found there."""
+    """Divides the slowdown among the labels.
+
+    Each phase has its part by how much it grew, less what an earlier rule has found there.
+    """
     own = run.rank_zero
     lost_s = sum((_step_ms(point) - found.before_ms) * point.steps for point in found.slow) / 1000
     growth_ms = {phase: max(0.0, found.growth_ms(phase)) for phase in PHASES}
@@ -139,7 +142,10 @@ def _lost_by_label(run: Summary, found: _Slowdown, context: RuleContext) -> dict
 
 
 def _since_last_unfreezing(points: list[TimelinePoint]) -> list[TimelinePoint]:
-    """Steps that train more weights are meant to take longer, so only like is compared with like."""
+    """Returns the points since the number of trained weights last changed.
+
+    Steps that train more weights are meant to take longer, so only like is compared with like.
+    """
     # A count is unknown wherever the pace has just changed. Between two equal counts, that is no unfreezing.
     known = [place for place, point in enumerate(points) if point.trainable is not None]
     if not known:
@@ -180,13 +186,16 @@ def _find(points: Points) -> _Slowdown | None:
 
 
 def _growth_of_batches(early: Points, late: Points) -> float:
-    """Of the field that grew most. 0 where their sizes are not known."""
+    """Returns the growth of the field that grew most. 0 where their sizes are not known."""
     pairs = zip(_mean_sizes(early), _mean_sizes(late), strict=False)
     return max((abs(after / before) for before, after in pairs if before), default=0.0)
 
 
 def _mean_sizes(points: Points) -> list[float]:
-    """A model that skips padding works by the real tokens, so those count as a size too."""
+    """Returns the mean sizes of the batches' fields.
+
+    A model that skips padding works by the real tokens, so those count as a size too.
+    """
     rows = [
         (point.tokens or 0.0, point.batch_elements, *point.other_elements)
         for point in points
@@ -196,7 +205,7 @@ def _mean_sizes(points: Points) -> list[float]:
 
 
 def _changed_readings(found: _Slowdown) -> dict[str, str]:
-    """By name, a sentence on each that changed along with the step."""
+    """Returns by name a sentence on each reading that changed along with the step."""
     changes = {}
     for name, least_change, sentence in _READINGS:
         early = [value for point in found.early if (value := getattr(point, name))]

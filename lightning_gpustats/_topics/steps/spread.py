@@ -57,7 +57,7 @@ class SpreadCollector(Collector):
 
 
 def _waits_for_batches(steps: list[Step]) -> list[float]:
-    """Bursts are counted by batch, since they average out in a step of many."""
+    """Returns each batch's wait. Bursts are counted by batch, since they average out in a step of many."""
     waits_s = []
     for step in steps:
         before_s = 0.0

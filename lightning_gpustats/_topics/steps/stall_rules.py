@@ -108,7 +108,7 @@ def _culprits(run: Summary, context: RuleContext) -> list[Rank]:
 def _unexplained_stalls(
     run: Summary, rank: Rank, context: RuleContext, *, whose: bool | None
 ) -> dict[str, float]:
-    """By label, those that no other finding covers."""
+    """Returns by label the stalls that no other finding covers."""
     seconds = {}
     for label, span in rank.stalled_s.items():
         explained_s = context.claimed.get(label, 0.0)

@@ -24,7 +24,10 @@ def is_own(run: Summary, rank: Rank, label: str) -> bool | None:
 
 
 def was_gpu_busy(rank: Rank, label: str) -> bool | None:
-    """During the stalls under this label. None where they were too short to be looked at, or they differ."""
+    """Tells whether the GPU was busy during the stalls under this label.
+
+    None where they were too short to be looked at, or they differ.
+    """
     answers = {rank.gpu_was_busy.get(moment(stall.step, label)) for stall in _listed(rank, label)} - {None}
     return answers.pop() if len(answers) == 1 else None
 
@@ -51,6 +54,9 @@ def _by_own_evidence(run: Summary, rank: Rank, label: str) -> bool | None:
 
 
 def _waited(run: Summary, rank: Rank, during: Stall) -> bool:
-    """A stall late in one step holds the other ranks up in the next."""
+    """Tells whether a rank waited out that stall.
+
+    A stall late in one step holds the other ranks up in the next.
+    """
     theirs = [stall for stall in rank.stalls if stall.step in (during.step, during.step + 1)]
     return bool(theirs) and all(_by_own_evidence(run, rank, stall.label) is False for stall in theirs)

@@ -101,7 +101,10 @@ class TimelineCollector(Collector):
             self._stretches.stride = max(1, int(_SHORTEST_POINT_S * steady.steps / steady.total_s))
 
     def _trainable_during(self, block: StepBatch) -> int | None:
-        """None where the count may have changed. Counting is slow, so only a change of pace prompts it."""
+        """Returns the number of weights that trained.
+
+        None where the count may have changed. Counting is slow, so only a change of pace prompts it.
+        """
         steady_s = [step.total_s for step in block.steps if step.is_steady]
         pace_s = min(steady_s[-_RECENT_STEPS:], default=self._counted_at_pace_s)
         if abs(pace_s - self._counted_at_pace_s) <= _CHANGE_OF_PACE * pace_s:
@@ -131,7 +134,7 @@ class TimelineCollector(Collector):
             self._recompiles = shared.recompiles
 
     def _cpu(self) -> Mean:
-        """Since it was last asked, weighted by that time."""
+        """Returns the CPU's use since it was last asked, weighted by that time."""
         cpu_before_s, before = self._cpu_read
         self._cpu_read = (clock.process_cpu_s(), clock.now())
         return 100 * (self._cpu_read[0] - cpu_before_s), self._cpu_read[1] - before

@@ -16,7 +16,10 @@ Mean = tuple[float, float]
 
 
 class TimelineBucket:
-    """A run's first steps each get one, so most fields rest on their defaults."""
+    """The sums of one stretch of the timeline.
+
+    A run's first steps each get one, so most fields rest on their defaults.
+    """
 
     ended_at = 0.0
     last_step = 0
@@ -60,7 +63,7 @@ class TimelineBucket:
         self.elements = add_up(*sizes)
 
     def add_pauses(self, outside: Mapping[str, float]) -> None:
-        """Several validations or saves within a stretch count as one."""
+        """Notes the pauses. Several validations or saves within a stretch count as one."""
         lines = {line_of(label) for label, seconds in outside.items() if seconds > 0}
         self.events = {**self.events, **dict.fromkeys(lines, 1)}
 

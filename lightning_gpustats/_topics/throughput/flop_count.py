@@ -20,7 +20,10 @@ _MOST_BACKWARD = 2.02
 
 
 class FlopCount:
-    """On CUDA, autograd's thread adds to it too, while the training thread waits."""
+    """Counts one batch's FLOPs.
+
+    On CUDA, autograd's thread adds to it too, while the training thread waits.
+    """
 
     def __init__(self, context: Context) -> None:
         self.flops = Counter[tuple[torch.dtype, bool]]()
@@ -93,7 +96,7 @@ class FlopCount:
 
 
 def _share_of_this_rank(result: Any) -> float | None:
-    """Of an operator on DTensors: a shard of its result, or one term of a sum over ranks."""
+    """Returns this rank's share of an operator on DTensors: a shard, or one term of a sum over ranks."""
     outputs = result if isinstance(result, tuple) else (result,)
     output = next(each for each in outputs if each is not None)
     elements = operators.local_elements(output)

@@ -42,7 +42,10 @@ class FlopFit:
         self._factors = numpy.linalg.lstsq(table / scales, self._flops, rcond=1e-12)[0] / scales
 
     def foretell(self, trainable: int, shapes: Shapes) -> int | None:
-        """None while it is not trusted, and far outside the shapes that were counted."""
+        """Returns the FLOPs by the fitted formula.
+
+        None while it is not trusted, and far outside the shapes that were counted.
+        """
         if self._foretold < FORETOLD_IN_A_ROW or _form_of(trainable, shapes) != self._form:
             return None
         terms = numpy.array(_terms_of(shapes))

@@ -29,7 +29,10 @@ def is_heavy(library: str, name: str) -> bool:
 
 
 def flops_of(name: str, args: Sequence[Any], result: Any) -> tuple[int, Tensor] | None:
-    """Of one of aten's, with the operand whose dtype it ran in. None where there is no formula."""
+    """Returns an aten operator's FLOPs, and the operand whose dtype it ran in.
+
+    None where there is no formula.
+    """
     if name in _PRODUCTS:
         left = args[_PRODUCTS[name]]
         return 2 * result.numel() * left.shape[-1], left
@@ -51,5 +54,5 @@ def flops_of(name: str, args: Sequence[Any], result: Any) -> tuple[int, Tensor] 
 
 
 def _convolution(positions: Tensor, weight: Tensor) -> int:
-    """The weight's second dimension is that of one group."""
+    """Returns a convolution's FLOPs. The weight's second dimension is that of one group."""
     return 2 * positions.numel() * math.prod(weight.shape[1:])

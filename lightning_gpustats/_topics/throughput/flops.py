@@ -66,7 +66,7 @@ class GivenFlops(FlopsCollector):
         return None
 
     def _of_module(self) -> object:
-        """It is read for each batch, since it may be a property."""
+        """Returns the module's `flops_per_batch`. It is read for each batch, since it may be a property."""
         module = self._module() if self._module else None
         if module is None:  # It is held weakly, since a loop may drop its model and make another.
             module = self.context.job.loop.objects().get("module")
@@ -78,7 +78,7 @@ class GivenFlops(FlopsCollector):
 
 
 class FlopsOfBatch(FlopsCollector):
-    """From the user's function, which gets each batch while that is still on the host."""
+    """Takes the FLOPs from the user's function, which gets each batch while that is still on the host."""
 
     def __init__(self, context: Context, function: Callable[[Any], object]) -> None:
         super().__init__(context)
@@ -102,7 +102,7 @@ class FlopsOfBatch(FlopsCollector):
 
 
 def _as_flops(given: object) -> float | None:
-    """To read a tensor on the GPU would wait for it."""
+    """Returns the number, or None. To read a tensor on the GPU would wait for it."""
     if isinstance(given, Tensor) and given.is_cpu and given.numel() == 1:
         given = given.item()
     return float(given) if isinstance(given, Real) and 0 <= float(given) < math.inf else None
@@ -168,7 +168,10 @@ class CountedFlops(FlopsCollector):
             self._learn(count, self._shape)
 
     def _learn(self, count: FlopCount, shape: _Shape) -> None:
-        """The first shape that comes again is counted again, to see that a shape settles the work."""
+        """Keeps a shape's count.
+
+        The first shape that comes again is counted again, to see that a shape settles the work.
+        """
         flops = count.flops.total()
         earlier = self._by_shape.get(shape)
         if flaw := count.flaw():

@@ -65,7 +65,10 @@ _BY_NAME = {name: row for names, row in _NVIDIA.items() for name in names}
 
 
 def peak_tflops(card: Any, dtype: str | None) -> float | None:
-    """`card` is torch's device properties. Whole names only: slices and relatives contain a card's name."""
+    """Returns a card's peak.
+
+    `card` is torch's device properties. Whole names only: slices and relatives contain a card's name.
+    """
     if torch.version.hip:
         row = _AMD.get((card.gcnArchName.partition(":")[0], card.multi_processor_count))
         if "MI350" in card.name:  # It has the MI355X's units, at a lower clock.

@@ -28,7 +28,10 @@ _LEAST_SHARE_OF_WEIGHTS = 0.02
 
 
 def dtype_name(dtype: torch.dtype, device: torch.device, *, by_cudnn: bool = False) -> str:
-    """As in "bf16". A card may run fp32 as "tf32", which cuDNN and matrix products each have a switch for."""
+    """Names a dtype, as in "bf16".
+
+    A card may run fp32 as "tf32", which cuDNN and matrix products each have a switch for.
+    """
     if dtype == torch.float32 and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8:
         return "tf32" if _is_tf32_on(by_cudnn=by_cudnn) else "fp32"
     without_variant = str(dtype).removeprefix("torch.").partition("_")[0]
@@ -46,7 +49,10 @@ def _is_tf32_on(*, by_cudnn: bool) -> bool:
 
 
 def fastest(amounts: Mapping[str, float], least_share: float) -> str | None:
-    """Of the dtypes that have a real share. Against a slower one's peak, MFU could pass 100%."""
+    """Returns the fastest of the dtypes that have a real share.
+
+    Against a slower one's peak, MFU could pass 100%.
+    """
     least = least_share * sum(amounts.values())
     return next((name for name in _FASTEST_FIRST if amounts.get(name, 0) > least), None)
 

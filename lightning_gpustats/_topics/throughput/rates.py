@@ -46,7 +46,10 @@ class RateCollector(Collector):
         )
 
     def _unfused_optimizer(self) -> str | None:
-        """A subclass may not work fused, so only torch's own classes count."""
+        """Names an optimizer that could be fused.
+
+        A subclass may not work fused, so only torch's own classes count.
+        """
         for each in self.context.job.loop.objects().values():
             is_torchs = isinstance(each, _CAN_BE_FUSED) and type(each) in _CAN_BE_FUSED
             if is_torchs and not any(group.get("fused") for group in vars(each)["param_groups"]):

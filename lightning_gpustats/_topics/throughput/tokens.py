@@ -78,7 +78,7 @@ class TokenCollector(Collector):
         return self._done_if_given_up()
 
     def after_batch(self, size: BatchSize, step: int | None) -> bool | None:
-        """Only now is it known that the loop has trained on the batch."""
+        """Counts the batch's tokens. Only now is it known that the loop has trained on the batch."""
         tape = self.context.tape
         while self._texts:
             tokens, positions = self._texts.pop()
@@ -93,7 +93,10 @@ class TokenCollector(Collector):
         return self._done_if_given_up()
 
     def on_steps(self, block: StepBatch) -> bool | None:
-        """The device has passed these steps' last marks, so the copies queued before those have arrived."""
+        """Reads the counts that were copied.
+
+        The device has passed these steps' last marks, so the copies queued before those have arrived.
+        """
         self._steps_read += len(block.steps)
         if self._arriving and self._hidden:
             with self._hidden():

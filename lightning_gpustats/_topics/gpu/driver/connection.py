@@ -34,7 +34,10 @@ class Reading:
 
 
 class Connection:
-    """`choose` picks the cards to read. A `survey` also lists all the machine's."""
+    """Reads the cards through the best source.
+
+    `choose` picks the cards to read. A `survey` also lists all the machine's.
+    """
 
     def __init__(
         self,
@@ -84,7 +87,7 @@ class Connection:
         return reading
 
     def _connect(self) -> Reading:
-        """After a failure, it tries again only at growing intervals."""
+        """Opens a source. After a failure, it tries again only at growing intervals."""
         if self._failure and self._retry.left_s:
             raise self._failure.with_traceback(None)
         self.close()

@@ -9,7 +9,7 @@ class UnknownGpu(DriverError):
 
 
 def card_of(source: Source, device: CudaDevice) -> Card:
-    """Under MIG, CUDA may give the UUID of the slice or of its board."""
+    """Finds the card of a CUDA device. Under MIG, CUDA may give the UUID of the slice or of its board."""
     card = source.find(f"GPU-{device.uuid}") or source.find(f"MIG-{device.uuid}")
     is_partitioned_board = card and card.partitioned and card.uuid == card.board
     if card and not is_partitioned_board:
@@ -52,5 +52,8 @@ def chosen_cards(source: Source, devices: tuple[int | str, ...]) -> list[Card]:
 
 
 def _begins_with(uuid: str, typed: str) -> bool:
-    """It may be typed with its "GPU-" or "MIG-", or without."""
+    """Tells whether a UUID begins with what was typed.
+
+    It may be typed with its "GPU-" or "MIG-", or without.
+    """
     return uuid.lower().startswith(typed.lower()) or uuid[len("GPU-") :].startswith(typed.lower())

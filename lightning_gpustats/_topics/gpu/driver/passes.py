@@ -9,7 +9,10 @@ FIRST_FULL_PASSES = 16
 
 
 class PassSchedule:
-    """A pass is full whenever the counters could give a rate. There is one pass at a time."""
+    """Plans the passes over the driver.
+
+    A pass is full whenever the counters could give a rate. There is one pass at a time.
+    """
 
     def __init__(self) -> None:
         self.last_was_brief = False

@@ -22,7 +22,7 @@ class Query:
 
 class GpuPoller:
     def __init__(self, connection: Connection, on_result: Callable[[Query], object] | None = None) -> None:
-        """It starts at once. `on_result` is called on the poller's thread, and must not raise."""
+        """Starts at once. `on_result` is called on the poller's thread, and must not raise."""
         self.schedule = PassSchedule()
         self.running: Query | None = None
         self._connection = connection
@@ -57,7 +57,10 @@ class GpuPoller:
             )
 
     def stop(self, wait_s: float) -> None:
-        """A thread that is stuck in the driver is abandoned. It cleans up if it ever returns."""
+        """Stops the poller.
+
+        A thread that is stuck in the driver is abandoned. It cleans up if it ever returns.
+        """
         self._loop.ask_to_stop()
         self._connection.abort()
         self._loop.join(wait_s)

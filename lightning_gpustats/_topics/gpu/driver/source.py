@@ -58,7 +58,7 @@ class Driver:
 
 
 class Source(Protocol):
-    """Each method but `abort` and `close` may raise DriverError."""
+    """One way to ask the driver. Each method but `abort` and `close` may raise DriverError."""
 
     unreachable: tuple[str, ...]
     """After `cards`: a line for each board that the driver counts and cannot reach."""
@@ -77,6 +77,6 @@ class Source(Protocol):
         """One pass over these cards alone, by UUID. A `brief` one may keep to `Metric.in_brief_pass`."""
 
     def abort(self) -> None:
-        """End what can be ended of a call in flight. The only method for another thread."""
+        """Ends what can be ended of a call in flight. The only method for another thread."""
 
     def close(self) -> None: ...

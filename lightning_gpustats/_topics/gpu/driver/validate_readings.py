@@ -12,7 +12,7 @@ _IDLE_PASSES = 4
 
 
 class ReadingValidator:
-    """For one card, over a run."""
+    """Checks one card's readings over a run."""
 
     def __init__(self, card: Card) -> None:
         self._card = card
@@ -40,7 +40,10 @@ class ReadingValidator:
             sample.lacking.add(key)
 
     def _check_utilization(self, sample: Sample) -> None:
-        """Some cards that refuse to tell their memory answer 0% under any load."""
+        """Drops a utilization that has only ever been 0.
+
+        Some cards that refuse to tell their memory answer 0% under any load.
+        """
         self._util_is_real |= bool(sample.values.get("util_pct") or sample.values.get("mem_total_mib"))
         refused = self._doubtful_passes or "mem_total_mib" in {*sample.lacking, *sample.faults}
         if refused and not self._util_is_real:
@@ -50,7 +53,10 @@ class ReadingValidator:
                     sample.faults[key] = "the driver tells no memory, and has said only 0%"
 
     def _check_heat_counter(self, sample: Sample) -> None:
-        """Not every driver counts the time of throttling for heat. Its flags show where it does not."""
+        """Notes whether the counter for heat works.
+
+        Not every driver counts the time of throttling for heat. Its flags show where it does not.
+        """
         count = sample.values.get("thermal_throttled_pct")
         if count == self._heat_count:
             self._heat_uncounted |= bool(int(sample.values.get("clock_reasons", 0)) & REASON_BITS["thermal"])

@@ -9,7 +9,10 @@ _MEND = "to mend it: `pip uninstall pynvml nvidia-ml-py3` and `pip install --for
 
 
 def load_nvml(metrics: Sequence[Metric], *, processes: bool, hint: str | None) -> Source:
-    """Several packages install a module named pynvml, so it is checked before anything relies on it."""
+    """Opens NVML.
+
+    Several packages install a module named pynvml, so it is checked before anything relies on it.
+    """
     try:
         import pynvml
     except (ImportError, SyntaxError) as error:  # The oldest are written for Python 2.

@@ -72,7 +72,7 @@ class ChildRunner:
         return child.returncode, output
 
     def abort(self) -> None:
-        """Kill the child, and any later one. Does not block; safe on any thread."""
+        """Kills the child, and any later one. Does not block; safe on any thread."""
         self._aborted = True
         if self._child:
             _kill(self._child)

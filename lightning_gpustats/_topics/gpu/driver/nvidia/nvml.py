@@ -48,7 +48,10 @@ class NvmlSource:
         )
 
     def _load_from_elsewhere(self) -> None:
-        """pynvml knows only two folders on Windows. It skips its own search once nvmlLib is set."""
+        """Loads NVML from our own list of places. pynvml knows only two folders on Windows.
+
+        It skips its own search once nvmlLib is set.
+        """
         for path in filter(os.path.isfile, nvml_candidates(self._hint)):
             with suppress(OSError):
                 pynvml.nvmlLib = ctypes.CDLL(str(path))
@@ -92,7 +95,7 @@ class NvmlSource:
         return samples
 
     def abort(self) -> None:
-        """Nothing ends an NVML call. The poller's thread is left to it."""
+        """Does nothing, since nothing ends an NVML call. The poller's thread is left to it."""
 
     def close(self) -> None:
         for reader in self._readers.values():

@@ -67,7 +67,10 @@ def uuid_of(handle: Any) -> str:
 
 
 def handle_of(uuid: str) -> Any:
-    """Lookup by UUID fails for every GPU once any is lost, so then each board and slice is asked."""
+    """Returns NVML's handle for a UUID.
+
+    Lookup by UUID fails for every GPU once any is lost, so then each board and slice is asked.
+    """
     try:
         return pynvml.nvmlDeviceGetHandleByUUID(uuid)
     except pynvml.NVMLError:
@@ -147,7 +150,10 @@ class CardReader:
                 sample.faults[key] = cause_of(code)
 
     def _read_call(self, forms: list[Any], gives: dict[str, tuple[str, float]], sample: Sample) -> None:
-        """Any error leads to the next form: under WSL the newer memory call gives Unknown Error."""
+        """Reads one value through the first form of its call that works.
+
+        Any error leads to the next form: under WSL the newer memory call gives Unknown Error.
+        """
         codes = []
         for form in forms:
             function, *arguments = form
@@ -174,7 +180,10 @@ class CardReader:
                 sample.values[key] = float(value) * _FIELDS[key][1]
 
     def _read_buffer(self, sample: Sample) -> None:
-        """The driver keeps its last seconds of utilization. Without them, the plain reading stands."""
+        """Reads the utilization from the driver's buffer.
+
+        The driver keeps its last seconds of utilization. Without them, the plain reading stands.
+        """
         read_to = self._buffer_read_to
         try:
             kind, entries = pynvml.nvmlDeviceGetSamples(
@@ -204,7 +213,7 @@ class CardReader:
                     sample.processes[process.pid] = process.usedGpuMemory / MIB
 
     def _read_gpm(self, keys: list[str], sample: Sample) -> None:
-        """GPM compares two samples, so the first pass only takes one."""
+        """Reads the GPM metrics. GPM compares two samples, so the first pass only takes one."""
         if len(self._gpm_buffers) < 2:
             if not pynvml.nvmlGpmQueryDeviceSupport(self._board).isSupportedDevice:
                 raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)

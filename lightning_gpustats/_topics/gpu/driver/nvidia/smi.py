@@ -126,7 +126,10 @@ class SmiSource:
     def _query(
         self, fields: list[str], options: list[str], timeout_s: float
     ) -> tuple[dict[str, dict[str, str]], str]:
-        """Rows by UUID, and the whole output. One unknown field fails the query, so it is dropped."""
+        """Returns the rows by UUID, and the whole output.
+
+        One unknown field fails the query, so it is dropped.
+        """
         while True:
             known = ["uuid", *(field for field in fields if field not in self._unknown_fields)]
             query = [f"--query-gpu={','.join(known)}", "--format=csv,noheader,nounits", *options]
@@ -147,4 +150,4 @@ class SmiSource:
         self._runner.abort()
 
     def close(self) -> None:
-        """No child outlives the call that started it."""
+        """Does nothing, since no child outlives the call that started it."""

@@ -51,7 +51,7 @@ def cause(text: str) -> str:
 
 
 def unreachable(text: str) -> tuple[str, ...]:
-    """From a listing of all GPUs, in the words of `Source.unreachable`."""
+    """Names the lost GPUs from a listing of all GPUs, in the words of `Source.unreachable`."""
     lost = re.findall(r"Unable to determine the device handle for GPU ?(\S{1,40}?):? (?!.*Permissions)", text)
     return tuple(f"GPU {name} does not answer ({LOST})" for name in dict.fromkeys(lost))
 
@@ -62,7 +62,7 @@ def unknown_field(text: str) -> str | None:
 
 
 def slices(listing: str) -> dict[str, tuple[str, str]]:
-    """From ``nvidia-smi -L``: each MIG slice's board and profile, by the slice's UUID."""
+    """Reads each MIG slice's board and profile from ``nvidia-smi -L``, by the slice's UUID."""
     found = {}
     board = ""
     for line in listing.splitlines():
