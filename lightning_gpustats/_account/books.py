@@ -20,7 +20,7 @@ class Books:
         self._own_work = own_work
         self._word = word
         self._losses: list[Finding] = []
-        self._doubts: list[tuple[float, Inconclusive]] = []
+        self._inconclusives: list[tuple[float, Inconclusive]] = []
 
     def enter(self, code: str, answer: Claim | Inconclusive | None) -> None:
         """Records a rule's answer. It gets only the seconds that earlier ones have left."""
@@ -28,7 +28,7 @@ class Books:
             return
         taken_s = self._take(answer.seconds)
         if isinstance(answer, Inconclusive):
-            self._doubts.append((taken_s, answer))
+            self._inconclusives.append((taken_s, answer))
         elif taken_s > _NOTHING_S:
             self._losses.append(self.as_finding(code, answer, taken_s))
             if answer.is_always_a_finding:
@@ -55,17 +55,21 @@ class Books:
     def account(self) -> Account:
         useful_s = sum(span for label, span in self.left.items() if label in self._own_work)
         losses = sorted(self._losses, key=lambda loss: -(loss.lost_s or 0.0))
-        doubt = self.largest_doubt()
+        inconclusive = self.largest_inconclusive()
         return Account(
-            self._total_s, useful_s, self._unexplained_s, tuple(losses), doubt.where if doubt else ()
+            self._total_s,
+            useful_s,
+            self._unexplained_s,
+            tuple(losses),
+            inconclusive.where if inconclusive else (),
         )
 
     @property
     def _unexplained_s(self) -> float:
         unclaimed_s = sum(span for label, span in self.left.items() if label not in self._own_work)
-        return unclaimed_s + sum(taken_s for taken_s, _ in self._doubts)
+        return unclaimed_s + sum(taken_s for taken_s, _ in self._inconclusives)
 
-    def largest_doubt(self) -> Inconclusive | None:
+    def largest_inconclusive(self) -> Inconclusive | None:
         """Returns the one that holds the most of the unexplained time, if that is a good part of it."""
-        taken_s, doubt = max(self._doubts, key=lambda entry: entry[0], default=(0.0, None))
-        return doubt if taken_s > self._unexplained_s / 3 else None
+        taken_s, inconclusive = max(self._inconclusives, key=lambda entry: entry[0], default=(0.0, None))
+        return inconclusive if taken_s > self._unexplained_s / 3 else None

@@ -18,7 +18,7 @@ from lightning_gpustats._records.findings import (
 class Verdict(NamedTuple):
     text: str
     findings: tuple[Finding, ...] = ()
-    doubt: Inconclusive | None = None
+    inconclusive: Inconclusive | None = None
     """Why there is not enough to tell."""
 
 
@@ -36,21 +36,21 @@ def conclude(
     """
     account = books.account()
     shown = list(books.always_shown)
-    doubt = against_any_verdict
-    if not (doubt or is_toy or account.is_mostly_useful):
+    inconclusive = against_any_verdict
+    if not (inconclusive or is_toy or account.is_mostly_useful):
         largest_s = max((loss.lost_s or 0.0 for loss in account.losses), default=0.0)
         if largest_s >= account.unexplained_s:
             shown += account.notable_losses or account.losses[:1]
         else:
-            doubt = books.largest_doubt() or _unexplained(account)
+            inconclusive = books.largest_inconclusive() or _unexplained(account)
             # A loss that by itself rules out health stands, whatever the rest of the time is.
             shown += [loss for loss in account.losses if account.share(loss.lost_s) > 1 - HEALTHY_SHARE]
 
     findings = (*faults, *sorted(dict.fromkeys(shown), key=lambda finding: -(finding.lost_s or 0.0)))
-    if faults or books.always_shown or (findings and not doubt):
+    if faults or books.always_shown or (findings and not inconclusive):
         return Verdict(findings[0].code, findings)
-    if doubt := doubt or against_health:
-        return Verdict(f"{UNDECIDED}: {doubt.text}", findings, doubt)
+    if inconclusive := inconclusive or against_health:
+        return Verdict(f"{UNDECIDED}: {inconclusive.text}", findings, inconclusive)
     return Verdict(HEALTHY)
 
 

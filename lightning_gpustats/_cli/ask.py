@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from lightning_gpustats._cli import common
 from lightning_gpustats._outputs import answer_text, asker, trace_text
-from lightning_gpustats._outputs.files import Found
+from lightning_gpustats._outputs.files import FoundReport
 from lightning_gpustats._records import asking, codec
 from lightning_gpustats._records.asking import Answer, Request
 from lightning_gpustats._records.trace import Trace
@@ -66,7 +66,7 @@ def _progress(answer: Answer) -> str:
     return f"{parts} (it was in {answer.ranks[0].phase or 'a step'} when asked)"
 
 
-def _explain(report: Found, request: Request, answer: Answer) -> Trace:
+def _explain(report: FoundReport, request: Request, answer: Answer) -> Trace:
     """Explains the ranks' traces here, so that the job's machine is spared that. Raises NoAnswer."""
     from lightning_gpustats._traces.explain import explain  # Only now, so that a plain answer comes sooner.
 
@@ -87,10 +87,12 @@ def _explain(report: Found, request: Request, answer: Answer) -> Trace:
         replace(each, file=posixpath.join(shown_folder, os.path.basename(each.file))) for each in trace.ranks
     ]
     missing = set(range(answer.world_size)) - names.keys()
-    gaps = [f"Rank {ranges(missing, ', ')} is left out: {why}."] if missing else []
+    unmeasured = [f"Rank {ranges(missing, ', ')} is left out: {why}."] if missing else []
     if any((each.steps or 0) < request.trace_steps for each in ranks):
-        gaps.append("It has fewer steps than were asked for, since a pause or another profiler came between.")
-    return replace(trace, ranks=tuple(ranks), not_measured=(*trace.not_measured, *gaps))
+        unmeasured.append(
+            "It has fewer steps than were asked for, since a pause or another profiler came between."
+        )
+    return replace(trace, ranks=tuple(ranks), not_measured=(*trace.not_measured, *unmeasured))
 
 
 def _as_json(answer: Answer, trace: Trace | None) -> dict[str, object]:

@@ -108,20 +108,20 @@ class Reporter:
         for gpu in chain(own.gpus, *(other.gpus for other in others)):
             gpus.setdefault(gpu.uuid, replace(gpu, label=channel.labels.by_uuid.get(gpu.uuid, gpu.uuid)))
         missing = channel.missing_ranks()
-        gaps = [*_gap_for(missing), *(gap for rank in ranks for gap in rank.not_measured)]
+        unmeasured = [*_not_measured_for(missing), *(what for rank in ranks for what in rank.not_measured)]
         whole = replace(
             own,
             ranks=ranks,
             gpus=tuple(gpus.values()),
             missing_ranks=missing,
-            not_measured=tuple(dict.fromkeys(gaps)),
+            not_measured=tuple(dict.fromkeys(unmeasured)),
         )
         return self._judge(
             replace(whole, lineage=self.progress.lineage(own.steps, own.wall_s, whole.energy_j))
         )
 
 
-def _gap_for(missing: tuple[int, ...]) -> list[str]:
+def _not_measured_for(missing: tuple[int, ...]) -> list[str]:
     if not missing:
         return []
     listed = " ".join(map(str, missing[:_MOST_LISTED_RANKS]))

@@ -10,7 +10,7 @@ from contextlib import suppress
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_gpustats._outputs import files, liveness, storing
-from lightning_gpustats._outputs.files import Found
+from lightning_gpustats._outputs.files import FoundReport
 from lightning_gpustats._outputs.locations import answer_of, heartbeat_of, request_of
 from lightning_gpustats._records import asking, codec
 from lightning_gpustats._records.asking import Answer, Request
@@ -29,7 +29,7 @@ class NoAnswer(Exception):
     """The run has not answered. Its message is for the user."""
 
 
-def live_run(location: str) -> tuple[Found, str]:
+def live_run(location: str) -> tuple[FoundReport, str]:
     """Returns the one run there that goes on, and its id. Raises BadInput and NoAnswer."""
     reports = files.find(location)
     observer = liveness.HeartbeatChecker()
@@ -50,7 +50,7 @@ def live_run(location: str) -> tuple[Found, str]:
     return report, found.beat.run_id
 
 
-def _why_not_alive(report: Found, summary: Summary, *, has_died: bool) -> str:
+def _why_not_alive(report: FoundReport, summary: Summary, *, has_died: bool) -> str:
     if summary.status != "running":
         return f"{report.name} has ended ({summary.status}). `report` shows how it ran"
     if has_died:
@@ -58,7 +58,7 @@ def _why_not_alive(report: Found, summary: Summary, *, has_died: bool) -> str:
     return f"{report.name} has no heartbeat, so it has ended or this is a copy"
 
 
-def ask(report: Found, request: Request) -> Iterator[Answer]:
+def ask(report: FoundReport, request: Request) -> Iterator[Answer]:
     """Yields each answer, until the last. Raises NoAnswer."""
     path = answer_of(report.path, request.id)
     wait_s = WAIT_S if isinstance(report.fs, LocalFileSystem) else _REMOTE_WAIT_S
@@ -82,7 +82,7 @@ def ask(report: Found, request: Request) -> Iterator[Answer]:
                 report.fs.rm_file(request_of(report.path))
 
 
-def _leave(report: Found, request: Request, deadline: Deadline) -> None:
+def _leave(report: FoundReport, request: Request, deadline: Deadline) -> None:
     """Waits its turn behind another asker's request."""
     is_local = isinstance(report.fs, LocalFileSystem)
     data = json.dumps(codec.to_plain(request)).encode()
@@ -109,7 +109,7 @@ def _leave(report: Found, request: Request, deadline: Deadline) -> None:
             ) from None
 
 
-def _next_answer(report: Found, path: str, last: Answer | None, deadline: Deadline) -> Answer | None:
+def _next_answer(report: FoundReport, path: str, last: Answer | None, deadline: Deadline) -> Answer | None:
     while deadline.left_s:
         report.fs.invalidate_cache()
         with suppress(OSError, ValueError):  # It has not come, or is being written in place.
@@ -122,7 +122,7 @@ def _next_answer(report: Found, path: str, last: Answer | None, deadline: Deadli
     return None
 
 
-def _why_silent(report: Found, waited_s: float) -> str:
+def _why_silent(report: FoundReport, waited_s: float) -> str:
     found = liveness.HeartbeatChecker().by_heartbeat(report)
     if found is None:
         return f"{report.name} ended before it could answer"
@@ -130,7 +130,7 @@ def _why_silent(report: Found, waited_s: float) -> str:
     return text + "It may be dead or suspended, in one call that holds the GIL, or of a release before 0.4.0"
 
 
-def _refuse_to_wait_in_vain(report: Found, deadline: Deadline) -> None:
+def _refuse_to_wait_in_vain(report: FoundReport, deadline: Deadline) -> None:
     found = liveness.HeartbeatChecker().by_heartbeat(report)
     if found is None or found.state == liveness.GONE:
         raise NoAnswer(f"{report.name} ended before its trace was saved")

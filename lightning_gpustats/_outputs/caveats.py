@@ -30,7 +30,7 @@ def fault(run: Summary) -> str:
     if run.status != "finished":
         error = f" ({run.rank_zero.error})" if run.rank_zero.error else ""
         return _UNFINISHED.get(run.status, "did not finish") + error
-    if any(NO_LAST_REPORT in gap for gap in run.not_measured):
+    if any(NO_LAST_REPORT in what for what in run.not_measured):
         return "could not write its last report"
     return "had a loss that was NaN" if work.has_nan_loss(run) else ""
 

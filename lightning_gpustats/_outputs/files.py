@@ -40,7 +40,7 @@ _LARGEST_HEARTBEAT_BYTES = 2**14
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundReport:
     """One report. Reading it raises UnreadableReport."""
 
     fs: Any
@@ -101,7 +101,7 @@ class Found:
 
 def find(
     location: str, *, is_deep: bool = False, tell: Callable[[str], object] = console.warn
-) -> list[Found]:
+) -> list[FoundReport]:
     """Returns this file, or a folder's own reports, or else those below it. Raises UnreadableReport.
 
     With `is_deep`, it gives those below a folder that has its own too. `tell` hears what was not searched.
@@ -110,19 +110,19 @@ def find(
     with _reading(location):
         fs, top = locate(location)
         if fs.exists(top) and not fs.isdir(top):
-            return [Found(fs, top, without_secrets(location))]
+            return [FoundReport(fs, top, without_secrets(location))]
         target = os.path.realpath(top) if isinstance(fs, LocalFileSystem) and os.path.islink(top) else top
         folders = list(filter(fs.isdir, [top, hidden_in(top), *places_beside(target)]))
         if not folders:
             fs.info(top)  # It raises what is wrong.
-            return [Found(fs, top, without_secrets(location))]
+            return [FoundReport(fs, top, without_secrets(location))]
         paths = [] if is_deep else _reports_among(fs.ls(folder, detail=False) for folder in folders)
         paths = paths or _reports_among(reports_below(fs, folder, skipped.setdefault) for folder in folders)
         if skipped:
             tell(_about_skipped({_as_typed(fs, path, top, location): why for path, why in skipped.items()}))
         if not paths:
             raise UnreadableReport("the folder holds no gpustats.json")
-    return [Found(fs, path, _as_typed(fs, path, top, without_secrets(location))) for path in paths]
+    return [FoundReport(fs, path, _as_typed(fs, path, top, without_secrets(location))) for path in paths]
 
 
 def _about_skipped(reasons: dict[str, str]) -> str:
@@ -145,12 +145,12 @@ def _as_typed(fs: Any, path: str, top: str, location: str) -> str:
     return path if os.path.isabs(location) else os.path.relpath(path).replace(os.sep, "/")
 
 
-def natural_order(report: Found) -> list[tuple[str, int]]:
+def natural_order(report: FoundReport) -> list[tuple[str, int]]:
     """Returns a sorting key, with version_2 before version_10."""
     return [(text, int(digits or 0)) for text, digits in re.findall(r"(\D*)(\d{0,18})", report.name)]
 
 
-def latest_fit(reports: Sequence[Found]) -> tuple[Found, Summary]:
+def latest_fit(reports: Sequence[FoundReport]) -> tuple[FoundReport, Summary]:
     """Returns the latest fit, or the latest run where none is a fit. Raises UnreadableReport."""
     if len({posixpath.dirname(report.path) for report in reports}) == 1:
         newest_first = sorted(reports, key=lambda report: -number_of(report.path))
@@ -163,7 +163,7 @@ def latest_fit(reports: Sequence[Found]) -> tuple[Found, Summary]:
     return newest_first[0], newest_first[0].read()
 
 
-def _when_written(report: Found) -> tuple[Any, int, str]:
+def _when_written(report: FoundReport) -> tuple[Any, int, str]:
     with _reading(report.shown_path):
         return report.fs.modified(report.path), len(report.path), report.path
 

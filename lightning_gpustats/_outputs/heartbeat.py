@@ -14,7 +14,7 @@ ON_REMOTE_STORE_S = 30.0
 _LEAST_CLIMB_MIB = 32.0
 
 
-class Pulse:
+class HeartbeatMaker:
     """Builds each heartbeat. For the thread that writes files."""
 
     def __init__(self, context: Context, every_s: float) -> None:

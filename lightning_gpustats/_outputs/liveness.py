@@ -4,7 +4,7 @@ import time
 from datetime import datetime
 from typing import NamedTuple
 
-from lightning_gpustats._outputs.files import Found
+from lightning_gpustats._outputs.files import FoundReport
 from lightning_gpustats._records.endings import Heartbeat
 
 RUNNING = "running"
@@ -57,7 +57,7 @@ class HeartbeatChecker:
     def begin_look(self) -> None:
         self.wait_s = 0.0
 
-    def by_heartbeat(self, report: Found) -> Liveness | None:
+    def by_heartbeat(self, report: FoundReport) -> Liveness | None:
         """Tells by its heartbeat whether a run is alive.
 
         None where it has none. Ask before reading the report, which a job writes last as it ends.
@@ -88,7 +88,7 @@ class HeartbeatChecker:
         return Liveness(SUSPENDED if state == processes.SUSPENDED else GONE, silent_s, beat)
 
     @staticmethod
-    def _is_only_touched(report: Found, beat: Heartbeat, ages_s: list[float]) -> bool:
+    def _is_only_touched(report: FoundReport, beat: Heartbeat, ages_s: list[float]) -> bool:
         """Whether the heartbeat is newer than what it holds. The report's age rules out a wrong clock."""
         report_age_s = report.age_s()
         if len(ages_s) < 2 or report_age_s is None:
@@ -123,7 +123,7 @@ class HeartbeatChecker:
         return limit_s if next_beat_in_s <= 0 else watched_s
 
 
-def by_report(report: Found, updated: str) -> Liveness:
+def by_report(report: FoundReport, updated: str) -> Liveness:
     age_s = _age_s(updated)
     if age_s is None:
         age_s = report.age_s() or 0.0

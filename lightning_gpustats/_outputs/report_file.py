@@ -11,7 +11,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from lightning_gpustats._outputs import request_file, storing
 from lightning_gpustats._outputs.locations import answer_of, ending_of, heartbeat_of, number_of
-from lightning_gpustats._outputs.storing import Way
+from lightning_gpustats._outputs.storing import ReplaceMode
 from lightning_gpustats._records import codec, report
 from lightning_gpustats._records.asking import Request
 from lightning_gpustats._records.endings import Heartbeat
@@ -28,7 +28,7 @@ class ReportFile:
         self._run_id = ""
         self._has_heartbeat = False
         self._answers: list[str] = []
-        self._way: Way | None = None
+        self._way: ReplaceMode | None = None
         self._local_place: tuple[Any, str] | None = None
         self._new_folders: list[Path] = []
         """Those that it has made, innermost first."""
@@ -41,7 +41,7 @@ class ReportFile:
             self._local_place = located
         return located
 
-    def _open_folder(self) -> tuple[Any, str, Way]:
+    def _open_folder(self) -> tuple[Any, str, ReplaceMode]:
         fs, folder = self._locate()
         if self._way is None and isinstance(fs, LocalFileSystem) and not self._new_folders:
             levels = (Path(folder), *Path(folder).parents)
@@ -53,13 +53,13 @@ class ReportFile:
     def write(self, summary: report.Summary) -> str | None:
         """Returns the path, or None where the folder takes only the last report."""
         fs, folder, way = self._open_folder()
-        if way is Way.NEVER and summary.status == "running":
+        if way is ReplaceMode.NEVER and summary.status == "running":
             return None
         data = to_json(summary).encode()
         # On a store that cannot claim a name, the run that finds another's report in its file moves on.
-        has_file = self._name is not None and way is not Way.NEVER
+        has_file = self._name is not None and way is not ReplaceMode.NEVER
         if not has_file or (
-            way is Way.WHOLE and _is_another_runs(fs, f"{folder}/{self._name}", self._run_id)
+            way is ReplaceMode.WHOLE and _is_another_runs(fs, f"{folder}/{self._name}", self._run_id)
         ):
             self._name = _write_new(fs, folder, data, way)
         else:
@@ -134,7 +134,7 @@ class ReportFile:
         return os.path.join(self.folder, name)
 
 
-def _write_new(fs: Any, folder: str, data: bytes, way: Way) -> str:
+def _write_new(fs: Any, folder: str, data: bytes, way: ReplaceMode) -> str:
     """Writes a new file under the first number after those that the folder has. Returns the name."""
     number = 0
     with suppress(FileNotFoundError):  # An object store has no empty folders.

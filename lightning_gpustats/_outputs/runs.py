@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lightning_gpustats._outputs import files, liveness
-from lightning_gpustats._outputs.files import Found
+from lightning_gpustats._outputs.files import FoundReport
 from lightning_gpustats._outputs.summary import Summary
 from lightning_gpustats._records import report
 from lightning_gpustats._records.endings import NO_LAST_REPORT
@@ -28,7 +28,7 @@ def latest(location: str) -> tuple[SavedRun, int]:
     return read(chosen, liveness.HeartbeatChecker()), len(reports) - 1
 
 
-def read(saved: Found, observer: liveness.HeartbeatChecker) -> SavedRun:
+def read(saved: FoundReport, observer: liveness.HeartbeatChecker) -> SavedRun:
     """Raises UnreadableReport. It may wait a few seconds for the next heartbeat of another host's job."""
     observer.begin_look()
     found = observer.by_heartbeat(saved)
@@ -46,8 +46,10 @@ def read(saved: Found, observer: liveness.HeartbeatChecker) -> SavedRun:
 
 
 def _as_ended(run: Summary, status: str) -> report.Summary:
-    gaps = (*run.not_measured, f"all after its first {count(run.steps, 'step')}: {NO_LAST_REPORT}")
-    return replace(run, status=status, not_measured=gaps, remaining_s=None, standstill=None, unsaved=None)
+    unmeasured = (*run.not_measured, f"all after its first {count(run.steps, 'step')}: {NO_LAST_REPORT}")
+    return replace(
+        run, status=status, not_measured=unmeasured, remaining_s=None, standstill=None, unsaved=None
+    )
 
 
 def _as_it_stands(run: Summary, found: liveness.Liveness) -> report.Summary:
@@ -67,4 +69,4 @@ def _as_it_stands(run: Summary, found: liveness.Liveness) -> report.Summary:
     run = replace(run, standstill=standing, remaining_s=None)
     if run.findings:
         return run
-    return replace(run, verdict=f"{UNDECIDED}: {standing.doubt}", seen="", seen_where=standing.places)
+    return replace(run, verdict=f"{UNDECIDED}: {standing.reason}", seen="", seen_where=standing.places)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lightning_gpustats._outputs import files, liveness, short_names
-from lightning_gpustats._outputs.files import Found
+from lightning_gpustats._outputs.files import FoundReport
 from lightning_gpustats._records.endings import NO_LAST_REPORT
 from lightning_gpustats._records.report_json import UnreadableReport
 from lightning_gpustats._records.status_fields import StatusFields
@@ -57,7 +57,7 @@ class StatusTable:
     def _look_once(self) -> list[Status]:
         self._observer.begin_look()
         self.unsearched = []
-        reports: dict[str, Found] = {}
+        reports: dict[str, FoundReport] = {}
         problems: dict[str, UnreadableReport] = {}
         for location in self._locations:
             try:
@@ -70,7 +70,7 @@ class StatusTable:
         rows = [self._row(report) for report in sorted(reports.values(), key=files.natural_order)]
         return rows + [Status(location, UNREADABLE, notes=(str(why),)) for location, why in problems.items()]
 
-    def _row(self, report: Found) -> Status:
+    def _row(self, report: FoundReport) -> Status:
         found = self._observer.by_heartbeat(report)
         try:
             fields = report.status_fields()

@@ -13,7 +13,7 @@ from fsspec.implementations.local import LocalFileSystem
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EINVAL)
 
 
-class Way(Enum):
+class ReplaceMode(Enum):
     """How a folder lets a file be replaced."""
 
     WHOLE = "whole"
@@ -23,17 +23,17 @@ class Way(Enum):
     """It may also refuse to overwrite."""
 
 
-def way_of(fs: Any, folder: str) -> Way:
+def way_of(fs: Any, folder: str) -> ReplaceMode:
     """Tries it out on a file of its own."""
     if not isinstance(fs, LocalFileSystem):
-        return Way.WHOLE
+        return ReplaceMode.WHOLE
     draft = _draft_in(folder)
     renamed = _draft_in(folder)
     try:
         _write(draft, b"", "xb")
         if _is_supported(os.replace, draft, renamed):
-            return Way.WHOLE
-        return Way.IN_PLACE if _is_supported(_write, draft, b"", "wb") else Way.NEVER
+            return ReplaceMode.WHOLE
+        return ReplaceMode.IN_PLACE if _is_supported(_write, draft, b"", "wb") else ReplaceMode.NEVER
     finally:
         for path in (draft, renamed):
             with suppress(OSError):
@@ -50,9 +50,9 @@ def _is_supported(action: Any, *arguments: object) -> bool:
     return True
 
 
-def put(fs: Any, path: str, data: bytes, way: Way, *, claim: bool = False) -> None:
+def put(fs: Any, path: str, data: bytes, way: ReplaceMode, *, claim: bool = False) -> None:
     """Writes a file. With `claim`, raises FileExistsError where the name is taken."""
-    if way is not Way.WHOLE:
+    if way is not ReplaceMode.WHOLE:
         _put_in_place(path, data, claim=claim)
         return
     is_local = isinstance(fs, LocalFileSystem)

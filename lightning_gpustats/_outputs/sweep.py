@@ -127,14 +127,14 @@ def cells(sweep: Sweep, entry: Entry) -> list[str]:
     """Returns a run's cells under `titles`."""
     place = "" if entry.place is None else f"{'=' if sweep.is_tied(entry) else ''}{entry.place}"
     verdict = entry.verdict.partition(":")[0]
-    doubt = "" if entry.is_status_sure else " or suspended"
+    unsure = "" if entry.is_status_sure else " or suspended"
     return [
         place,
         entry.path,
         "" if entry.rate is None else number(entry.rate),
         duration(entry.wall_s),
         "" if entry.peak_memory_mib is None else memory(entry.peak_memory_mib),
-        verdict if entry.status == "finished" else f"{verdict} ({entry.status}{doubt})",
+        verdict if entry.status == "finished" else f"{verdict} ({entry.status}{unsure})",
     ]
 
 

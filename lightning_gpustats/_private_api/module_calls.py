@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from lightning_gpustats._private_api import dynamo
 from lightning_gpustats._private_api.access import Site, private, site
-from lightning_gpustats._util.patch import Patch
+from lightning_gpustats._util.patch import Patch, SelfAwarePatch
 
 Listener = Callable[[Any, Callable[[], Any], object], Any]
 """Is given the module, a function that makes the call, and the call's arguments."""
@@ -39,20 +39,22 @@ def on_any_thread(
     """
     switch_compiler = dynamo.compiler_switch() if "torch._dynamo.eval_frame" in sys.modules else None
 
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or patch.thread is None:
-            return patch.original(*args, **kwargs)
-        if switch_compiler and (compiler := switch_compiler(None)) is not None:
-            switch_compiler(compiler)
-            return patch.original(*args, **kwargs)
-        if not is_wanted():
-            return patch.original(*args, **kwargs)
-        return wrapper(patch.original, *args, **kwargs)
+    def stand_in_for(patch: Patch) -> Callable[..., Any]:
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or patch.thread is None:
+                return patch.original(*args, **kwargs)
+            if switch_compiler and (compiler := switch_compiler(None)) is not None:
+                switch_compiler(compiler)
+                return patch.original(*args, **kwargs)
+            if not is_wanted():
+                return patch.original(*args, **kwargs)
+            return wrapper(patch.original, *args, **kwargs)
 
-    if switch_compiler:
-        dynamo.never_compile(stand_in.__code__)
-    patch = Patch(*place, functools.wraps(getattr(*place))(stand_in))
-    return patch
+        if switch_compiler:
+            dynamo.never_compile(stand_in.__code__)
+        return stand_in
+
+    return SelfAwarePatch(*place, stand_in_for)
 
 
 class Interception:

@@ -76,7 +76,7 @@ class Standing:
         return (self.place,) if self.place else ()
 
     @property
-    def doubt(self) -> str:
+    def reason(self) -> str:
         if self.is_suspended:
             return "the job is suspended"
         return f"it stands still in {self.phase}" if self.phase else "it stands still"

@@ -20,7 +20,7 @@ from lightning_gpustats._util.notices import Notices
 T = TypeVar("T")
 
 MOST_HINTS = 3
-_GAP_AFTER_ERROR = "some findings"
+_NOT_MEASURED_AFTER_ERROR = "some findings"
 
 
 class Judge:
@@ -31,7 +31,7 @@ class Judge:
     ) -> None:
         self._context = RuleContext(framework)
         self._notices = notices
-        self._guard = notices.guard("judging the run", _GAP_AFTER_ERROR)
+        self._guard = notices.guard("judging the run", _NOT_MEASURED_AFTER_ERROR)
         self._price = price_per_gpu_hour
         self._warned: dict[str, Finding] = {}
         """By code, each urgent finding as it last stood."""
@@ -49,11 +49,11 @@ class Judge:
             books,
             faults=faults,
             is_toy=accounting.is_toy(run, account),
-            against_any_verdict=self._first_doubt(run, order.AGAINST_ANY_VERDICT),
-            against_health=self._first_doubt(run, order.AGAINST_HEALTH),
+            against_any_verdict=self._first_inconclusive(run, order.AGAINST_ANY_VERDICT),
+            against_health=self._first_inconclusive(run, order.AGAINST_HEALTH),
         )
-        if not verdict.findings and (doubt := self._overriding_doubt(run)):
-            verdict = conclude(books, against_any_verdict=doubt)
+        if not verdict.findings and (inconclusive := self._overriding_inconclusive(run)):
+            verdict = conclude(books, against_any_verdict=inconclusive)
         consequences = [
             books.as_finding(code, claim, claim.lost_s)
             for code, rule in order.CONSEQUENCES
@@ -69,18 +69,18 @@ class Judge:
             warnings=self._earlier_warnings(run, verdict.findings),
             verdict=verdict.text,
             seen=_about_health(run, account) if verdict.text == HEALTHY else "",
-            needs_trace=bool(verdict.doubt and verdict.doubt.needs_trace),
-            seen_where=verdict.doubt.where if verdict.doubt else (),
+            needs_trace=bool(verdict.inconclusive and verdict.inconclusive.needs_trace),
+            seen_where=verdict.inconclusive.where if verdict.inconclusive else (),
         )
         hints = [
             Hint(code, message.evidence, word(message.advice))
             for code, rule in order.HINTS
             if (message := self._ask(rule, run))
         ]
-        gaps = [gap for rule in order.NOT_MEASURED if (gap := self._ask(rule, run))]
+        unmeasured = [what for rule in order.NOT_MEASURED if (what := self._ask(rule, run))]
         with self._guard:
             run = spending.add(run, self._price)
-        not_measured = dict.fromkeys((*run.not_measured, *gaps, *self._notices.not_measured))
+        not_measured = dict.fromkeys((*run.not_measured, *unmeasured, *self._notices.not_measured))
         run = replace(run, hints=tuple(hints[:MOST_HINTS]), not_measured=tuple(not_measured))
         if not self._context.framework.sees_forward:
             run = unnamed_forward.shown(run)
@@ -129,13 +129,13 @@ class Judge:
                 urgent += books.always_shown[shown_before:]
         return urgent
 
-    def _first_doubt(self, run: Summary, rules: Iterable[Rule[Inconclusive]]) -> Inconclusive | None:
+    def _first_inconclusive(self, run: Summary, rules: Iterable[Rule[Inconclusive]]) -> Inconclusive | None:
         return next(filter(None, (self._ask(rule, run) for rule in rules)), None)
 
-    def _overriding_doubt(self, run: Summary) -> Inconclusive | None:
-        if _GAP_AFTER_ERROR in self._notices.not_measured:
+    def _overriding_inconclusive(self, run: Summary) -> Inconclusive | None:
+        if _NOT_MEASURED_AFTER_ERROR in self._notices.not_measured:
             return Inconclusive("some of the checks failed")
-        return self._first_doubt(run, order.WHILE_IT_RUNS)
+        return self._first_inconclusive(run, order.WHILE_IT_RUNS)
 
 
 def _about_health(run: Summary, account: Account) -> str:

@@ -11,7 +11,7 @@ from lightning_gpustats._traces.blame import Blame
 from lightning_gpustats._traces.costs import as_ms
 from lightning_gpustats._traces.marks import Marks
 from lightning_gpustats._traces.missing import Missing
-from lightning_gpustats._traces.overhang import Absurd
+from lightning_gpustats._traces.overhang import AbsurdEvent
 from lightning_gpustats._traces.recording import Kind, Recording
 from lightning_gpustats._traces.schema import Device, Job
 from lightning_gpustats._traces.start import Start
@@ -41,7 +41,7 @@ class Evidence:
     uses_graphs: bool
     earlier_count: int
     impossible_count: int
-    absurd: Absurd | None
+    absurd: AbsurdEvent | None
     idle: dict[str, Blame]
     transfers_ms: dict[str, float]
     collectives: list[Collective]

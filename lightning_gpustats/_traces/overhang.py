@@ -11,7 +11,7 @@ _NEVER_US = 3600e6
 """No event goes on for this long after the last has begun, however many others do so too."""
 
 
-class Absurd(NamedTuple):
+class AbsurdEvent(NamedTuple):
     name: str
     start: float
     end: float
@@ -23,7 +23,7 @@ class Overhang:
     def __init__(self) -> None:
         self._first_start = inf
         self._last_start = -inf
-        self._last = Absurd("", 0.0, -inf)
+        self._last = AbsurdEvent("", 0.0, -inf)
         self._is_last_on_gpu = False
         self._next_to_last_end = -inf
 
@@ -34,12 +34,12 @@ class Overhang:
             self._last_start = start
         if end > self._last.end:
             self._next_to_last_end = self._last.end
-            self._last = Absurd(name, start, end)
+            self._last = AbsurdEvent(name, start, end)
             self._is_last_on_gpu = is_on_gpu
         elif end > self._next_to_last_end:
             self._next_to_last_end = end
 
-    def absurd(self) -> Absurd | None:
+    def absurd(self) -> AbsurdEvent | None:
         if self._next_to_last_end == -inf:
             return None
         if self._last.end - self._last_start > _NEVER_US:

@@ -11,7 +11,7 @@ from lightning_gpustats._account.claims import Claim, Inconclusive, Seconds
 from lightning_gpustats._account.verdict import Verdict, conclude
 from lightning_gpustats._records.findings import HEALTHY, UNDECIDED, Account, Finding, Hint
 from lightning_gpustats._records.trace import Trace, TraceRank
-from lightning_gpustats._traces import doubts, hints, rank_rules, rules, waiting
+from lightning_gpustats._traces import hints, inconclusive, rank_rules, rules, waiting
 from lightning_gpustats._traces.evidence import Evidence
 from lightning_gpustats._traces.waiting import Waits
 from lightning_gpustats._util.units import count, millis, ranges
@@ -36,7 +36,7 @@ class Judge:
     def __init__(self, files: Sequence[Evidence]) -> None:
         self._files = sorted(files, key=lambda file: file.figures.rank)
         self._is_one_job = waiting.are_ranks_of_one_job(files)
-        self._sound = [file for file in self._files if not doubts.against_any_verdict(file)]
+        self._sound = [file for file in self._files if not inconclusive.against_any_verdict(file)]
         self._waits = waiting.compare(self._sound) if self._is_one_job else {}
         self._straggler = rank_rules.straggler(self._sound, self._waits) if self._is_one_job else None
         self._communication = None
@@ -46,7 +46,7 @@ class Judge:
     def explanation(self) -> Trace:
         judged = [self._judge(file) for file in self._sound]
         findings = self._findings(judged)
-        has_verdict = any(each.verdict.findings and not each.verdict.doubt for each in judged)
+        has_verdict = any(each.verdict.findings and not each.verdict.inconclusive for each in judged)
         verdict = findings[0].code if has_verdict else self._verdict_without_findings(judged)
         shown = self._to_show(judged, verdict)
         return Trace(
@@ -87,9 +87,9 @@ class Judge:
         books = Books(rules.seconds_of(file), own_work=(rules.COMPUTE, rules.COPIES), word=str)
         for code, rule in self._rules_in_order():
             books.enter(code, rule(file, books.left))
-        doubt = doubts.against_health(file)
+        why = inconclusive.against_health(file)
         return _Judged(
-            file, books.account(), conclude(books, against_health=Inconclusive(doubt) if doubt else None)
+            file, books.account(), conclude(books, against_health=Inconclusive(why) if why else None)
         )
 
     def _findings(self, judged: list[_Judged]) -> tuple[Finding, ...]:
@@ -129,14 +129,16 @@ class Judge:
         return tuple(by_code.values())
 
     def _verdict_without_findings(self, judged: list[_Judged]) -> str:
-        doubted = [(file, doubt) for file in self._files if (doubt := doubts.against_any_verdict(file))]
-        doubted = doubted or [(file, verdict.doubt.text) for file, _, verdict in judged if verdict.doubt]
-        if not doubted:
+        undecided = [(file, why) for file in self._files if (why := inconclusive.against_any_verdict(file))]
+        undecided = undecided or [
+            (file, verdict.inconclusive.text) for file, _, verdict in judged if verdict.inconclusive
+        ]
+        if not undecided:
             return HEALTHY
-        file, doubt = doubted[0]
-        if len(doubted) == len(self._files):
-            return f"{UNDECIDED}: {doubt}"
-        return f"{UNDECIDED}: on {self._name([file])}, {doubt}"
+        file, why = undecided[0]
+        if len(undecided) == len(self._files):
+            return f"{UNDECIDED}: {why}"
+        return f"{UNDECIDED}: on {self._name([file])}, {why}"
 
     def _seen(self, shown: _Judged | None, verdict: str) -> str:
         if shown is None:
@@ -152,9 +154,9 @@ class Judge:
     def _not_measured(self, has_findings: bool) -> Iterator[str]:
         files_by_note = defaultdict[str, list[Evidence]](list)
         for file in self._files:
-            notes = list(doubts.left_out(file))
-            if has_findings and (doubt := doubts.against_any_verdict(file)):
-                notes.append(f"No rule was applied, since {doubt}.")
+            notes = list(inconclusive.left_out(file))
+            if has_findings and (why := inconclusive.against_any_verdict(file)):
+                notes.append(f"No rule was applied, since {why}.")
             for note in notes:
                 files_by_note[note].append(file)
         for note, files in files_by_note.items():

@@ -18,7 +18,7 @@ class Notices:
     def __init__(self, rank: int = 0, *, hold: bool = False) -> None:
         """With `hold`, all messages but errors are kept back until `release`."""
         self.not_measured: list[str] = []
-        """The gaps that the report will list."""
+        """What the report will list as not measured."""
         self._rank = rank
         self._said: set[Hashable] = set()
         self._held: list[str] | None = [] if hold else None
@@ -102,7 +102,7 @@ class Guard:
     def __init__(self, notices: Notices, what: str, not_measured: str | None) -> None:
         self._notices = notices
         self._what = what
-        self._gap = not_measured
+        self._not_measured = not_measured
 
     def __enter__(self) -> None:
         pass
@@ -110,5 +110,5 @@ class Guard:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if not isinstance(error, Exception):
             return False
-        self._notices.failed(self._what, error, self._gap)
+        self._notices.failed(self._what, error, self._not_measured)
         return True

@@ -73,6 +73,13 @@ class Patch:
             vars(self._owner)[self._name] = value
 
 
+class SelfAwarePatch(Patch):
+    """Makes its stand-in from the patch itself. Another thread may call that before the patch is returned."""
+
+    def __init__(self, owner: object, name: str, make_stand_in: Callable[[Patch], Wrapper]) -> None:
+        super().__init__(owner, name, functools.wraps(getattr(owner, name))(make_stand_in(self)))
+
+
 def _pass_on(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 

@@ -2,6 +2,7 @@
 
 import inspect
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 from lightning_gpustats import watch
 from lightning_gpustats._private_api import access
 from lightning_gpustats._util.frame_locals import variables_of
+from lightning_gpustats._util.patch import Patch
 from tests.helpers import Fit, Model, loader
 
 
@@ -84,3 +86,18 @@ def test_a_stateful_loader_shows_through_batches_to_a_static_check():
         stateful, plain = monitor.batches(Stateful([1])), monitor.batches([1])
     assert inspect.getattr_static(stateful, "state_dict")() == {"rows": 1}
     assert inspect.getattr_static(plain, "state_dict", None) is None
+
+
+def test_another_thread_may_call_a_module_the_moment_that_a_stand_in_is_in_place(monkeypatch):
+    layer = torch.nn.Identity()
+    answers = []
+    put = Patch._put
+
+    def put_and_let_another_thread_run(patch, value):
+        put(patch, value)
+        with ThreadPoolExecutor(1) as other:
+            answers.append(other.submit(layer, "given").exception())
+
+    monkeypatch.setattr(Patch, "_put", put_and_let_another_thread_run)
+    assert Fit(Model(), loader(30)).summary.steps == 30
+    assert set(answers) == {None}

@@ -20,7 +20,7 @@ _FROZEN_BY_PYTHON_ITSELF = 10_000
 """Some releases begin with a few hundred objects frozen. torch alone makes far more."""
 
 
-class Found(NamedTuple):
+class LoopObjects(NamedTuple):
     optimizers: list[Optimizer]
     module: object
     """None unless there is just one that Fabric or DDP has wrapped."""
@@ -31,7 +31,7 @@ class Found(NamedTuple):
     """Whether one may exist that was not found, since gc.freeze() hides all that was made before it."""
 
 
-def look_around(library: Library) -> Found:
+def look_around(library: Library) -> LoopObjects:
     """Blocks for one pass over Python's objects."""
     kinds = _optimizer_classes_in_use(Optimizer)
     may_hide_optimizers = bool(kinds) and gc.get_freeze_count() > _FROZEN_BY_PYTHON_ITSELF
@@ -46,7 +46,7 @@ def look_around(library: Library) -> Found:
         "FSDP" in type(layer).__name__ or "FullySharded" in type(layer).__name__ for layer in layers
     )
     ddp_models = [each for each in layers if isinstance(each, DistributedDataParallel)]
-    return Found(
+    return LoopObjects(
         optimizers=[each for each in instances if type(each) is not wrapper],
         module=models[0].module if len(models) == 1 else None,
         wrappers=models,

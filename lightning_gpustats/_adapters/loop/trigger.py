@@ -4,7 +4,6 @@ Every process that imports torch loads this, so it imports little. The signs are
 a DataLoader once an optimizer has been made.
 """
 
-import functools
 import os
 import sys
 import threading
@@ -21,7 +20,7 @@ from lightning_gpustats._adapters import runs_of_process
 from lightning_gpustats._private_api import dynamo, tensors, tracing
 from lightning_gpustats._private_api.access import Site
 from lightning_gpustats._util.notices import Notices
-from lightning_gpustats._util.patch import Patch
+from lightning_gpustats._util.patch import Patch, SelfAwarePatch
 
 _TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer", "transformers.trainer")
 _patches = ExitStack()
@@ -53,20 +52,21 @@ if hasattr(os, "register_at_fork"):
 
 
 def _stand_in_front_of(site: Site, is_a_sign: Callable[[], bool]) -> None:
-    @functools.wraps(getattr(*site))
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return patch.original(*args, **kwargs)
-        # Another library's wrapper around this one must not be called twice.
-        may_call_again = patch.is_outermost
-        if not (_start_if(is_a_sign) and may_call_again):
-            return patch.original(*args, **kwargs)
-        return getattr(*site)(*args, **kwargs)  # Now through the run's own stand-in.
+    def stand_in_for(patch: Patch) -> Callable[..., Any]:
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return patch.original(*args, **kwargs)
+            # Another library's wrapper around this one must not be called twice.
+            may_call_again = patch.is_outermost
+            if not (_start_if(is_a_sign) and may_call_again):
+                return patch.original(*args, **kwargs)
+            return getattr(*site)(*args, **kwargs)  # Now through the run's own stand-in.
 
-    dynamo.never_compile(stand_in.__code__)  # type: ignore[attr-defined]
+        dynamo.never_compile(stand_in.__code__)
+        return stand_in
+
     dynamo.never_compile(_start_if.__code__)
-    patch = Patch(*site, stand_in)
-    _patches.callback(patch.remove)
+    _patches.callback(SelfAwarePatch(*site, stand_in_for).remove)
 
 
 def _start_if(is_a_sign: Callable[[], bool]) -> bool:

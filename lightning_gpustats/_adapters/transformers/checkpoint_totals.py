@@ -29,7 +29,7 @@ class CheckpointTotals:
         fs, folder = locate(self._folder)
         fs.makedirs(folder, exist_ok=True)
         way = storing.way_of(fs, folder)
-        if way is not storing.Way.NEVER:
+        if way is not storing.ReplaceMode.NEVER:
             storing.put(fs, f"{folder}/{_NAME}", data, way)
 
     def _read(self) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""The doubts and the gaps that the GPU's readings leave."""
+"""What the GPU's readings leave inconclusive, and what they do not measure."""
 
 from lightning_gpustats._account.claims import Inconclusive
 from lightning_gpustats._records.report import Summary

@@ -148,7 +148,7 @@ def as_hang(ranks: Standstills, silent: Collection[int] = ()) -> Hang:
     groups.sort(key=lambda entry: _suspicion(entry[0]))
 
     is_explained = groups[0][0].doing in (*OWN_FAULTS, GPU_STUCK)
-    mismatch, culprits = pairing.Found() if is_explained else pairing.mismatch_among(ranks)
+    mismatch, culprits = pairing.FoundMismatch() if is_explained else pairing.mismatch_among(ranks)
     if culprits:
         groups.sort(key=lambda entry: not set(entry[1]) <= set(culprits))
     elif _stands_out([stuck for stuck, _ in groups], is_mismatched=mismatch is not None):

@@ -24,7 +24,7 @@ _LEAST_BATCHES = 3
 """That show what is usual."""
 
 
-class Found(NamedTuple):
+class FoundMismatch(NamedTuple):
     mismatch: Mismatch | None = None
     culprits: Sequence[int] = ()
 
@@ -40,11 +40,11 @@ def waiting_for_a_late_rank(ranks: Standstills) -> set[int]:
     return ahead if is_usual_known else set()
 
 
-def mismatch_among(ranks: Standstills) -> Found:
+def mismatch_among(ranks: Standstills) -> FoundMismatch:
     found = _skipped_backward(ranks)
     if found or len({rank.collectives for rank in ranks.values()} - {None}) < 2:
-        return found or Found()
-    return _in_finished_batches(ranks) or _in_latest_batches(ranks) or _at_one_place(ranks) or Found()
+        return found or FoundMismatch()
+    return _in_finished_batches(ranks) or _in_latest_batches(ranks) or _at_one_place(ranks) or FoundMismatch()
 
 
 def differ_before_the_hang(ranks: Standstills) -> bool:
@@ -52,7 +52,7 @@ def differ_before_the_hang(ranks: Standstills) -> bool:
     return bool(_skipped_backward(ranks) or _in_finished_batches(ranks) or first_differing_operations(ranks))
 
 
-def _skipped_backward(ranks: Standstills) -> Found | None:
+def _skipped_backward(ranks: Standstills) -> FoundMismatch | None:
     skipped = {number: rank.past.batches - rank.past.backwards for number, rank in ranks.items()}
     culprits = [number for number in ranks if skipped[number] > min(skipped.values())]
     if not culprits or not all(rank.past.backwards for rank in ranks.values()):
@@ -63,7 +63,7 @@ def _skipped_backward(ranks: Standstills) -> Found | None:
         return None
     past = ranks[culprits[0]].past
     mismatch = Mismatch(SKIPPED_BACKWARD, ranges(culprits, ", "), None, past.backwards, past.batches)
-    return Found(mismatch, culprits)
+    return FoundMismatch(mismatch, culprits)
 
 
 def _by_batch(rank: Standstill) -> dict[int, int]:
@@ -77,7 +77,7 @@ def _usual(rank: Standstill) -> int | None:
     return mode(counts.values()) if len(counts) >= _LEAST_BATCHES else None
 
 
-def _in_finished_batches(ranks: Standstills) -> Found | None:
+def _in_finished_batches(ranks: Standstills) -> FoundMismatch | None:
     """The first batch that all have finished, and in which they differ."""
     counts = {number: _by_batch(rank) for number, rank in ranks.items()}
     usual = {number: _usual(rank) for number, rank in ranks.items()}
@@ -89,17 +89,17 @@ def _in_finished_batches(ranks: Standstills) -> Found | None:
     return None
 
 
-def _those_that_changed(changes: Mapping[int, int], batch: int) -> Found:
+def _those_that_changed(changes: Mapping[int, int], batch: int) -> FoundMismatch:
     culprits = [number for number, change in changes.items() if change]
     is_extra = all(changes[number] > 0 for number in culprits)
     # Where most ranks made more, the few others may have missed a rare collective.
     if 2 * len(culprits) > len(changes):
-        return Found(Mismatch(UNKNOWN))
+        return FoundMismatch(Mismatch(UNKNOWN))
     kind = EXTRA_COLLECTIVE if is_extra else SKIPPED_COLLECTIVE
-    return Found(Mismatch(kind, ranges(culprits, ", "), batch), culprits)
+    return FoundMismatch(Mismatch(kind, ranges(culprits, ", "), batch), culprits)
 
 
-def _in_latest_batches(ranks: Standstills) -> Found | None:
+def _in_latest_batches(ranks: Standstills) -> FoundMismatch | None:
     """A few ranks have started more than usual, in a batch that some other has not finished."""
     first_open = min(rank.past.batches for rank in ranks.values())
     unusual = {number: _first_unusual_batch(rank, first_open) for number, rank in ranks.items()}
@@ -110,11 +110,11 @@ def _in_latest_batches(ranks: Standstills) -> Found | None:
     batch = batches[min(batches)]
     others = [rank for number, rank in ranks.items() if number not in batches]
     if all(_has_come_as_far(other, suspect) for other in others):
-        return Found(Mismatch(EXTRA_COLLECTIVE, ranges(batches, ", "), batch), list(batches))
+        return FoundMismatch(Mismatch(EXTRA_COLLECTIVE, ranges(batches, ", "), batch), list(batches))
     # It may be a rare collective that the others would make too, such as a validation's.
     if all(_is_short_of(other, suspect, batch) for other in others):
         return None
-    return Found(Mismatch(UNKNOWN))
+    return FoundMismatch(Mismatch(UNKNOWN))
 
 
 def _is_short_of(rank: Standstill, suspect: Standstill, batch: int) -> bool:
@@ -138,7 +138,7 @@ def _has_come_as_far(rank: Standstill, other: Standstill) -> bool:
     return own > others or (own == others and (rank.label, rank.line) == (other.label, other.line))
 
 
-def _at_one_place(ranks: Standstills) -> Found | None:
+def _at_one_place(ranks: Standstills) -> FoundMismatch | None:
     """Finds the ranks whose count of collectives differs.
 
     Ranks at one line of one batch should have the same count. The few that differ are at fault.
@@ -150,9 +150,9 @@ def _at_one_place(ranks: Standstills) -> Found | None:
     (commonest, times), *_ = Counter(counts.values()).most_common()
     culprits = [number for number, count in counts.items() if count != commonest]
     if 2 * times <= len(ranks):
-        return Found(Mismatch(UNKNOWN))
+        return FoundMismatch(Mismatch(UNKNOWN))
     kind = EXTRA_COLLECTIVE if counts[culprits[0]] > commonest else SKIPPED_COLLECTIVE
-    return Found(Mismatch(kind, ranges(culprits, ", ")), culprits)
+    return FoundMismatch(Mismatch(kind, ranges(culprits, ", ")), culprits)
 
 
 def first_differing_operations(ranks: Standstills) -> dict[str, str]:

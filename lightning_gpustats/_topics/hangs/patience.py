@@ -25,7 +25,7 @@ GAP_FACTOR = 10.0
 _MOST_REMEMBERED = 512
 
 
-class Spot(NamedTuple):
+class LoopPosition(NamedTuple):
     """Where the loop stands."""
 
     label: str
@@ -34,7 +34,7 @@ class Spot(NamedTuple):
     """Those that are not torch's, Lightning's or Python's own, innermost first."""
 
     @classmethod
-    def of(cls, label: str, activity: str, stack: Sequence[frames.Frame]) -> "Spot":
+    def of(cls, label: str, activity: str, stack: Sequence[frames.Frame]) -> "LoopPosition":
         calls = [each.line for each in stack if frames.author_of(each.file, each.module) != frames.PLUMBING]
         return cls(label, activity, tuple(calls))
 
@@ -54,10 +54,10 @@ class Patience:
         self._context = context
         self._longest_s: dict[Hashable, float] = {}
         """By a spot's kinds."""
-        self._paused_at: set[Spot] = set()
+        self._paused_at: set[LoopPosition] = set()
         self._lines_passed: set[str] = set()
 
-    def learn(self, spot: Spot, seconds: float) -> None:
+    def learn(self, spot: LoopPosition, seconds: float) -> None:
         """Notes the length of a pause that has ended."""
         if len(self._paused_at) < _MOST_REMEMBERED:
             self._paused_at.add(spot)
@@ -69,10 +69,10 @@ class Patience:
         paused_in = set(map(line_of, self._context.ledger.outside.copy()))
         self._lines_passed |= paused_in - {line_of(self._context.tape.label)}
 
-    def learnt_s(self, spot: Spot) -> float:
+    def learnt_s(self, spot: LoopPosition) -> float:
         return GAP_FACTOR * max(self._longest_s.get(kind, 0.0) for kind in spot.kinds)
 
-    def is_first_time(self, spot: Spot) -> bool:
+    def is_first_time(self, spot: LoopPosition) -> bool:
         line = line_of(spot.label)
         if line == WARMUP or self._context.tape.steps < WARMUP_STEPS or spot.activity == stacks.COMPILE:
             return True

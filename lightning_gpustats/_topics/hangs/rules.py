@@ -147,4 +147,4 @@ def _as_warning(past: Hang) -> Finding:
 
 
 def standing_still(run: Summary, context: RuleContext) -> Inconclusive | None:
-    return Inconclusive(run.standstill.doubt, where=run.standstill.places) if run.standstill else None
+    return Inconclusive(run.standstill.reason, where=run.standstill.places) if run.standstill else None

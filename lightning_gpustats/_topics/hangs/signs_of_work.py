@@ -19,7 +19,7 @@ WAKES_PER_S = 1.0
 NETWORK_MODULES = ("socket", "ssl", "http.client")
 
 
-class Effort(NamedTuple):
+class UsageSoFar(NamedTuple):
     """What has been used so far."""
 
     own_cpu_s: float
@@ -31,7 +31,7 @@ class Effort(NamedTuple):
     """Of the training thread."""
 
 
-def read(training_thread: int, other_ranks: Set[int], *, with_native_threads: bool) -> Effort:
+def read(training_thread: int, other_ranks: Set[int], *, with_native_threads: bool) -> UsageSoFar:
     """Takes some milliseconds. Leave native threads out where they may be NCCL's, which spin in a hang."""
     own = psutil.Process()
     pythons = {each.native_id: each.name for each in threading.enumerate()}
@@ -48,7 +48,7 @@ def read(training_thread: int, other_ranks: Set[int], *, with_native_threads: bo
         for thread, cpu_s in by_thread.items()
         if (with_native_threads or thread in pythons) and not pythons.get(thread, "").startswith("gpustats-")
     }
-    effort = Effort(own_cpu_s, helpers_s, {}, host.sleeps(training_thread))
+    effort = UsageSoFar(own_cpu_s, helpers_s, {}, host.sleeps(training_thread))
     for child in children:
         with suppress(psutil.Error, OSError):  # It has just ended.
             effort.helpers_cpu_s[child.pid] = sum(child.cpu_times()[:2])
@@ -75,7 +75,9 @@ def _bytes_moved(process: psutil.Process, *, is_own: bool) -> int:
     return int(sum(getattr(counters, name, 0) for name in ("read_chars", "write_chars", "read_bytes")))
 
 
-def shows_work(before: Effort, after: Effort, seconds: float, *, may_spin: bool, is_on_network: bool) -> bool:
+def shows_work(
+    before: UsageSoFar, after: UsageSoFar, seconds: float, *, may_spin: bool, is_on_network: bool
+) -> bool:
     """Tells whether the process has worked between two readings.
 
     With `may_spin`, the training thread's CPU time proves nothing: CUDA waits by spinning.

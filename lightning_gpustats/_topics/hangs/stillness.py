@@ -16,7 +16,7 @@ from lightning_gpustats._records.labels import OTHER, UNSPLIT, WARMUP, line_of
 from lightning_gpustats._topics.hangs import patience, signs_of_work
 from lightning_gpustats._topics.hangs.gpu_watch import GpuState, GpuWatch
 from lightning_gpustats._topics.hangs.history import History
-from lightning_gpustats._topics.hangs.patience import Patience, Spot
+from lightning_gpustats._topics.hangs.patience import LoopPosition, Patience
 from lightning_gpustats._topics.hangs.standstill import BlockedGpu, Past, Standstill
 from lightning_gpustats._util import frames
 from lightning_gpustats._util.clock import Deadline
@@ -55,10 +55,10 @@ class Stillness:
         self._progress: object = None
         self._still_s = 0.0
         self._patience = Patience(context)
-        self._spot = Spot(WARMUP, "", ())
+        self._spot = LoopPosition(WARMUP, "", ())
         """At the last look of the latest standstill."""
         self._native_id = threading.get_native_id()
-        self._effort: tuple[float, signs_of_work.Effort] | None = None
+        self._effort: tuple[float, signs_of_work.UsageSoFar] | None = None
         """The last reading, and how long it had stood still by then."""
         self._has_stack_moved = False
         """Since that reading, as is the next."""
@@ -245,8 +245,10 @@ class Stillness:
         if blamed := worker.line or line:
             file, number, function = blamed
             place = Place(frames.shown(file), number, function, rank=job.rank, workers=int(bool(worker.line)))
-        has_moved = self.now is not None and self._spot.calls != Spot.of(tape.label, activity, stack).calls
-        self._spot = Spot.of(tape.label, activity, stack)
+        has_moved = (
+            self.now is not None and self._spot.calls != LoopPosition.of(tape.label, activity, stack).calls
+        )
+        self._spot = LoopPosition.of(tape.label, activity, stack)
         is_first_time = self._patience.is_first_time(self._spot) and not self._context.options.hang_after_s
         is_working = self._is_working(stack, has_moved=has_moved)
         return Standstill(

@@ -35,7 +35,7 @@ _FEW = 4
 _LONGEST_NAME = 5
 
 
-class Spot(NamedTuple):
+class ReachedObject(NamedTuple):
     """An object, and the way to it."""
 
     value: Any
@@ -43,23 +43,23 @@ class Spot(NamedTuple):
     """A hash of the path from the root, which stays the same from walk to walk."""
     name: str = ""
     """Of the attribute or the variable. Empty for an item of its parent."""
-    parent: "Spot | None" = None
+    parent: "ReachedObject | None" = None
     scope: str | None = None
     """Where a root is defined, as in "a global of train.py". None for other objects."""
 
 
-def root(value: object, name: str, scope: str = "") -> Spot:
-    return Spot(value, hash((name, scope)), name, None, scope)
+def root(value: object, name: str, scope: str = "") -> ReachedObject:
+    return ReachedObject(value, hash((name, scope)), name, None, scope)
 
 
-def named_spot(spot: Spot) -> Spot:
+def named_spot(spot: ReachedObject) -> ReachedObject:
     """The nearest on the way that has a name."""
     while not spot.name and spot.parent:
         spot = spot.parent
     return spot
 
 
-def name_of(spot: Spot) -> tuple[str, str]:
+def name_of(spot: ReachedObject) -> tuple[str, str]:
     """Returns its name, as in "module.outputs", and its scope.
 
     A long way is cut to its last class and attribute.
@@ -104,12 +104,12 @@ class Walk:
     def __init__(self) -> None:
         self._seen: dict[int, object] = {}
         """By id. They are kept, so that no id is used again before the walk ends."""
-        self._waiting: deque[Spot] = deque()
+        self._waiting: deque[ReachedObject] = deque()
         self._enters_libraries = False
 
     def through(
-        self, roots: Iterable[Spot], most_objects: int, *, enters_libraries: bool = False
-    ) -> list[Spot]:
+        self, roots: Iterable[ReachedObject], most_objects: int, *, enters_libraries: bool = False
+    ) -> list[ReachedObject]:
         """The containers and arrays behind these roots that it has not yet given, nearest first.
 
         Without `enters_libraries`, it stays out of the classes and functions that are not the user's.
@@ -177,7 +177,7 @@ class Walk:
         for attribute, value in list(function.__dict__.items()):
             self._add_root(value, f"{name}.{attribute}", "")
 
-    def _add_parts(self, spot: Spot) -> None:
+    def _add_parts(self, spot: ReachedObject) -> None:
         value = spot.value
         kind = type(value)
         attributes: dict[Any, Any] = {}
@@ -187,13 +187,13 @@ class Walk:
             attributes = safe_inspect.attributes(value)
             for name, part in _named_parts(attributes):
                 if type(name) is str and self._is_wanted(part):
-                    self._waiting.append(Spot(part, hash((spot.key, name)), name, spot))
+                    self._waiting.append(ReachedObject(part, hash((spot.key, name)), name, spot))
         for place, part in _unnamed_parts(value, attributes):
             if self._is_wanted(part):
-                self._waiting.append(Spot(part, hash((spot.key, place)), "", spot))
+                self._waiting.append(ReachedObject(part, hash((spot.key, place)), "", spot))
 
 
-def variables(namespace: dict[Any, Any], scope: str) -> Iterator[Spot]:
+def variables(namespace: dict[Any, Any], scope: str) -> Iterator[ReachedObject]:
     for name, value in list(dict.items(namespace)):
         if id(type(value)) not in _PLAIN and type(name) is str and not name.startswith("__"):
             yield root(value, name, scope)

@@ -20,7 +20,7 @@ from lightning_gpustats._util.signals import ignoring
 
 _SAMPLED_ITEMS = 3
 _ITEMS_IN_ALL = 20
-"""One `Scales` visits at most this many times `most_parts_of_item` objects."""
+"""One `ObjectSizer` visits at most this many times `most_parts_of_item` objects."""
 _LONG = 1000
 """A longer container is weighed by a few of its items."""
 _FAR_LARGER = 4
@@ -56,7 +56,7 @@ def size_of(value: Any) -> int:
     return int(safe_inspect.stored(value, "nbytes") or 0)
 
 
-class Scales:
+class ObjectSizer:
     """Counts each object once. Use it under `tensors.hidden`."""
 
     def __init__(self, most_parts_of_item: int) -> None:

@@ -14,7 +14,7 @@ from lightning_gpustats._private_api import tensors
 from lightning_gpustats._records.labels import line_of
 from lightning_gpustats._records.memory import Owner
 from lightning_gpustats._topics.memory import graphs, heap, object_size, roots
-from lightning_gpustats._topics.memory.heap import Spot
+from lightning_gpustats._topics.memory.heap import ReachedObject
 from lightning_gpustats._topics.memory.validations import Reading
 from lightning_gpustats._util import safe_inspect
 from lightning_gpustats._util.frames import FRAMEWORKS
@@ -41,7 +41,7 @@ class _Sighting(NamedTuple):
 
 
 class _Grown(NamedTuple):
-    spot: Spot
+    spot: ReachedObject
     size: int
     since: _Sighting
 
@@ -58,7 +58,7 @@ class Owners:
         self.looks = 0
         self._context = context
         self._smallest: dict[int, _Sighting] = {}
-        """The smallest size above 0 seen for each container or array, by `Spot.key`."""
+        """The smallest size above 0 seen for each container or array, by `ReachedObject.key`."""
         self._growing: dict[int, Owner] = {}
         self._is_finding_phase = False
         self._graphs = graphs.GrowingGraphs()
@@ -78,13 +78,13 @@ class Owners:
             self.graph_owner = self._graphs.look(_last_nodes(spots)) or self.graph_owner
             if is_far:
                 spots += walk.through(roots.far(), _MOST_FAR, enters_libraries=True)
-            scales = object_size.Scales(_PARTS_WHEN_FAR if is_far else _PARTS_WHEN_NEAR)
+            sizer = object_size.ObjectSizer(_PARTS_WHEN_FAR if is_far else _PARTS_WHEN_NEAR)
             for grown in self._that_have_grown(spots, level):
-                if scales.parts_left > 0:
-                    self._weigh(grown, level, rise, scales)
+                if sizer.parts_left > 0:
+                    self._weigh(grown, level, rise, sizer)
         self._publish()
 
-    def _that_have_grown(self, spots: list[Spot], level: Reading) -> list[_Grown]:
+    def _that_have_grown(self, spots: list[ReachedObject], level: Reading) -> list[_Grown]:
         grown = []
         for spot in spots:
             size = object_size.size_of(spot.value)
@@ -98,11 +98,11 @@ class Owners:
                 self._smallest[spot.key] = _Sighting(size, level)
         return grown
 
-    def _weigh(self, grown: _Grown, level: Reading, rise: Reading, scales: object_size.Scales) -> None:
+    def _weigh(self, grown: _Grown, level: Reading, rise: Reading, sizer: object_size.ObjectSizer) -> None:
         """Estimates its whole growth, as if its share of the recent rise had held throughout."""
         spot, size, since = grown
-        scales.forget()
-        weight = scales.weigh(spot.value)
+        sizer.forget()
+        weight = sizer.weigh(spot.value)
         held_mib = {"gpu": weight.gpu_bytes / MIB, "host": weight.host_bytes / MIB}
         gained_mib = {}
         for place, mib in held_mib.items():
@@ -148,7 +148,7 @@ class Owners:
             by_name[owner.name, owner.scope] = owner
         self.found = tuple(sorted(by_name.values(), key=_mib_of, reverse=True)[:_MOST_REPORTED])
 
-    def _find_phase(self, attribute: Spot, key: int) -> None:
+    def _find_phase(self, attribute: ReachedObject, key: int) -> None:
         """Looks at one attribute at each of the tape's next marks, until it grows."""
         tape = self._context.tape
         marks_left = _MOST_MARKS
@@ -180,8 +180,8 @@ def largest_at_error(error: BaseException, *, is_on_gpu: bool) -> Owner | None:
     with tensors.hidden():
         variables = roots.of_error(error)
         spots = heap.Walk().through(variables, _MOST_NEAR)
-        scales = object_size.Scales(_PARTS_WHEN_NEAR)
-        weighed = [(scales.weigh(spot.value), spot) for spot in spots if _may_gather(spot)]
+        sizer = object_size.ObjectSizer(_PARTS_WHEN_NEAR)
+        weighed = [(sizer.weigh(spot.value), spot) for spot in spots if _may_gather(spot)]
         if not weighed:
             return None
         weight, spot = max(weighed, key=lambda each: each[0].gpu_bytes if is_on_gpu else each[0].host_bytes)
@@ -193,7 +193,7 @@ def largest_at_error(error: BaseException, *, is_on_gpu: bool) -> Owner | None:
         )
 
 
-def _as_a_caller_keeps_it(spot: Spot, variables: list[Spot]) -> Spot:
+def _as_a_caller_keeps_it(spot: ReachedObject, variables: list[ReachedObject]) -> ReachedObject:
     """Returns the better name for it.
 
     A helper's argument, such as "tensors", says less than the attribute that it was taken from.
@@ -207,11 +207,11 @@ def _as_a_caller_keeps_it(spot: Spot, variables: list[Spot]) -> Spot:
     return spot if _package_of(kept) in FRAMEWORKS else kept
 
 
-def _may_gather(spot: Spot) -> bool:
+def _may_gather(spot: ReachedObject) -> bool:
     return heap.container_type(spot.value) is not tuple and object_size.size_of(spot.value) > 0
 
 
-def describe(spot: Spot) -> Owner:
+def describe(spot: ReachedObject) -> Owner:
     """All but its weight."""
     named = heap.named_spot(spot)
     name, scope = heap.name_of(spot)
@@ -237,7 +237,7 @@ def describe(spot: Spot) -> Owner:
     return owner
 
 
-def _package_of(named: Spot) -> str:
+def _package_of(named: ReachedObject) -> str:
     """Returns the package of the object that has it as an attribute."""
     return safe_inspect.module_of(type(named.parent.value)).partition(".")[0] if named.parent else ""
 
@@ -266,7 +266,7 @@ def _is_metric(value: object) -> bool:
     )
 
 
-def _last_nodes(spots: list[Spot]) -> dict[str, Any]:
+def _last_nodes(spots: list[ReachedObject]) -> dict[str, Any]:
     """Returns by name the autograd node behind each tensor."""
     nodes: dict[str, Any] = {}
     for spot in spots:

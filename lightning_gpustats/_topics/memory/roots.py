@@ -10,12 +10,12 @@ from typing import Any
 
 from lightning_gpustats._core.job import Loop
 from lightning_gpustats._topics.memory import heap
-from lightning_gpustats._topics.memory.heap import Spot
+from lightning_gpustats._topics.memory.heap import ReachedObject
 from lightning_gpustats._util import frames
 from lightning_gpustats._util.frame_locals import variables_of
 
 
-def near(loop: Loop, error: BaseException | None) -> list[list[Spot]]:
+def near(loop: Loop, error: BaseException | None) -> list[list[ReachedObject]]:
     """Returns the roots near the loop in groups, of which the earlier give the better names."""
     stack = [frame for frame, _ in walk_stack(sys._getframe(1))]  # With its own frame, it would be a cycle.
     of_calls = [*(of_error(error) if error else ()), *_locals_in(stack, frames.USER)]
@@ -40,17 +40,17 @@ def _author_of(frame: FrameType) -> str:
     return frames.author_of(frame.f_code.co_filename, str(frame.f_globals.get("__name__")))
 
 
-def of_error(error: BaseException) -> list[Spot]:
+def of_error(error: BaseException) -> list[ReachedObject]:
     """The variables of the calls that it has ended, outermost first."""
     return list(_locals_in((frame for frame, _ in walk_tb(error.__traceback__)), frames.USER, frames.LIBRARY))
 
 
-def far() -> list[Spot]:
+def far() -> list[ReachedObject]:
     """What libraries keep for themselves."""
     return [*_globals_of(frames.LIBRARY), *_globals_of(frames.PLUMBING)]
 
 
-def _globals_of(author: str) -> Iterator[Spot]:
+def _globals_of(author: str) -> Iterator[ReachedObject]:
     for name, module in list(sys.modules.items()):
         if not issubclass(type(module), ModuleType) or name.startswith("lightning_gpustats"):
             continue
@@ -65,7 +65,7 @@ def _globals_of(author: str) -> Iterator[Spot]:
         yield from heap.variables(namespace, f"a global of {home}")
 
 
-def _locals_in(stack: Iterable[FrameType], *authors: str) -> Iterator[Spot]:
+def _locals_in(stack: Iterable[FrameType], *authors: str) -> Iterator[ReachedObject]:
     for frame in stack:
         code = frame.f_code
         is_function = code.co_flags & inspect.CO_OPTIMIZED

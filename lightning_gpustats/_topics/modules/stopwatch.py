@@ -31,7 +31,7 @@ _MOST_NODES = 50_000
 _DEEPEST_CALL = 16
 """Each call that is heard adds frames to the stack, so deeper ones count as their caller's own work."""
 _DEEP_SHARE = 0.25
-"""Of the limit on recursion."""
+"""Another thread this deep, as a share of the limit on recursion, ends the timing."""
 _FEW_NODES = 8
 
 
@@ -148,8 +148,8 @@ class Stopwatch:
         return is_needed
 
     def _give_way(self) -> None:
-        """Gives this batch up. A graph compiled through our stand-in, for one, would be compiled again."""
-        self.flaw = ""
+        """Stops timing this batch, where code is about to compile or another thread recurses deeply."""
+        self.flaw = self.flaw or ""
         self._calls.stop()
 
     # The marks.

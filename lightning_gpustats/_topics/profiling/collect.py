@@ -25,7 +25,7 @@ FIRST_AFTER_STEPS = WARMUP_STEPS + 2
 _MOST_TRIES = 3
 _LASTING_COST = 1.1
 _LEAST_STEPS_AFTER = 10
-_GAP = "the trace"
+_WHAT = "the trace"
 
 
 def collectors(context: Context) -> list[Collector]:
@@ -39,7 +39,7 @@ class TraceCollector(Collector):
     Only rank zero records. The others wait for it meanwhile, so they leave out the same steps.
     """
 
-    name = _GAP
+    name = _WHAT
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -116,7 +116,7 @@ class TraceCollector(Collector):
             self._capture.begin(context.job.device)
 
     def _say_why_not(self, why: str) -> None:
-        self.context.notices.warn_once(_GAP, f"no trace was recorded: {why}.", not_measured=_GAP)
+        self.context.notices.warn_once(_WHAT, f"no trace was recorded: {why}.", not_measured=_WHAT)
 
     def _end_try(self, *, is_wanted: bool = True) -> None:
         if self._steps_left is None:

@@ -1,4 +1,4 @@
-"""Findings about ranks that wait with no one rank to blame, and doubts about ranks that were not heard."""
+"""Findings about ranks that wait with no one rank to blame, and about ranks that were not heard."""
 
 from statistics import mean, median
 from typing import NamedTuple

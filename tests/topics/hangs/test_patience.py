@@ -54,7 +54,7 @@ def watch(monkeypatch):
     for module in (collect, stillness):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: state.now))
     monkeypatch.setattr(stillness, "_LONGEST_STAKEOUT_S", 0.0)
-    monkeypatch.setattr(signs_of_work, "read", lambda *_, **__: signs_of_work.Effort(state.cpu_s, {}, {}))
+    monkeypatch.setattr(signs_of_work, "read", lambda *_, **__: signs_of_work.UsageSoFar(state.cpu_s, {}, {}))
     monkeypatch.setattr(collect.HangWatch, "start", lambda self: setattr(state, "watch", self), raising=False)
     monkeypatch.setattr(collect.HangWatch, "tick", lambda self: None)
     monkeypatch.setattr(collect.HangWatch, "_abort", lambda self: state.aborted_at.append(state.now))
@@ -142,7 +142,7 @@ def read(other_ranks):
     ("wakes", "is_on_network", "is_work"), [(90, True, True), (0, True, False), (90, False, False)]
 )
 def test_a_transfer_that_moves_is_a_sign_of_work(wakes, is_on_network, is_work):
-    before, after = (signs_of_work.Effort(0.0, {}, {}, count) for count in (0, wakes))
+    before, after = (signs_of_work.UsageSoFar(0.0, {}, {}, count) for count in (0, wakes))
     assert (
         signs_of_work.shows_work(before, after, 15.0, may_spin=True, is_on_network=is_on_network) == is_work
     )
