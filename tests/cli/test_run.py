@@ -204,6 +204,26 @@ def test_the_programs_globals_are_freed_as_without_it(ending):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("program", "status", "is_unknown"),
+    [
+        ("with suppress(SystemExit): sys.exit(2)\ntrain(5)\nraise SystemExit(0)", "finished", True),
+        ("with suppress(SystemExit): sys.exit(0)\ntrain(5)\nraise SystemExit(1)", "finished", True),
+        ("train(5)\ncode.InteractiveInterpreter().runsource('1/0')\nsys.exit(0)", "finished", False),
+        ("train(5)\natexit.register(sys.exit, 0)\nsys.exit(2)", "failed", False),
+        ("train(5)\natexit.register(sys.exit, 2)", "finished", False),
+        ("train(5)\n1/0", "failed", False),
+    ],
+)
+def test_only_what_ends_the_program_sets_its_status(program, status, is_unknown):
+    imports = "import atexit, code\nfrom contextlib import suppress\n"
+    Path("train.py").write_text(imports + ENDINGS.partition("train(5)")[0] + program)
+    python("-m", "lightning_gpustats", "run", "train.py", check=False)
+    (run,) = [report.read() for report in files.find(".")]
+    assert (run.status, any("exit code" in what for what in run.not_measured)) == (status, is_unknown)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "is_unknown"), [("raise SystemExit(1)", True), ("", False)])
 def test_an_exit_code_that_python_hides_is_said_to_be_unknown(ending, is_unknown):
     Path("train.py").write_text(f"{ENDINGS.partition('train(5)')[0]}train(5)\n{ending}")

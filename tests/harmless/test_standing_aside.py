@@ -101,3 +101,18 @@ def test_another_thread_may_call_a_module_the_moment_that_a_stand_in_is_in_place
     monkeypatch.setattr(Patch, "_put", put_and_let_another_thread_run)
     assert Fit(Model(), loader(30)).summary.steps == 30
     assert set(answers) == {None}
+
+
+def test_modules_that_go_untimed_for_another_threads_deep_stack_are_said_to():
+    def call_from_deep_inside(levels):
+        return call_from_deep_inside(levels - 1) if levels else torch.nn.Identity()(0)
+
+    class Asking(Model):
+        def loss(self, batch):
+            with ThreadPoolExecutor(1) as other:
+                other.submit(call_from_deep_inside, 400).result()
+            return super().loss(batch)
+
+    summary = Fit(Asking(forward=100), loader(150)).summary
+    assert summary.modules == ()
+    assert any("another thread recursed deeply" in what for what in summary.not_measured)

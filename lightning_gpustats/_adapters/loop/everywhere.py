@@ -31,6 +31,8 @@ class ObservingBlock(LoopWatchSession):
         super().__init__(_Unknown(), Arguments(None, None, None, None, 0), options)
         self._bootstrap = cpython.bootstrap_frame()
         self._outermost = None if self._bootstrap else exits.outermost_frame()
+        if self._outermost:  # The program trains on, so it has caught any earlier exit.
+            exits.forget()
         self._owner = threading.current_thread()
         self._pid = os.getpid()
 

@@ -35,7 +35,9 @@ def note_calls_of_exit() -> None:
         # torch's spawn turns a rank's error into an exit.
         is_for_an_error = caller is not None and caller.f_globals.get("__name__") == _SPAWN
         error = sys.exc_info()[1] if is_for_an_error else None
-        if outermost := outermost_frame():  # Any other thread only ends itself.
+        # Any other thread only ends itself, and an exit handler's call changes no exit code.
+        outermost = outermost_frame()
+        if outermost and threading.main_thread().is_alive():
             plain_code = code if code is None or isinstance(code, int) else 1
             _last_exit = _Exit(error or SystemExit(plain_code), outermost)
         del caller, outermost
@@ -45,7 +47,7 @@ def note_calls_of_exit() -> None:
 
 
 def forget() -> None:
-    """Lets go of the program's frame, and so of its globals."""
+    """Forgets the last exit, and so lets go of the program's frame and its globals."""
     global _last_exit
     _last_exit = None
 
@@ -64,10 +66,17 @@ def has_raised_its_own_exit(outermost: FrameType | None) -> bool:
 
 def error_at_exit(bootstrap: FrameType | None) -> BaseException | None:
     """Returns None where the program has finished."""
-    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+    error = sys.exc_info()[1] or _uncaught_error()
     if error is None and bootstrap:
         error = SystemExit(cpython.exit_code_in(bootstrap))
     has_exited = isinstance(error, SystemExit) and error.code
     if _last_exit and (has_exited or (error is None and not bytecode.has_returned(_last_exit.outermost))):
         error = _last_exit.error
     return None if isinstance(error, SystemExit) and not error.code else error
+
+
+def _uncaught_error() -> BaseException | None:
+    """Returns the error that has left the program. A console inside the program records its errors too."""
+    traceback = getattr(sys, "last_traceback", None)
+    has_left = traceback is not None and traceback.tb_frame.f_back is None
+    return getattr(sys, "last_value", None) if has_left else None

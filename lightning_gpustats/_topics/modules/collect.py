@@ -71,6 +71,8 @@ class ModuleCollector(Collector):
         self._calls_in_batch = 0
         self._batches_in_step = 1
         self._is_done = False
+        self._has_given_way = False
+        """Whether the last steady batch that it tried could not be timed."""
         self._record = ModulesOfRun()
 
     def probe(self, probe: Probe) -> bool | None:
@@ -167,6 +169,7 @@ class ModuleCollector(Collector):
 
     def _give_up(self, why: str) -> None:
         self._is_done = True
+        self._has_given_way = False
         if not self._record.modules:
             self.context.notices.leave_out(f"{self.name} ({why})")
 
@@ -198,6 +201,7 @@ class ModuleCollector(Collector):
             if tally is None and stopwatch.flaw is None:
                 return
             self._unread.pop(0)
+            self._has_given_way = is_steady and stopwatch.flaw == ""
             if stopwatch.flaw:
                 self._give_up(stopwatch.flaw)
             elif tally and tally.calls and stopwatch.flaw is None:
@@ -226,6 +230,8 @@ class ModuleCollector(Collector):
             self._running.stop()
             self._running = None
         self._read()
+        if self._has_given_way:
+            self._give_up("code was being compiled, or another thread recursed deeply")
         if not self._covers_the_mean_step():
             unmeasured = f"{self.name} (the timed steps were not like the others)"
             self.context.notices.leave_out(unmeasured)
