@@ -101,8 +101,9 @@ def note_foreign_threads() -> None:
 
     Call it outside any backward. A thread that has frames then is none of autograd's.
     """
-    if has_gil():
-        _not_autograds.update(_foreign_threads())
+    global _not_autograds
+    if has_gil():  # An earlier run's may have ended, and autograd's thread may have been given its id.
+        _not_autograds = _foreign_threads()
 
 
 def _foreign_threads() -> set[int]:

@@ -116,7 +116,8 @@ def fit_on_two_ranks():
 
 @pytest.mark.slow
 def test_two_ranks_trace_the_same_steps_and_answer_while_they_hang(capsys):
-    process = multiprocessing.get_context("fork").Process(target=fit_on_two_ranks)
+    # With torch's CUDA build, Lightning refuses to fork ranks in the fork of a process that has trained.
+    process = multiprocessing.get_context("spawn").Process(target=fit_on_two_ranks)
     process.start()
     try:
         wait_until(lambda: heartbeat("logs/lightning_logs/version_0").get("steps", 0) > 10)

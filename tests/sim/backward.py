@@ -165,4 +165,5 @@ class DeviceThread(threading.Thread):
 
     def close(self):
         self._calls.put(None)
+        self.join(1)  # Or the next test's run may still see it.
         self.join()

@@ -1,5 +1,6 @@
 """Findings name the line."""
 
+import threading
 import time
 from pathlib import Path
 
@@ -9,7 +10,8 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch.utils.data import DataLoader
 
-from tests.helpers import Fit, Model, host_work, loader, wait_for_device
+from lightning_gpustats._private_api import stack_copy
+from tests.helpers import Fit, Model, host_work, loader, wait_for_device, wait_until
 from tests.planted import Images, assert_names, line_of
 
 AS_USERS_RUN = {"enable_progress_bar": True, "enable_checkpointing": True, "log_every_n_steps": 50}
@@ -128,3 +130,24 @@ def test_nor_does_a_stall_swell_the_steady_work_outside_torch(sampled):
     finding = Fit(Stalling(forward=20), loader(103)).finding("host_work")
     assert finding.lost_s == pytest.approx(1.0, rel=0.15)
     assert assert_names(finding.where, Stalling, "always").share > 0.99
+
+
+def test_autograds_thread_may_have_the_id_of_a_native_thread_that_an_earlier_run_met():
+    """The system decides when an id is used again, so one thread plays both."""
+    is_over = threading.Event()
+
+    def hook():
+        is_over.wait()
+
+    thread = threading.Thread(target=hook, name="Dummy-1")
+    thread.start()
+    try:
+        wait_until(lambda: any(frame.function == "hook" for frame in stack_copy.of_thread(thread.ident)))
+        stack_copy.note_foreign_threads()
+        thread.name = "not native for now"
+        stack_copy.note_foreign_threads()
+        thread.name = "pt_autograd_0"
+        assert "hook" in [frame.function for frame in stack_copy._of_backward()]
+    finally:
+        is_over.set()
+        thread.join()
