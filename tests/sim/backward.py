@@ -165,5 +165,4 @@ class DeviceThread(threading.Thread):
 
     def close(self):
         self._calls.put(None)
-        self.join(1)  # Or the next test's run may still see it.
         self.join()
