@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -17,6 +18,7 @@ Listener = Callable[[Any, Callable[[], Any], object], Any]
 """Is given the module, a function that makes the call, and the call's arguments."""
 COMPILED_CALL = "_compiled_call_impl"
 """Where `module.compile()` puts what it calls in place of that method. Copies and pickles leave it out."""
+_NO_GRAPH_TASK = -1
 
 
 @private(costs="time by module", otherwise=None)
@@ -27,7 +29,13 @@ def call_site() -> Site:
 @private(costs=None, otherwise=False)
 def is_in_backward() -> bool:
     """Whether this thread is running a node of autograd's."""
-    return bool(torch._C._current_graph_task_id() != -1)
+    return bool(torch._C._current_graph_task_id() != _NO_GRAPH_TASK)
+
+
+@private(costs=None, otherwise=None)
+def _graph_task_reader() -> Callable[[], int] | None:
+    """Returns the built-in behind `is_in_backward`, for code that must call no Python."""
+    return torch._C._current_graph_task_id
 
 
 def on_any_thread(
@@ -37,30 +45,61 @@ def on_any_thread(
 
     Not inside a compiled function, even where that runs uncompiled. Dynamo would make a graph of the wrapper.
     """
-    switch_compiler = dynamo.compiler_switch() if "torch._dynamo.eval_frame" in sys.modules else None
+    return SelfAwarePatch(*place, lambda patch: _stand_in_for(patch, wrapper, is_wanted))
 
-    def stand_in_for(patch: Patch) -> Callable[..., Any]:
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or patch.thread is None:
-                return patch.original(*args, **kwargs)
-            if switch_compiler and (compiler := switch_compiler(None)) is not None:
-                switch_compiler(compiler)
-                return patch.original(*args, **kwargs)
-            if not is_wanted():
-                return patch.original(*args, **kwargs)
-            return wrapper(patch.original, *args, **kwargs)
 
-        if switch_compiler:
-            dynamo.never_compile(stand_in.__code__)
-        return stand_in
+def _stand_in_for(patch: Patch, wrapper: Callable[..., Any], is_wanted: Callable[[], bool]) -> Any:
+    switch_compiler = dynamo.compiler_switch() if _is_dynamo_loaded() else None
 
-    return SelfAwarePatch(*place, stand_in_for)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or patch.thread is None:
+            return patch.original(*args, **kwargs)
+        if switch_compiler and (compiler := switch_compiler(None)) is not None:
+            switch_compiler(compiler)
+            return patch.original(*args, **kwargs)
+        if not is_wanted():
+            return patch.original(*args, **kwargs)
+        return wrapper(patch.original, *args, **kwargs)
+
+    if switch_compiler:
+        dynamo.never_compile(stand_in.__code__)
+    return stand_in
+
+
+def _is_dynamo_loaded() -> bool:
+    return "torch._dynamo.eval_frame" in sys.modules
+
+
+class _MethodOfTraining:
+    """Is `stand_in` on the training thread and inside a backward, and the method that it replaces elsewhere.
+
+    Modules nest, so a stand-in on another stack would add a frame at each level, and might overflow it.
+    """
+
+    def __init__(self, patch: Patch, stand_in: Any, training_thread: int) -> None:
+        self._patch: Any = patch
+        self._stand_in = stand_in
+        self._training_thread = training_thread
+        self._graph_task = _graph_task_reader()
+        if _is_dynamo_loaded():
+            dynamo.never_compile(_MethodOfTraining.__get__.__code__)
+
+    def __get__(self, module: object, kind: type | None = None) -> Any:
+        # It calls no Python function, since Dynamo would compile that after a graph break.
+        is_in_backward = self._graph_task is not None and self._graph_task() != _NO_GRAPH_TASK
+        # Whoever takes the method from the class may wrap it, and call it on any thread.
+        if module is None or is_in_backward or threading.get_ident() == self._training_thread:
+            return self._stand_in.__get__(module, kind)
+        return self._patch.replaced.__get__(module, kind)
 
 
 class Interception:
+    """Has a listener hear the calls of modules. Make it on the training thread."""
+
     def __init__(self, listener: Listener, is_thread_wanted: Callable[[], bool]) -> None:
         self._is_thread_wanted = is_thread_wanted
         self._listener = listener
+        self._training_thread = threading.get_ident()
         self._of_all: Patch | None = None
         self._of_compiled = ExitStack()
         self._is_on = False
@@ -89,7 +128,11 @@ class Interception:
 
     def _intercept(self) -> None:
         if self._of_all is None and (place := call_site()):
-            self._of_all = on_any_thread(place, self._hear, self._is_thread_wanted)
+            self._of_all = SelfAwarePatch(*place, functools.partial(self._method_for, getattr(*place)))
+
+    def _method_for(self, original: Callable[..., Any], patch: Patch) -> Any:
+        stand_in = functools.wraps(original)(_stand_in_for(patch, self._hear, self._is_thread_wanted))
+        return _MethodOfTraining(patch, stand_in, self._training_thread)
 
     def _release(self) -> None:
         if patch := self._of_all:  # Another thread may release it too.

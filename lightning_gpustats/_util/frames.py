@@ -107,15 +107,6 @@ def inside(stack: Iterable[Frame], entry: CodeType | None) -> list[Frame]:
     return frames
 
 
-def is_stack_deeper_than(depth: int) -> bool:
-    """Tells whether this thread's stack has more than `depth` frames."""
-    try:
-        sys._getframe(depth)
-    except ValueError:
-        return False
-    return True
-
-
 def line_before(code: CodeType, offset: int) -> int:
     """The line for an instruction that has none, such as the jump back to the top of a loop."""
     earlier = [line for start, _, line in code.co_lines() if line and start <= offset]

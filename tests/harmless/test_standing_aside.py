@@ -1,7 +1,9 @@
 """Timing modules and searching for memory leave the user's program as it is. tests/on_off has more kinds."""
 
 import inspect
+import itertools
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -103,16 +105,36 @@ def test_another_thread_may_call_a_module_the_moment_that_a_stand_in_is_in_place
     assert set(answers) == {None}
 
 
-def test_modules_that_go_untimed_for_another_threads_deep_stack_are_said_to():
-    def call_from_deep_inside(levels):
-        return call_from_deep_inside(levels - 1) if levels else torch.nn.Identity()(0)
+def test_another_threads_stack_gains_no_frame_while_modules_are_timed():
+    class Nested(nn.Module):
+        def forward(self, levels):
+            return self(levels - 1) if levels else len(list(traceback.walk_stack(None)))
 
     class Asking(Model):
         def loss(self, batch):
             with ThreadPoolExecutor(1) as other:
-                other.submit(call_from_deep_inside, 400).result()
+                depths.add(other.submit(Nested(), 100).result())
             return super().loss(batch)
 
+    depths = set()
     summary = Fit(Asking(forward=100), loader(150)).summary
+    assert summary.module_steps
+    assert len(depths) == 1
+
+
+def test_modules_that_go_untimed_for_compiling_are_said_to(monkeypatch):
+    torchs_own = nn.Module._call_impl
+    widths = itertools.count(2)
+
+    class Recompiling(WithPart):
+        def loss(self, batch):
+            is_timed = nn.Module._call_impl is not torchs_own
+            return Model.loss(self, batch) + self.part(torch.ones(next(widths) if is_timed else 1)).sum()
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch._dynamo.config, "cache_size_limit", 64)
+    part = torch.compile(nn.ReLU(), backend="eager", dynamic=False)
+    summary = Fit(Recompiling(part), loader(150)).summary
+    torch.compiler.reset()
     assert summary.modules == ()
-    assert any("another thread recursed deeply" in what for what in summary.not_measured)
+    assert "time by module (code was being compiled)" in summary.not_measured

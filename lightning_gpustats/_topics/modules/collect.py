@@ -17,7 +17,7 @@ from lightning_gpustats._records.modules import ModulesOfRun
 from lightning_gpustats._topics import accounting
 from lightning_gpustats._topics.modules import rows
 from lightning_gpustats._topics.modules.parts import Parts
-from lightning_gpustats._topics.modules.stopwatch import Stopwatch, Tally
+from lightning_gpustats._topics.modules.stopwatch import WAS_COMPILING, Stopwatch, Tally
 from lightning_gpustats._topics.modules.stream_clock import ModuleClock, StreamClock
 from lightning_gpustats._util.clock import Deadline
 
@@ -71,8 +71,8 @@ class ModuleCollector(Collector):
         self._calls_in_batch = 0
         self._batches_in_step = 1
         self._is_done = False
-        self._has_given_way = False
-        """Whether the last steady batch that it tried could not be timed."""
+        self._last_flaw: str | None = None
+        """That of the last steady batch that it tried."""
         self._record = ModulesOfRun()
 
     def probe(self, probe: Probe) -> bool | None:
@@ -169,7 +169,6 @@ class ModuleCollector(Collector):
 
     def _give_up(self, why: str) -> None:
         self._is_done = True
-        self._has_given_way = False
         if not self._record.modules:
             self.context.notices.leave_out(f"{self.name} ({why})")
 
@@ -201,8 +200,8 @@ class ModuleCollector(Collector):
             if tally is None and stopwatch.flaw is None:
                 return
             self._unread.pop(0)
-            self._has_given_way = is_steady and stopwatch.flaw == ""
-            if stopwatch.flaw:
+            self._last_flaw = stopwatch.flaw if is_steady else None
+            if stopwatch.flaw and stopwatch.flaw != WAS_COMPILING:
                 self._give_up(stopwatch.flaw)
             elif tally and tally.calls and stopwatch.flaw is None:
                 self._steady += [tally] * is_steady
@@ -230,8 +229,8 @@ class ModuleCollector(Collector):
             self._running.stop()
             self._running = None
         self._read()
-        if self._has_given_way:
-            self._give_up("code was being compiled, or another thread recursed deeply")
+        if self._last_flaw:
+            self._give_up(self._last_flaw)
         if not self._covers_the_mean_step():
             unmeasured = f"{self.name} (the timed steps were not like the others)"
             self.context.notices.leave_out(unmeasured)

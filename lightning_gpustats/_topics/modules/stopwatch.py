@@ -6,7 +6,6 @@ through. In backward, each autograd node belongs to the module in whose call it 
 """
 
 import math
-import sys
 import threading
 from bisect import bisect_right
 from collections import Counter, defaultdict
@@ -22,7 +21,6 @@ from lightning_gpustats._private_api import dynamo, module_calls, tensors, traci
 from lightning_gpustats._topics.modules import work
 from lightning_gpustats._topics.modules.parts import Part, Parts
 from lightning_gpustats._topics.modules.stream_clock import ModuleClock
-from lightning_gpustats._util import frames
 from lightning_gpustats._util.notices import Guard
 from lightning_gpustats._util.patch import Action
 
@@ -30,9 +28,10 @@ _MOST_MARKS = 4000
 _MOST_NODES = 50_000
 _DEEPEST_CALL = 16
 """Each call that is heard adds frames to the stack, so deeper ones count as their caller's own work."""
-_DEEP_SHARE = 0.25
-"""Another thread this deep, as a share of the limit on recursion, ends the timing."""
 _FEW_NODES = 8
+
+WAS_COMPILING = "code was being compiled"
+"""The only flaw that another batch may not have."""
 
 
 class TimeOwner(NamedTuple):
@@ -88,7 +87,7 @@ class Stopwatch:
 
     def __init__(self, parts: Parts, tape: Tape, clock: ModuleClock, guard: Guard) -> None:
         self.flaw: str | None = None
-        """None while its times are valid. "" to try another batch, or else the reason to give up."""
+        """Why its times are not valid."""
         self.top = parts.top
         self._parts = parts
         self._tape = tape
@@ -116,7 +115,7 @@ class Stopwatch:
         self._backwards = 0
         self._begin_if_labelled: Action | None = None
         self._undo = ExitStack()
-        self._calls = module_calls.Interception(self._call, self._wants_call)
+        self._calls = module_calls.Interception(self._call, self._is_ours)
 
     def start(self) -> None:
         self._stamps = [self._clock.stamp(is_after_work=False)]
@@ -148,8 +147,8 @@ class Stopwatch:
         return is_needed
 
     def _give_way(self) -> None:
-        """Stops timing this batch, where code is about to compile or another thread recurses deeply."""
-        self.flaw = self.flaw or ""
+        """Stops timing this batch, since code is about to compile."""
+        self.flaw = self.flaw or WAS_COMPILING
         self._calls.stop()
 
     # The marks.
@@ -189,17 +188,6 @@ class Stopwatch:
         return threading.get_ident() == self._thread or bool(
             self._backwards and module_calls.is_in_backward()
         )
-
-    def _wants_call(self) -> bool:
-        """Tells whether a call is to be timed.
-
-        Other threads' calls pass through our stand-in too, and each adds a frame to their stacks.
-        """
-        if self._is_ours():
-            return True
-        if frames.is_stack_deeper_than(int(_DEEP_SHARE * sys.getrecursionlimit())):
-            self._give_way()
-        return False
 
     # Forward, and what activation checkpointing repeats of it.
 
