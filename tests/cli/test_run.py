@@ -209,6 +209,9 @@ def test_the_programs_globals_are_freed_as_without_it(ending):
     [
         ("with suppress(SystemExit): sys.exit(2)\ntrain(5)\nraise SystemExit(0)", "finished", True),
         ("with suppress(SystemExit): sys.exit(0)\ntrain(5)\nraise SystemExit(1)", "finished", True),
+        ("train(5)\nwith suppress(SystemExit): sys.exit(2)\nraise SystemExit(0)", "finished", True),
+        ("train(5)\ntry: sys.exit(2)\nexcept SystemExit: raise", "failed", False),
+        ("train(5)\ntry: sys.exit(2)\nfinally: gc.collect()", "failed", False),
         ("train(5)\ncode.InteractiveInterpreter().runsource('1/0')\nsys.exit(0)", "finished", False),
         ("train(5)\natexit.register(sys.exit, 0)\nsys.exit(2)", "failed", False),
         ("train(5)\natexit.register(sys.exit, 2)", "finished", False),
@@ -216,7 +219,7 @@ def test_the_programs_globals_are_freed_as_without_it(ending):
     ],
 )
 def test_only_what_ends_the_program_sets_its_status(program, status, is_unknown):
-    imports = "import atexit, code\nfrom contextlib import suppress\n"
+    imports = "import atexit, code, gc\nfrom contextlib import suppress\n"
     Path("train.py").write_text(imports + ENDINGS.partition("train(5)")[0] + program)
     python("-m", "lightning_gpustats", "run", "train.py", check=False)
     (run,) = [report.read() for report in files.find(".")]

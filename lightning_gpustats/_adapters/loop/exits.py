@@ -21,6 +21,21 @@ class _Exit(NamedTuple):
 _last_exit: _Exit | None = None
 
 
+class _ForgetsIfCaught:
+    """Is freed with the traceback of an exit. If the program still runs then, it has caught that exit."""
+
+    def __init__(self, noted: _Exit) -> None:
+        self._noted = noted
+
+    def __del__(self) -> None:
+        if (
+            not sys.is_finalizing()
+            and _last_exit is self._noted
+            and outermost_frame() is self._noted.outermost
+        ):
+            forget()
+
+
 def note_calls_of_exit() -> None:
     """Has `sys.exit` note its code.
 
@@ -40,6 +55,8 @@ def note_calls_of_exit() -> None:
         if outermost and threading.main_thread().is_alive():
             plain_code = code if code is None or isinstance(code, int) else 1
             _last_exit = _Exit(error or SystemExit(plain_code), outermost)
+            # multiprocessing catches every exit, and then ends the process with its code.
+            _witness = None if cpython.bootstrap_frame() else _ForgetsIfCaught(_last_exit)
         del caller, outermost
         leave(code)  # type: ignore[arg-type]
 
