@@ -5,6 +5,7 @@ import operator
 import statistics
 import subprocess
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import lightning.pytorch as pl
@@ -46,6 +47,27 @@ class BlockingSmi(pl.Callback):
             ]
             row = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[0]
             values = dict(zip(self.FIELDS, map(float, row.split(",")), strict=True))
+            trainer.logger.log_metrics(values, trainer.global_step)
+
+
+class OneEvent(pl.Callback):
+    """Less than any monitor of steps must do: an event in each, and their times charted at a log point."""
+
+    KEYS = 20
+    """About as many as the monitor charts."""
+
+    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self.events = [torch.cuda.Event(enable_timing=True) for _ in range(trainer.log_every_n_steps)]
+        self.stream = torch.cuda.current_stream()
+        self.recorded = 0
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *args: Any) -> None:
+        self.events[self.recorded].record(self.stream)
+        self.recorded = (self.recorded + 1) % len(self.events)
+        if trainer.logger and not self.recorded:
+            passed = self.events if self.events[-1].query() else []
+            step_ms = sum(earlier.elapsed_time(later) for earlier, later in pairwise(passed))
+            values = {f"time/{key}": step_ms for key in range(self.KEYS)}
             trainer.logger.log_metrics(values, trainer.global_step)
 
 
@@ -111,7 +133,7 @@ def _print_share(added: dict[str, Added], peer: str, target: str) -> None:
 
 
 def against_peers(turns: int, *, with_traceml: bool) -> None:
-    peers = _each_alone(pl.Callback(), GPUStatsMonitor(), DeviceStatsMonitor(), BlockingSmi())
+    peers = _each_alone(pl.Callback(), OneEvent(), GPUStatsMonitor(), DeviceStatsMonitor(), BlockingSmi())
     if with_traceml:
         traceml_peer.install()
         peers[TRACEML] = partial(traceml_peer.play, traced=True)
@@ -147,7 +169,8 @@ def in_a_minute(turns: int) -> None:
     in_steps = measure("Steps of 10 ms, with the progress bar and checkpoints", players, turns // 2)[OURS]
     parts_s = {
         "the start and the end": start_and_end.mean_us * SHORT_RUN_STEPS / 1e6,
-        "the steps": in_steps.mean_us * 60 / MINUTES_STEP_S / 1e6,
+        # Steps that measure faster than bare ones are noise, and pay for nothing else.
+        "the steps": max(0.0, in_steps.mean_us) * 60 / MINUTES_STEP_S / 1e6,
         "other threads' CPU": 60 * sum(background.threads_pct(MINUTES_STEP_S, 0.0, 60).values()) / 100,
     }
     parts = ", ".join(f"{name} {1000 * seconds:.0f} ms" for name, seconds in parts_s.items())
