@@ -45,7 +45,7 @@ class Saver(Output):
         self._file: ReportFile | None = None
         self._run_id = ""
         self._has_news = False
-        self._pulse: heartbeat.HeartbeatMaker | None = None
+        self._heartbeats: heartbeat.HeartbeatMaker | None = None
         self._next_beat = Deadline(0.0)
         self._final: Summary | None = None
         self._final_path: str | None = None
@@ -95,8 +95,8 @@ class Saver(Output):
         # A full disk is told of once, for the report. On Windows, a reader may hold the file for a moment.
         with self._guard, ignoring(OSError):
             try:
-                self._pulse = self._pulse or heartbeat.HeartbeatMaker(self._context, every_s)
-                file.write_heartbeat(self._pulse.take(self._run_id))
+                self._heartbeats = self._heartbeats or heartbeat.HeartbeatMaker(self._context, every_s)
+                file.write_heartbeat(self._heartbeats.take(self._run_id))
             except OSError:
                 file.touch_heartbeat()
 

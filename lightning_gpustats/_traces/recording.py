@@ -139,7 +139,7 @@ class Recording:
                 self._overhang.add(event.name, event.start, end, len(self.activities) > activities)
 
     def _shared(self, name: str) -> str:
-        """Returns the one copy of a name. One copy of a name serves all the events that have it."""
+        """Returns the one copy of a name that serves all the events that have it."""
         return self._names.setdefault(name, name)
 
     def _add_operator(self, event: Event, start: float, end: float) -> None:

@@ -130,7 +130,7 @@ class MethodWrapper(_Wrapping):
         return getattr(self.original, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles as the bare method. A copy of the owner gets the bare method, and nothing of the run."""
+        """Pickles as the bare method, so that a copy of the owner gets nothing of the run."""
         if self.replaced is not None or getattr(self.original, "__name__", None) == self._name:
             return functools.partial, (self.original,)
         # Methods are pickled by name, and one of Lightning's decorators loses it.

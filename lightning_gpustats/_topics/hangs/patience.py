@@ -53,15 +53,15 @@ class Patience:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._longest_s: dict[Hashable, float] = {}
-        """By a spot's kinds."""
+        """By a position's kinds."""
         self._paused_at: set[LoopPosition] = set()
         self._lines_passed: set[str] = set()
 
-    def learn(self, spot: LoopPosition, seconds: float) -> None:
+    def learn(self, position: LoopPosition, seconds: float) -> None:
         """Notes the length of a pause that has ended."""
         if len(self._paused_at) < _MOST_REMEMBERED:
-            self._paused_at.add(spot)
-        for kind in spot.kinds:
+            self._paused_at.add(position)
+        for kind in position.kinds:
             if kind in self._longest_s or len(self._longest_s) < _MOST_REMEMBERED:
                 self._longest_s[kind] = max(self._longest_s.get(kind, 0.0), seconds)
 
@@ -69,15 +69,15 @@ class Patience:
         paused_in = set(map(line_of, self._context.ledger.outside.copy()))
         self._lines_passed |= paused_in - {line_of(self._context.tape.label)}
 
-    def learnt_s(self, spot: LoopPosition) -> float:
-        return GAP_FACTOR * max(self._longest_s.get(kind, 0.0) for kind in spot.kinds)
+    def learnt_s(self, position: LoopPosition) -> float:
+        return GAP_FACTOR * max(self._longest_s.get(kind, 0.0) for kind in position.kinds)
 
-    def is_first_time(self, spot: LoopPosition) -> bool:
-        line = line_of(spot.label)
-        if line == WARMUP or self._context.tape.steps < WARMUP_STEPS or spot.activity == stacks.COMPILE:
+    def is_first_time(self, position: LoopPosition) -> bool:
+        line = line_of(position.label)
+        if line == WARMUP or self._context.tape.steps < WARMUP_STEPS or position.activity == stacks.COMPILE:
             return True
         if line in (VALIDATION, CHECKPOINT) and line not in self._lines_passed:
             return True
         # A hook may do its slow work only in every thousandth step, or only as training ends.
-        is_irregular = line == OTHER or hook_of(spot.label) or spot.label.endswith(RESTART)
-        return bool(is_irregular) and spot not in self._paused_at
+        is_irregular = line == OTHER or hook_of(position.label) or position.label.endswith(RESTART)
+        return bool(is_irregular) and position not in self._paused_at

@@ -48,14 +48,14 @@ def read(training_thread: int, other_ranks: Set[int], *, with_native_threads: bo
         for thread, cpu_s in by_thread.items()
         if (with_native_threads or thread in pythons) and not pythons.get(thread, "").startswith("gpustats-")
     }
-    effort = UsageSoFar(own_cpu_s, helpers_s, {}, host.sleeps(training_thread))
+    usage = UsageSoFar(own_cpu_s, helpers_s, {}, host.sleeps(training_thread))
     for child in children:
         with suppress(psutil.Error, OSError):  # It has just ended.
-            effort.helpers_cpu_s[child.pid] = sum(child.cpu_times()[:2])
+            usage.helpers_cpu_s[child.pid] = sum(child.cpu_times()[:2])
     for process in (own, *children):
         with suppress(psutil.Error, OSError, AttributeError):  # macOS does not count them.
-            effort.bytes_moved[process.pid] = _bytes_moved(process, is_own=process is own)
-    return effort
+            usage.bytes_moved[process.pid] = _bytes_moved(process, is_own=process is own)
+    return usage
 
 
 def _descendants(own: psutil.Process, other_ranks: Set[int]) -> list[psutil.Process]:

@@ -58,7 +58,7 @@ class Stillness:
         self._spot = LoopPosition(WARMUP, "", ())
         """At the last look of the latest standstill."""
         self._native_id = threading.get_native_id()
-        self._effort: tuple[float, signs_of_work.UsageSoFar] | None = None
+        self._usage: tuple[float, signs_of_work.UsageSoFar] | None = None
         """The last reading, and how long it had stood still by then."""
         self._has_stack_moved = False
         """Since that reading, as is the next."""
@@ -182,7 +182,7 @@ class Stillness:
         self.now = None
         self._call = None
         self._has_staked_out = False
-        self._effort = None
+        self._usage = None
         self._worked_until_s = -math.inf
 
     @property
@@ -199,7 +199,7 @@ class Stillness:
         """Whether it has shown signs of work within the usual limit. A wait for other ranks is none."""
         self._has_stack_moved |= has_moved
         self._was_on_network |= bool(stack) and stack[0].module in signs_of_work.NETWORK_MODULES
-        read_at_s = self._effort[0] if self._effort else 0.0
+        read_at_s = self._usage[0] if self._usage else 0.0
         is_due = self._still_s - read_at_s >= self._usual_limit_s / _LOOKS_FOR_WORK
         is_waiting = self._spot.activity in (stacks.COLLECTIVE, stacks.SYNC_DIST) or self._blocked_gpu()
         if is_due and not is_waiting:
@@ -210,20 +210,20 @@ class Stillness:
         job = self._context.job
         is_on_cpu = job.device.type == "cpu"
         other_ranks = {pid for part in self._context.channel.summaries.values() for pid in part.rank.pids}
-        effort = signs_of_work.read(
+        usage = signs_of_work.read(
             self._native_id,
             other_ranks,
             with_native_threads=is_on_cpu or (job.world_size == 1 and self._is_gpu_idle),
         )
-        if self._effort:
-            before_s, before = self._effort
+        if self._usage:
+            before_s, before = self._usage
             may_spin = not (is_on_cpu or self._is_gpu_idle or self._has_stack_moved)
             seconds = self._still_s - before_s
             if signs_of_work.shows_work(
-                before, effort, seconds, may_spin=may_spin, is_on_network=self._was_on_network
+                before, usage, seconds, may_spin=may_spin, is_on_network=self._was_on_network
             ):
                 self._worked_until_s = self._still_s
-        self._effort = (self._still_s, effort)
+        self._usage = (self._still_s, usage)
         self._has_stack_moved = False
         self._was_on_network = False
 

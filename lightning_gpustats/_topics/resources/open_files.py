@@ -109,7 +109,10 @@ class OpenFilesGauge(Gauge):
 
 
 def _is_for_lack_of_files(error: BaseException | None) -> bool:
-    """Tells by an error's arguments, so that none of its own code runs. torch raises some of these anew."""
+    """Tells whether an error, or one that caused it, says that too many files are open.
+
+    It reads only the arguments, so that none of the error's own code runs. torch raises some of these anew.
+    """
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
