@@ -43,6 +43,12 @@ def _groups() -> Any:
     return dist.distributed_c10d._world.pg_map
 
 
+@private(costs=None, otherwise=())
+def communication_hooks(ddp_model: Any) -> list[Any]:
+    """Returns what was given to the model's `register_comm_hook`."""
+    return [hook for hook, _ in ddp_model._comm_hooks]
+
+
 @private(costs=None, otherwise=None)
 def timeout_s(device: Any) -> float | None:
     """Returns the time after which the default group ends a job whose collective does not finish."""

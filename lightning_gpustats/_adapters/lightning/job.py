@@ -19,7 +19,6 @@ from lightning_gpustats._private_api.lightning import Trainer
 _SETTINGS = (
     "precision",
     "max_epochs",
-    "accumulate_grad_batches",
     "gradient_clip_val",
     "log_every_n_steps",
     "val_check_interval",
@@ -178,10 +177,13 @@ class TrainerLoop(Loop):
         trainer = self.trainer
         writers = type(trainer.strategy.checkpoint_io).__mro__
         top_package = namespace_of(trainer).__name__.partition(".")[0]
+        # Under manual optimization the module accumulates by itself, and Lightning refuses the argument.
+        is_automatic = trainer.lightning_module.automatic_optimization
         return {
             "devices": ",".join(map(str, trainer.device_ids)),
             "strategy": type(trainer.strategy).__name__,
             **{name: getattr(trainer, name, None) for name in _SETTINGS},
+            "accumulate_grad_batches": trainer.accumulate_grad_batches if is_automatic else None,
             **lightning.hidden_settings(trainer)._asdict(),
             "callbacks": ", ".join(type(callback).__name__ for callback in trainer.callbacks),
             "loggers": ", ".join(type(logger).__name__ for logger in trainer.loggers),

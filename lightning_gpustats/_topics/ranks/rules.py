@@ -3,7 +3,7 @@
 from statistics import mean, median
 from typing import NamedTuple
 
-from lightning_gpustats._account.claims import Claim, Inconclusive, Message, spread
+from lightning_gpustats._account.claims import Claim, Inconclusive, Message, Seconds, spread
 from lightning_gpustats._records import stacks
 from lightning_gpustats._records.cures import Advice, Change, Cure
 from lightning_gpustats._records.labels import COMPUTE, hook_of
@@ -78,18 +78,42 @@ def waits_on_a_crowded_host(run: Summary, context: RuleContext) -> Inconclusive 
 
 
 def communication_bound(run: Summary, context: RuleContext) -> Claim | None:
+    own = run.rank_zero
     waits = _waits(run)
-    if waits is None:
+    of_last_s = accounting.over_all_steps_s(run, waits.of_last_ms) - _transport_starved_s(run) if waits else 0
+    waiting = spread(of_last_s, context.left_of(*accounting.WAITING))
+    in_hook = _in_communication_hook(run, context)
+    waiting_s = sum(waiting.values())
+    in_hook_s = sum(in_hook.values())
+    sentences = []
+    if waits and waiting_s > 0:
+        sentences.append(
+            f"Even the last rank to arrive waits {millis(waits.of_last_ms)} "
+            f"of each {millis(own.step_ms)} step for the gradients: {phrases.cost(run, waiting_s)}."
+        )
+    if in_hook_s > 0:
+        sentences.append(f"DDP's communication hook took {phrases.cost(run, in_hook_s)}.")
+    if not sentences:
         return None
-    of_last_s = accounting.over_all_steps_s(run, waits.of_last_ms) - _transport_starved_s(run)
-    seconds = spread(of_last_s, context.left_of(*accounting.WAITING))
-    lost_s = sum(seconds.values())
-    if lost_s <= 0:
-        return None
-    evidence = (
-        f"Even the last rank to arrive waits {millis(waits.of_last_ms)} "
-        f"of each {millis(run.rank_zero.step_ms)} step for the gradients: {phrases.cost(run, lost_s)}."
-    )
+    is_mostly_hook = in_hook_s > waiting_s
+    if is_mostly_hook:
+        sentences.reverse()
+    where = blame.places(own, accounting.doing(own, stacks.COMMUNICATION_HOOK)) if is_mostly_hook else ()
+    message = Message(" ".join(sentences), _cure_for_communication(run, is_mostly_hook=is_mostly_hook))
+    return Claim(message, {**waiting, **in_hook}, phase="backward", where=where)
+
+
+def _in_communication_hook(run: Summary, context: RuleContext) -> Seconds:
+    """Returns what every rank spends in the hook. One that spends more may wait there for a late rank."""
+    spots = accounting.doing(run.rank_zero, stacks.COMMUNICATION_HOOK)
+    in_backward = [spot for spot in spots if spot.label == "backward"]
+    seconds = accounting.not_hidden_by_gpu(run, run.rank_zero, in_backward, context.left)
+    sampled = [rank for rank in run.ranks if rank.hotspots]
+    by_rank_s = [accounting.total_s(accounting.doing(rank, stacks.COMMUNICATION_HOOK)) for rank in sampled]
+    return spread(min(by_rank_s, default=0.0), seconds)
+
+
+def _cure_for_communication(run: Summary, *, is_mostly_hook: bool) -> Cure:
     batches = run.settings.get("accumulate_grad_batches")
     cure = Cure("Accumulate gradients under no_sync()")
     if type(batches) is int:
@@ -98,14 +122,15 @@ def communication_bound(run: Summary, context: RuleContext) -> Claim | None:
             Change("accumulate_grad_batches", 4 * batches, now=batches),
             ", if a larger step suits training",
         )
+    if is_mostly_hook:
+        return cure + ". Or make the hook cheaper, and have it return its future without waiting."
     if not run.settings.get("ddp_comm_hook"):
         cure += ", or compress the gradients with DDP's fp16_compress_hook and check the loss"
     if run.settings.get("nodes") != 1:
         cure += ". Check that the ranks use the fast network between nodes"
     elif run.clock == "device":
         cure += ". Check the links between the cards (nvidia-smi topo -m)"
-    cure += "."
-    return Claim(Message(evidence, cure), seconds, phase="backward")
+    return cure + "."
 
 
 def uneven_ranks(run: Summary, context: RuleContext) -> Claim | None:

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
+from types import FunctionType, MethodType
 from typing import NamedTuple
 
 from lightning_gpustats._core.collector import DONE, Collector
@@ -13,7 +14,9 @@ from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._core.sampling.line_times import LineTimes, Spot
 from lightning_gpustats._core.step import Step, StepBatch
 from lightning_gpustats._core.suspensions import SHORTEST_SUSPENSION_S
+from lightning_gpustats._core.tape import WARMUP_STEPS
 from lightning_gpustats._core.totals import Totals, new_sums
+from lightning_gpustats._private_api import distributed
 from lightning_gpustats._records.labels import MEASURING, OUTSIDE_STEPS, UNSPLIT, WARMUP, line_of
 from lightning_gpustats._records.stacks import OUTSIDE_TORCH, Hotspot, StacksOfRank, StacksOfRun
 from lightning_gpustats._topics.stacks.metrics import Metrics
@@ -49,6 +52,7 @@ class LineCollector(Collector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._metrics = Metrics()
+        self._has_probed = False
         self._sampler = Sampler(context, self._metrics, self.guard)
         self._placed: deque[_Placed] = deque(maxlen=_MOST_SAMPLES_IN_A_STEP)
         self._read_until = -math.inf
@@ -66,8 +70,17 @@ class LineCollector(Collector):
     def start(self) -> None:
         self._sampler.start()
 
-    def probe(self, probe: Probe) -> bool:
-        self._metrics.learn_names(self.context.job.loop.objects())
+    def probe(self, probe: Probe) -> bool | None:
+        """Learns what the sampler may meet. A plain loop shows its DDP only in its first steps."""
+        loop = self.context.job.loop
+        if not self._has_probed:
+            self._has_probed = True
+            self._metrics.learn_names(loop.objects())
+        if probe.steps_before < WARMUP_STEPS:
+            return None
+        hooks = [hook for model in loop.ddp_models() for hook in distributed.communication_hooks(model)]
+        codes = [hook.__code__ for hook in hooks if isinstance(hook, FunctionType | MethodType)]
+        self._sampler.communication_hooks = frozenset((code.co_filename, code.co_name) for code in codes)
         return DONE
 
     def tick(self) -> None:

@@ -17,7 +17,12 @@ from lightning_gpustats._core.totals import Sums, new_sums
 from lightning_gpustats._private_api import stack_copy, stack_signs
 from lightning_gpustats._records.findings import NOTABLE_SHARE
 from lightning_gpustats._records.labels import COMPUTE, OTHER, WARMUP, line_of
-from lightning_gpustats._records.stacks import OUTSIDE_MODULES, OUTSIDE_TORCH, TRAINING_THREAD
+from lightning_gpustats._records.stacks import (
+    COMMUNICATION_HOOK,
+    OUTSIDE_MODULES,
+    OUTSIDE_TORCH,
+    TRAINING_THREAD,
+)
 from lightning_gpustats._topics.stacks.metrics import Metrics
 from lightning_gpustats._util import background, clock, frames
 from lightning_gpustats._util.background import BackgroundLoop
@@ -71,6 +76,8 @@ class Sampler:
         self.loop = BackgroundLoop("stacks", self._take_burst, at_end=self._end, guard=guard)
         self.paths = CallTree()
         self.held_lines = HeldLines()
+        self.communication_hooks: frozenset[tuple[str, str]] = frozenset()
+        """The file and the name of each."""
         self._context = context
         self._metrics = metrics
         self._guard = guard
@@ -103,10 +110,7 @@ class Sampler:
             background.on_waking.remove(self._look_if_first)
 
     def look_if_overlong(self) -> None:
-        """Looks at the stack if the phase has lasted too long.
-
-        A stall may fall between two bursts, so a phase that lasts too long gets looks of its own.
-        """
+        """Looks at the stack if the phase has lasted too long, since a stall may fall between two bursts."""
         has_just_looked = self._bursts.long_calls.look_since(time.monotonic() - _JUST_NOW_S)
         if self._is_overlong() and not has_just_looked:
             seen = self._see(self._stack())
@@ -163,12 +167,18 @@ class Sampler:
         seen = activities.describe(stack, self._context.shared.workers.index_of, self._metrics.name)
         if seen.activity:
             return seen
+        if self.communication_hooks and self._is_in_communication_hook(stack):
+            return seen._replace(activity=COMMUNICATION_HOOK)
         if self._is_outside_torch(stack):
             return seen._replace(activity=OUTSIDE_TORCH)
         may_be_forward = not self._sees_forward and self._context.tape.label == OTHER
         if _is_in_a_hook_of_backward(stack) or (may_be_forward and not _is_in_a_model(stack)):
             return seen._replace(activity=OUTSIDE_MODULES)
         return seen
+
+    def _is_in_communication_hook(self, stack: Sequence[Frame]) -> bool:
+        called = _called_by_autograd(stack)
+        return called is not None and (called.file, called.function) in self.communication_hooks
 
     def _is_outside_torch(self, stack: Sequence[Frame]) -> bool:
         if outside_torch.is_outside(stack) and not self._waits_for_a_model(stack):
@@ -257,15 +267,17 @@ def _is_in_a_model(stack: Sequence[Frame]) -> bool:
     )
 
 
+def _called_by_autograd(stack: Sequence[Frame]) -> Frame | None:
+    return next((frame for frame, caller in pairwise(stack) if caller.function == stack_signs.BACKWARD), None)
+
+
 def _is_in_a_hook_of_backward(stack: Sequence[Frame]) -> bool:
     """Tells whether the stack is in a gradient's hook.
 
     Autograd calls a hook directly, and a custom Function or a recomputation through torch's frames.
     """
-    for frame, caller in pairwise(stack):
-        if caller.function == stack_signs.BACKWARD:
-            if frame.function in stack_signs.SUBCLASS_OPERATIONS:
-                return False
-            is_torchs = frames.author_of(frame.file, frame.module) == frames.PLUMBING
-            return not is_torchs or frame.module == stack_signs.MODULE_HOOKS
-    return False
+    called = _called_by_autograd(stack)
+    if called is None or called.function in stack_signs.SUBCLASS_OPERATIONS:
+        return False
+    is_torchs = frames.author_of(called.file, called.module) == frames.PLUMBING
+    return not is_torchs or called.module == stack_signs.MODULE_HOOKS

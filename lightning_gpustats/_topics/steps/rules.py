@@ -23,6 +23,9 @@ from lightning_gpustats._util.units import count, duration, millis
 
 SLOW_START_SHARE = 0.25
 SLOW_START_S = 5.0
+"""Any run may take this long to load its libraries and tune its kernels."""
+EXPLAINED_START_S = 2.0
+"""Where samples show that the time went to something that the user can change."""
 
 
 def callback_heavy(run: Summary, context: RuleContext) -> Claim | None:
@@ -136,6 +139,15 @@ def _has_workers(run: Summary) -> bool:
     return any(loader.settings.get("num_workers") for loader in run.rank_zero.loaders)
 
 
+def _filling_the_start(run: Summary, lost_s: float) -> str | None:
+    """Returns the activity that took most of what warm-up lost."""
+    warming = [spot for spot in run.rank_zero.hotspots if spot.label == WARMUP]
+    for activity in _STARTING:
+        if accounting.total_s(spot for spot in warming if spot.activity.startswith(activity)) > lost_s / 2:
+            return activity
+    return None
+
+
 def slow_start(run: Summary, context: RuleContext) -> Claim | None:
     own = run.rank_zero
     # The first steps did their share of the work, so only their excess is lost.
@@ -146,19 +158,16 @@ def slow_start(run: Summary, context: RuleContext) -> Claim | None:
         lost_s -= sum(each.seconds for each in own.compiles)
     if not accounting.can_judge_steps(run) or run.wall_s <= 0:
         return None
-    if lost_s < max(SLOW_START_S, SLOW_START_SHARE * run.wall_s):
+    activity = _filling_the_start(run, lost_s)
+    if lost_s < max(EXPLAINED_START_S if activity else SLOW_START_S, SLOW_START_SHARE * run.wall_s):
         return None
     where = blame.lines_under(own, WARMUP)
     evidence = f"Warm-up cost {lost_s / run.wall_s:.0%} of the run."
-    warming = [spot for spot in own.hotspots if spot.label == WARMUP]
-    for activity, (doing, advice) in _STARTING.items():
-        if accounting.total_s(spot for spot in warming if spot.activity.startswith(activity)) > lost_s / 2:
-            if activity == stacks.LOADER:
-                advice = Cure(
-                    Remedy("a quicker resume", str(advice) if _has_workers(run) else _WITHOUT_WORKERS)
-                )
-            words = Message(f"{evidence} Most of it went to {doing}.", advice)
-            break
+    if activity:
+        doing, advice = _STARTING[activity]
+        if activity == stacks.LOADER:
+            advice = Cure(Remedy("a quicker resume", str(advice) if _has_workers(run) else _WITHOUT_WORKERS))
+        words = Message(f"{evidence} Most of it went to {doing}.", advice)
     else:
         cure = "Do that line's work once and keep the result." if where else "Ignore it in a long run."
         words = Message(

@@ -62,6 +62,42 @@ def test_a_slow_network(free_cores):
     assert "Set accumulate_grad_batches=4 (now 1)" in finding.advice
 
 
+class Hooked(Late):
+    """Optimizes by hand, and sends its gradients through a hook that holds backward up."""
+
+    def __init__(self, hook_s):
+        super().__init__()
+        self.automatic_optimization = False
+        self.hook_s = hook_s
+
+    def send(self, group, bucket):
+        time.sleep(self.hook_s(self.global_rank))  # holding up
+        return allreduce_hook(group, bucket)
+
+    def on_train_start(self):
+        self.trainer.strategy.model.register_comm_hook(None, self.send)
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+
+
+def test_a_communication_hook_that_holds_every_rank_up(free_cores):
+    run = Fit(Hooked(lambda rank: 0.04), loader(160), **FORK)
+    finding = run.finding("communication_bound")
+    assert "host_work" not in run.codes
+    assert_names(finding.where, Hooked, "holding up")
+    assert finding.advice.startswith("Accumulate gradients under no_sync()")
+
+
+@pytest.mark.parametrize(
+    "hook_s", [lambda rank: 0, lambda rank: 0.04 * (rank == 0)], ids=["quick", "one rank"]
+)
+def test_a_hook_that_some_rank_passes_quickly_is_not_blamed_for_communication(hook_s, free_cores):
+    findings = Fit(Hooked(hook_s), loader(160), **FORK).summary.findings
+    assert not [each for each in findings if "communication hook" in each.evidence and each.lost_s > 0.3]
+
+
 def test_even_ranks_on_a_loaded_machine():
     def burn():
         while True:

@@ -79,18 +79,22 @@ def test_a_slow_checkpoint_has_its_line(sampled):
     assert_names(run.finding("checkpoint_heavy").where, FarDisk, "far")
 
 
-def test_a_slow_start_names_the_line_and_what_it_was_for(sampled):
+@pytest.mark.parametrize(("ms", "is_slow"), [(3000, True), (1500, False)])
+def test_a_slow_start_names_the_line_and_what_it_was_for(sampled, ms, is_slow):
     class Verbose(CSVLogger):
         def log_hyperparams(self, params):
-            host_work(6000)  # writing
+            host_work(ms)  # writing
 
     model = Model(forward=10)
     model._log_hyperparams = True
     model.hparams["vocabulary"] = ["a"]
     model._hparams_initial = model.hparams
-    finding = Fit(model, loader(60), logger=Verbose("logs")).finding("slow_start")
-    assert_names(finding.where, Verbose, "writing")
-    assert "save_hyperparameters(ignore=" in finding.advice
+    run = Fit(model, loader(60), logger=Verbose("logs"))
+    assert ("slow_start" in run.codes) == is_slow
+    if is_slow:
+        finding = run.finding("slow_start")
+        assert_names(finding.where, Verbose, "writing")
+        assert "save_hyperparameters(ignore=" in finding.advice
 
 
 @pytest.mark.slow
