@@ -38,7 +38,7 @@ class _Follower:
         self._board = board
 
     def look_again(self) -> float:
-        """Returns the least time to rest before the next look."""
+        """Reads the rows again, and returns the least time to rest before the next look."""
         began = time.monotonic()
         with suppress(BadInput):  # The store is out of reach for now, so the last rows stay, with their time.
             self.rows = self._board.look()

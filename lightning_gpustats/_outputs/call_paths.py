@@ -72,7 +72,7 @@ def _title(thread: Call) -> str:
 
 
 def flame_graphs(calls: Sequence[Call]) -> list[FlameGraph]:
-    """One for each thread that did some work. Callers stand above their callees."""
+    """Returns a graph for each thread with a notable share of the time. Callers stand above their callees."""
     least_s = _LEAST_THREAD_SHARE * max((call.seconds for call in calls), default=0.0)
     graphs = []
     for thread, visits in _by_thread(calls):

@@ -147,7 +147,10 @@ class Saver(Output):
         return ReportFile(self._folder)
 
     def _has_room_for_short_run(self, stage: str) -> bool:
-        """Counts the run. Libraries call predict in loops, which must not fill the folder."""
+        """Counts a short run, and tells whether it may be saved.
+
+        Libraries call predict in loops, which must not fill the folder.
+        """
         earlier = self._short_reports.get((self._folder, stage), 0)
         self._short_reports[self._folder, stage] = earlier + 1
         if earlier == MOST_SHORT_FILES:

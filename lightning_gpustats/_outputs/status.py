@@ -42,20 +42,23 @@ class StatusTable:
 
     def __init__(self, locations: Sequence[str]) -> None:
         self._locations = locations
-        self._observer = liveness.HeartbeatChecker()
+        self._heartbeats = liveness.HeartbeatChecker()
         self.unsearched: list[str] = []
         """What the last look has left out, in words."""
 
     def look(self) -> list[Status]:
-        """Raises UnreadableReport where no location has a run. May wait a few seconds for a heartbeat."""
+        """Returns each run's status. May wait a few seconds for a heartbeat.
+
+        Raises UnreadableReport where no location has a run.
+        """
         rows = self._look_once()
-        if self._observer.wait_s:
-            time.sleep(self._observer.wait_s)
+        if self._heartbeats.wait_s:
+            time.sleep(self._heartbeats.wait_s)
             rows = self._look_once()
         return rows
 
     def _look_once(self) -> list[Status]:
-        self._observer.begin_look()
+        self._heartbeats.begin_look()
         self.unsearched = []
         reports: dict[str, FoundReport] = {}
         problems: dict[str, UnreadableReport] = {}
@@ -71,7 +74,7 @@ class StatusTable:
         return rows + [Status(location, UNREADABLE, notes=(str(why),)) for location, why in problems.items()]
 
     def _row(self, report: FoundReport) -> Status:
-        found = self._observer.by_heartbeat(report)
+        found = self._heartbeats.by_heartbeat(report)
         try:
             fields = report.status_fields()
         except UnreadableReport as error:

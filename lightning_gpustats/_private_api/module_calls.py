@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -76,6 +77,12 @@ class _MethodOfTraining:
     Modules nest, so a stand-in on another stack would add a frame at each level, and might overflow it.
     """
 
+    # Slots, since `functools.wraps` copies the dict of another run's method over this one's.
+    __slots__ = ("__dict__", "_graph_task", "_patch", "_stand_in", "_training_thread")
+
+    __call__ = property(attrgetter("_stand_in"))
+    """For whoever takes the method from the class, to wrap it."""
+
     def __init__(self, patch: Patch, stand_in: Any, training_thread: int) -> None:
         self._patch: Any = patch
         self._stand_in = stand_in
@@ -86,11 +93,12 @@ class _MethodOfTraining:
 
     def __get__(self, module: object, kind: type | None = None) -> Any:
         # It calls no Python function, since Dynamo would compile that after a graph break.
-        is_in_backward = self._graph_task is not None and self._graph_task() != _NO_GRAPH_TASK
-        # Whoever takes the method from the class may wrap it, and call it on any thread.
-        if module is None or is_in_backward or threading.get_ident() == self._training_thread:
-            return self._stand_in.__get__(module, kind)
-        return self._patch.replaced.__get__(module, kind)
+        if module is None:
+            return self
+        runs_a_node = self._graph_task is not None and self._graph_task() != _NO_GRAPH_TASK
+        is_training = runs_a_node or threading.get_ident() == self._training_thread
+        method = self._stand_in if is_training else self._patch.replaced
+        return method.__get__(module, kind) if hasattr(type(method), "__get__") else method
 
 
 class Interception:

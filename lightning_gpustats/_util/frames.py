@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from itertools import dropwhile, takewhile
 from traceback import walk_tb
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from lightning_gpustats._util import safe_inspect
@@ -105,6 +105,20 @@ def inside(stack: Iterable[Frame], entry: CodeType | None) -> list[Frame]:
             break
         frames.append(frame)
     return frames
+
+
+def lines_of(function: Any) -> set[Line]:
+    """Returns the lines of the Python function that a call of this enters. Empty for a built-in."""
+    while type(function) is functools.partial:
+        function = function.func
+    if type(function) is MethodType:
+        function = function.__func__
+    if type(function) is not FunctionType:
+        function = safe_inspect.members_of(type(function)).get("__call__")
+    if type(function) is not FunctionType:
+        return set()
+    code = function.__code__
+    return {(code.co_filename, number, code.co_name) for _, _, number in code.co_lines() if number}
 
 
 def line_before(code: CodeType, offset: int) -> int:

@@ -122,6 +122,21 @@ def test_another_threads_stack_gains_no_frame_while_modules_are_timed():
     assert len(depths) == 1
 
 
+def test_torchs_method_can_be_wrapped_and_put_back_in_a_timed_batch():
+    class Spying(Model):
+        def loss(self, batch):
+            found = nn.Module._call_impl
+            nn.Module._call_impl = lambda module, *args: found(module, *args)
+            assert nn.Identity()(1) == 1
+            nn.Module._call_impl = found
+            assert vars(nn.Module)["_call_impl"](nn.Identity(), 2) == 2
+            return super().loss(batch)
+
+    torchs_own = nn.Module._call_impl
+    assert Fit(Spying(), loader(6)).summary.modules
+    assert nn.Module._call_impl is torchs_own
+
+
 def test_modules_that_go_untimed_for_compiling_are_said_to(monkeypatch):
     torchs_own = nn.Module._call_impl
     widths = itertools.count(2)

@@ -22,7 +22,7 @@ _last_exit: _Exit | None = None
 
 
 class _ForgetsIfCaught:
-    """Is freed with the traceback of an exit. If the program still runs then, it has caught that exit."""
+    """Forgets an exit that the program has caught: one whose traceback is freed while the program runs."""
 
     def __init__(self, noted: _Exit) -> None:
         self._noted = noted
@@ -55,6 +55,7 @@ def note_calls_of_exit() -> None:
         if outermost and threading.main_thread().is_alive():
             plain_code = code if code is None or isinstance(code, int) else 1
             _last_exit = _Exit(error or SystemExit(plain_code), outermost)
+            # The traceback keeps this frame, and so this variable, alive.
             # multiprocessing catches every exit, and then ends the process with its code.
             _witness = None if cpython.bootstrap_frame() else _ForgetsIfCaught(_last_exit)
         del caller, outermost
@@ -70,7 +71,7 @@ def forget() -> None:
 
 
 def outermost_frame() -> FrameType | None:
-    """Returns that of the program, or None on any other thread."""
+    """Returns the main thread's outermost frame, or None on any other thread."""
     if threading.current_thread() is not threading.main_thread():
         return None
     return [frame for frame, _ in walk_stack(sys._getframe())][-1]

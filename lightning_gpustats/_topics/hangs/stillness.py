@@ -55,11 +55,11 @@ class Stillness:
         self._progress: object = None
         self._still_s = 0.0
         self._patience = Patience(context)
-        self._spot = LoopPosition(WARMUP, "", ())
+        self._position = LoopPosition(WARMUP, "", ())
         """At the last look of the latest standstill."""
         self._native_id = threading.get_native_id()
         self._usage: tuple[float, signs_of_work.UsageSoFar] | None = None
-        """The last reading, and how long it had stood still by then."""
+        """How long it had stood still at the last reading, and that reading."""
         self._has_stack_moved = False
         """Since that reading, as is the next."""
         self._was_on_network = False
@@ -175,7 +175,7 @@ class Stillness:
 
     def _note_movement(self) -> None:
         if self.now:
-            self._patience.learn(self._spot, self.now.still_s)
+            self._patience.learn(self._position, self.now.still_s)
         self._patience.note_movement()
         self._still_s = 0.0
         self.just_ended = self.now
@@ -193,7 +193,7 @@ class Stillness:
         if given_s := self._context.options.hang_after_s:
             return given_s
         least_s = patience.FIRST_TIME_S if is_long else patience.LEAST_S
-        return min(max(least_s, self._patience.learnt_s(self._spot)), self._most_s)
+        return min(max(least_s, self._patience.learnt_s(self._position)), self._most_s)
 
     def _is_working(self, stack: Sequence[frames.Frame], *, has_moved: bool) -> bool:
         """Whether it has shown signs of work within the usual limit. A wait for other ranks is none."""
@@ -201,7 +201,7 @@ class Stillness:
         self._was_on_network |= bool(stack) and stack[0].module in signs_of_work.NETWORK_MODULES
         read_at_s = self._usage[0] if self._usage else 0.0
         is_due = self._still_s - read_at_s >= self._usual_limit_s / _LOOKS_FOR_WORK
-        is_waiting = self._spot.activity in (stacks.COLLECTIVE, stacks.SYNC_DIST) or self._blocked_gpu()
+        is_waiting = self._position.activity in (stacks.COLLECTIVE, stacks.SYNC_DIST) or self._blocked_gpu()
         if is_due and not is_waiting:
             self._look_for_work()
         return self._still_s - self._worked_until_s < self._usual_limit_s
@@ -246,10 +246,13 @@ class Stillness:
             file, number, function = blamed
             place = Place(frames.shown(file), number, function, rank=job.rank, workers=int(bool(worker.line)))
         has_moved = (
-            self.now is not None and self._spot.calls != LoopPosition.of(tape.label, activity, stack).calls
+            self.now is not None
+            and self._position.calls != LoopPosition.of(tape.label, activity, stack).calls
         )
-        self._spot = LoopPosition.of(tape.label, activity, stack)
-        is_first_time = self._patience.is_first_time(self._spot) and not self._context.options.hang_after_s
+        self._position = LoopPosition.of(tape.label, activity, stack)
+        is_first_time = (
+            self._patience.is_first_time(self._position) and not self._context.options.hang_after_s
+        )
         is_working = self._is_working(stack, has_moved=has_moved)
         return Standstill(
             still_s=self._still_s,
@@ -288,7 +291,7 @@ class Stillness:
         # A hook that runs once in an epoch has no usual time.
         has_usual_time = line != OTHER and not standstill.is_first_time
         is_in_collective = line == OTHER and standstill.activity == stacks.COLLECTIVE
-        least_s = max(INTERRUPTED_AFTER_S, self._patience.learnt_s(self._spot))
+        least_s = max(INTERRUPTED_AFTER_S, self._patience.learnt_s(self._position))
         return (has_usual_time or is_in_collective) and standstill.still_s >= least_s
 
 

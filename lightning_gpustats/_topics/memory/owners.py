@@ -267,7 +267,7 @@ def _is_metric(value: object) -> bool:
 
 
 def _last_nodes(spots: list[ReachedObject]) -> dict[str, Any]:
-    """Returns by name the autograd node behind each tensor."""
+    """Returns by name the autograd nodes behind the first few tensors that have one."""
     nodes: dict[str, Any] = {}
     for spot in spots:
         if len(nodes) < _MOST_GRAPHS and type(spot.value) is Tensor and (node := graphs.node_of(spot.value)):

@@ -72,7 +72,7 @@ class ModuleCollector(Collector):
         self._batches_in_step = 1
         self._is_done = False
         self._last_flaw: str | None = None
-        """That of the last steady batch that it tried."""
+        """Why the last batch that it tried has no valid times, if that batch was steady."""
         self._record = ModulesOfRun()
 
     def probe(self, probe: Probe) -> bool | None:

@@ -31,7 +31,7 @@ _DEEPEST_CALL = 16
 _FEW_NODES = 8
 
 WAS_COMPILING = "code was being compiled"
-"""The only flaw that another batch may not have."""
+"""The only flaw after which another batch is tried."""
 
 
 class TimeOwner(NamedTuple):

@@ -86,7 +86,7 @@ class GilSpells:
             self._open.append(_Spell(before.at, now.at, waited_s / span_s, is_overdue))
 
     def _one_sleep_for_gil_s(self) -> float:
-        """Lets the GIL go, and times its return. 0 where nobody holds it."""
+        """Lets the GIL go, and times one sleep of the wait for it. 0 where nobody holds it."""
         starved_before_s = host.starved_s()
         sleeps_before = host.sleeps()
         began_at = time.monotonic()

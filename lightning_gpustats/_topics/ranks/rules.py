@@ -105,17 +105,31 @@ def communication_bound(run: Summary, context: RuleContext) -> Claim | None:
 
 def _in_communication_hook(run: Summary, context: RuleContext) -> Seconds:
     """Returns what every rank spends in the hook. One that spends more may wait there for a late rank."""
-    spots = accounting.doing(run.rank_zero, stacks.COMMUNICATION_HOOK)
-    in_backward = [spot for spot in spots if spot.label == "backward"]
-    seconds = accounting.not_hidden_by_gpu(run, run.rank_zero, in_backward, context.left)
     sampled = [rank for rank in run.ranks if rank.hotspots]
     by_rank_s = [accounting.total_s(accounting.doing(rank, stacks.COMMUNICATION_HOOK)) for rank in sampled]
-    return spread(min(by_rank_s, default=0.0), seconds)
+    return spread(min(by_rank_s, default=0.0), _own_time_in_hook(run, context))
+
+
+def _own_time_in_hook(run: Summary, context: RuleContext) -> Seconds:
+    spots = accounting.doing(run.rank_zero, stacks.COMMUNICATION_HOOK)
+    in_backward = [spot for spot in spots if spot.label == "backward"]
+    return accounting.not_hidden_by_gpu(run, run.rank_zero, in_backward, context.left)
+
+
+def rest_of_communication_hook(run: Summary, context: RuleContext) -> Inconclusive | None:
+    """Sets aside rank zero's time in the hook that no finding has taken, since it is not the model's work."""
+    own = run.rank_zero
+    spots = accounting.doing(own, stacks.COMMUNICATION_HOOK)
+    rest_s = accounting.total_s(spots) - context.claimed.get("backward", 0.0)
+    if rest_s <= 0:
+        return None
+    text = f"rank 0 spent {duration(rest_s)} more in DDP's communication hook than another rank"
+    return Inconclusive(text, spread(rest_s, _own_time_in_hook(run, context)), blame.places(own, spots))
 
 
 def _cure_for_communication(run: Summary, *, is_mostly_hook: bool) -> Cure:
     batches = run.settings.get("accumulate_grad_batches")
-    cure = Cure("Accumulate gradients under no_sync()")
+    cure = Cure("Accumulate gradients over more batches, under no_sync()")
     if type(batches) is int:
         cure = Cure(
             "Set ",
@@ -125,7 +139,7 @@ def _cure_for_communication(run: Summary, *, is_mostly_hook: bool) -> Cure:
     if is_mostly_hook:
         return cure + ". Or make the hook cheaper, and have it return its future without waiting."
     if not run.settings.get("ddp_comm_hook"):
-        cure += ", or compress the gradients with DDP's fp16_compress_hook and check the loss"
+        cure += ", or compress the gradients with fp16_compress_hook as DDP's only hook, and check the loss"
     if run.settings.get("nodes") != 1:
         cure += ". Check that the ranks use the fast network between nodes"
     elif run.clock == "device":

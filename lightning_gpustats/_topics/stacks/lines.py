@@ -5,7 +5,6 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
-from types import FunctionType, MethodType
 from typing import NamedTuple
 
 from lightning_gpustats._core.collector import DONE, Collector
@@ -21,6 +20,7 @@ from lightning_gpustats._records.labels import MEASURING, OUTSIDE_STEPS, UNSPLIT
 from lightning_gpustats._records.stacks import OUTSIDE_TORCH, Hotspot, StacksOfRank, StacksOfRun
 from lightning_gpustats._topics.stacks.metrics import Metrics
 from lightning_gpustats._topics.stacks.sampler import Sampler, StackSample
+from lightning_gpustats._util import frames
 from lightning_gpustats._util.backoff import Milestones
 from lightning_gpustats._util.clock import Deadline
 
@@ -79,8 +79,7 @@ class LineCollector(Collector):
         if probe.steps_before < WARMUP_STEPS:
             return None
         hooks = [hook for model in loop.ddp_models() for hook in distributed.communication_hooks(model)]
-        codes = [hook.__code__ for hook in hooks if isinstance(hook, FunctionType | MethodType)]
-        self._sampler.communication_hooks = frozenset((code.co_filename, code.co_name) for code in codes)
+        self._sampler.communication_lines = frozenset().union(*map(frames.lines_of, hooks))
         return DONE
 
     def tick(self) -> None:

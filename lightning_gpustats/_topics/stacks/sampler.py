@@ -76,8 +76,8 @@ class Sampler:
         self.loop = BackgroundLoop("stacks", self._take_burst, at_end=self._end, guard=guard)
         self.paths = CallTree()
         self.held_lines = HeldLines()
-        self.communication_hooks: frozenset[tuple[str, str]] = frozenset()
-        """The file and the name of each."""
+        self.communication_lines: frozenset[frames.Line] = frozenset()
+        """Those of the hooks that were given to DDP's `register_comm_hook`."""
         self._context = context
         self._metrics = metrics
         self._guard = guard
@@ -167,7 +167,7 @@ class Sampler:
         seen = activities.describe(stack, self._context.shared.workers.index_of, self._metrics.name)
         if seen.activity:
             return seen
-        if self.communication_hooks and self._is_in_communication_hook(stack):
+        if self.communication_lines and self._is_in_communication_hook(stack):
             return seen._replace(activity=COMMUNICATION_HOOK)
         if self._is_outside_torch(stack):
             return seen._replace(activity=OUTSIDE_TORCH)
@@ -178,7 +178,7 @@ class Sampler:
 
     def _is_in_communication_hook(self, stack: Sequence[Frame]) -> bool:
         called = _called_by_autograd(stack)
-        return called is not None and (called.file, called.function) in self.communication_hooks
+        return called is not None and called.line in self.communication_lines
 
     def _is_outside_torch(self, stack: Sequence[Frame]) -> bool:
         if outside_torch.is_outside(stack) and not self._waits_for_a_model(stack):

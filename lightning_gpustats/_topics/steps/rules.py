@@ -23,9 +23,9 @@ from lightning_gpustats._util.units import count, duration, millis
 
 SLOW_START_SHARE = 0.25
 SLOW_START_S = 5.0
-"""Any run may take this long to load its libraries and tune its kernels."""
-EXPLAINED_START_S = 2.0
-"""Where samples show that the time went to something that the user can change."""
+"""Any run may take this long to import, to start workers and ranks, and to compile or tune kernels."""
+NEEDLESS_START_S = 1.0
+"""For work that a usual start does not have."""
 
 
 def callback_heavy(run: Summary, context: RuleContext) -> Claim | None:
@@ -139,7 +139,7 @@ def _has_workers(run: Summary) -> bool:
     return any(loader.settings.get("num_workers") for loader in run.rank_zero.loaders)
 
 
-def _filling_the_start(run: Summary, lost_s: float) -> str | None:
+def _main_activity_of_warmup(run: Summary, lost_s: float) -> str | None:
     """Returns the activity that took most of what warm-up lost."""
     warming = [spot for spot in run.rank_zero.hotspots if spot.label == WARMUP]
     for activity in _STARTING:
@@ -158,8 +158,9 @@ def slow_start(run: Summary, context: RuleContext) -> Claim | None:
         lost_s -= sum(each.seconds for each in own.compiles)
     if not accounting.can_judge_steps(run) or run.wall_s <= 0:
         return None
-    activity = _filling_the_start(run, lost_s)
-    if lost_s < max(EXPLAINED_START_S if activity else SLOW_START_S, SLOW_START_SHARE * run.wall_s):
+    activity = _main_activity_of_warmup(run, lost_s)
+    is_needless = activity == stacks.HYPERPARAMETERS or (activity == stacks.LOADER and not _has_workers(run))
+    if lost_s < max(NEEDLESS_START_S if is_needless else SLOW_START_S, SLOW_START_SHARE * run.wall_s):
         return None
     where = blame.lines_under(own, WARMUP)
     evidence = f"Warm-up cost {lost_s / run.wall_s:.0%} of the run."

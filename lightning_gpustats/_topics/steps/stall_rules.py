@@ -108,7 +108,10 @@ def _culprits(run: Summary, context: RuleContext) -> list[Rank]:
 def _unexplained_stalls(
     run: Summary, rank: Rank, context: RuleContext, *, whose: bool | None
 ) -> dict[str, float]:
-    """Returns by label the stalls that no other finding covers."""
+    """Returns by label the stalls that no other finding covers, and for which `is_own` gives `whose`.
+
+    A hook's regular pauses are left out.
+    """
     seconds = {}
     for label, span in rank.stalled_s.items():
         explained_s = context.claimed.get(label, 0.0)

@@ -12,7 +12,9 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -165,6 +167,18 @@ def export(run, moment, objects):
         layers = torch.nn.Sequential(torch.nn.Linear(4, 4))
         graph = torch.export.export(layers, (torch.ones(8, 4),), dynamic_shapes=({0: torch.export.Dim("n")},))
         journal.called("export", "ranges", str(list(graph.range_constraints.values())))
+
+
+class Nested(torch.nn.Module):
+    def forward(self, levels):
+        return self(levels - 1) if levels else len(list(traceback.walk_stack(None)))
+
+
+@MID_RUN.adding("call modules on another thread")
+def call_modules_on_another_thread(run, moment, objects):
+    if moment == "batch end" and run.batches in (2, 3):  # One of these has its modules timed.
+        with ThreadPoolExecutor(1) as other:
+            journal.called("another thread", "frames", other.submit(Nested(), 20).result())
 
 
 class Prying(type):

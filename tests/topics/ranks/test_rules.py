@@ -9,6 +9,7 @@ import torch.distributed as dist
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from torch.autograd import Variable
 
+from lightning_gpustats._records.stacks import COMMUNICATION_HOOK, Hotspot
 from tests.helpers import Fit, Model, Rig, about, host_work, loader
 from tests.judging import judge
 
@@ -109,6 +110,21 @@ def test_accumulating_cures_a_slow_network(clock, each):
 
     run = Fit(Distant(forward=20), loader(400), accumulate_grad_batches=each, **FORK)
     assert run.codes == ["communication_bound"] * (each == 1)
+
+
+@pytest.mark.parametrize(
+    ("hook_s", "verdict"),
+    [
+        ((1.5, 1.5), "communication_bound"),
+        ((1.5, 0.0), "not enough to tell: rank 0 spent 1.5 s more in DDP's communication hook"),
+        ((0.1, 0.1), "no bottleneck found"),
+    ],
+)
+def test_only_what_every_rank_spends_in_the_communication_hook_is_communication(fit_uneven, hook_s, verdict):
+    summary = fit_uneven("nowhere").summary
+    spots = [Hotspot("backward", COMMUNICATION_HOOK, "train.py", 7, "send", span, 100) for span in hook_s]
+    ranks = tuple(replace(rank, hotspots=(spot,)) for rank, spot in zip(summary.ranks, spots, strict=True))
+    assert judge(replace(summary, ranks=ranks)).verdict.startswith(verdict)
 
 
 def test_a_small_difference_is_no_straggler(fit_uneven):

@@ -44,11 +44,11 @@ def test_a_rank_that_is_slow_in_backward_alone(free_cores):
     assert not [gap for gap in run.summary.not_measured if "backward" in gap]
 
 
-def far(group, bucket):
+def far(group, bucket, delay_s=0.04):
     """On a thread of its own: a future that is already done would call back inside this rank's backward."""
     arrival = torch.futures.Future()
     allreduce_hook(group, bucket).then(
-        lambda done: threading.Timer(0.04, arrival.set_result, [done.value()]).start()
+        lambda done: threading.Timer(delay_s, arrival.set_result, [done.value()]).start()
     )
     return arrival
 
@@ -65,13 +65,12 @@ def test_a_slow_network(free_cores):
 class Hooked(Late):
     """Optimizes by hand, and sends its gradients through a hook that holds backward up."""
 
-    def __init__(self, hook_s):
+    def __init__(self):
         super().__init__()
         self.automatic_optimization = False
-        self.hook_s = hook_s
 
     def send(self, group, bucket):
-        time.sleep(self.hook_s(self.global_rank))  # holding up
+        time.sleep(0.04)  # holding up
         return allreduce_hook(group, bucket)
 
     def on_train_start(self):
@@ -83,19 +82,24 @@ class Hooked(Late):
 
 
 def test_a_communication_hook_that_holds_every_rank_up(free_cores):
-    run = Fit(Hooked(lambda rank: 0.04), loader(160), **FORK)
+    run = Fit(Hooked(), loader(160), **FORK)
     finding = run.finding("communication_bound")
     assert "host_work" not in run.codes
     assert_names(finding.where, Hooked, "holding up")
-    assert finding.advice.startswith("Accumulate gradients under no_sync()")
+    assert finding.advice.startswith(
+        "Accumulate gradients over more batches, under no_sync(). Or make the hook"
+    )
 
 
-@pytest.mark.parametrize(
-    "hook_s", [lambda rank: 0, lambda rank: 0.04 * (rank == 0)], ids=["quick", "one rank"]
-)
-def test_a_hook_that_some_rank_passes_quickly_is_not_blamed_for_communication(hook_s, free_cores):
-    findings = Fit(Hooked(hook_s), loader(160), **FORK).summary.findings
-    assert not [each for each in findings if "communication hook" in each.evidence and each.lost_s > 0.3]
+def test_a_quick_communication_hook_is_not_taken_for_a_slow_hook_of_the_same_name(free_cores):
+    class Anonymous(Late):
+        def __init__(self):
+            super().__init__(lambda step: self.global_rank)
+
+        def on_train_start(self):
+            self.trainer.strategy.model.register_comm_hook(None, lambda group, bucket: far(group, bucket, 0))
+
+    assert Fit(Anonymous(), loader(160), **FORK).summary.verdict == "host_work"
 
 
 def test_even_ranks_on_a_loaded_machine():

@@ -79,7 +79,7 @@ def test_a_slow_checkpoint_has_its_line(sampled):
     assert_names(run.finding("checkpoint_heavy").where, FarDisk, "far")
 
 
-@pytest.mark.parametrize(("ms", "is_slow"), [(3000, True), (1500, False)])
+@pytest.mark.parametrize(("ms", "is_slow"), [(3000, True), (700, False)])
 def test_a_slow_start_names_the_line_and_what_it_was_for(sampled, ms, is_slow):
     class Verbose(CSVLogger):
         def log_hyperparams(self, params):

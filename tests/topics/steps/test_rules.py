@@ -1,5 +1,7 @@
 """Slow callbacks, checkpoints and starts, and unsaved work, each beside a near miss."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint, OnExceptionCheckpoint
@@ -8,6 +10,7 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from torch.utils.data import DataLoader, IterableDataset
 
 from tests.helpers import Fit, Model, SlowDisk, host_work, loader, wait_for_device
+from tests.judging import judge
 from tests.topics.steady import Slow, assert_only, fit
 
 
@@ -53,6 +56,19 @@ def test_a_slow_start_in_a_loader_without_workers_is_not_told_to_use_fewer(sampl
     finding = fit(data=DataLoader(Replaying())).finding("slow_start")
     assert "starting a loader" in finding.evidence
     assert finding.advice.startswith("Load less before the first step")
+
+
+def test_a_start_of_a_few_seconds_is_slow_only_in_a_loader_without_workers(sampled):
+    class Starting(IterableDataset):
+        def __iter__(self):
+            host_work(4600)
+            yield from torch.ones(106, 2)
+
+    summary = fit(data=DataLoader(Starting())).summary
+    own = summary.rank_zero
+    loaders = tuple(replace(each, settings={**each.settings, "num_workers": 1}) for each in own.loaders)
+    with_workers = judge(replace(summary, ranks=(replace(own, loaders=loaders),)))
+    assert (summary.verdict, with_workers.findings) == ("slow_start", ())
 
 
 def raising(error):

@@ -40,9 +40,9 @@ class ReadingValidator:
             sample.lacking.add(key)
 
     def _check_utilization(self, sample: Sample) -> None:
-        """Drops a utilization that has only ever been 0.
+        """Drops the utilization of a card that refuses to tell its memory, and has only ever said 0%.
 
-        Some cards that refuse to tell their memory answer 0% under any load.
+        Some such cards answer 0% under any load.
         """
         self._util_is_real |= bool(sample.values.get("util_pct") or sample.values.get("mem_total_mib"))
         refused = self._doubtful_passes or "mem_total_mib" in {*sample.lacking, *sample.faults}
