@@ -21,7 +21,7 @@ import pytest
 import torch
 
 from lightning_gpustats._traces import blocks, pieces
-from lightning_gpustats._traces.marks import Marks
+from lightning_gpustats._traces.marks import TraceMarks
 from lightning_gpustats._traces.recording import Recording
 from lightning_gpustats._traces.work import Work
 from tests.helpers import Fit, Model, Rig, device_work, host_work, loader
@@ -44,7 +44,7 @@ class Step(NamedTuple):
 def middle_step(path: Path) -> Step | None:
     """None for a trace without a backward on the GPU."""
     recording = Recording(pieces.decode(blocks.read(path, None)))
-    marks = Marks(recording, Work(recording))
+    marks = TraceMarks(recording, Work(recording))
     launched = sorted((each for each in recording.activities if each.launch), key=lambda each: each.start)
     if not launched:
         return None

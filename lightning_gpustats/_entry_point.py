@@ -4,7 +4,7 @@ import os
 
 
 def callbacks() -> list[object]:
-    """The callbacks that Lightning is to add to a new Trainer."""
+    """Returns the callbacks that Lightning is to add to a new Trainer."""
     if os.environ.get("LIGHTNING_GPUSTATS", "").strip().lower() not in ("1", "true", "yes", "on"):
         return []
     from lightning_gpustats._util.notices import Notices

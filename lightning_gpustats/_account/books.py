@@ -12,7 +12,10 @@ _NOTHING_S = 1e-7
 
 class Books:
     def __init__(self, seconds: Seconds, own_work: Collection[str], word: Callable[[Advice], str]) -> None:
-        """What nobody claims of the labels in `own_work` is useful, and of the others unexplained."""
+        """Opens the books.
+
+        What nobody claims of the labels in `own_work` is useful, and of the others unexplained.
+        """
         self.left = {label: span for label, span in seconds.items() if span > 0}
         self.claimed: dict[str, float] = {}
         self.always_shown: list[Finding] = []

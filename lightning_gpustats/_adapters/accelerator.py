@@ -15,6 +15,6 @@ def settings_of(accelerator: Any) -> dict[str, object]:
 
 
 def splits_a_batchs_work(accelerator: Any) -> bool:
-    """Whether several ranks may work on one batch, as under tensor parallelism."""
+    """Tells whether several ranks may work on one batch, as under tensor parallelism."""
     has_layout = getattr(accelerator.state, "parallelism_config", None) is not None
     return has_layout or accelerator.distributed_type.value == "MEGATRON_LM"

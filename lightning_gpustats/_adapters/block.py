@@ -30,7 +30,7 @@ class Arguments(NamedTuple):
 
 
 def is_from(given: object, package: str, name: str) -> bool:
-    """Whether it is an instance of that class. The package is not imported for this."""
+    """Tells whether it is an instance of that class. The package is not imported for this."""
     return any(kind.__name__ == name and kind.__module__.startswith(package) for kind in type(given).__mro__)
 
 

@@ -95,7 +95,7 @@ class Hooks:
         dynamo.never_compile(patch.code)
 
     def around(self, before: Before | None, after: After | None) -> Function:
-        """A function that makes a call of `original` between those two."""
+        """Returns a function that makes a call of `original` between those two."""
         tell = self.tell
 
         def wrapper(original: Function, /, *args: Any, **kwargs: Any) -> Any:

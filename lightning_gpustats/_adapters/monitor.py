@@ -17,7 +17,7 @@ class Monitor:
     _last: report.Summary | None = None
 
     def _stored(self) -> dict[str, Any]:
-        """What a subclass keeps beside the options and the summary."""
+        """Returns what a subclass keeps beside the options and the summary."""
         raise NotImplementedError
 
     def _restore(self, stored: dict[str, Any]) -> None:

@@ -158,7 +158,7 @@ class watch(Monitor):
             self._given = self._without_the_model()
 
     def batches(self, iterable: Iterable[T]) -> Batches[T]:
-        """The same batches, timed. Call it for each epoch, or once and iterate the result again."""
+        """Returns the same batches, timed. Call it for each epoch, or once and iterate the result again."""
         self._check_entered("batches")
         return Batches(iterable, self._tell)
 

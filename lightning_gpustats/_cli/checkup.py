@@ -51,7 +51,7 @@ def examine(smi_path: str | None) -> Checkup:
 
 
 def _ask_driver(smi_path: str | None) -> tuple[Reading | Exception, float | None]:
-    """The first answer, which shows what each card lacks, and the time of a second, as in training."""
+    """Returns the first answer, which shows what each card lacks, and how long a second one takes."""
     metrics = [metric for metric in METRICS if metric.from_driver]
     poller = GpuPoller(Connection(lambda source: source.cards(), metrics, smi_path=smi_path, survey=True))
     try:
@@ -78,7 +78,7 @@ def _check(card: Card, sample: Sample) -> CardCheck:
 
 
 def _diagnose(checkup: Checkup, reading: Reading | Exception) -> tuple[list[Cause], bool]:
-    """The problems, and whether some GPU can be used in spite of them."""
+    """Returns the problems, and whether some GPU can be used in spite of them."""
     torch = checkup.torch
     if torch.rocm:
         return [
@@ -113,7 +113,7 @@ def _problems_of_driver(reading: Reading | Exception) -> list[Cause]:
 
 
 def _problems_of_build(checkup: Checkup, reading: Reading | Exception) -> list[Cause]:
-    """Why a torch that loads sees no GPU."""
+    """Returns why a torch that loads sees no GPU."""
     torch = checkup.torch
     if not torch.version or torch.devices:
         return []

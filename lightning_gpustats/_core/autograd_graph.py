@@ -24,5 +24,5 @@ def nodes_behind(losses: Iterable[object]) -> Iterator[Any]:
 
 
 def is_leaf(node: Any) -> bool:
-    """Whether it adds a gradient to a weight, which it has as `variable`."""
+    """Tells whether it adds a gradient to a weight, which it has as `variable`."""
     return type(node).__name__ == "AccumulateGrad"

@@ -26,7 +26,7 @@ class Extent(NamedTuple):
 
 
 def parts_of(item: Any) -> list[Any]:
-    """The first few things that a list, a tuple, a dict or a dataclass holds."""
+    """Returns the first few things that a list, a tuple, a dict or a dataclass holds."""
     if type(item) is list:
         return item[:_MAX_PARTS]
     if safe_inspect.is_a(item, list):
@@ -40,7 +40,7 @@ def parts_of(item: Any) -> list[Any]:
 
 
 def field_of(batch: object, name: str) -> Any:
-    """The entry or the attribute of that name, or None."""
+    """Returns the entry or the attribute of that name, or None."""
     entries = safe_inspect.entries(batch)
     return safe_inspect.stored(batch, name) if entries is None else dict.get(entries, name)
 
@@ -63,7 +63,7 @@ def length_of(item: Any) -> int:
 
 
 def is_strings(item: Any) -> bool:
-    """Whether it is a list or a tuple that begins with a string."""
+    """Tells whether it is a list or a tuple that begins with a string."""
     return bool(length_of(item)) and safe_inspect.is_a(parts_of(item)[0], str)
 
 
@@ -100,7 +100,7 @@ def extents_in(item: Any, depth: int = 0) -> Iterator[Extent]:
 
 
 def elements_by_field(batch: object) -> list[int]:
-    """How much each field holds, however deep it lies. A list of samples is one field."""
+    """Returns how much each field holds, however deep it lies. A list of samples is one field."""
     return list(_Sizer().fields(batch, 0))
 
 

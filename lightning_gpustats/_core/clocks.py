@@ -32,7 +32,7 @@ class HostClock:
         """For all of the run's objects that are freed through CUDA."""
 
     def stamp(self, ended: str = "", begun: str = "") -> Stamp | None:
-        """The moment at which the work queued so far is done, if it can be noted.
+        """Returns the moment at which the work queued so far is done, if it can be noted.
 
         The labels tell a GPU's streams apart: one is training's if the model's work begins on it, and only
         the end of that work waits for them all. A label that is merely resumed has not `begun`.
@@ -40,11 +40,11 @@ class HostClock:
         return clock.now()
 
     def has_passed(self, stamp: Stamp) -> bool:
-        """Whether this stamp, and so every earlier one, can be read. Does not block."""
+        """Tells whether this stamp, and so every earlier one, can be read. Does not block."""
         return True
 
     def spans(self, stamps: Sequence[Stamp]) -> list[float]:
-        """The seconds between neighbours. All the stamps but the last are used up."""
+        """Returns the seconds between neighbours. All the stamps but the last are used up."""
         return [later - earlier for earlier, later in pairwise(stamps)]
 
     def spans_by_batch(self, stamps: Sequence[Stamp], ends: Iterable[int]) -> list[float]:

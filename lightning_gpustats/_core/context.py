@@ -30,15 +30,15 @@ class StuckWorker(NamedTuple):
 class Workers:
     """What other topics may ask about the DataLoaders. These are the answers where nobody follows them."""
 
-    def index_of(self, owner: frames.Receiver) -> str | None:
-        """The place in `Rank.loaders` of a loader or its iterator. Safe on any thread."""
+    def index_of(self, owner: frames.MethodOwner) -> str | None:
+        """Returns the place in `Rank.loaders` of a loader or its iterator. Safe on any thread."""
         return None
 
     def sample_for(self, lines: Set[str]) -> None:
         """Samples workers' stacks only for loaders of these budget lines: "data" or "validation"."""
 
     def stuck_worker(self, index: int) -> StuckWorker:
-        """One of this loader's that makes no progress."""
+        """Returns one of this loader's that makes no progress."""
         return StuckWorker()
 
 

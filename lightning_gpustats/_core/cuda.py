@@ -36,7 +36,10 @@ def describe(device: torch.device) -> CudaDevice | None:
 
 
 def allocator_mib(device: torch.device, notices: Notices) -> dict[str, float]:
-    """What torch's allocator holds, by the keys that it is charted under. Empty where it does not tell."""
+    """Returns what torch's allocator holds, by the keys that it is charted under.
+
+    Empty where it does not tell.
+    """
     return as_charted(allocator_statistics(device, notices))
 
 
@@ -66,7 +69,10 @@ def as_charted(stats: dict[str, Any]) -> dict[str, float]:
 
 
 def allocator_cap_mib(device: torch.device) -> float | None:
-    """What set_per_process_memory_fraction lets torch reserve. None without a cap, or before torch 2.6."""
+    """Returns what set_per_process_memory_fraction lets torch reserve.
+
+    None without a cap, or before torch 2.6.
+    """
     read_fraction = getattr(torch.cuda, "get_per_process_memory_fraction", None)
     if not (read_fraction and is_nvidia(device)):
         return None
@@ -79,5 +85,5 @@ def allocator_cap_mib(device: torch.device) -> float | None:
 
 
 def usable_mib(device: torch.device) -> float:
-    """The most that torch's allocator could ever hold: the card's memory, or its cap."""
+    """Returns the most that torch's allocator could ever hold: the card's memory, or its cap."""
     return allocator_cap_mib(device) or float(torch.cuda.get_device_properties(device).total_memory) / MIB

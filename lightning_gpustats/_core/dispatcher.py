@@ -31,7 +31,7 @@ class Dispatcher:
                 self._failed(part, error)
 
     def ask(self, *arguments: object) -> list[Any]:
-        """The answers of the parts that gave one."""
+        """Returns the answers of the parts that gave one."""
         answers = []
         for part, call in self.calls:
             try:

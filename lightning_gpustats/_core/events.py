@@ -40,7 +40,7 @@ class EventPool:
         return recorded
 
     def have_passed(self, indices: Iterable[int]) -> bool:
-        """Whether the GPU has reached all these events. Does not block."""
+        """Tells whether the GPU has reached all these events. Does not block."""
         try:
             for index in indices:
                 if self.is_off_limits() or not self.events[index].query():

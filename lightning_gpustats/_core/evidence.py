@@ -14,7 +14,7 @@ Fields = dict[str, Any]
 
 
 def gather(parts: Sequence[Part], notices: Notices) -> tuple[Fields, Fields]:
-    """The fields of `Rank`, and those of `Summary`. Each may be stored, and survives the file."""
+    """Returns the fields of `Rank`, and those of `Summary`. Each may be stored, and survives the file."""
     of_rank: Fields = {}
     of_summary: Fields = {}
     for part in parts:

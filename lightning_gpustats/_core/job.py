@@ -27,19 +27,19 @@ class Loop:
     """
 
     def settings(self) -> Mapping[str, object]:
-        """Those that explain its speed."""
+        """Returns those that explain its speed."""
         return {}
 
     def loaders(self) -> list[LoaderInfo]:
-        """Those that it takes batches from now."""
+        """Returns those that it takes batches from now."""
         return []
 
     def objects(self) -> Mapping[str, object]:
-        """The user's own, by name: "module", the callbacks, the optimizers."""
+        """Returns the user's own, by name: "module", the callbacks, the optimizers."""
         return {}
 
     def machinery(self) -> Mapping[str, object]:
-        """What the framework holds for the user, by name, such as the iterator over the batches."""
+        """Returns what the framework holds for the user, by name, such as the iterator over the batches."""
         return {}
 
     def steps_ahead(self) -> int:
@@ -47,11 +47,14 @@ class Loop:
         return 0
 
     def progress(self) -> object:
-        """Something that changes while the loop moves where the run does not see it. Safe on any thread."""
+        """Returns something that changes while the loop moves where the run does not see it.
+
+        Safe on any thread.
+        """
         return None
 
     def epoch_length(self) -> int | None:
-        """How many batches this rank has in an epoch. Safe on any thread."""
+        """Returns how many batches this rank has in an epoch. Safe on any thread."""
         return None
 
     def plan(self, steps_done: int) -> Plan:
@@ -59,11 +62,11 @@ class Loop:
         return Plan()
 
     def ranks_per_batch(self) -> int:
-        """How many ranks work on the same batch. 0 where that is not known."""
+        """Returns how many ranks work on the same batch. 0 where that is not known."""
         return 1
 
     def wrappers(self) -> list[Any]:
-        """The modules that its framework has put around the model, such as DeepSpeed's engine."""
+        """Returns the modules that its framework has put around the model, such as DeepSpeed's engine."""
         return []
 
     def ddp_models(self) -> list[Any]:

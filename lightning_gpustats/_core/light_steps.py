@@ -244,7 +244,7 @@ class GpuEstimator:
         return work_s
 
     def _is_worth_learning(self, batch: Batch, labels: Sequence[str]) -> bool:
-        """Whether a light step could be like this batch."""
+        """Tells whether a light step could be like this batch."""
         is_usual = batch.is_steady or (batch.step is None and self.step_s > 0 and not batch.is_measuring)
         if not (is_usual and batch.size and self.step_s < LONG_STEP_S):
             return False

@@ -142,7 +142,7 @@ class UnreadMarks:
         return [unread.popleft() for _ in range(passed)]
 
     def _has_passed(self, device_clock: HostClock, marks: int) -> bool:
-        """Whether the device is through this many of the marks."""
+        """Tells whether the device is through this many of the marks."""
         for place in range(marks - 1, -1, -1):
             if self.stamps[place] is not None:
                 return device_clock.has_passed(self.stamps[place])

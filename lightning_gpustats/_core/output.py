@@ -27,7 +27,7 @@ class Judged(NamedTuple):
 
 
 def is_short(summary: Summary) -> bool:
-    """Whether the run is too slight to tell of."""
+    """Tells whether the run is too slight to tell of."""
     return summary.stage != "fit" and summary.wall_s < SHORT_RUN_S and not summary.findings
 
 

@@ -38,7 +38,10 @@ def status_after(error: BaseException | None) -> str:
 
 
 def _is_end_of_a_trial(error: BaseException) -> bool:
-    """Whether a tuner has ended the run early. Optuna raises an error for that, and Ray Tune exits with 0."""
+    """Tells whether a tuner has ended the run early.
+
+    Optuna raises an error for that, and Ray Tune exits with 0.
+    """
     if isinstance(error, SystemExit):
         raised_in = [frames.package_of(frame.module) for frame in frames.of_error(error)[:1]]
         return error.code == 0 and raised_in == ["ray"]
@@ -59,7 +62,7 @@ class Reporter:
         self.progress = Progress(self.run_id, context.notices)
 
     def own_summary(self, steps: int, status: str, error: BaseException | None = None) -> Summary:
-        """What this process has measured, with no verdict."""
+        """Returns what this process has measured, with no verdict."""
         context = self._context
         job = context.job
         of_rank, of_summary = evidence.gather(self.parts, context.notices)

@@ -33,7 +33,10 @@ class Track:
     """One resource. One thread calls `add` and `start_again`. Any may read it, or `note` a level."""
 
     def __init__(self, tape: Tape, *, surges: bool = False) -> None:
-        """With `surges`, a track looks for fast climbs, which evenly spaced readings would show too late."""
+        """Makes an empty track.
+
+        With `surges`, a track looks for fast climbs, which evenly spaced readings would show too late.
+        """
         self.last: float | None = None
         self.peak = 0.0
         self.surge: Surge | None = None
@@ -79,7 +82,7 @@ class Track:
             self.surge = _surge_in(list(self._recent), self._highest_before_recent)
 
     def has_lately_risen_by(self, amount: float) -> bool:
-        """Whether it stands that much above where it was, and has risen at its last two readings."""
+        """Tells whether it stands that much above where it was, and has risen at its last two readings."""
         levels = [reading.level for reading in self._recent.copy()][-_LATE_READINGS:]
         late = levels[-3:]
         still_rises = len(late) == 3 and all(earlier < later for earlier, later in pairwise(late))

@@ -235,7 +235,7 @@ class Run:
         self._reporter.progress.resume(state)
 
     def state(self) -> dict[str, object]:
-        """The totals that go into a checkpoint."""
+        """Returns the totals that go into a checkpoint."""
         by_board = self.context.channel.energy_j.copy()
         energy_j = sum(by_board.values()) if by_board else None
         lineage = self._reporter.progress.lineage(self._steps, self._wall_s, energy_j)
@@ -267,7 +267,7 @@ class Run:
     # The report.
 
     def summary(self) -> Summary:
-        """The report so far. Safe on any thread."""
+        """Returns the report so far. Safe on any thread."""
         return self._judge_so_far().summary
 
     def _unsaved(self) -> Unsaved | None:

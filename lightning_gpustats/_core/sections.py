@@ -175,7 +175,7 @@ class SectionRecorder:
 
 
 def _safe_key(name: str) -> str:
-    """One that TensorBoard, CSV, MLflow and W&B all take unchanged."""
+    """Returns one that TensorBoard, CSV, MLflow and W&B all take unchanged."""
     decomposed = unicodedata.normalize("NFKD", without_secrets(name)[:_LONGEST_KEY])
     without_accents = "".join(letter for letter in decomposed if not unicodedata.combining(letter))
     parts = [re.sub(r"[^\w-]+", "_", part, flags=re.ASCII) for part in without_accents.split("/") if part]

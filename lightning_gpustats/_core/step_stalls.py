@@ -26,7 +26,7 @@ class StallTally:
         self.counts = new_sums()
 
     def plus(self, stalls: list[Stall]) -> "StallTally":
-        """A new tally, so that another thread may go on reading this one."""
+        """Returns a new tally, so that another thread may go on reading this one."""
         tally = StallTally()
         tally.first = (self.first + stalls)[:MOST_LISTED]
         tally.seconds = self.seconds.copy()
@@ -86,7 +86,7 @@ class StepStalls:
             self._confirmed = self._confirmed.plus(stalls)
 
     def _growth(self, elements: Sequence[float]) -> float:
-        """How many times its usual size the most grown of a batch's tensors is. At least 1."""
+        """Returns how many times its usual size the most grown of a batch's tensors is. At least 1."""
         pairs = zip(elements, self._usual_elements, strict=False)
         return max([1.0, *(size / usual for size, usual in pairs if usual)])
 

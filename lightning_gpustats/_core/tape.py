@@ -367,7 +367,7 @@ class Tape:
             self.read_after_batch()
 
     def _can_end_at_last_mark(self) -> bool:
-        """Whether the last mark is recent enough to end the step too, which saves one CUDA event."""
+        """Tells whether the last mark is recent enough to end the step too, which saves one CUDA event."""
         return bool(
             self.marks_all_users_code
             and self._label == OTHER

@@ -89,7 +89,7 @@ class Totals:
         return Totals(self.steps, self.seconds.copy(), self.counts.copy())
 
     def since(self, earlier: "Totals") -> "Totals":
-        """What was added after `earlier` was copied from these."""
+        """Returns what was added after `earlier` was copied from these."""
         change = self.copy()
         change.steps -= earlier.steps
         for label, span in earlier.seconds.items():
@@ -103,11 +103,11 @@ class Totals:
         return sum(self.seconds.values())
 
     def phases_ms(self) -> dict[str, float]:
-        """The mean step. Needs at least one."""
+        """Returns the mean step. Needs at least one."""
         return {phase: 1000 * span / self.steps for phase, span in by_line(self.seconds, PHASES).items()}
 
     def rate(self, name: str) -> float | None:
-        """A count for each second. None where it is 0, or is unknown for much of the time."""
+        """Returns a count for each second. None where it is 0, or is unknown for much of the time."""
         amount = self.counts.get(name, 0.0)
         counted_s = self.total_s - self.counts.get(_UNCOUNTED_S + name, 0.0)
         is_known = amount > 0 and counted_s > _LEAST_COUNTED_SHARE * self.total_s > 0

@@ -21,7 +21,7 @@ def of_optimizer(optimizer: object) -> list[Any]:
 
 
 def layers_in(module: object) -> Iterator[Any]:
-    """The module, and all inside it, each once."""
+    """Yields the module, and all inside it, each once."""
     seen = {id(module)}
     waiting = [module]
     while waiting:
@@ -42,7 +42,7 @@ def models_among(objects: Mapping[str, object]) -> list[Any]:
 
 
 def among(objects: Mapping[str, object]) -> list[Any]:
-    """The models' weights and the optimizers', each once."""
+    """Returns the models' weights and the optimizers', each once."""
     found = []
     for each in objects.values():
         if safe_inspect.is_a(each, Optimizer):

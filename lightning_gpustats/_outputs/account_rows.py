@@ -13,7 +13,7 @@ _LEAST_SPEED_UP = 1.05
 _MOST_SPEED_UP = 100
 
 
-class Row(NamedTuple):
+class AccountRow(NamedTuple):
     name: str
     seconds: float
     share: float
@@ -21,15 +21,15 @@ class Row(NamedTuple):
     advice: str = ""
 
 
-def rows(account: Account | None, verdict: str) -> list[Row]:
+def rows(account: Account | None, verdict: str) -> list[AccountRow]:
     """Returns the model's own work, the notable losses, and the rest where that is notable."""
     if account is None:
         return []
 
-    def row(name: str, seconds: float, where: tuple[Place, ...] = (), advice: str = "") -> Row:
+    def row(name: str, seconds: float, where: tuple[Place, ...] = (), advice: str = "") -> AccountRow:
         if _is_toy(account, verdict):
-            return Row(name, seconds, account.share(seconds))
-        return Row(name, seconds, account.share(seconds), where, advice)
+            return AccountRow(name, seconds, account.share(seconds))
+        return AccountRow(name, seconds, account.share(seconds), where, advice)
 
     losses = [row(loss.code, loss.lost_s or 0.0, loss.where, loss.advice) for loss in account.notable_losses]
     smaller_s = sum(loss.lost_s or 0.0 for loss in account.losses[len(losses) :])
@@ -52,7 +52,7 @@ def speed_up(account: Account | None, verdict: str) -> str:
     return f"at most {times:.1f} times as fast" if _LEAST_SPEED_UP <= times <= _MOST_SPEED_UP else ""
 
 
-def place_of(row: Row, *, with_rank: bool) -> str:
+def place_of(row: AccountRow, *, with_rank: bool) -> str:
     return phrases.place(row.where[0], with_rank=with_rank) if row.where else ""
 
 

@@ -38,14 +38,14 @@ class TimeChange:
 
 
 @dataclass(frozen=True)
-class Change:
+class MeasuredChange:
     name: str
     a: float
     b: float
     change_pct: float
 
     @classmethod
-    def of(cls, name: str, a: float, b: float) -> "Change":
+    def of(cls, name: str, a: float, b: float) -> "MeasuredChange":
         return cls(name, a, b, 100 * (b / a - 1))
 
 
@@ -65,12 +65,12 @@ class Comparison:
     b_path: str
     a_wall_s: float
     b_wall_s: float
-    whole_run: Change
+    whole_run: MeasuredChange
     """The ms for each unit of work, which is its name: after warm-up, with validation and checkpoints."""
     noise: Noise
     account: tuple[TimeChange, ...]
     """For each unit of work. These add up to `whole_run`. Empty where a run has no account."""
-    work_per_step: Change
+    work_per_step: MeasuredChange
     a_step_ms: float
     b_step_ms: float
     change_pct: float
@@ -80,12 +80,12 @@ class Comparison:
     between_steps: tuple[TimeChange, ...]
     modules: tuple[TimeChange, ...]
     """The model's parts that all runs have timed, by how much they changed."""
-    peak_memory_mib: tuple[Change, ...]
+    peak_memory_mib: tuple[MeasuredChange, ...]
     settings: tuple[SettingChange, ...]
     warnings: tuple[str, ...]
     """Where the sides did other work, or ran on other hardware."""
     caveats: tuple[str, ...]
-    rates: tuple[Change, ...]
+    rates: tuple[MeasuredChange, ...]
     """Samples and tokens for each second of steady steps, where all runs have them."""
 
 
@@ -104,8 +104,10 @@ def compare_repeats(baseline: Named, candidate: Named) -> Comparison:
     def for_work(amount: float, read_ms: Callable[[Summary], Times]) -> list[TimeChange]:
         return largest_first(*(_mean_for_work(side, unit, amount, read_ms) for side in (a, b)))
 
-    per_step = Change.of(unit, *means(lambda run: work.per_step(run, unit)))
-    whole_run = Change.of(unit, *means(lambda run: 1000 * work.after_warmup_s(run) / work.done(run, unit)))
+    per_step = MeasuredChange.of(unit, *means(lambda run: work.per_step(run, unit)))
+    whole_run = MeasuredChange.of(
+        unit, *means(lambda run: 1000 * work.after_warmup_s(run) / work.done(run, unit))
+    )
     a_step_ms, b_step_ms = means(_step_ms)
     a_wall_s, b_wall_s = means(lambda run: run.wall_s)
     lines = for_work(per_step.a, _lines_ms) if all(map(_phases_ms, (*a, *b))) else []
@@ -228,7 +230,7 @@ def _as_one(values: Sequence[Setting]) -> Setting:
     return values[0] if len(values) == 1 else " or ".join(map(str, values))
 
 
-def _rates(a: Side, b: Side, unit: str) -> tuple[Change, ...]:
+def _rates(a: Side, b: Side, unit: str) -> tuple[MeasuredChange, ...]:
     runs = (*a, *b)
     whose = " of the job" if any(run.rank_count > 1 for run in runs) else ""
     readers: dict[str, Callable[[Summary], float | None]] = {}
@@ -248,11 +250,11 @@ def _have_like_samples(runs: Iterable[Summary], unit: str) -> bool:
 
 def _changes(
     a: Side, b: Side, readers: Mapping[str, Callable[[Summary], float | None]]
-) -> tuple[Change, ...]:
+) -> tuple[MeasuredChange, ...]:
     """Returns the change in each figure that all runs have."""
     changes = []
     for name, read in readers.items():
         in_a, in_b = ([read(run) or 0.0 for run in side] for side in (a, b))
         if min(*in_a, *in_b) > 0:
-            changes.append(Change.of(name, fmean(in_a), fmean(in_b)))
+            changes.append(MeasuredChange.of(name, fmean(in_a), fmean(in_b)))
     return tuple(changes)

@@ -36,13 +36,13 @@ def even_spans(columns: int) -> list[Span]:
 
 
 def round_up(value: float) -> float:
-    """The top of a scale, whose half is a round number too."""
+    """Returns the top of a scale, whose half is a round number too."""
     size = 10.0 ** math.floor(math.log10(max(value, 1e-3)))
     return size * next((top for top in _ROUND_TOPS if top * size >= value), 10)
 
 
 def stacked(spans: Sequence[Span], columns: Sequence[Mapping[str, float]], top: float) -> dict[str, str]:
-    """An area for each name, the first at the bottom. An empty column is a gap."""
+    """Returns an area for each name, the first at the bottom. An empty column is a gap."""
     areas = {}
     floors = [0.0] * len(spans)
     for name in dict.fromkeys(name for column in columns for name in column):
@@ -58,7 +58,7 @@ def stacked(spans: Sequence[Span], columns: Sequence[Mapping[str, float]], top: 
 
 
 def line(spans: Sequence[Span], values: Sequence[float | None], top: float) -> list[Path]:
-    """A line over a light area, broken where a value is None."""
+    """Returns a line over a light area, broken where a value is None."""
     paths = []
     for is_known, pairs in groupby(zip(spans, values, strict=True), lambda pair: pair[1] is not None):
         if is_known:

@@ -91,7 +91,7 @@ class FoundReport:
         return None
 
     def _bytes(self, path: str, most: int) -> bytes:
-        """One more than `most`, where it is too long."""
+        """Returns the file's bytes, and one more than `most` where it is too long."""
         if isinstance(self.fs, LocalFileSystem) and os.path.exists(path) and not os.path.isfile(path):
             raise UnreadableReport("it is no ordinary file")  # To open a pipe would block.
         with self.fs.open(path, "rb") as file:
@@ -169,7 +169,7 @@ def _when_written(report: FoundReport) -> tuple[Any, int, str]:
 
 
 def read(location: str) -> Summary:
-    """The report in this file, or the latest fit in or below this folder. Raises UnreadableReport."""
+    """Returns the report in this file, or the latest fit in or below this folder. Raises UnreadableReport."""
     return latest_fit(find(location))[1]
 
 

@@ -32,7 +32,7 @@ class _Open:
     written: Answer | None = None
 
 
-class Listener:
+class QuestionListener:
     """Serves the requests of `ask`. For the thread that writes files."""
 
     def __init__(self, context: Context, every_s: float) -> None:

@@ -89,7 +89,10 @@ class HeartbeatChecker:
 
     @staticmethod
     def _is_only_touched(report: FoundReport, beat: Heartbeat, ages_s: list[float]) -> bool:
-        """Whether the heartbeat is newer than what it holds. The report's age rules out a wrong clock."""
+        """Tells whether the heartbeat is newer than what it holds.
+
+        The report's age rules out a wrong clock.
+        """
         report_age_s = report.age_s()
         if len(ages_s) < 2 or report_age_s is None:
             return False

@@ -34,7 +34,7 @@ def answer_of(report_path: str, request_id: str) -> str:
 
 
 def ending_of(report_path: str, status: str) -> str:
-    """The file whose name alone tells how a run ended, where its last report could not be written."""
+    """Returns the file whose name alone tells how a run ended, where its last report could not be written."""
     return f"{report_path.removesuffix('.json')}.{status}"
 
 
@@ -56,7 +56,10 @@ def beside(uploaded: str, below: str = "") -> str:
 
 
 def _has_room_beside(folder: str) -> bool:
-    """What lies beside a container's volume is lost with the container."""
+    """Tells whether a folder beside this one would last.
+
+    What lies beside a container's volume is lost with the container.
+    """
     parent = os.path.dirname(folder)
     is_closed = any(
         os.path.exists(each) and not os.access(each, os.W_OK) for each in (parent, hidden_in(parent))

@@ -70,7 +70,10 @@ class LoggerOutput(Output):
             self._flush()
 
     def _flush(self) -> None:
-        """A call of our own. No save() follows, since the loop saves after its own calls and at the end."""
+        """Logs in a call of our own.
+
+        No save() follows, since the loop saves after its own calls and at the end.
+        """
         held = self._held
         if held is None:
             return

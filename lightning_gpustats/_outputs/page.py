@@ -35,7 +35,7 @@ def render(run: Summary, name: str = "") -> str:
 
 
 def for_notebook(run: Summary, name: str = "") -> str:
-    """One element, whose styles reach nothing outside it."""
+    """Returns one element, whose styles reach nothing outside it."""
     settings = {key: value for key, value in run.settings.items() if value is not None}
     settings |= {f"{job.kind} job": job.id for job in run.jobs}
     settings |= {f"{tracker} run": run_id for tracker, run_id in run.tracker_runs.items()}

@@ -170,7 +170,7 @@ def _memory(run: Summary) -> list[str]:
 
 
 def _resources(run: Summary) -> list[str]:
-    """Those that grew much or came near their limit, each on the rank where its peak was highest."""
+    """Returns those that grew much or came near their limit, each on the rank where its peak was highest."""
     parts = []
     for name in phrases.RESOURCES:
         notable = [

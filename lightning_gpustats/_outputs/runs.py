@@ -22,7 +22,7 @@ class SavedRun(NamedTuple):
 
 
 def latest(location: str) -> tuple[SavedRun, int]:
-    """The latest fit there, and how many other runs there are. Raises UnreadableReport."""
+    """Returns the latest fit there, and how many other runs there are. Raises UnreadableReport."""
     reports = files.find(location)
     chosen, _ = files.latest_fit(reports)
     return read(chosen, liveness.HeartbeatChecker()), len(reports) - 1

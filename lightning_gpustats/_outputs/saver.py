@@ -55,7 +55,7 @@ class Saver(Output):
         self._guard = context.notices.guard(f"writing gpustats.json to {self._folder}")
         self._listening_guard = context.notices.guard("listening for questions")
         listen_every_s = listener.ON_REMOTE_STORE_S if is_remote(self._folder) else listener.ON_DISK_S
-        self._listener = listener.Listener(context, listen_every_s)
+        self._listener = listener.QuestionListener(context, listen_every_s)
         self._loop = BackgroundLoop("file", self._take_turn, at_end=self._write_final, guard=self._guard)
 
     def start(self, judge_so_far: Callable[[], Judged]) -> None:

@@ -25,7 +25,10 @@ class Charts:
     """Keeps our charts, and the user's own, in the layout of one run's folder."""
 
     def __init__(self, stage: str = "fit", layout: Layout | None = None) -> None:
-        """`layout` is ours from earlier stages, and gains this stage's categories."""
+        """Prepares a stage's charts.
+
+        `layout` is ours from earlier stages, and gains this stage's categories.
+        """
         self._stage = stage
         self._layout = {} if layout is None else layout
         self._keys: set[str] = set()
@@ -79,7 +82,7 @@ class Board:
         return self._is_stock() and write_as_one_event(self._logger.experiment, values, step)
 
     def _is_stock(self) -> bool:
-        """Whether no subclass, patch or prefix of the logger's could tell the difference."""
+        """Tells whether no subclass, patch or prefix of the logger's could tell the difference."""
         method = self._logger.log_metrics
         while isinstance(method, MethodWrapper):
             method = method.original

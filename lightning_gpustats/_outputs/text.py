@@ -73,7 +73,10 @@ def _way_to_a_trace(run: Summary, path: str) -> list[str]:
 
 
 def _earlier(run: Summary) -> list[str]:
-    """The warnings that no longer stand. Like the account's, their lines do not count toward a limit."""
+    """Returns the warnings that no longer stand.
+
+    Like the account's, their lines do not count toward a limit.
+    """
     lines = []
     for warning in run.warnings:
         said = f"{warning.evidence} {warning.advice}".strip()
@@ -97,7 +100,7 @@ def _shares_of_time(run: Summary) -> list[str]:
 def _findings_and_hints(
     run: Summary, told: list[Finding], room: float, *, has_named_verdict: bool
 ) -> tuple[list[str], list[str]]:
-    """The lines of each. The verdict always shows, if need be without its end."""
+    """Returns the lines of each. The verdict always shows, if need be without its end."""
     findings: list[str] = []
     hints: list[str] = []
     notes: list[Finding | Hint] = [*told, *run.hints]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from lightning_gpustats._outputs import comparison_text, trace_rows
-from lightning_gpustats._outputs.comparison import Change, NotComparable, TimeChange, largest_first
+from lightning_gpustats._outputs.comparison import MeasuredChange, NotComparable, TimeChange, largest_first
 from lightning_gpustats._records.findings import UNDECIDED
 from lightning_gpustats._records.trace import Trace, TraceRank
 
@@ -27,7 +27,7 @@ class TraceComparison:
     b_path: str
     a_verdict: str
     b_verdict: str
-    total: Change
+    total: MeasuredChange
     """The GPU's time in ms. Where there is no GPU work, that of the operators on the host."""
     is_on_gpu: bool
     parts: tuple[TimeChange, ...]
@@ -60,7 +60,7 @@ def compare(a: Trace, b: Trace, a_path: str, b_path: str) -> TraceComparison:
         b_path=b_path,
         a_verdict=a.verdict,
         b_verdict=b.verdict,
-        total=Change.of("step" if has_steps else "trace", a_ms, b_ms),
+        total=MeasuredChange.of("step" if has_steps else "trace", a_ms, b_ms),
         is_on_gpu=is_on_gpu,
         parts=parts,
         phases=changes(_phases) if all(any(_phases(rank)) for rank in ranks) else (),

@@ -31,14 +31,14 @@ class TimePart(NamedTuple):
     """Of the total, from 0 to 1."""
 
 
-class Row(NamedTuple):
+class TraceRow(NamedTuple):
     name: str
     ms: float
     calls: int
 
 
 def shown_rank(trace: Trace) -> TraceRank:
-    """The one whose details the text gives: that of the verdict, or else the first."""
+    """Returns the one whose details the text gives: that of the verdict, or else the first."""
     blamed = trace.findings[0].rank if trace.findings else None
     return next((rank for rank in trace.ranks if rank.rank == blamed), trace.ranks[0])
 
@@ -91,14 +91,14 @@ def hidden_communication(rank: TraceRank) -> str:
     return f"Compute hides {rank.hidden_communication_pct:.0f}% of the collectives' time."
 
 
-def tables(rank: TraceRank) -> dict[str, list[Row]]:
-    """Those that have rows, by their titles."""
+def tables(rank: TraceRank) -> dict[str, list[TraceRow]]:
+    """Returns those that have rows, by their titles."""
     found = {
-        "Operators": [Row(each.name, each.gpu_ms, each.calls) for each in rank.operators],
-        "Kernels": [Row(kernel_name(each.name), each.gpu_ms, each.calls) for each in rank.kernels],
-        "Modules": [Row(each.name, each.gpu_ms, each.calls) for each in rank.modules],
-        "Lines": [Row(each.name, each.gpu_ms, each.calls) for each in rank.lines],
-        "On the CPU": [Row(each.name, each.cpu_ms, each.calls) for each in rank.cpu_operators],
+        "Operators": [TraceRow(each.name, each.gpu_ms, each.calls) for each in rank.operators],
+        "Kernels": [TraceRow(kernel_name(each.name), each.gpu_ms, each.calls) for each in rank.kernels],
+        "Modules": [TraceRow(each.name, each.gpu_ms, each.calls) for each in rank.modules],
+        "Lines": [TraceRow(each.name, each.gpu_ms, each.calls) for each in rank.lines],
+        "On the CPU": [TraceRow(each.name, each.cpu_ms, each.calls) for each in rank.cpu_operators],
     }
     return {title: rows for title, rows in found.items() if rows}
 

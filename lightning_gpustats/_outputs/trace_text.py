@@ -66,7 +66,7 @@ def _details(rank: TraceRank) -> list[str]:
     return lines
 
 
-def _costs(table: Sequence[trace_rows.Row], *, keeps_end: bool) -> list[str]:
+def _costs(table: Sequence[trace_rows.TraceRow], *, keeps_end: bool) -> list[str]:
     """Words the rows, with long names shortened. A line of code keeps its end, which has its number."""
     figures = [f"{trace_rows.time(row.ms):>8} {count(row.calls, 'call'):>12}  " for row in table]
     room = WIDTH - layout.TITLE_WIDTH - max(map(len, figures))
@@ -93,7 +93,7 @@ def _files(trace: Trace) -> list[str]:
 
 
 def _aligned(table: Sequence[Sequence[str]]) -> list[str]:
-    """The first column to the left, and the others to the right."""
+    """Aligns the first column to the left, and the others to the right."""
     first_width, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
     lines = []
     for first, *cells in table:

@@ -44,14 +44,14 @@ def _cached_by_code(most: int) -> Callable[[F], F]:
 
 @_cached_by_code(most=4096)
 def is_interpreting(code: CodeType, offset: int) -> bool:
-    """Whether the frame runs plain Python there, such as the turn of a loop."""
+    """Tells whether the frame runs plain Python there, such as the turn of a loop."""
     instructions, _, place = _find(code, offset)
     return place >= 0 and instructions[place].opname.startswith(_BETWEEN_CALLS)
 
 
 @_cached_by_code(most=4096)
 def is_at_start(code: CodeType, offset: int) -> bool:
-    """Whether the frame has just been entered or resumed, and has run nothing since."""
+    """Tells whether the frame has just been entered or resumed, and has run nothing since."""
     instructions, _, place = _find(code, offset)
     return offset <= 0 or (place >= 0 and instructions[place].opname == "RESUME")
 

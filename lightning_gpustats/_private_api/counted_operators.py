@@ -17,7 +17,10 @@ def is_in_backward() -> bool:
 
 
 def is_recomputing() -> bool:
-    """Whether activation checkpointing runs forward again. Grad mode alone would also fit create_graph."""
+    """Tells whether activation checkpointing runs forward again.
+
+    Grad mode alone would also fit create_graph.
+    """
     if not is_in_backward():
         return False
     for frame, _ in walk_stack(sys._getframe(1)):
@@ -39,7 +42,7 @@ def is_in_flex_attention() -> bool:
 
 
 def wraps_other_tensors(argument: object) -> bool:
-    """Whether it is a subclass that runs its own operators, or one sample of a batch under vmap."""
+    """Tells whether it is a subclass that runs its own operators, or one sample of a batch under vmap."""
     if not issubclass(type(argument), torch.Tensor):
         return False
     tensor: Any = argument

@@ -14,7 +14,7 @@ from lightning_gpustats._private_api.access import private
 
 @private(costs="the workers' CPU time and memory", otherwise=())
 def children() -> list[Any]:
-    """The processes that multiprocessing has started. Safe on any thread.
+    """Returns the processes that multiprocessing has started. Safe on any thread.
 
     The public `active_children` reaps them, and could take an exit code from the user. psutil's `children`
     reads all of /proc, and includes the other ranks.
@@ -77,5 +77,5 @@ def exit_code_in(bootstrap: FrameType) -> object:
 
 @private(costs="lines and sections in spawned workers", otherwise=False)
 def is_spawning() -> bool:
-    """Whether the pickle under way is for a new process. Only such a pickle can hold shared memory."""
+    """Tells whether the pickle under way is for a new process. Only such a pickle can hold shared memory."""
     return multiprocessing.context.get_spawning_popen() is not None

@@ -12,7 +12,7 @@ _WORKERS = "the DataLoaders' workers"
 
 @private(costs=_WORKERS, otherwise=None)
 def worker_parts() -> tuple[list[Site], CodeType]:
-    """The methods through which a worker loads a batch, and the code of the worker's loop."""
+    """Returns the methods through which a worker loads a batch, and the code of the worker's loop."""
     fetch = import_module("torch.utils.data._utils.fetch")
     loop = import_module("torch.utils.data._utils.worker")._worker_loop
     fetchers = (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)
@@ -21,7 +21,7 @@ def worker_parts() -> tuple[list[Site], CodeType]:
 
 @private(costs="the wait for data", otherwise=None)
 def fetch_site() -> Site:
-    """Where every DataLoader's iterator hands out a batch."""
+    """Returns where every DataLoader's iterator hands out a batch."""
     return site(import_module("torch.utils.data.dataloader")._BaseDataLoaderIter, "__next__")
 
 

@@ -20,19 +20,22 @@ def is_up() -> bool:
 
 @private(costs="the other ranks", otherwise=None)
 def default_store() -> Any:
-    """The one channel between ranks that is no collective, and needs no port of our own."""
+    """Returns the one channel between ranks that is no collective, and needs no port of our own."""
     return dist.distributed_c10d._get_default_store() if is_up() else None
 
 
 def backend_for_gpus() -> str | None:
-    """The default group's. Its configuration reads as "cpu:gloo,cuda:nccl"."""
+    """Returns the default group's. Its configuration reads as "cpu:gloo,cuda:nccl"."""
     pairs = [entry.partition(":") for entry in dist.get_backend_config().split(",")] if is_up() else []
     return next((backend for device, _, backend in pairs if device == "cuda"), None)
 
 
 @private(costs="where the ranks meet", otherwise=None)
 def collectives_so_far() -> int | None:
-    """How many this rank has started in all its groups. None where the backend does not count them."""
+    """Returns how many this rank has started in all its groups.
+
+    None where the backend does not count them.
+    """
     with ignoring(RuntimeError):
         if is_up():
             return sum([group._get_sequence_number_for_group() for group in list(_groups())])
@@ -62,7 +65,7 @@ def timeout_s(device: Any) -> float | None:
 
 @private(costs=None, otherwise=())
 def latest_collectives() -> list[tuple[int, str]]:
-    """The default group's last ones, by their numbers, from torch's flight recorder.
+    """Returns the default group's last ones, by their numbers, from torch's flight recorder.
 
     Only that of the CPU's backends is read. NCCL's queries CUDA events while it holds the GIL, and in a job
     that hangs, that query may never return.

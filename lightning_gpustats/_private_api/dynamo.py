@@ -69,7 +69,7 @@ def compilations_since(latest: object) -> list[Compilation]:
 
 @private(costs=_RECOMPILES, otherwise=None)
 def limit_that_was_met() -> int | None:
-    """The limit on recompiles, under an older torch that only counts that some function met it."""
+    """Returns the limit on recompiles, under an older torch that only counts that some function met it."""
     utils = _utils()
     was_met = "cache_size_limit reached" in utils.counters.get("unimplemented", ())
     return int(utils.config.cache_size_limit) if was_met else None
@@ -77,7 +77,7 @@ def limit_that_was_met() -> int | None:
 
 @private(costs="what happens inside compiled code", otherwise=None)
 def compiled_graphs() -> int:
-    """A count that grows whenever torch.compile builds a graph."""
+    """Returns a count that grows whenever torch.compile builds a graph."""
     utils = _utils()
     stats = utils and utils.counters.get("stats")
     return int(stats.get("unique_graphs", 0)) if stats else 0
@@ -110,7 +110,7 @@ def never_compile(code: CodeType) -> None:
 
 @private(costs=None, otherwise=None)
 def compiler_switch() -> Callable[[object], object]:
-    """A function that sets this thread's compiler, or None for none, and returns the one before.
+    """Returns a function that sets this thread's compiler, or None for none, and returns the one before.
 
     It does what `torch.compiler.disable` does, at a fraction of the cost.
     """
@@ -119,7 +119,7 @@ def compiler_switch() -> Callable[[object], object]:
 
 
 def original_of(module: Any) -> Any:
-    """The module that `torch.compile` has wrapped, or the module itself."""
+    """Returns the module that `torch.compile` has wrapped, or the module itself."""
     layers = vars(module).get("_modules")
     return layers.get("_orig_mod", module) if isinstance(layers, dict) else module
 
@@ -138,7 +138,7 @@ _FRAMES_OF_MODULES = ("forward", "inner", "_call_impl", "torch_dynamo_resume_in_
 
 @private(costs="time by module", otherwise=False)
 def compiles_only_modules(has_compiled_modules: bool) -> bool:
-    """Whether all that has been compiled can be the forward of a compiled module."""
+    """Tells whether all that has been compiled can be the forward of a compiled module."""
     utils = _utils()
     names = {
         entry.co_name or "" for entry in (utils._compilation_metrics if utils else ()) if entry.graph_op_count

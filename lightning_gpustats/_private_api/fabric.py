@@ -9,7 +9,7 @@ Fabric = Any
 
 
 def _wrappers(fabric: Fabric) -> Any:
-    """The module of that name, in the namespace that this Fabric is from."""
+    """Returns the module of that name, in the namespace that this Fabric is from."""
     home = [kind.__module__ for kind in type(fabric).__mro__ if kind.__name__ == "Fabric"][-1]
     return sys.modules[f"{home.rpartition('.')[0]}.wrappers"]
 
@@ -28,7 +28,10 @@ def copy_site(fabric: Fabric) -> Site:
 
 @private(costs="what Fabric's model holds", otherwise=None)
 def model_wrapper(fabric: Fabric) -> type:
-    """The class of what `fabric.setup` returns. Fabric keeps no list of the models that it has set up."""
+    """Returns the class of what `fabric.setup` returns.
+
+    Fabric keeps no list of the models that it has set up.
+    """
     wrapper: type = _wrappers(fabric)._FabricModule
     return wrapper
 

@@ -31,13 +31,16 @@ def logged_step_reader(trainer: Trainer) -> Callable[[], int]:
 
 @private(costs=None, otherwise=None)
 def is_accumulating(trainer: Trainer) -> bool:
-    """Whether the batch under way leaves its gradients for a later one's step."""
+    """Tells whether the batch under way leaves its gradients for a later one's step."""
     return bool(trainer.fit_loop._should_accumulate())
 
 
 @private(costs="samples, tokens and FLOPs", otherwise=-1)
 def batches_taken_by_steps(trainer: Trainer, stage: str) -> int | None:
-    """How many this epoch's steps have fetched themselves. None unless they take `dataloader_iter`."""
+    """Returns how many this epoch's steps have fetched themselves.
+
+    None unless they take `dataloader_iter`.
+    """
     fetcher = _loop_of(trainer, stage)._data_fetcher
     return int(fetcher.fetched) if type(fetcher).__name__ == "_DataLoaderIterDataFetcher" else None
 
@@ -91,7 +94,7 @@ def code_of_run(trainer: Trainer) -> CodeType:
 
 
 def returns_to_parent(trainer: Trainer) -> bool:
-    """Whether this is a worker of ddp_spawn or ddp_fork. Only their launchers have a start method."""
+    """Tells whether this is a worker of ddp_spawn or ddp_fork. Only their launchers have a start method."""
     return hasattr(trainer.strategy.launcher, "_start_method")
 
 
@@ -118,18 +121,24 @@ def hidden_settings(trainer: Trainer) -> HiddenSettings:
 
 
 def hyperparameters_of(owner: object) -> object:
-    """What `save_hyperparameters` has stored, or None. The public `hparams` would set an attribute."""
+    """Returns what `save_hyperparameters` has stored, or None.
+
+    The public `hparams` would set an attribute.
+    """
     return safe_inspect.stored(owner, "_hparams")
 
 
 def omegaconf_content(node: object) -> object:
-    """A DictConfig's entries or a leaf's value, as stored. The public ways resolve them, which runs code."""
+    """Returns a DictConfig's entries or a leaf's value, as stored.
+
+    The public ways resolve them, which runs code.
+    """
     own = safe_inspect.attributes(node)
     return own.get("_content", own.get("_val"))
 
 
 def is_no_closure(closure: object) -> bool:
-    """Whether this is what Lightning passes where the user gave `optimizer.step` none."""
+    """Tells whether this is what Lightning passes where the user gave `optimizer.step` none."""
     return bool(safe_inspect.stored(closure, "__name__") == "do_nothing_closure")
 
 
@@ -156,7 +165,7 @@ def restarting_sites(trainer: Trainer) -> list[Site]:
 
 @private(costs=None, otherwise=None)
 def rank_wait_site(trainer: Trainer) -> Site:
-    """The broadcast before each step. Older Lightnings have none."""
+    """Returns the broadcast before each step. Older Lightnings have none."""
     return site(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")
 
 
@@ -168,7 +177,7 @@ def logged_values_site(trainer: Trainer) -> Site:
 
 @private(costs="the wait in self.log(sync_dist=True)", otherwise=False)
 def is_reduced_at_once(results: Any, key: str) -> bool:
-    """Whether the ranks meet to reduce the value under this key, each time that it is logged."""
+    """Tells whether the ranks meet to reduce the value under this key, each time that it is logged."""
     logged = results[key]
     sync = logged.meta.sync
     return bool(logged.is_tensor and logged.meta.on_step and sync.should and not sync.rank_zero_only)

@@ -10,13 +10,13 @@ _TRACKER = "the tracker's run"
 
 @private(costs=None, otherwise=None)
 def tensorboard_file_writer(summary_writer: Any) -> Any:
-    """The writer that takes many values as one event."""
+    """Returns the writer that takes many values as one event."""
     return summary_writer._get_file_writer()
 
 
 @private(costs=None, otherwise=False)
 def has_open_bar() -> bool:
-    """Whether tqdm shows one. rich makes room for other output by itself."""
+    """Tells whether tqdm shows one. rich makes room for other output by itself."""
     module = sys.modules.get("tqdm.std")
     return module is not None and len(module.tqdm._instances) > 0
 

@@ -29,7 +29,7 @@ def call_site() -> Site:
 
 @private(costs=None, otherwise=False)
 def is_in_backward() -> bool:
-    """Whether this thread is running a node of autograd's."""
+    """Tells whether this thread is running a node of autograd's."""
     return bool(torch._C._current_graph_task_id() != _NO_GRAPH_TASK)
 
 

@@ -53,7 +53,7 @@ _last_kernels: list[object] = []
 
 @private(costs="FLOPs", otherwise=False)
 def can_tap() -> bool:
-    """Whether this torch is new enough, which is from 2.9 on."""
+    """Tells whether this torch is new enough, which is from 2.9 on."""
     mode = import_module("torch.utils._python_dispatch").TorchDispatchMode
     # The guards learnt to leave our key out together with the second of these.
     if not (hasattr(torch.library, "get_kernel") and hasattr(mode, "ignore_compile_internals")):
@@ -80,7 +80,7 @@ class OperatorTap:
     """
 
     def __init__(self, listener: Listener, is_heavy: Callable[[str, str], bool]) -> None:
-        """`is_heavy` picks the operators to hear, by their library and name."""
+        """Makes a tap. `is_heavy` picks the operators to hear, by their library and name."""
         self._is_heavy = is_heavy
         self._listener: Listener | None = listener
         self._thread = threading.get_ident()

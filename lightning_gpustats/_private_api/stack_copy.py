@@ -29,7 +29,7 @@ from lightning_gpustats._private_api.access import private
 from lightning_gpustats._private_api.frame_code import code_of
 from lightning_gpustats._private_api.stack_signs import BACKWARD, DATA_LOADER
 from lightning_gpustats._util import frames
-from lightning_gpustats._util.frames import Frame, Receiver
+from lightning_gpustats._util.frames import Frame, MethodOwner
 
 Step = Callable[[], object]
 
@@ -57,7 +57,7 @@ _not_autograds: set[int] = set()
 
 @private(costs="lines of code", otherwise=())
 def of_thread(thread: int, entry: CodeType | None = None, first: Sequence[Step] = ()) -> list[Frame]:
-    """The calls that another thread has made from `entry` on, innermost first. Empty if it has ended.
+    """Returns the calls that another thread has made from `entry` on, innermost first. Empty if it has ended.
 
     The built-in calls in `first` come right before the copy, and the other thread cannot run in between.
     """
@@ -129,7 +129,7 @@ class _Copy:
         self._offsets: list[int] = []
 
     def steps(self, thread: int) -> tuple[list[Step], list[Step]]:
-        """Those that read the stack, and those that let go of it."""
+        """Returns those that read the stack, and those that let go of it."""
         held = self._held
         selves = self._held_selves
         variables = self._held_variables
@@ -173,7 +173,7 @@ class _Copy:
             number = number or frames.line_before(*instruction)
             stack[depth] = Frame(file, number, function, module, None, instruction)
         depths = compress(range(len(stack)), self._has_receiver)
-        for depth, receiver in zip(depths, starmap(Receiver, self._receivers), strict=True):
+        for depth, receiver in zip(depths, starmap(MethodOwner, self._receivers), strict=True):
             stack[depth] = stack[depth]._replace(receiver=receiver)
         return stack
 

@@ -13,10 +13,16 @@ def _public_handle(device_index: int) -> int:
 
 @private(costs=None, otherwise=_public_handle)
 def handle_finder() -> Callable[[int], int]:
-    """A function from a device's index to its current stream's handle. The public way is 30 times slower."""
+    """Returns a function from a device's index to its current stream's handle.
+
+    The public way is 30 times slower.
+    """
     return torch._C._cuda_getCurrentRawStream
 
 
 def is_external(stream: torch.cuda.Stream) -> bool:
-    """Whether another library made it. torch numbers its own streams, and knows others by their handles."""
+    """Tells whether another library made it.
+
+    torch numbers its own streams, and knows others by their handles.
+    """
     return bool(stream.cuda_stream and stream.cuda_stream == stream.stream_id)

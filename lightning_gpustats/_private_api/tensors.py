@@ -21,7 +21,10 @@ Hiding = Callable[[], AbstractContextManager[object]]
 
 @private(costs="samples, tokens and FLOPs", otherwise=None)
 def hiding_from_torch_function() -> Hiding:
-    """A context to read tensors under. Even `shape` would otherwise call a subclass's or a mode's code."""
+    """Returns a context to read tensors under.
+
+    Even `shape` would otherwise call a subclass's or a mode's code.
+    """
     return torch._C.DisableTorchFunction
 
 
@@ -31,7 +34,7 @@ def hidden() -> AbstractContextManager[object]:
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:
-    """Whether it is of a subclass whose code would run in any operator, as a DTensor's does."""
+    """Tells whether it is of a subclass whose code would run in any operator, as a DTensor's does."""
     kinds = safe_inspect.bases_of(type(tensor))
     return any("__torch_dispatch__" in safe_inspect.members_of(kind) for kind in kinds[: kinds.index(Tensor)])
 
@@ -48,7 +51,10 @@ class Storage(NamedTuple):
 
 
 def storage_of(tensor: Any) -> Storage | None:
-    """The memory behind a tensor, or this rank's shard of it. None where it has none that can be read."""
+    """Returns the memory behind a tensor, or this rank's shard of it.
+
+    None where it has none that can be read.
+    """
     with hidden(), ignoring(RuntimeError):  # One that wraps other tensors has no storage.
         local = safe_inspect.stored(tensor, "_local_tensor")
         tensor = tensor if local is None else local
@@ -61,18 +67,21 @@ def storage_of(tensor: Any) -> Storage | None:
 
 
 def is_flattened_by_fsdp(weight: Any) -> bool:
-    """Whether it is one of FSDP1's flat weights, or this rank's piece of a weight inside one."""
+    """Tells whether it is one of FSDP1's flat weights, or this rank's piece of a weight inside one."""
     own = safe_inspect.attributes(weight)
     return bool(own.get("_is_flat_param") or own.get("_fsdp_flattened"))
 
 
 def is_distributed(weight: Any) -> bool:
-    """Whether it is a DTensor."""
+    """Tells whether it is a DTensor."""
     return safe_inspect.stored(weight, "_local_tensor") is not None
 
 
 def saved_by(node: Any) -> list[object]:
-    """What an autograd node keeps for backward, where torch tells. The public way runs unpacking hooks."""
+    """Returns what an autograd node keeps for backward, where torch tells.
+
+    The public way runs unpacking hooks.
+    """
     found = []
     kind: Any = type(node)
     for name in _names_of_saved(kind):
@@ -89,7 +98,10 @@ def _names_of_saved(kind: type) -> list[str]:
 
 @private(costs="steps of a compiled optimizer", otherwise=0)
 def changes_of(weight: Tensor) -> int:
-    """How often it was changed in place. A compiled optimizer calls no hook, and leaves only this trace."""
+    """Returns how often it was changed in place.
+
+    A compiled optimizer calls no hook, and leaves only this trace.
+    """
     return int(weight._version)
 
 
@@ -116,7 +128,7 @@ def call_when_gradients_are_done(callback: Callable[[], None]) -> None:
 
 @private(costs="time in backward", otherwise=None)
 def backward_site() -> Site:
-    """Where every backward ends up, and so does `autograd.grad`.
+    """Returns where every backward ends up, and so does `autograd.grad`.
 
     The public `torch.autograd.backward` cannot be wrapped in its place. Dynamo looks that name up once, to
     learn which function it must not trace, and would keep our stand-in for good.
@@ -126,13 +138,16 @@ def backward_site() -> Site:
 
 @private(costs="the user's own saves", otherwise=None)
 def save_site() -> Site:
-    """The writer behind `torch.save`. Were that wrapped itself, it could not be sent to a process pool."""
+    """Returns the writer behind `torch.save`.
+
+    Were that wrapped itself, it could not be sent to a process pool.
+    """
     return site(torch.serialization, "_save")
 
 
 @private(costs="forward in the optimizer's closure", otherwise=None)
 def step_hooks_of(optimizer: Any) -> list[object]:
-    """All the hooks that see the arguments of its `step`, the global ones included."""
+    """Returns all the hooks that see the arguments of its `step`, the global ones included."""
     module = sys.modules["torch.optim.optimizer"]
     return [
         *optimizer._optimizer_step_pre_hooks.values(),
@@ -181,7 +196,7 @@ def is_profiler_on() -> bool:
 
 
 def is_inside_optimizer_step() -> bool:
-    """Whether this thread is, by its stack."""
+    """Tells whether this thread is, by its stack."""
     callers = (
         (frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in walk_stack(sys._getframe())
     )

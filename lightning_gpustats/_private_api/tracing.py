@@ -43,5 +43,5 @@ def is_backward_compiled() -> bool:
 
 @private(costs="whether the loss is finite", otherwise=True)
 def are_operators_overheard() -> bool:
-    """Whether a profiler or a dispatch mode would record an operator that the monitor ran."""
+    """Tells whether a profiler or a dispatch mode would record an operator that the monitor ran."""
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._autograd._profiler_enabled())

@@ -87,5 +87,5 @@ def trace_name(request_id: str, rank: int) -> str:
 
 
 def is_under_way(answer: Answer) -> bool:
-    """Whether some rank has yet to finish its trace."""
+    """Tells whether some rank has yet to finish its trace."""
     return any(rank.trace and rank.trace.state not in (SAVED, REFUSED) for rank in answer.ranks)

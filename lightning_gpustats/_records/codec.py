@@ -80,7 +80,10 @@ def plain_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 @functools.cache
 def _stand_ins(kind: Any) -> list[tuple[str, int | None]]:
-    """Each field's name, and what takes the place of a bad number in it. The record's own fields lead."""
+    """Returns each field's name, and what takes the place of a bad number in it.
+
+    The record's own fields lead.
+    """
     fields = sorted(dataclasses.fields(kind), key=lambda field: bool(field.kw_only))
     return [(field.name, None if field.default is None else 0) for field in fields]
 

@@ -35,13 +35,16 @@ _UNDIVIDED = frozenset((WARMUP, CHECKPOINT, OWN_CALLS))
 
 @functools.lru_cache(maxsize=1024)
 def line_of(label: str) -> str:
-    """The label's line of the budget."""
+    """Returns the label's line of the budget."""
     return label.partition("/")[0]
 
 
 @functools.lru_cache(maxsize=1024)
 def hook_of(label: str) -> str:
-    """The callback, logger or hook that a label names, as in "other/Timer". Empty if it names none."""
+    """Returns the callback, logger or hook that a label names, as in "other/Timer".
+
+    Empty if it names none.
+    """
     return "" if label in (SUSPENDED, UNSPLIT) else label.partition(f"{OTHER}/")[2]
 
 
@@ -51,7 +54,7 @@ def phase_of(label: str) -> str | None:
 
 
 def nested(present: str, label: str) -> str:
-    """What `label` becomes when it is entered during `present`."""
+    """Returns what `label` becomes when it is entered during `present`."""
     if label == MEASURING:
         return label
     if present.startswith(VALIDATION) and label != CHECKPOINT:

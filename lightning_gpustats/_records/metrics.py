@@ -101,7 +101,7 @@ def charted(groups: frozenset[str]) -> tuple[Metric, ...]:
 
 
 def to_read(groups: frozenset[str], *, for_rules: bool) -> tuple[Metric, ...]:
-    """What one pass asks the driver for."""
+    """Returns what one pass asks the driver for."""
     keys = {metric.key for metric in METRICS if metric.group in groups or (for_rules and metric.for_rules)}
     keys |= {_READ_WITH[key] for key in keys & _READ_WITH.keys()}
     wanted = []

@@ -78,7 +78,7 @@ def _finder(new_homes: dict[str, str]) -> Callable[[str], object]:
 
 
 def upgrade_monitor(state: State) -> State:
-    """A pickled monitor's state of any release, in today's form."""
+    """Returns a pickled monitor's state of any release, in today's form."""
     if not isinstance(state.get("_options"), OldObject):
         return state
     users = dict(state)

@@ -16,7 +16,7 @@ _MOST_GPUS_TO_LIST = 16
 
 
 def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
-    """A sentence with a leading space, or nothing where no choice is near."""
+    """Returns a sentence with a leading space, or nothing where no choice is near."""
     nearest = difflib.get_close_matches(word, choices, n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 

@@ -159,7 +159,7 @@ class Options:
         return self.report or self.step_breakdown
 
     def charts_each_of(self, job_gpus: int) -> bool:
-        """Whether each of a job's GPUs gets a series of its own."""
+        """Tells whether each of a job's GPUs gets a series of its own."""
         return job_gpus <= _MOST_SERIES if self.per_device is None else self.per_device
 
 
@@ -172,6 +172,6 @@ def refuse_unknown_names(given: Mapping[str, object]) -> None:
 
 
 def as_docstring() -> str:
-    """The "Args" section that help() and LightningCLI's --help show."""
+    """Returns the "Args" section that help() and LightningCLI's --help show."""
     lines = [f"    {option.name}: {option.metadata['help']}" for option in fields(Options)]
     return "\n".join(["Args:", *lines])

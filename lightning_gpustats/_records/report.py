@@ -139,7 +139,7 @@ class Summary(
         return samples * self.steps_per_s if samples and self.steps_per_s else None
 
     def headroom_mib(self, gpu: Gpu) -> float:
-        """How much more the job could have taken on this card, at its peak."""
+        """Returns how much more the job could have taken on this card, at its peak."""
         on_card_mib = (gpu.mem_usable_mib or 0.0) - (gpu.mem_peak_mib or 0.0)
         under_caps_mib = [
             rank.gpu_cap_mib - (rank.reserved_peak_mib or 0.0)
@@ -149,5 +149,5 @@ class Summary(
         return max(0.0, min([on_card_mib, *under_caps_mib]))
 
     def gpu_of(self, rank: Rank) -> Gpu | None:
-        """The card that a rank trains on, where it was read."""
+        """Returns the card that a rank trains on, where it was read."""
         return next((gpu for gpu in self.gpus if gpu.uuid == rank.gpu), None)

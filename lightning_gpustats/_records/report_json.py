@@ -63,7 +63,7 @@ def _short(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _halve_the_ranks(values: dict[str, Any]) -> bool:
-    """Those that a finding names stay. Tells whether any could be left out."""
+    """Leaves out half of the ranks, but those that a finding names. Tells whether any could be left out."""
     named = {finding["rank"] for finding in values["findings"]}
     ranks = [rank for place, rank in enumerate(values["ranks"]) if place % 2 == 0 or rank["rank"] in named]
     left_out = len(values["ranks"]) - len(ranks)

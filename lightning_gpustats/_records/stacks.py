@@ -20,7 +20,7 @@ GC_COLLECT = "gc.collect"
 FREES_CACHE = "empty_cache"
 OUTSIDE_TORCH = "outside torch"
 """Plain Python, or a library that does not use torch. Only a stack with none of the others has it."""
-OUTSIDE_MODULES = "outside modules"
+UNCALLED_BY_MODEL = "outside modules"
 """An operation of torch's that no model has called: in a hook of backward, or where forward is not marked."""
 
 TRAINING_THREAD = "training thread"

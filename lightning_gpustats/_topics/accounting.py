@@ -71,7 +71,7 @@ def is_timed(run: Summary) -> bool:
 
 
 def can_judge_steps(run: Summary) -> bool:
-    """Whether the step times can bear a verdict."""
+    """Tells whether the step times can bear a verdict."""
     return is_timed(run) and has_enough_steps(run)
 
 
@@ -87,7 +87,7 @@ def share(run: Summary, seconds: float) -> float:
 
 
 def is_toy(run: Summary, account: Account) -> bool:
-    """Whether all that is not the model's own work is too short to be worth changing."""
+    """Tells whether all that is not the model's own work is too short to be worth changing."""
     lost_s = account.total_s - account.useful_s - account.unexplained_s
     are_losses_short = lost_s < min(TOY_S, over_all_steps_s(run, TOY_LOSS_MS))
     rest_s = lost_s + account.unexplained_s
@@ -105,7 +105,7 @@ def compute_ms(rank: Rank) -> float:
 
 
 def local_ranks(run: Summary) -> int:
-    """How many share rank zero's host."""
+    """Returns how many share rank zero's host."""
     return max(1, sum(rank.host == run.rank_zero.host for rank in run.ranks))
 
 
@@ -115,7 +115,7 @@ def cores_of_rank(run: Summary) -> float:
 
 
 def computing_cores(run: Summary) -> float:
-    """How many cores forward and backward need."""
+    """Returns how many cores forward and backward need."""
     busy = run.rank_zero.compute_cores or 0.0
     threads = run.settings.get("torch_threads")
     if run.clock == "device":
@@ -127,18 +127,21 @@ def computing_cores(run: Summary) -> float:
 
 
 def spare_cores(run: Summary) -> float:
-    """Those that a rank has for work beside its forward and backward."""
+    """Returns those that a rank has for work beside its forward and backward."""
     return cores_of_rank(run) - computing_cores(run)
 
 
 def cards_in_use(run: Summary) -> list[tuple[Gpu, Rank]]:
-    """The cards that the job trains on, each with its lowest rank. `devices=` may have added others."""
+    """Returns the cards that the job trains on, each with its lowest rank.
+
+    `devices=` may have added others.
+    """
     ranks = {rank.gpu: rank for rank in reversed(run.ranks)}
     return [(gpu, ranks[gpu.uuid]) for gpu in run.gpus if gpu.uuid in ranks]
 
 
 def is_util_sure(run: Summary, gpu: Gpu) -> bool:
-    """Whether the card's readings can stand for the whole of a steady step."""
+    """Tells whether the card's readings can stand for the whole of a steady step."""
     needed_s = STEPS_SEEN * max(UTILIZATION_PERIOD_S, run.rank_zero.step_ms / 1000)
     seen_s = max(gpu.util_seen_s, gpu.util_readings * UTILIZATION_PERIOD_S)
     return seen_s >= needed_s or gpu.util_readings >= SPREAD_READINGS
@@ -150,7 +153,7 @@ def sure_util_pct(run: Summary) -> float | None:
 
 
 def has_no_lead(run: Summary, phase: str) -> bool:
-    """Whether the GPU has caught up with the host by the end of that phase."""
+    """Tells whether the GPU has caught up with the host by the end of that phase."""
     own = run.rank_zero
     return own.leads_ms.get(phase, math.inf) <= NO_LEAD_SHARE * own.step_ms
 
@@ -190,7 +193,7 @@ def util_pct_of(run: Summary, rank: Rank) -> float | None:
 
 
 def waits_read_as_busy(run: Summary) -> bool:
-    """Whether a card that waits for other ranks may be running a kernel that does only that."""
+    """Tells whether a card that waits for other ranks may be running a kernel that does only that."""
     return run.settings.get("gpu_collectives") == "nccl"
 
 
@@ -217,7 +220,7 @@ def without_kernels_s(run: Summary, rank: Rank, seconds: Seconds, *, at_most: bo
 
 
 def idle_in_compute_s(run: Summary, rank: Rank, seconds: Seconds) -> float | None:
-    """The part of `without_kernels_s` in which the GPU waited for the host."""
+    """Returns the part of `without_kernels_s` in which the GPU waited for the host."""
     idle_s = without_kernels_s(run, rank, seconds)
     if idle_s is None or not rank.host_phases_ms:
         return idle_s
@@ -240,7 +243,7 @@ def total_samples(spots: Iterable[Hotspot]) -> int:
 
 
 def doing(rank: Rank, *activities: str) -> list[Hotspot]:
-    """The time in these activities after warm-up. Empty where too few samples show it."""
+    """Returns the time in these activities after warm-up. Empty where too few samples show it."""
     found = [spot for spot in rank.hotspots if spot.label != WARMUP and spot.activity.startswith(activities)]
     return found if total_samples(found) >= MIN_SAMPLES else []
 
@@ -290,5 +293,5 @@ def seconds_in_line(rank: Rank, line: str | None) -> dict[str, float]:
 
 
 def largest(seconds: Seconds) -> str:
-    """The name with the most seconds. There must be one."""
+    """Returns the name with the most seconds. There must be one."""
     return max(seconds, key=seconds.__getitem__)

@@ -21,7 +21,7 @@ LEAST_SHARE = 0.05
 LEAST_SHARE_IN_LIBRARY = 0.2
 _LEAST_SAMPLES_OUTSIDE_TORCH = 3
 _CLAIMED_BEFORE_STALLS = (stacks.METRIC, stacks.GC_COLLECT)
-_PLAIN = ("", stacks.OUTSIDE_TORCH, stacks.OUTSIDE_MODULES)
+_PLAIN = ("", stacks.OUTSIDE_TORCH, stacks.UNCALLED_BY_MODEL)
 
 
 class _Part(NamedTuple):
@@ -32,7 +32,7 @@ class _Part(NamedTuple):
 
 
 def loader_of(rank: Rank, spot: Hotspot) -> Loader | None:
-    """The one that the training thread was inside, or was waiting for."""
+    """Returns the one that the training thread was inside, or was waiting for."""
     index = spot.activity.removeprefix(stacks.LOADER)
     return rank.loaders[int(index)] if index.isdecimal() and int(index) < len(rank.loaders) else None
 
@@ -49,7 +49,7 @@ def without_stalls(run: Summary, labels: Collection[str]) -> Summary:
 
 
 def lines_under(rank: Rank, *starts: str) -> tuple[Place, ...]:
-    """The largest lines of the rank's own work, under the labels that begin with these."""
+    """Returns the largest lines of the rank's own work, under the labels that begin with these."""
     spots = [
         spot
         for spot in rank.hotspots
@@ -90,7 +90,7 @@ def _share_outside_torch(spots: list[Hotspot]) -> float:
 
 
 def places(rank: Rank, hotspots: Iterable[Hotspot], least_samples: int = MIN_SAMPLES) -> tuple[Place, ...]:
-    """The largest lines. Time in waiting for a loader's workers goes to the lines that they ran."""
+    """Returns the largest lines. Time in waiting for a loader's workers goes to the lines that they ran."""
     spots = list(hotspots)
     all_s = total_s(spots)
     if all_s <= 0 or total_samples(spots) < least_samples:

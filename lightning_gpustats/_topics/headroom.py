@@ -14,7 +14,10 @@ SMALLER_BATCH_FACTOR = 4
 
 
 def batch_that_fits(run: Summary) -> int | None:
-    """The present size times a power of two. None where that is unknown, or twice the size would not fit."""
+    """Returns the present size times a power of two.
+
+    None where that is unknown, or twice the size would not fit.
+    """
     size = run.settings.get("batch_size")
     factors = [_room_for_batches(run, rank) for rank in run.ranks]
     times = min(*factors, _MOST_TIMES) if factors else 0.0

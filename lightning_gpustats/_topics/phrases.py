@@ -54,7 +54,7 @@ def of_each_step(run: Summary, seconds: float) -> str:
 
 
 def quote(run: Summary, *names: str) -> str:
-    """Those of the settings that are known, as in "batch_size=32, pin_memory=True"."""
+    """Returns those of the settings that are known, as in "batch_size=32, pin_memory=True"."""
     return ", ".join(f"{name}={run.settings[name]}" for name in names if run.settings.get(name) is not None)
 
 
@@ -64,7 +64,7 @@ def now(setting: object) -> str:
 
 
 def saving(seconds: float | None) -> str:
-    """A sentence with a leading space. Empty where the evidence does not tell."""
+    """Returns a sentence with a leading space. Empty where the evidence does not tell."""
     return f" That should save about {duration(seconds)}." if seconds else ""
 
 
@@ -80,7 +80,7 @@ def place(at: Place, *, with_rank: bool = False) -> str:
 
 
 def _from_package(file: str) -> str:
-    """A library's file from the name of its package on."""
+    """Returns a library's file from the name of its package on."""
     return _INSTALLED.split(file)[-1]
 
 
@@ -93,7 +93,7 @@ def unsaved_work(work: Unsaved) -> str:
 
 
 def suggest_trace(run: Summary) -> str:
-    """A sentence with a leading space, for where only the kernels could tell more."""
+    """Returns a sentence with a leading space, for where only the kernels could tell more."""
     return "" if run.trace else " To see its kernels, set trace_steps=3."
 
 
@@ -103,6 +103,9 @@ def memory_uses(uses: Mapping[str, float]) -> str:
 
 
 def larger_batch(run: Summary) -> str:
-    """A sentence with a leading space on how large a batch would fit. Empty where that is not known."""
+    """Returns a sentence with a leading space on how large a batch would fit.
+
+    Empty where that is not known.
+    """
     size = batch_that_fits(run)
     return f" Up to about {size:,} should fit in memory." if size else ""

@@ -7,7 +7,7 @@ from lightning_gpustats._records.report import Summary
 
 
 def add(run: Summary, price_per_gpu_hour: float | None) -> Summary:
-    """The summary with the whole job's figures, and with a price on each of its findings."""
+    """Returns the summary with the whole job's figures, and with a price on each of its findings."""
     gpus = _gpus_in_use(run)
 
     def hours(seconds: float | None) -> float | None:
@@ -35,7 +35,7 @@ def add(run: Summary, price_per_gpu_hour: float | None) -> Summary:
 
 
 def _gpus_in_use(run: Summary) -> int:
-    """One for each rank, but a card that several are known to share counts once.
+    """Returns one for each rank, but a card that several are known to share counts once.
 
     It is 0 where the job has only a part of a card, since nothing tells what that part costs.
     """

@@ -67,7 +67,7 @@ def _blame(gaps: list[Gap], recording: Recording) -> Blame:
 
 
 def _host_work(thread: Thread, gap: Gap) -> dict[str, float]:
-    """The innermost operator at each instant, or else the innermost annotation."""
+    """Returns the innermost operator at each instant, or else the innermost annotation."""
     times = defaultdict[str, float](float)
     for start, end, operator in thread.operators.split(gap.start, gap.end):
         if operator:

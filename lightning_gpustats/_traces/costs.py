@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 from lightning_gpustats._records.labels import PHASES
 from lightning_gpustats._records.trace import QUEUED, CpuCost, GpuCost, TracePhase
 from lightning_gpustats._traces.gaps import Gap
-from lightning_gpustats._traces.marks import Marks
-from lightning_gpustats._traces.recording import Activity, Call, Recording, Thread
+from lightning_gpustats._traces.marks import TraceMarks
+from lightning_gpustats._traces.recording import Activity, ApiCall, Recording, Thread
 from lightning_gpustats._traces.spans import NO_SPAN, Spans
 from lightning_gpustats._traces.work import Work
 
@@ -51,7 +51,7 @@ def _operators_by_id(recording: Recording, wanted: set[float | None]) -> dict[fl
     return by_id
 
 
-def _operator_around(call: Call, recording: Recording) -> Operator | None:
+def _operator_around(call: ApiCall, recording: Recording) -> Operator | None:
     thread = recording.threads.get(call.thread)
     if thread is None:
         return None
@@ -136,7 +136,7 @@ def _costliest(times: dict[str, float]) -> list[str]:
     return sorted(times, key=times.__getitem__, reverse=True)
 
 
-def phases(marks: Marks, work: Work, gaps: list[Gap]) -> tuple[TracePhase, ...]:
+def phases(marks: TraceMarks, work: Work, gaps: list[Gap]) -> tuple[TracePhase, ...]:
     """Returns the time by phase.
 
     Phases are looked up by time alone, since backward launches its work from another thread.

@@ -9,11 +9,11 @@ from lightning_gpustats._records.trace import TraceRank
 from lightning_gpustats._traces import blame, costs, gaps, missing, names, patterns, start
 from lightning_gpustats._traces.blame import Blame
 from lightning_gpustats._traces.costs import as_ms
-from lightning_gpustats._traces.marks import Marks
+from lightning_gpustats._traces.marks import TraceMarks
 from lightning_gpustats._traces.missing import Missing
 from lightning_gpustats._traces.overhang import AbsurdEvent
-from lightning_gpustats._traces.recording import Kind, Recording
-from lightning_gpustats._traces.schema import Device, Job
+from lightning_gpustats._traces.recording import ActivityKind, Recording
+from lightning_gpustats._traces.schema import Device, TraceJob
 from lightning_gpustats._traces.start import Start
 from lightning_gpustats._traces.work import Work
 
@@ -30,7 +30,7 @@ class Collective(NamedTuple):
 @dataclass(frozen=True)
 class Evidence:
     figures: TraceRank
-    job: Job
+    job: TraceJob
     device: Device
     device_count: int
     """How many GPUs did the work."""
@@ -64,7 +64,7 @@ class Evidence:
 def gather(recording: Recording, path: Path, place: int) -> Evidence:
     """Measures one file. `place` stands in for the rank of a file that states none."""
     work = Work(recording)
-    marks = Marks(recording, work)
+    marks = TraceMarks(recording, work)
     idle_gaps = list(gaps.find(recording, work, marks))
     idle = blame.by_cause(idle_gaps, recording)
     launchers = costs.operator_of_each(recording, work)
@@ -137,7 +137,7 @@ def _device(recording: Recording, work: Work) -> Device:
     return Device()
 
 
-def _host_names(marks: Marks) -> frozenset[str]:
+def _host_names(marks: TraceMarks) -> frozenset[str]:
     found: set[str] = set()
     for thread in marks.threads:
         found.update(thread.annotations.labels, thread.operators.labels)
@@ -147,7 +147,7 @@ def _host_names(marks: Marks) -> frozenset[str]:
 def _collectives(work: Work) -> list[Collective]:
     found = []
     for each in work.kernels:
-        if each.kind is Kind.COLLECTIVE:
+        if each.kind is ActivityKind.COLLECTIVE:
             exposed = max(0.0, each.duration - work.compute.within(each.start, each.end))
             end_ms = each.end / 1000
             found.append(Collective(each.name, each.group, end_ms, as_ms(each.duration), as_ms(exposed)))

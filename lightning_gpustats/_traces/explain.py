@@ -11,7 +11,7 @@ from lightning_gpustats._traces.errors import NotATrace, UnreadableTrace
 from lightning_gpustats._traces.evidence import Evidence
 from lightning_gpustats._traces.recording import Recording
 from lightning_gpustats._traces.sources import TracePath
-from lightning_gpustats._traces.verdict import Judge
+from lightning_gpustats._traces.verdict import TraceJudge
 
 MOST_ROWS = 100
 _MOST_FILES_NAMED = 5
@@ -26,7 +26,7 @@ def explain(
         reader.add(source)
     if not reader.files:
         raise UnreadableTrace("no trace was named")
-    trace = Judge(list(reader.files.values())).explanation()
+    trace = TraceJudge(list(reader.files.values())).explanation()
     if not reader.passed_over:
         return trace
     named = ", ".join(path.name for path in reader.passed_over[:_MOST_FILES_NAMED])

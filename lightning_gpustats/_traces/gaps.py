@@ -20,8 +20,8 @@ from lightning_gpustats._records.trace import (
     UNKNOWN,
 )
 from lightning_gpustats._traces import names
-from lightning_gpustats._traces.marks import Marks
-from lightning_gpustats._traces.recording import Activity, Call, Kind, Recording
+from lightning_gpustats._traces.marks import TraceMarks
+from lightning_gpustats._traces.recording import Activity, ActivityKind, ApiCall, Recording
 from lightning_gpustats._traces.spans import Spans
 from lightning_gpustats._traces.work import Work
 
@@ -43,7 +43,7 @@ class Gap(msgspec.Struct, gc=False):
     start: float
     end: float
     cause: str
-    call: Call | None = None
+    call: ApiCall | None = None
     """The call that is to blame. Failing that, the launch that ended the wait."""
     name: str = ""
     """Of the setup call."""
@@ -58,10 +58,10 @@ class _Holdup(NamedTuple):
 
     cause: str
     name: str = ""
-    call: Call | None = None
+    call: ApiCall | None = None
 
 
-def find(recording: Recording, work: Work, marks: Marks) -> Iterator[Gap]:
+def find(recording: Recording, work: Work, marks: TraceMarks) -> Iterator[Gap]:
     """Yields the idle gaps in the order of time. Their lengths add up to the idle time."""
     # Other threads, such as NCCL's watchdog and the one that pins batches, hold up no launch.
     calls = [call for call in recording.calls if call.thread in work.launching_threads]
@@ -91,7 +91,7 @@ def find(recording: Recording, work: Work, marks: Marks) -> Iterator[Gap]:
 
 
 def _charge_host(
-    start: float, end: float, launch: Call, holdups: Spans[_Holdup], lead: "_LostLead"
+    start: float, end: float, launch: ApiCall, holdups: Spans[_Holdup], lead: "_LostLead"
 ) -> Iterator[Gap]:
     for part_start, part_end, holdup in holdups.split(start, end):
         if holdup and holdup.cause == SYNC and part_end - part_start >= LONG_QUEUED_US:
@@ -117,19 +117,19 @@ def _queued_times(work: Work) -> list[float]:
 def _handed_over(activity: Activity) -> float:
     if activity.launch is None:
         return inf
-    if activity.kind is Kind.COPY and names.is_to_host(activity.name):
+    if activity.kind is ActivityKind.COPY and names.is_to_host(activity.name):
         return activity.launch.start  # The rest of the call only waits for the result.
     return activity.launch.end
 
 
-def _pageable_copy_calls(work: Work) -> Iterator[Call]:
+def _pageable_copy_calls(work: Work) -> Iterator[ApiCall]:
     for activity in work.activities:
-        is_pageable = activity.kind is Kind.COPY and names.is_pageable(activity.name)
+        is_pageable = activity.kind is ActivityKind.COPY and names.is_pageable(activity.name)
         if is_pageable and activity.launch and activity.launch.thread in work.launching_threads:
             yield activity.launch
 
 
-def _holdups(calls: list[Call], work: Work, marks: Marks) -> Spans[_Holdup]:
+def _holdups(calls: list[ApiCall], work: Work, marks: TraceMarks) -> Spans[_Holdup]:
     holdups = Spans[_Holdup]()
     for start, end, _ in marks.loader_calls:
         holdups.add(start, end, _Holdup(LOADER))
@@ -146,14 +146,14 @@ def _holdups(calls: list[Call], work: Work, marks: Marks) -> Spans[_Holdup]:
     return holdups
 
 
-def _compilations(marks: Marks) -> Iterator[tuple[float, float]]:
+def _compilations(marks: TraceMarks) -> Iterator[tuple[float, float]]:
     for thread in marks.threads:
         for spans in (thread.annotations, thread.operators):
             if compiling := set(filter(names.is_compiling, set(spans.labels))):
                 yield from ((start, end) for start, end, name in spans if name in compiling)
 
 
-def _may_wait(call: Call) -> bool:
+def _may_wait(call: ApiCall) -> bool:
     return names.is_sync(call.name) or "Memcpy" in call.name
 
 
@@ -164,7 +164,7 @@ class _LostLead:
     time after a sync is its fault, up to the length of the wait. Beyond that, the host was too slow anyway.
     """
 
-    def __init__(self, calls: list[Call], work: Work) -> None:
+    def __init__(self, calls: list[ApiCall], work: Work) -> None:
         sync_names = set(filter(names.is_sync, {call.name for call in calls}))
         syncs = [call for call in calls if call.name in sync_names]
         # The wait of `.item()` lies inside its copy call. The stream sync that follows returns at once.
@@ -172,11 +172,11 @@ class _LostLead:
         self._coming = deque(sorted(syncs, key=attrgetter("start")))
         self._busy = work.busy
         self._left = 0.0
-        self.sync: Call | None = None
+        self.sync: ApiCall | None = None
         """The one that cost the lead."""
 
     def spend(self, start: float, end: float) -> float:
-        """How much of this idle stretch the lead would have filled. Call it in the order of time."""
+        """Returns how much of this idle stretch the lead would have filled. Call it in the order of time."""
         while self._coming and self._coming[0].start <= start:
             sync = self._coming.popleft()
             waited = self._busy.within(sync.start, sync.end)

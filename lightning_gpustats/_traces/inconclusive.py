@@ -13,7 +13,7 @@ _LONGEST_NAME = 60
 
 
 def against_any_verdict(file: Evidence) -> str | None:
-    """Why no rule may be applied to this file."""
+    """Returns why no rule may be applied to this file."""
     if not file.kernel_count:
         if file.missing.has_launches:
             return "the trace has launches but no kernels, so the profiler failed to record the GPU"
@@ -38,7 +38,7 @@ def against_any_verdict(file: Evidence) -> str | None:
 
 
 def against_health(file: Evidence) -> str | None:
-    """Why a file without findings may still not be called healthy."""
+    """Returns why a file without findings may still not be called healthy."""
     wait_ms = file.start.only_loader_wait_ms
     if wait_ms >= LARGE * (wait_ms + (file.figures.total_ms or 0.0)):
         return (
@@ -49,7 +49,7 @@ def against_health(file: Evidence) -> str | None:
 
 
 def left_out(file: Evidence) -> Iterator[str]:
-    """Sentences. Few have figures, so that ranks can share them."""
+    """Yields sentences on what was left out. Few have figures, so that ranks can share them."""
     if file.earlier_count:
         yield "GPU work whose launch is not in the trace, such as that of an earlier step, is left out."
     if file.impossible_count:

@@ -9,7 +9,7 @@ from lightning_gpustats._traces.spans import NO_SPAN, Cover, Spans
 from lightning_gpustats._traces.work import Work
 
 
-class Marks:
+class TraceMarks:
     def __init__(self, recording: Recording, work: Work) -> None:
         self.threads = _training_threads(recording, work)
         self.steps = _steps(self._select(lambda name: name.startswith(names.STEP)), recording)
@@ -48,7 +48,10 @@ class Marks:
 
 
 def _training_threads(recording: Recording, work: Work) -> list[Thread]:
-    """Those that launch kernels or mark steps. A thread that only loads batches holds up nobody by itself."""
+    """Returns those that launch kernels or mark steps.
+
+    A thread that only loads batches holds up nobody by itself.
+    """
     threads = []
     for thread_id, thread in recording.threads.items():
         marks_steps = any(name.startswith(names.STEP) for name in thread.annotations.labels)

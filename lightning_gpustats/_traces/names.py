@@ -68,7 +68,7 @@ def only_waits(call: str) -> bool:
 
 
 def is_sync(call: str) -> bool:
-    """Whether the call always waits for the GPU. An asynchronous copy of pageable memory waits too."""
+    """Tells whether the call always waits for the GPU. An asynchronous copy of pageable memory waits too."""
     return only_waits(call) or ("Memcpy" in call and "Async" not in call)
 
 
@@ -104,7 +104,7 @@ def has_workers(loader_annotation: str) -> bool:
 
 @_remembered
 def phase_of(annotation: str) -> str | None:
-    """The phase that one of our annotations, or one of Lightning's, stands for."""
+    """Returns the phase that one of our annotations, or one of Lightning's, stands for."""
     if annotation.startswith(OWN_PHASE):
         phase = annotation.split("/")[1]
         return phase if phase in PHASES else None
@@ -115,7 +115,7 @@ def phase_of(annotation: str) -> str | None:
 
 @_remembered
 def module_of(name: str) -> str | None:
-    """A name that repeated blocks share: a class for torch's frames, and a path for Lightning's marks."""
+    """Returns a name that repeated blocks share: a class for torch's frames, a path for Lightning's."""
     if name.startswith(_TORCH_MODULE):
         return re.sub(r"_\d+$", "", name.removeprefix(_TORCH_MODULE))
     if name.startswith(_LIGHTNING_MODULE):

@@ -5,8 +5,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from lightning_gpustats._traces.costs import Operator, as_ms
-from lightning_gpustats._traces.marks import Marks
-from lightning_gpustats._traces.recording import Activity, Kind
+from lightning_gpustats._traces.marks import TraceMarks
+from lightning_gpustats._traces.recording import Activity, ActivityKind
 from lightning_gpustats._traces.work import Work
 
 # Only names that are known to mean fp32 count, so that an unknown kernel never leads to a hint.
@@ -30,7 +30,7 @@ class _Launched(NamedTuple):
     activities: list[Activity]
 
 
-def measure(work: Work, marks: Marks, launchers: list[Operator | None]) -> Savings:
+def measure(work: Work, marks: TraceMarks, launchers: list[Operator | None]) -> Savings:
     attention = _unfused_attention(work, launchers)
     return Savings(
         fp32_products_ms=as_ms(_fp32_products(work)),
@@ -41,7 +41,7 @@ def measure(work: Work, marks: Marks, launchers: list[Operator | None]) -> Savin
 
 
 def _fp32_products(work: Work) -> float:
-    """The time of matrix products and convolutions that run in fp32, without tensor cores."""
+    """Returns the time of matrix products and convolutions that run in fp32, without tensor cores."""
     plain = {
         name
         for name in {kernel.name for kernel in work.kernels}
@@ -51,10 +51,12 @@ def _fp32_products(work: Work) -> float:
 
 
 def _unfused_attention(work: Work, launchers: list[Operator | None]) -> list[Activity]:
-    """The kernels from a batched product, over a softmax, to the next batched product."""
+    """Returns the kernels from a batched product, over a softmax, to the next batched product."""
     if not any(operator and operator.name in _SOFTMAX for operator in launchers):
         return []
-    pairs = (pair for pair in zip(launchers, work.activities, strict=True) if pair[1].kind is Kind.KERNEL)
+    pairs = (
+        pair for pair in zip(launchers, work.activities, strict=True) if pair[1].kind is ActivityKind.KERNEL
+    )
     found: list[Activity] = []
     since_product: list[_Launched] = []
     for operator, group in groupby(pairs, key=lambda pair: pair[0]):
@@ -73,8 +75,8 @@ def _unfused_attention(work: Work, launchers: list[Operator | None]) -> list[Act
     return found
 
 
-def _fusable_elementwise(work: Work, marks: Marks, attention: list[Activity]) -> float:
-    """The time of elementwise kernels that directly follow or precede another.
+def _fusable_elementwise(work: Work, marks: TraceMarks, attention: list[Activity]) -> float:
+    """Returns the time of elementwise kernels that directly follow or precede another.
 
     Those of the optimizer are left out, since compiling the model does not reach them.
     """
@@ -86,7 +88,9 @@ def _fusable_elementwise(work: Work, marks: Marks, attention: list[Activity]) ->
         return not (kernel.launch and marks.is_in_optimizer(kernel.launch.middle))
 
     total = 0.0
-    for fusable, group in groupby((each for each in work.kernels if each.kind is Kind.KERNEL), is_fusable):
+    for fusable, group in groupby(
+        (each for each in work.kernels if each.kind is ActivityKind.KERNEL), is_fusable
+    ):
         durations = [kernel.duration for kernel in group]
         if fusable and len(durations) > 1:
             total += sum(durations)

@@ -66,7 +66,7 @@ def _checked_start(block: bytes) -> bytes:
 
 
 def _split(text: bytes) -> tuple[Piece, bytes] | None:
-    """The whole events, and the beginning of a document that holds the rest."""
+    """Returns the whole events, and the beginning of a document that holds the rest."""
     for cut in _last_cuts(text, len(text) - _TAIL_BYTES) or _last_cuts(text, 0):
         try:
             piece = _decode(text[: cut.start() + 1] + _CLOSING)

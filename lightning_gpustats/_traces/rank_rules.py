@@ -68,7 +68,7 @@ def straggler(files: Sequence[Evidence], waits: dict[int, Waits]) -> Claim | Non
 
 
 def _excess_over(others: Sequence[Evidence], late: Evidence) -> dict[str, float]:
-    """How much more time the late rank spent on each thing than the median of the others."""
+    """Returns how much more time the late rank spent on each thing than the median of the others."""
     usual = [_own_times(file) for file in others]
     return {
         name: ms - statistics.median(each.get(name, 0.0) for each in usual)

@@ -12,7 +12,7 @@ from lightning_gpustats._traces import names
 from lightning_gpustats._traces.errors import NotATrace, UnreadableTrace
 from lightning_gpustats._traces.overhang import Overhang
 from lightning_gpustats._traces.pieces import NOT_A_TRACE
-from lightning_gpustats._traces.schema import Arguments, Device, Event, Job, Piece, ThreadId
+from lightning_gpustats._traces.schema import Device, Event, EventArguments, Piece, ThreadId, TraceJob
 from lightning_gpustats._traces.spans import Spans
 from lightning_gpustats._util.frames import Line
 from lightning_gpustats._util.units import MIB
@@ -22,18 +22,18 @@ T = TypeVar("T")
 MAX_EVENTS = 25_000_000
 """Of those that are kept. A real trace reaches the limit on its size first."""
 MAX_THREADS = 10_000
-_NO_ARGUMENTS = Arguments()
+_NO_ARGUMENTS = EventArguments()
 _NO_ID = -1.0
 
 
-class Kind(Enum):
+class ActivityKind(Enum):
     KERNEL = auto()
     COLLECTIVE = auto()
     COPY = auto()
     MEMSET = auto()
 
 
-class Call(msgspec.Struct, gc=False):
+class ApiCall(msgspec.Struct, gc=False):
     """One call of the CUDA or HIP API."""
 
     name: str
@@ -54,7 +54,7 @@ class Call(msgspec.Struct, gc=False):
 class Activity(msgspec.Struct, gc=False):
     """One piece of work on the GPU."""
 
-    kind: Kind
+    kind: ActivityKind
     name: str
     start: float
     end: float
@@ -65,7 +65,7 @@ class Activity(msgspec.Struct, gc=False):
     device: ThreadId
     group: str = ""
     """A collective's process group, where the trace names it."""
-    launch: Call | None = None
+    launch: ApiCall | None = None
 
 
 class Thread:
@@ -94,10 +94,10 @@ class Recording:
     def __init__(self, pieces: Iterable[Piece]) -> None:
         """Raises UnreadableTrace."""
         self.activities: list[Activity] = []
-        self.calls: list[Call] = []
+        self.calls: list[ApiCall] = []
         self.threads = defaultdict[ThreadId, Thread](Thread)
         self.devices: list[Device] = []
-        self.job = Job()
+        self.job = TraceJob()
         self.impossible_events = 0
         """Those that end before they start."""
         self._event_count = 0
@@ -108,7 +108,7 @@ class Recording:
         for piece in pieces:
             self._add_events(piece.events or [])
             self.devices = _detail(piece.devices, list[Device]) or self.devices
-            self.job = _detail(piece.job, Job) or self.job
+            self.job = _detail(piece.job, TraceJob) or self.job
             has_version = has_version or bool(piece.version)
             if self._event_count > MAX_EVENTS:
                 raise UnreadableTrace(f"it has over {MAX_EVENTS:,} events; record fewer steps")
@@ -168,23 +168,23 @@ class Recording:
 
     def _add_call(self, event: Event, start: float, end: float) -> None:
         correlation = (event.arguments or _NO_ARGUMENTS).correlation
-        self.calls.append(Call(self._shared(event.name), start, end, event.thread, correlation))
+        self.calls.append(ApiCall(self._shared(event.name), start, end, event.thread, correlation))
 
     def _add_kernel(self, event: Event, start: float, end: float) -> None:
-        kind = Kind.KERNEL
+        kind = ActivityKind.KERNEL
         if names.is_collective(event.name):
-            kind = Kind.COLLECTIVE
+            kind = ActivityKind.COLLECTIVE
         elif names.is_copy_kernel(event.name):
-            kind = Kind.COPY
+            kind = ActivityKind.COPY
         self._add_activity(kind, event, start, end)
 
     def _add_copy(self, event: Event, start: float, end: float) -> None:
-        self._add_activity(Kind.COPY, event, start, end)
+        self._add_activity(ActivityKind.COPY, event, start, end)
 
     def _add_memset(self, event: Event, start: float, end: float) -> None:
-        self._add_activity(Kind.MEMSET, event, start, end)
+        self._add_activity(ActivityKind.MEMSET, event, start, end)
 
-    def _add_activity(self, kind: Kind, event: Event, start: float, end: float) -> None:
+    def _add_activity(self, kind: ActivityKind, event: Event, start: float, end: float) -> None:
         arguments = event.arguments or _NO_ARGUMENTS
         activity = Activity(
             kind=kind,
@@ -196,7 +196,7 @@ class Recording:
             operator_id=arguments.operator_id or arguments.operator_id_of_2021,
             device=event.process,
         )
-        if kind is Kind.COLLECTIVE:
+        if kind is ActivityKind.COLLECTIVE:
             activity.group = self._shared(f"{arguments.group_name} {bytes(arguments.group_ranks)!r}")
         self.activities.append(activity)
 
@@ -220,7 +220,7 @@ _ADDERS: dict[str | None, Callable[[Recording, Event, float, float], None]] = {
 
 
 def _detail(text: msgspec.Raw, kind: type[T]) -> T | None:
-    """A fact about the machine or the job. One that is absent, odd or huge is left out."""
+    """Returns a fact about the machine or the job. One that is absent, odd or huge is left out."""
     if not 0 < len(text) < 4 * MIB:
         return None
     try:

@@ -9,7 +9,7 @@ Microseconds = Annotated[float, Meta(gt=-1e20, lt=1e20)]
 ThreadId = int | str | None
 
 
-class Arguments(Struct, frozen=True, gc=False):
+class EventArguments(Struct, frozen=True, gc=False):
     correlation: int | None = None
     """Joins a launch call to its GPU work."""
     operator_id: float | None = field(default=None, name="External id")
@@ -29,7 +29,7 @@ class Event(Struct, gc=False):
     thread: ThreadId = field(default=None, name="tid")
     start: Microseconds | None = field(default=None, name="ts")
     duration: Microseconds | None = field(default=None, name="dur")
-    arguments: Arguments | None = field(default=None, name="args")
+    arguments: EventArguments | None = field(default=None, name="args")
 
 
 class Piece(Struct, gc=False):
@@ -48,6 +48,6 @@ class Device(Struct, frozen=True):
     compute_major: int = field(default=0, name="computeMajor")
 
 
-class Job(Struct, frozen=True):
+class TraceJob(Struct, frozen=True):
     rank: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
     world_size: Annotated[int, Meta(ge=0, lt=2**31)] | None = None

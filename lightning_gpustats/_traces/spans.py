@@ -19,7 +19,7 @@ class Cover:
     """The time that lies in at least one of some intervals."""
 
     def __init__(self, intervals: Iterable[tuple[float, float]]) -> None:
-        """The intervals must come in the order of their starts."""
+        """Joins intervals, which must come in the order of their starts."""
         self._starts = array("d")
         self._ends = array("d")
         covered_until = -inf
@@ -35,7 +35,7 @@ class Cover:
         self.length = self._length_before[-1]
 
     def within(self, start: float, end: float) -> float:
-        """How much of it lies between two times."""
+        """Returns how much of it lies between two times."""
         return self._until(end) - self._until(start)
 
     def _until(self, time: float) -> float:
@@ -76,7 +76,7 @@ class Spans(Generic[T]):
         return self._label(self.index_at(time))
 
     def split(self, start: float, end: float) -> Iterator[tuple[float, float, T | None]]:
-        """The parts of an interval, each with the label of its innermost span."""
+        """Yields the parts of an interval, each with the label of its innermost span."""
         edges, owners = self._innermost
         index = bisect_right(edges, start)
         while start < end:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lightning_gpustats._records.trace import LAUNCH, OTHER_HOST, SETUP
 from lightning_gpustats._traces.costs import as_ms
 from lightning_gpustats._traces.gaps import Gap
-from lightning_gpustats._traces.marks import Marks
+from lightning_gpustats._traces.marks import TraceMarks
 from lightning_gpustats._traces.spans import Cover
 from lightning_gpustats._traces.work import Work
 
@@ -28,7 +28,7 @@ class Start(NamedTuple):
     """The median of the later steps. Both are 0 where there are too few."""
 
 
-def measure(work: Work, marks: Marks, gaps: list[Gap]) -> Start:
+def measure(work: Work, marks: TraceMarks, gaps: list[Gap]) -> Start:
     first_idle, usual_idle = _idle_of_steps(marks, gaps)
     return Start(
         lead_in_ms=as_ms(_lead_in(work, marks)),
@@ -43,7 +43,7 @@ def _end_of_earlier_work(work: Work) -> float:
     return min(work.start, max((each.end for each in work.earlier), default=-inf))
 
 
-def _lead_in(work: Work, marks: Marks) -> float:
+def _lead_in(work: Work, marks: TraceMarks) -> float:
     if not marks.steps or not work.activities:
         return 0.0
     # Work that waited in the queue waited for something, even if the trace does not show what.
@@ -51,7 +51,7 @@ def _lead_in(work: Work, marks: Marks) -> float:
     return max(0.0, min(first_launch, work.start) - max(marks.steps.starts[0], _end_of_earlier_work(work)))
 
 
-def _only_loader_wait(work: Work, marks: Marks) -> float:
+def _only_loader_wait(work: Work, marks: TraceMarks) -> float:
     if marks.loader_time.within(work.start, work.start + work.total) > 0:
         return 0.0
     return marks.loader_time.within(_end_of_earlier_work(work), work.start)
@@ -68,8 +68,8 @@ def _work_before_setup(work: Work, gaps: list[Gap]) -> float:
     return 0.0
 
 
-def _idle_of_steps(marks: Marks, gaps: list[Gap]) -> tuple[float, float]:
-    """The idle time that the host's own work caused in the first step, and its median in the others."""
+def _idle_of_steps(marks: TraceMarks, gaps: list[Gap]) -> tuple[float, float]:
+    """Returns the idle time due to the host's own work in the first step, and its median in the others."""
     if len(marks.steps) < _FEWEST_STEPS_TO_COMPARE:
         return 0.0, 0.0
     idle = Cover((gap.start, gap.end) for gap in gaps if gap.cause in (SETUP, LAUNCH, OTHER_HOST))

@@ -27,7 +27,7 @@ class _Judged(NamedTuple):
     verdict: Verdict
 
 
-class Judge:
+class TraceJudge:
     """Gives traces their verdict.
 
     The files are either the ranks of one job, or separate traces that are not compared.
@@ -105,7 +105,7 @@ class Judge:
         return tuple(sorted(findings, key=lambda each: (each.code != "straggler", -(each.lost_s or 0.0))))
 
     def _merged(self, found: list[tuple[Evidence, Finding]]) -> Finding:
-        """One finding for all the files that have it, in the words of the worst."""
+        """Returns one finding for all the files that have it, in the words of the worst."""
         worst, finding = max(found, key=lambda entry: entry[1].lost_s or 0.0)
         if len(self._files) == 1 or (self._is_one_job and finding.code in _OF_THE_JOB):
             return finding
@@ -121,7 +121,7 @@ class Judge:
         )
 
     def _hints(self) -> tuple[Hint, ...]:
-        """Each from the first file that has it."""
+        """Returns each from the first file that has it."""
         by_code: dict[str, Hint] = {}
         for file in self._sound:
             for hint in hints.hints_of(file):
@@ -147,9 +147,9 @@ class Judge:
         limit = "The GPU was the limit: it" if verdict == HEALTHY else "The GPU"
         return self._about(shown.file, f"{limit} computed for {share:.0%} of the time.")
 
-    def _about(self, file: Evidence, words: str) -> str:
+    def _about(self, file: Evidence, message: str) -> str:
         """Says which file the words are about, where there are several."""
-        return f"On {self._name([file])}: {words}" if words and len(self._files) > 1 else words
+        return f"On {self._name([file])}: {message}" if message and len(self._files) > 1 else message
 
     def _not_measured(self, has_findings: bool) -> Iterator[str]:
         files_by_note = defaultdict[str, list[Evidence]](list)

@@ -37,7 +37,7 @@ class Waits:
 
 
 def head_start(times_ms: Sequence[float]) -> float:
-    """How far the first of a rank's collectives exceeds all later ones.
+    """Returns how far the first of a rank's collectives exceeds all later ones.
 
     The profiler takes longer to start on some ranks than on others, and the first collective waits for that.
     """

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from lightning_gpustats._traces import names
-from lightning_gpustats._traces.recording import Activity, Kind, Recording
+from lightning_gpustats._traces.recording import Activity, ActivityKind, Recording
 from lightning_gpustats._traces.spans import Cover
 
-_COMPUTE = (Kind.KERNEL, Kind.MEMSET)
+_COMPUTE = (ActivityKind.KERNEL, ActivityKind.MEMSET)
 _MOST_CLOCK_ERROR_US = 1e6
 
 
@@ -28,9 +28,11 @@ class Work:
         self.busy = self.cover(lambda each: True)
         self.earlier_busy = Cover((each.start, each.end) for each in self.earlier)
         self.compute = self.cover(lambda each: each.kind in _COMPUTE)
-        self.collectives = self.cover(lambda each: each.kind is Kind.COLLECTIVE)
-        self._all_but_copies = self.cover(lambda each: each.kind is not Kind.COPY)
-        self.kernels = [each for each in self.activities if each.kind in (Kind.KERNEL, Kind.COLLECTIVE)]
+        self.collectives = self.cover(lambda each: each.kind is ActivityKind.COLLECTIVE)
+        self._all_but_copies = self.cover(lambda each: each.kind is not ActivityKind.COPY)
+        self.kernels = [
+            each for each in self.activities if each.kind in (ActivityKind.KERNEL, ActivityKind.COLLECTIVE)
+        ]
         self.launching_threads = {each.launch.thread for each in self.kernels if each.launch}
 
     def _sort_out(self, recording: Recording) -> None:
@@ -64,11 +66,13 @@ class Work:
         return max(0.0, self.total - self.busy.length)
 
     def transfers(self) -> dict[str, float]:
-        """The time of copies between the host and the GPU while no kernel runs, by the copy's name."""
+        """Returns by name the time of copies between the host and the GPU while no kernel runs."""
         times: dict[str, float] = {}
         counted_until = self.start
         for copy in self.activities:
-            if copy.kind is not Kind.COPY or not (names.is_to_gpu(copy.name) or names.is_to_host(copy.name)):
+            if copy.kind is not ActivityKind.COPY or not (
+                names.is_to_gpu(copy.name) or names.is_to_host(copy.name)
+            ):
                 continue
             start = max(copy.start, counted_until)
             if copy.end > start:

@@ -37,7 +37,10 @@ class BackgroundLoop:
         at_end: Callable[[], object] = lambda: None,
         guard: AbstractContextManager[None] | None = None,
     ) -> None:
-        """`at_end` runs on the same thread, after the last turn. An error under `guard` ends the turns."""
+        """Prepares the loop's thread.
+
+        `at_end` runs on the same thread, after the last turn. An error under `guard` ends the turns.
+        """
         self.is_stopping = False
         self._turn = turn
         self._first_rest_s = first_rest_s

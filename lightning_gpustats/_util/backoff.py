@@ -35,7 +35,7 @@ class Milestones:
     """Points along a count, such as of steps. Each lies `growth` times as far as the last one reached."""
 
     def __init__(self, growth: float, first: float = 0.0, least_gap: float = 0.0) -> None:
-        """Two points lie at least `least_gap` apart."""
+        """Sets the first point. Two points lie at least `least_gap` apart."""
         self.growth = growth
         self._next = first
         self._least_gap = least_gap

@@ -10,7 +10,7 @@ _COLONS = "\ue000"
 
 
 def locate(location: str) -> tuple[Any, str]:
-    """The file system and the path on it. "::" is part of a name, unless it joins protocols."""
+    """Returns the file system and the path on it. "::" is part of a name, unless it joins protocols."""
     protocol, *rest = location.split("://")
     is_chain = len(rest) > 1 or (rest and ("::" in protocol or protocol in _ARCHIVES))
     fs, path = fsspec.core.url_to_fs(location if is_chain else location.replace("::", _COLONS))

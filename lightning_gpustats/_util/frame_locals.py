@@ -38,7 +38,7 @@ def _word_at(address: int, index: int) -> int:
 
 
 def _is_dict_unused(frame: FrameType) -> bool:
-    """Whether it has none, or only the one that we have emptied."""
+    """Tells whether it has none, or only the one that we have emptied."""
     # A build that traces references lays its objects out otherwise.
     if sys.implementation.name != "cpython" or hasattr(sys, "getobjects"):
         return False

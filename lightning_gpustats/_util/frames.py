@@ -28,7 +28,7 @@ address_of = object.__hash__
 """Tells live objects apart as `id` does. Unlike `id` it raises no audit event, so it never runs Python."""
 
 
-class Receiver(NamedTuple):
+class MethodOwner(NamedTuple):
     """The `self` of a running method. It does not keep that object alive."""
 
     address: int
@@ -47,7 +47,7 @@ class Frame(NamedTuple):
     """The line's, or 0 where it is not known."""
     function: str
     module: str
-    receiver: Receiver | None = None
+    receiver: MethodOwner | None = None
     instruction: tuple[CodeType, int] | None = None
     """Its code, and the offset that it stands at. Only a sampled stack's innermost frames have it."""
 
@@ -61,7 +61,7 @@ def package_of(module: str) -> str:
 
 
 def is_framework(module: str) -> bool:
-    """Whether it is torch's, Lightning's or ours."""
+    """Tells whether it is torch's, Lightning's or ours."""
     return package_of(module) in FRAMEWORKS or is_the_monitors(module)
 
 
@@ -72,7 +72,7 @@ def is_the_monitors(module: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def imports_torch(module: str) -> bool:
-    """Whether a library's module has torch, or one of its modules or classes, among its globals."""
+    """Tells whether a library's module has torch, or one of its modules or classes, among its globals."""
     found = sys.modules.get(module)
     for value in safe_inspect.attributes(found).copy().values() if found else ():
         if issubclass(type(value), ModuleType):
@@ -86,7 +86,7 @@ def imports_torch(module: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def author_of(file: str, module: str) -> str:
-    """Whose code this is: the USER's, a LIBRARY's, or PLUMBING, which is torch, Lightning, Python and us."""
+    """Tells whose code this is: the USER's, a LIBRARY's, or PLUMBING (torch, Lightning, Python and us)."""
     if is_framework(module):
         return PLUMBING
     if "site-packages" in file or "dist-packages" in file:
@@ -98,7 +98,7 @@ def author_of(file: str, module: str) -> str:
 
 
 def inside(stack: Iterable[Frame], entry: CodeType | None) -> list[Frame]:
-    """The frames that were called from the innermost `entry`. Stacks are listed innermost first."""
+    """Returns the frames that were called from the innermost `entry`. Stacks are listed innermost first."""
     frames = []
     for frame in stack:
         if entry and frame.function == entry.co_name and frame.file == entry.co_filename:
@@ -122,13 +122,13 @@ def lines_of(function: Any) -> set[Line]:
 
 
 def line_before(code: CodeType, offset: int) -> int:
-    """The line for an instruction that has none, such as the jump back to the top of a loop."""
+    """Returns the line for an instruction that has none, such as the jump back to the top of a loop."""
     earlier = [line for start, _, line in code.co_lines() if line and start <= offset]
     return earlier[-1] if earlier else code.co_firstlineno
 
 
 def of_error(error: BaseException, entry: CodeType | None = None) -> list[Frame]:
-    """The stack at which an error was raised."""
+    """Returns the stack at which an error was raised."""
     stack = []
     for frame, number in walk_tb(error.__traceback__):
         code = frame.f_code
@@ -155,7 +155,7 @@ def blame(stack: Sequence[Frame]) -> Line | None:
 
 
 def shown(file: str) -> str:
-    """A notebook's cell by its number, and a path relative to the working folder where it lies under that."""
+    """Names a notebook's cell by its number, and a file under the working folder by its relative path."""
     if cell := _notebook_cell(file):
         return cell
     if not os.path.isabs(file):

@@ -54,7 +54,7 @@ def resident(pid: int | None = None) -> Resident:
 
 
 def affinity() -> list[int]:
-    """The numbers of the cores that this process may run on."""
+    """Returns the numbers of the cores that this process may run on."""
     if sys.platform == "linux":
         return sorted(os.sched_getaffinity(0))
     if hasattr(psutil.Process, "cpu_affinity"):
@@ -63,7 +63,7 @@ def affinity() -> list[int]:
 
 
 def usable_cores() -> float:
-    """The cores in our affinity mask, or the container's CPU quota where that is less."""
+    """Returns the cores in our affinity mask, or the container's CPU quota where that is less."""
     return min(float(len(affinity())), _quota_cores())
 
 
@@ -115,7 +115,7 @@ def starved_s(native_id: int | str | None = None) -> float:
 
 
 def sleeps(native_id: int | None = None) -> int:
-    """How often a thread has given up its core to wait. 0 where the system does not tell."""
+    """Returns how often a thread has given up its core to wait. 0 where the system does not tell."""
     if sys.platform != "linux":
         return 0
     if native_id is None:

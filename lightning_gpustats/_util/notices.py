@@ -16,7 +16,7 @@ class Notices:
     """Says each thing once in a run. Safe on any thread."""
 
     def __init__(self, rank: int = 0, *, hold: bool = False) -> None:
-        """With `hold`, all messages but errors are kept back until `release`."""
+        """Prepares a run's messages. With `hold`, all messages but errors are kept back until `release`."""
         self.not_measured: list[str] = []
         """What the report will list as not measured."""
         self._rank = rank
@@ -70,7 +70,7 @@ class Notices:
                 self.warn(f"{what} {FAILED}: {_described(error)}")
 
     def guard(self, what: str, not_measured: str | None = None) -> "Guard":
-        """A reusable context manager that hands any error inside it to `failed`."""
+        """Returns a reusable context manager that hands any error inside it to `failed`."""
         return Guard(self, what, not_measured)
 
     def _is_new(self, about: Hashable, not_measured: str | None) -> bool:

@@ -138,7 +138,10 @@ class MethodWrapper(_Wrapping):
 
 
 def around(notices: Notices, before: Action, after: After) -> Wrapper:
-    """A wrapper that guards `before` and `after`, and not the method. `after` is given what that raised."""
+    """Returns a wrapper that guards `before` and `after`, and not the method.
+
+    `after` is given what that raised.
+    """
     guard = notices.guard("the monitor")
 
     def wrapper(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -33,7 +33,7 @@ def module_of(kind: type) -> str:
 
 
 def declares(kind: type, name: str) -> bool:
-    """Whether it or a base has a member of that name."""
+    """Tells whether it or a base has a member of that name."""
     return any(name in members_of(base) for base in bases_of(kind))
 
 
@@ -52,7 +52,7 @@ def instances_of(kinds: set[Any]) -> list[Any]:
 
 
 def stored(owner: object, name: str) -> Any:
-    """The attribute of that name. None where there is none, or where only code could give it."""
+    """Returns the attribute of that name. None where there is none, or where only code could give it."""
     kind: type = type(owner)
     declared = _in_class(kind, name)
     if is_a(declared, _BUILT_IN_READERS) or _is_trusted_property(declared):
@@ -70,7 +70,7 @@ def stored(owner: object, name: str) -> Any:
 
 
 def attributes(owner: object) -> dict[str, Any]:
-    """The instance's own. Do not change them."""
+    """Returns the instance's own. Do not change them."""
     kind: type = type(owner)
     reader = _in_class(kind, "__dict__")
     own = reader.__get__(owner, kind) if is_a(reader, _BUILT_IN_READERS) else None
@@ -78,7 +78,7 @@ def attributes(owner: object) -> dict[str, Any]:
 
 
 def entries(container: object) -> dict[Any, Any] | None:
-    """The dict in a dict, a UserDict or a BatchEncoding. Read it through `dict`'s own methods."""
+    """Returns the dict in a dict, a UserDict or a BatchEncoding. Read it through `dict`'s own methods."""
     if is_a(container, dict):
         return container  # type: ignore[return-value]
     if type.__subclasscheck__(UserDict, type(container)) and is_a(data := stored(container, "data"), dict):

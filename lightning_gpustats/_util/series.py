@@ -28,7 +28,7 @@ class BoundedSeries(Generic[T]):
         return len(self._items)
 
     def items(self) -> list[T]:
-        """A copy, oldest first."""
+        """Returns a copy, oldest first."""
         return self._items.copy()
 
     def add(self, item: T) -> None:

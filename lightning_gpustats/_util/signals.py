@@ -29,7 +29,7 @@ def pass_on_if_signalled(error: BaseException) -> None:
 
 
 def _was_called_as_handler(frame: FrameType, caller: FrameType) -> bool:
-    """Whether its arguments held a signal's number and then the interrupted frame.
+    """Tells whether its arguments held a signal's number and then the interrupted frame.
 
     This finds a handler that is no plain function, or that took itself off before it raised.
     """

@@ -17,7 +17,9 @@ class StallDetector:
         least_weight: float = 0.0,
         caps_stalls: bool = False,
     ) -> None:
-        """A stall takes `factor` times the usual duration, and `least_excess_s` longer.
+        """Sets what counts as a stall.
+
+        A stall takes `factor` times the usual duration, and `least_excess_s` longer.
 
         The usual duration is the mean of all. With `least_weight`, it follows the recent ones instead.
         With `caps_stalls`, none counts in it for more than `factor` times the usual.
@@ -42,7 +44,10 @@ class StallDetector:
         return excess_s
 
     def excess_s(self, seconds: float, work: float = 1.0) -> float:
-        """What a stall took beyond the usual, and 0 for no stall. It did `work` times the usual work."""
+        """Returns what a stall took beyond the usual, and 0 for no stall.
+
+        It did `work` times the usual work.
+        """
         expected_s = work * self.usual_s
         is_stall = seconds > self._factor * expected_s and seconds > expected_s + self._least_excess_s
         return seconds - self.usual_s if is_stall and expected_s else 0.0

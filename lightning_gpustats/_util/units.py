@@ -77,7 +77,7 @@ def ranges(numbers: Iterable[int], separator: str = ",") -> str:
 
 
 def plain(text: object) -> str:
-    """One line that cannot steer a terminal. Control, bidi and undecodable characters are escaped."""
+    """Returns one line that cannot steer a terminal. Control, bidi and undecodable characters are escaped."""
     return "".join(map(_printable, str(text)))
 
 

@@ -273,7 +273,7 @@ class GpuUsageLogger(GPUStatsMonitor):
 
 
 def automatic_monitor() -> GPUStatsMonitor:
-    """What LIGHTNING_GPUSTATS=1 adds. It gives way to a monitor of the user's."""
+    """Returns what LIGHTNING_GPUSTATS=1 adds. It gives way to a monitor of the user's."""
     monitor = GPUStatsMonitor()
     monitor._options = launch.from_environment().options
     monitor._is_automatic = True

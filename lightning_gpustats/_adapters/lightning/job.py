@@ -63,7 +63,7 @@ class TrainerLoop(Loop):
         """As that step ended. It tells of accumulation where Lightning no longer does."""
 
     def next_step(self) -> int:
-        """Where `self.log` puts the values of the step under way."""
+        """Returns where `self.log` puts the values of the step under way."""
         if self._logged_step:
             return self._logged_step()
         return 0 if self.last_step is None else self.last_step + 1
@@ -78,7 +78,7 @@ class TrainerLoop(Loop):
         return self.last_step
 
     def begin(self) -> int:
-        """The number of the first step. Only now has a checkpoint been restored."""
+        """Returns the number of the first step. Only now has a checkpoint been restored."""
         self._global_step = self.trainer.global_step
         return self.next_step()
 

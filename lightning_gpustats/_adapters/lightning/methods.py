@@ -19,7 +19,7 @@ CHECKPOINTER = "checkpointer"
 
 
 def home_of(owner: object, method: str) -> str:
-    """The module that defines it."""
+    """Returns the module that defines a method."""
     return getattr(getattr(owner, method, None), "__module__", None) or ""
 
 
@@ -100,7 +100,10 @@ class MarkedMethods:
         self.has_restarted = True
 
     def _convert_input(self, convert: Callable[[Any], Any], data: Any) -> Any:
-        """The last moment at which a batch is on the host. Some precisions cast it here."""
+        """Shows the collectors a batch, at the last moment at which it is on the host.
+
+        Some precisions cast it here.
+        """
         with self._guard:
             is_needed = self._run.show_batch(data) or self._casts_batches
             # Unpatch early only if nobody has wrapped our patch, since they might restore it later.

@@ -11,7 +11,7 @@ _NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
 
 
 def _imported_callbacks() -> tuple[type, ...]:
-    """The Callback class of each namespace that has got as far as defining it."""
+    """Returns the Callback class of each namespace that has got as far as defining it."""
     modules = [sys.modules.get(f"{namespace}.callbacks.callback") for namespace in _NAMESPACES]
     return tuple(module.Callback for module in modules if module and hasattr(module, "Callback"))
 
@@ -52,14 +52,14 @@ if len(Callback.__bases__) < len(_NAMESPACES):
 
 
 def namespace_of(trainer: object) -> Any:
-    """The package lightning.pytorch or pytorch_lightning."""
+    """Returns the package lightning.pytorch or pytorch_lightning."""
     homes = [kind.__module__ for kind in type(trainer).__mro__]
     is_standalone = any(home.startswith("pytorch_lightning.") for home in homes)
     return sys.modules[_NAMESPACES[is_standalone]]
 
 
 def is_callback(callback: object, *class_names: str) -> bool:
-    """Whether it is one of Lightning's own of that name, or a subclass, in either namespace."""
+    """Tells whether it is one of Lightning's own of that name, or a subclass, in either namespace."""
     return any(
         kind.__name__ in class_names and kind.__module__.startswith(_NAMESPACES)
         for kind in type(callback).__mro__

@@ -19,7 +19,7 @@ _AnySpan = Span | LightSpan | Idle
 
 
 class _CachedProfile(functools.partial[Any]):
-    """`Listener.profile` behind a cache, so that a call of it runs no Python. A copy has no cache."""
+    """`ActionListener.profile` behind a cache, so that a call of it runs no Python. A copy has no cache."""
 
     uncached: Callable[[str], Any]
 
@@ -27,7 +27,7 @@ class _CachedProfile(functools.partial[Any]):
         return functools.partial, (self.uncached,)
 
 
-class Listener:
+class ActionListener:
     """Stands in for the profiler's `start`, `stop` and `profile`.
 
     Only Lightning's own names are looked up. The user's pass straight on, which Dynamo can trace.
@@ -138,9 +138,9 @@ class Listener:
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (PassingListener,), self._originals()
 
-    def __deepcopy__(self, memo: dict[int, object]) -> "Listener":
+    def __deepcopy__(self, memo: dict[int, object]) -> "ActionListener":
         """Makes a copy that does not listen. Unlike a pickle, a deep copy keeps this class's own methods."""
-        twin = object.__new__(Listener)
+        twin = object.__new__(ActionListener)
         memo[id(self)] = twin
         vars(twin).update(copy.deepcopy(self._originals(), memo))
         twin._is_listening = False

@@ -10,7 +10,7 @@ from typing import Any
 from lightning_gpustats._adapters.lightning.actions import Actions
 from lightning_gpustats._adapters.lightning.job import TrainerLoop, job_info
 from lightning_gpustats._adapters.lightning.methods import MarkedMethods
-from lightning_gpustats._adapters.lightning.profiler import Listener
+from lightning_gpustats._adapters.lightning.profiler import ActionListener
 from lightning_gpustats._adapters.start import start_run
 from lightning_gpustats._core.backward import mark_the_wait
 from lightning_gpustats._outputs.loggers import LoggerOutput
@@ -52,7 +52,7 @@ class Session:
         """By steps that take `dataloader_iter`. None for the usual kind."""
         self._methods: MarkedMethods | None = None
         """None until the loop starts."""
-        self._listener: Listener | None = None
+        self._listener: ActionListener | None = None
 
         self.run = start_run(job_info(self._loop, every), options, trainer.loggers, short_reports)
         self.guard = self.run.notices.guard("the monitor")
@@ -68,7 +68,7 @@ class Session:
     # A Trainer that is started inside our run is not watched.
 
     def is_running_this_setup(self) -> bool:
-        """Whether this `setup` comes from inside our run, as when a callback starts a Trainer."""
+        """Tells whether this `setup` comes from inside our run, as when a callback starts a Trainer."""
         entry = self.run.context.job.entry
         if entry is None or threading.get_ident() != self._thread:
             return False
@@ -114,7 +114,7 @@ class Session:
     def _listen_to_profiler(self) -> None:
         assert self._methods
         actions = Actions(self.trainer, self.run, self._methods)
-        self._listener = Listener(self.trainer, actions.for_name, self.run.tape, self.run.notices)
+        self._listener = ActionListener(self.trainer, actions.for_name, self.run.tape, self.run.notices)
 
     def begin_backward(self, loss: object) -> None:
         self.run.show_loss(loss)
@@ -157,7 +157,7 @@ class Session:
         except Exception as error:  # noqa: BLE001
             run.notices.failed("the monitor", error)
 
-    def _follow_new_profiler(self, old: Listener) -> None:
+    def _follow_new_profiler(self, old: ActionListener) -> None:
         old.remove()
         self._listen_to_profiler()
         self.run.tape.skip_step()  # The step in which the Trainer got another profiler has lost its phases.

@@ -138,6 +138,6 @@ class BatchIterator(Generic[T]):
 
 
 def _iterator_in(reference: "weakref.ref[BatchIterator[Any]]") -> object:
-    """The user's own may be of a kind that cannot be held weakly."""
+    """Returns the iterator behind a reference. The user's own may be of a kind that cannot be held weakly."""
     wrapper = reference()
     return None if wrapper is None else wrapper._iterator

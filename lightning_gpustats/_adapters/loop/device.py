@@ -21,7 +21,7 @@ def with_index(device: Any) -> torch.device:
 
 
 def device_of(weights: Iterable[torch.Tensor]) -> torch.device | None:
-    """The accelerator that holds most of them. The CPU only where none is on one."""
+    """Returns the accelerator that holds most of them. The CPU only where none is on one."""
     elements = Counter[torch.device]()
     for weight in weights:
         device = tensors.device_of(weight)
@@ -32,7 +32,7 @@ def device_of(weights: Iterable[torch.Tensor]) -> torch.device | None:
 
 
 def device_in_use() -> torch.device:
-    """Where no weights are to be found: the GPU on which torch holds the most memory, if it holds any."""
+    """Returns the GPU on which torch holds the most memory, if any. For where no weights are found."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     fullest = max(gpus, key=torch.cuda.memory_allocated, default=None)
     if fullest is None or not torch.cuda.memory_allocated(fullest):

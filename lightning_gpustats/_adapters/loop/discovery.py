@@ -61,7 +61,10 @@ def all_weights() -> list[Parameter]:
 
 
 def models_that_hold(trained: list[Any]) -> list[Any]:
-    """The outermost modules that hold any of these weights. Blocks for one pass over Python's objects."""
+    """Returns the outermost modules that hold any of these weights.
+
+    Blocks for one pass over Python's objects.
+    """
     modules = _instances_of(_with_subclasses(Module))
     inner = {id(layer) for module in modules for layer in (tensors.layers_of(module) or {}).values()}
     wanted = set(map(id, trained))
@@ -104,7 +107,10 @@ def is_untrained(optimizer: Optimizer) -> bool:
 
 
 def changes_of_weights(optimizer: Optimizer) -> int:
-    """A count that grows with each of its steps. It takes several weights, since some may be unused."""
+    """Returns a count that grows with each of its steps.
+
+    It takes several weights, since some may be unused.
+    """
     changes = 0
     for group in _groups(optimizer):
         stride = 1 + len(group) // _SAMPLED_WEIGHTS

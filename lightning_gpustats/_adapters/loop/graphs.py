@@ -14,7 +14,7 @@ _NEAREST_NODES = 32
 
 
 def weights_behind(losses: Iterable[object]) -> list[Tensor]:
-    """Those of a large model's last layers, or all of a small one's."""
+    """Returns those of a large model's last layers, or all of a small one's."""
     nodes = islice(nodes_behind(losses), _MOST_NODES)
     return [node.variable for node in nodes if is_leaf(node)]
 

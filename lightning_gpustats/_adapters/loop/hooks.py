@@ -54,7 +54,7 @@ def _begin_optimizer(hooks: Hooks, tracker: Tracker, args: Args, kwargs: Keyword
 
 
 def _does_only_torch_see_closure(optimizer: object) -> bool:
-    """Whether this is torch's LBFGS, which works between calls of its closure, and has no hook but ours."""
+    """Tells whether this is torch's LBFGS, which works between its closure's calls, with no hook but ours."""
     step_hooks = tensors.step_hooks_of(optimizer) if type(optimizer) is torch.optim.LBFGS else None
     return step_hooks is not None and all(map(is_own_step_hook, step_hooks))
 

@@ -22,7 +22,7 @@ class Library:
         return None
 
     def place(self, job: JobInfo) -> JobInfo:
-        """The job with its ranks, and with any folders that the library has chosen."""
+        """Returns the job with its ranks, and with any folders that the library has chosen."""
         return launcher.with_ranks(job)
 
     def loggers(self) -> list[Any]:
@@ -32,7 +32,7 @@ class Library:
         return {}
 
     def model_wrapper(self) -> type | None:
-        """The class whose instances hold the loop's models."""
+        """Returns the class whose instances hold the loop's models."""
         return DistributedDataParallel if distributed.is_up() else None
 
     def owns(self, wrapped_model: object) -> bool:

@@ -236,7 +236,7 @@ class LoopObserver:
             self._update_probe = probe_for(trained, beside_an_optimizer=self._loop.has_optimizer)
 
     def _has_updated_by_itself(self) -> bool:
-        """Whether the weights were updated since the last backward, by hand or by a compiled optimizer."""
+        """Tells whether an update by hand or by a compiled optimizer has followed the last backward."""
         if self._backwards:
             if self._leader is None:
                 self._loop.find_compiled_steps()

@@ -8,7 +8,7 @@ from lightning_gpustats._adapters.block import Arguments, WatchSession
 from lightning_gpustats._adapters.transformers.job import STAGES
 from lightning_gpustats._adapters.transformers.marks import Marks
 from lightning_gpustats._adapters.transformers.methods import WrappedMethods
-from lightning_gpustats._adapters.transformers.session import Session
+from lightning_gpustats._adapters.transformers.session import TransformersSession
 from lightning_gpustats._core.collector import Refusal
 from lightning_gpustats._outputs.saver import ShortReports
 from lightning_gpustats._records.options import Options
@@ -53,7 +53,7 @@ class TrainerWatchSession(WatchSession):
         self._methods = WrappedMethods()
         self._is_in_call = False
         self._has_been_called = False
-        self._session: Session | None = None
+        self._session: TransformersSession | None = None
         self._final: Summary | None = None
 
     def start(self) -> None:
@@ -100,7 +100,9 @@ class TrainerWatchSession(WatchSession):
         refusal = None
         with Notices().guard("starting the monitor"):
             try:
-                self._session = Session(self._trainer, method, self._given, self._options, _SHORT_REPORTS)
+                self._session = TransformersSession(
+                    self._trainer, method, self._given, self._options, _SHORT_REPORTS
+                )
             except Refusal as error:
                 refusal = str(error)
         if refusal:
@@ -136,7 +138,7 @@ class TrainerWatchSession(WatchSession):
         except Exception as error:  # noqa: BLE001
             session.run.notices.failed("the monitor", error)
 
-    def _begin_training(self, session: Session) -> None:
+    def _begin_training(self, session: TransformersSession) -> None:
         if session.run.tape.steps:  # auto_find_batch_size has given up an attempt, and starts again.
             self._close(SystemExit())
             self._open("train")

@@ -55,7 +55,7 @@ def job_info(trainer: Trainer, method: str, log_dir: str | None) -> JobInfo:
         step_origin=int(method == "train"),
         log_dir=log_dir or _report_folder(trainer),
         entry=inspect.unwrap(getattr(base, method)).__code__,
-        loop=TrainerLoop(trainer, is_training=method == "train"),
+        loop=TransformersLoop(trainer, is_training=method == "train"),
     )
     return launcher.with_ranks(job)
 
@@ -79,7 +79,7 @@ def _word(strategy: Any) -> str:
     return str(getattr(strategy, "value", strategy))
 
 
-class TrainerLoop(Loop):
+class TransformersLoop(Loop):
     def __init__(self, trainer: Trainer, *, is_training: bool) -> None:
         self._trainer = trainer
         self._is_training = is_training

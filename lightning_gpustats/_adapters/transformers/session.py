@@ -9,7 +9,7 @@ from lightning_gpustats._adapters.block import Arguments
 from lightning_gpustats._adapters.start import start_run
 from lightning_gpustats._adapters.transformers.callbacks import TimedCallbacks
 from lightning_gpustats._adapters.transformers.checkpoint_totals import CheckpointTotals
-from lightning_gpustats._adapters.transformers.job import TrainerLoop, job_info
+from lightning_gpustats._adapters.transformers.job import TransformersLoop, job_info
 from lightning_gpustats._adapters.transformers.marks import Marks
 from lightning_gpustats._adapters.transformers.trackers import TrackerLogger, trackers_of
 from lightning_gpustats._core.run import Run
@@ -22,7 +22,7 @@ _UNCHARTED_EVERY_N_STEPS = 50
 """Without a tracker, the Trainer's default of 500 would only leave the verdict short of readings."""
 
 
-class Session:
+class TransformersSession:
     def __init__(
         self, trainer: Any, method: str, given: Arguments, options: Options, short_reports: ShortReports
     ) -> None:
@@ -57,7 +57,7 @@ class Session:
         Only now has the Trainer worked out logging_steps, from a ratio or a checkpoint.
         """
         loop = self.run.context.job.loop
-        if isinstance(loop, TrainerLoop):
+        if isinstance(loop, TransformersLoop):
             loop.resumed_at_step = self._trainer.state.global_step
         if self._trainer.state.global_step and self._totals:
             self.run.resume(self._totals.find(self._trainer.state))

@@ -60,7 +60,7 @@ class GpuLabels:
         return f"{label}/{metric.key}"
 
     def chart(self, readings: Iterable[CardValues]) -> dict[str, float]:
-        """The logged keys for what the ranks read at one step."""
+        """Returns the logged keys for what the ranks read at one step."""
         cards = self._merge(readings)
         unheard_ranks = 0 if self._options.devices else self._world_size - len(self._infos)
         job_gpus = len(self.by_uuid) + unheard_ranks

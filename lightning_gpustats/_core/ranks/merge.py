@@ -33,7 +33,7 @@ class Merger:
             self.waiting.setdefault(step, _WaitingStep(time.monotonic(), {})).by_rank[rank] = cards
 
     def take(self, awaited: Set[int]) -> Iterator[tuple[int, list[CardValues]]]:
-        """The steps that are ready, in order, each with the ranks' readings.
+        """Yields the steps that are ready, in order, each with the ranks' readings.
 
         A rank that has passed a step had nothing there: ranks may disagree on which step stops the run.
         """

@@ -89,7 +89,7 @@ class StoreChannel(RankChannel):
         self._is_connected = True
 
     def exchange(self) -> float | None:
-        """One round of messages. Returns the seconds until the next, or None after the last."""
+        """Exchanges one round of messages. Returns the seconds until the next, or None after the last."""
         raise NotImplementedError
 
     def _take_turn(self) -> float | None:

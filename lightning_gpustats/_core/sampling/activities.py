@@ -9,13 +9,13 @@ from lightning_gpustats._core.sampling.outside_torch import callee_of
 from lightning_gpustats._private_api import stack_signs
 from lightning_gpustats._records import stacks
 from lightning_gpustats._util import frames
-from lightning_gpustats._util.frames import Frame, Receiver
+from lightning_gpustats._util.frames import Frame, MethodOwner
 
 _BY_PRECEDENCE = tuple(dict.fromkeys(sign.activity for sign in stack_signs.ACTIVITIES))
 _MOST_ABOVE_COLLECT = 4
 """Frames to search for gc.collect(). It gives up the GIL only in a finalizer, a few frames further in."""
 
-Namer = Callable[[Receiver], str | None]
+Namer = Callable[[MethodOwner], str | None]
 
 
 class Sighting(NamedTuple):
@@ -80,11 +80,11 @@ def _outermost_depths(stack: Sequence[Frame]) -> dict[str, int]:
     return depths
 
 
-def _is_users_metric(receiver: Receiver | None) -> bool:
+def _is_users_metric(receiver: MethodOwner | None) -> bool:
     return receiver is not None and receiver.kind.__name__ != stack_signs.LOGGED_VALUE
 
 
-def _describe_metric(stack: Sequence[Frame], depth: int, metric: Receiver, name: str | None) -> Sighting:
+def _describe_metric(stack: Sequence[Frame], depth: int, metric: MethodOwner, name: str | None) -> Sighting:
     call = next((method for method in ("compute", "update") if method in metric.variables), "forward")
     line = frames.blame(stack)
     if line and "torchmetrics" in line[0]:  # Show the line that calls the metric, and not its insides.

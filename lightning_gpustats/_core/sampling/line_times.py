@@ -76,7 +76,7 @@ class LineTimes:
         return LineTimes(scaled)
 
     def records(self, most: int, approximate: Container[object] = ()) -> tuple[Hotspot, ...]:
-        """The `most` largest with their lines, and the rest without."""
+        """Returns the `most` largest with their lines, and the rest without."""
         amounts = self._with_lines_of_largest(most)
         least_s = _LEAST_SHARE * sum(amount.seconds for amount in amounts.values())
         records = []

@@ -21,17 +21,17 @@ def crash(run: Summary, context: RuleContext) -> Claim | None:
     has_ranks = run.rank_count > 1
     when = f"after {count(run.steps, 'step')}" if run.steps else "before its first step"
     if first.is_about_another_rank:
-        words = Message(
+        message = Message(
             f"Rank {rank.rank} lost its connection to another rank, {when}.",
             "Read the other ranks' logs: the first error is in one of them.",
         )
-        return Claim(words, step=first.step)
-    words = Message(
+        return Claim(message, step=first.step)
+    message = Message(
         f"{rank.error} ended {f'rank {rank.rank}' if has_ranks else 'the run'} {when}.",
         "Read the error's message in the job's own log. It is not stored here, since it may hold a secret.",
     )
     where = (first.place,) if first.place else ()
-    return Claim(words, rank=rank.rank if has_ranks else None, step=first.step, where=where)
+    return Claim(message, rank=rank.rank if has_ranks else None, step=first.step, where=where)
 
 
 def unsaved_progress(run: Summary, context: RuleContext) -> Claim | None:

@@ -21,7 +21,7 @@ class DriverWarnings:
         return f"{self._cards.label_of(uuid)} ({self._cards.model_of(uuid)}, {uuid})"
 
     def at_start(self, failure: Exception | None) -> None:
-        """All that is missing takes one line, or with `strict` raises Refusal."""
+        """Warns of all that is missing in one line, or with `strict` raises Refusal."""
         job = self._context.job
         monitor = job.framework.monitor_name
         if isinstance(failure, UnknownGpu):

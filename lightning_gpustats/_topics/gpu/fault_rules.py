@@ -38,22 +38,22 @@ def gpu_lost(run: Summary, context: RuleContext) -> Claim | None:
         return None
     first, *others = lost
     more = f", and {len(others)} more" if others else ""
-    words = Message(
+    message = Message(
         f"The driver lost {first.label} ({first.uuid}){more}.",
         "Look for Xid errors in dmesg. The card needs a reset, or the machine a reboot.",
     )
-    return Claim(words, rank=_rank_on(run, first))
+    return Claim(message, rank=_rank_on(run, first))
 
 
 def ecc_errors(run: Summary, context: RuleContext) -> Claim | None:
     gpu = max(run.gpus, key=lambda gpu: gpu.ecc_uncorrected or 0, default=None)
     if gpu is None or not gpu.ecc_uncorrected:
         return None
-    words = Message(
+    message = Message(
         f"{gpu.label} ({gpu.uuid}) had {gpu.ecc_uncorrected:g} uncorrected ECC errors during this run.",
         "Resume from an earlier checkpoint on another card, and report this one. Results may be corrupt.",
     )
-    return Claim(words, rank=_rank_on(run, gpu))
+    return Claim(message, rank=_rank_on(run, gpu))
 
 
 def _rank_on(run: Summary, gpu: Gpu) -> int | None:
@@ -96,11 +96,11 @@ def thermal_throttling(run: Summary, context: RuleContext) -> Claim | None:
         return None
     gpu, rank = found
     heat = f", at up to {gpu.temp_peak_c:.0f} C" if gpu.temp_peak_c else ""
-    words = Message(
+    message = Message(
         f"Heat held {_about_clocks(gpu, 'thermal')}{heat}.",
         f"Check the fans and airflow of {rank.host}, or move the job to another card.",
     )
-    return Claim(words, rank=rank.rank)
+    return Claim(message, rank=rank.rank)
 
 
 def power_throttling(run: Summary, context: RuleContext) -> Claim | None:
@@ -118,7 +118,7 @@ def power_throttling(run: Summary, context: RuleContext) -> Claim | None:
 
 
 def _most_throttled(run: Summary, cause: str) -> tuple[Gpu, Rank] | None:
-    """The card whose clocks fell furthest for this cause."""
+    """Returns the card whose clocks fell furthest for this cause."""
     fallen = []
     for gpu, rank in accounting.cards_in_use(run):
         spell = gpu.throttling.get(cause)
@@ -156,17 +156,20 @@ def gpu_shared(run: Summary, context: RuleContext) -> Claim | None:
         if sum(foreign_mib) < FOREIGN_MIB:
             continue
         others = "1 other process" if len(foreign_mib) == 1 else f"{len(foreign_mib)} other processes"
-        words = Message(
+        message = Message(
             f"{others} held at least {memory(sum(foreign_mib))} of {gpu.label}. "
             "The card's readings include that use.",
             f"See nvidia-smi on {rank.host}, and give this run a card of its own.",
         )
-        return Claim(words, rank=rank.rank)
+        return Claim(message, rank=rank.rank)
     return None
 
 
 def _foreign_mib(gpu: Gpu, rank: Rank, on_its_host: list[Rank]) -> list[float]:
-    """What each process that is not the job's held. Every rank of a host may have a context on any card."""
+    """Returns what each process that is not the job's held.
+
+    Every rank of a host may have a context on any card.
+    """
     if rank.pids and str(rank.pids[0]) in gpu.process_mib:
         ours = {str(pid) for neighbour in on_its_host for pid in neighbour.pids}
         return [mib for pid, mib in gpu.process_mib.items() if pid not in ours]

@@ -48,7 +48,7 @@ def gpu_underused(run: Summary, context: RuleContext) -> Claim | Inconclusive | 
 
 
 def _is_unnamed_host_limit(run: Summary, context: RuleContext) -> bool:
-    """Whether the host holds back most of the step, for a reason that no earlier rule has found."""
+    """Tells whether the host holds back most of the step, for a reason that no earlier rule has found."""
     left_s = sum(context.left_of(*COMPUTE).values())
     claimed_s = sum(context.claimed.get(label, 0.0) for label in COMPUTE)
     is_most = accounting.is_large(run, left_s, least_share=0.5) and claimed_s < left_s / 4
@@ -108,7 +108,7 @@ def _in_compute(run: Summary) -> list[Hotspot]:
         spot
         for spot in run.rank_zero.hotspots
         if spot.label in COMPUTE
-        and spot.activity in ("", stacks.OUTSIDE_TORCH, stacks.OUTSIDE_MODULES, stacks.FREES_CACHE)
+        and spot.activity in ("", stacks.OUTSIDE_TORCH, stacks.UNCALLED_BY_MODEL, stacks.FREES_CACHE)
     ]
 
 

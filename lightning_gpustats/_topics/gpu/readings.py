@@ -235,7 +235,7 @@ class ReadingCollector(Collector):
         return charted
 
     def _is_reserve_known(self, query: Query) -> bool:
-        """Whether torch's reserve was read lately: after the loop's end, or at the log point before."""
+        """Tells whether torch's reserve was read lately: after the loop's end, or at the log point before."""
         if self._stopped_at is not None:
             return query.started_at >= self._stopped_at
         return self._queries > 1 and "allocator" in self.context.options.groups

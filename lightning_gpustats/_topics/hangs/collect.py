@@ -136,7 +136,7 @@ class HangWatch(Collector):
             self._call_the_user()
 
     def _is_sure_of(self, hang: Hang) -> bool:
-        """Whether the job cannot be healthy, or has outlasted the limit that the user gave."""
+        """Tells whether the job cannot be healthy, or has outlasted the limit that the user gave."""
         if self.context.options.hang_after_s:
             return True
         # A rank that is not heard may be in one long call that holds the GIL, such as a large pickle.

@@ -85,7 +85,7 @@ def _doing(rank: Standstill, *, is_ahead: bool) -> str:
 
 
 def _with_stuck_gpus(ranks: Standstills) -> set[int]:
-    """The ranks whose GPUs are blocked by their own work, and not by waiting for another rank."""
+    """Returns the ranks whose GPUs are blocked by their own work, and not by waiting for another rank."""
     blocked = {number: rank.gpu for number, rank in ranks.items() if rank.gpu}
     furthest_behind = min((gpu.order for gpu in blocked.values()), default=None)
     suspects = {
@@ -184,7 +184,7 @@ def _suspicion(group: StuckRanks) -> tuple[int, int]:
 
 
 def _stands_out(groups: list[StuckRanks], *, is_mismatched: bool) -> bool:
-    """Whether the first is likelier than all others. Of ranks that only wait, none is."""
+    """Tells whether the first is likelier than all others. Of ranks that only wait, none is."""
     first = groups[0]
     # Where collectives do not pair up, a rank at an ordinary line may well be waiting for its GPU.
     may_be_waiting = first.doing == WAITING or (is_mismatched and first.doing == BUSY)

@@ -30,7 +30,7 @@ class FoundMismatch(NamedTuple):
 
 
 def waiting_for_a_late_rank(ranks: Standstills) -> set[int]:
-    """The ranks that have only started their usual collectives, which another has not yet come to."""
+    """Returns the ranks that have only started their usual collectives, which another has not yet come to."""
     counts = {number: rank.collectives for number, rank in ranks.items() if rank.collectives is not None}
     fewest = min(counts.values(), default=0)
     ahead = {number for number, count in counts.items() if count > fewest}
@@ -48,7 +48,7 @@ def mismatch_among(ranks: Standstills) -> FoundMismatch:
 
 
 def differ_before_the_hang(ranks: Standstills) -> bool:
-    """Whether more than the latest counts shows that the collectives do not pair up."""
+    """Tells whether more than the latest counts shows that the collectives do not pair up."""
     return bool(_skipped_backward(ranks) or _in_finished_batches(ranks) or first_differing_operations(ranks))
 
 
@@ -67,7 +67,7 @@ def _skipped_backward(ranks: Standstills) -> FoundMismatch | None:
 
 
 def _by_batch(rank: Standstill) -> dict[int, int]:
-    """How many collectives each of its last batches started."""
+    """Returns how many collectives each of its last batches started."""
     counts = [later - earlier for earlier, later in pairwise(rank.past.collectives_after)]
     return dict(enumerate(counts, rank.past.batches - len(counts)))
 
@@ -78,7 +78,7 @@ def _usual(rank: Standstill) -> int | None:
 
 
 def _in_finished_batches(ranks: Standstills) -> FoundMismatch | None:
-    """The first batch that all have finished, and in which they differ."""
+    """Returns the first batch that all have finished, and in which they differ."""
     counts = {number: _by_batch(rank) for number, rank in ranks.items()}
     usual = {number: _usual(rank) for number, rank in ranks.items()}
     for batch in sorted(set.intersection(*map(set, counts.values()))):
@@ -100,7 +100,7 @@ def _those_that_changed(changes: Mapping[int, int], batch: int) -> FoundMismatch
 
 
 def _in_latest_batches(ranks: Standstills) -> FoundMismatch | None:
-    """A few ranks have started more than usual, in a batch that some other has not finished."""
+    """Finds a few ranks that have started more than usual, in a batch that another has not finished."""
     first_open = min(rank.past.batches for rank in ranks.values())
     unusual = {number: _first_unusual_batch(rank, first_open) for number, rank in ranks.items()}
     batches = {number: batch for number, batch in unusual.items() if batch is not None}
@@ -118,7 +118,7 @@ def _in_latest_batches(ranks: Standstills) -> FoundMismatch | None:
 
 
 def _is_short_of(rank: Standstill, suspect: Standstill, batch: int) -> bool:
-    """Whether none of its collectives can have met the suspect's unusual one, so that it stands by itself."""
+    """Tells whether it stands by itself, since none of its collectives can have met the suspect's odd one."""
     if suspect.activity in (stacks.COLLECTIVE, stacks.SYNC_DIST):  # It is still inside that one.
         return (rank.collectives or 0) < (suspect.collectives or 0)
     before_the_batch = suspect.past.collectives_after[batch - suspect.past.batches - 1]

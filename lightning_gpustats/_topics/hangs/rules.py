@@ -102,7 +102,7 @@ def _about_stuck_gpu(evidence: str, hang: Hang) -> Message:
 
 
 def _is_suspect(hang: Hang) -> bool:
-    """Whether the first group's collective is the odd one, as far as anything tells."""
+    """Tells whether the first group's collective is the odd one, as far as anything tells."""
     first, second, *_ = hang.groups
     if hang.mismatch and hang.mismatch.ranks:
         return hang.mismatch.kind == pairing.EXTRA_COLLECTIVE

@@ -110,7 +110,7 @@ class Stillness:
         return stack_copy.of_thread(self._watched_thread, self._context.job.entry)
 
     def _is_gpu_getting_on(self) -> bool:
-        """Whether it has passed a mark since the last look, as where the host waits for many queued steps."""
+        """Tells whether it has passed a mark since the last look, as in a wait for many queued steps."""
         before = self._gpu
         self._gpu = self.gpu_watch.look()
         if not (before and before.waits_at and self._gpu):
@@ -146,7 +146,7 @@ class Stillness:
         return min(_DESCRIBE_AFTER_S, self._usual_limit_s / 4)
 
     def _is_at_work(self, stack: Sequence[frames.Frame]) -> bool:
-        """Whether it calls a model or fetches batches where the tape does not see it, as in a hook.
+        """Tells whether it calls a model or fetches batches where the tape does not see it, as in a hook.
 
         Other lines prove nothing, since a loop that polls or spins moves through lines too.
         """
@@ -196,7 +196,7 @@ class Stillness:
         return min(max(least_s, self._patience.learnt_s(self._position)), self._most_s)
 
     def _is_working(self, stack: Sequence[frames.Frame], *, has_moved: bool) -> bool:
-        """Whether it has shown signs of work within the usual limit. A wait for other ranks is none."""
+        """Tells whether it has shown signs of work within the usual limit. A wait for other ranks is none."""
         self._has_stack_moved |= has_moved
         self._was_on_network |= bool(stack) and stack[0].module in signs_of_work.NETWORK_MODULES
         read_at_s = self._usage[0] if self._usage else 0.0
@@ -286,7 +286,7 @@ class Stillness:
         return self._history.past(with_operations=self._has_staked_out)
 
     def was_worth_interrupting(self, standstill: Standstill) -> bool:
-        """Whether to report a hang where the user pressed Ctrl-C before our limit was reached."""
+        """Tells whether to report a hang where the user pressed Ctrl-C before our limit was reached."""
         line = line_of(standstill.label)
         # A hook that runs once in an epoch has no usual time.
         has_usual_time = line != OTHER and not standstill.is_first_time
@@ -302,7 +302,10 @@ def _collective_in(stack: Sequence[frames.Frame]) -> str:
 
 
 def _call_in(stack: Sequence[frames.Frame]) -> list[frames.Frame]:
-    """The frames that lead to the innermost call of a module, or fetch of a batch. Empty outside those."""
+    """Returns the frames that lead to the innermost call of a module, or fetch of a batch.
+
+    Empty outside those.
+    """
     for depth, frame in enumerate(stack):
         if (frame.module, frame.function) in stack_signs.UNITS_OF_WORK:
             return [each._replace(receiver=None) for each in stack[depth + 1 :]]

@@ -11,13 +11,13 @@ _MOST_ROWS = 5
 _WIDEST_RANKS = 26
 
 
-class Row(NamedTuple):
+class HangRow(NamedTuple):
     who: str
     phase: str
     doing: str
 
 
-def row(group: StuckRanks, *, with_count: bool = False) -> Row:
+def row(group: StuckRanks, *, with_count: bool = False) -> HangRow:
     """Returns a group's row. Nothing in it is escaped."""
     who = f"rank {group.ranks}" if group.count == 1 else f"ranks {group.ranks}"
     if len(who) > _WIDEST_RANKS:
@@ -28,7 +28,7 @@ def row(group: StuckRanks, *, with_count: bool = False) -> Row:
     doing = link.join(filter(None, (group.doing, line)))
     if with_count and group.collectives is not None:
         doing += f" (after {count(group.collectives, 'collective')})"
-    return Row(who, group.phase or "", doing)
+    return HangRow(who, group.phase or "", doing)
 
 
 def short(ranks: str, width: int = _WIDEST_RANKS) -> str:
@@ -36,14 +36,14 @@ def short(ranks: str, width: int = _WIDEST_RANKS) -> str:
 
 
 def as_lines(hang: Hang) -> list[str]:
-    """An indented line for each group. Of many groups, the likeliest culprits and the last one."""
+    """Returns an indented line for each group. Of many groups, the likeliest culprits and the last one."""
     groups = hang.groups
     left_out: tuple[StuckRanks, ...] = ()
     if len(groups) > _MOST_ROWS:
         left_out = groups[_MOST_ROWS - 2 : -1]
         groups = (*groups[: _MOST_ROWS - 2], groups[-1])
     do_counts_differ = len({group.collectives for group in hang.groups} - {None}) > 1
-    rows = [Row(*map(plain, row(group, with_count=do_counts_differ))) for group in groups]
+    rows = [HangRow(*map(plain, row(group, with_count=do_counts_differ))) for group in groups]
     who_width = max((len(each.who) for each in rows), default=0)
     phase_width = max((len(each.phase) for each in rows), default=0)
     lines = [

@@ -14,15 +14,15 @@ from lightning_gpustats._util import clock, host
 _COMPUTING = "computing"
 
 
-class _Moment(NamedTuple):
+class _CpuTimes(NamedTuple):
     at: float
     process_s: float
     thread_s: float
     """With its wait for a free core."""
 
 
-def _now() -> _Moment:
-    return _Moment(clock.now(), clock.process_cpu_s(), clock.thread_cpu_s() + host.starved_s())
+def _now() -> _CpuTimes:
+    return _CpuTimes(clock.now(), clock.process_cpu_s(), clock.thread_cpu_s() + host.starved_s())
 
 
 class CoreCollector(Collector):
@@ -32,7 +32,7 @@ class CoreCollector(Collector):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._last: _Moment | None = None
+        self._last: _CpuTimes | None = None
         self._is_probing = False
         self._wall_s = new_sums()
         self._cpu_s = new_sums()

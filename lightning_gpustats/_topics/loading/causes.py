@@ -61,7 +61,7 @@ class SlowLoader(NamedTuple):
 
 
 def slow_loader(run: Summary, line: str, seconds: Seconds) -> SlowLoader | None:
-    """The one behind this wait. None where there are several, and the samples do not tell which."""
+    """Returns the one behind this wait. None where there are several, and the samples do not tell which."""
     own = run.rank_zero
     waited_s = sum(seconds.values())
     in_sampler = [spot for spot in accounting.doing(own, stacks.SAMPLER) if spot.label in seconds]
@@ -106,7 +106,7 @@ def slow_loader(run: Summary, line: str, seconds: Seconds) -> SlowLoader | None:
 
 
 def cores_of_a_worker(rank: Rank, loader: Loader) -> float:
-    """How much of a core loading needs. Without workers, the training thread has shown that."""
+    """Returns how much of a core loading needs. Without workers, the training thread has shown that."""
     cores = loader.worker_cores
     if not loader.settings.get("num_workers") and loader.line == "data":
         cores = rank.loading_cores
@@ -140,14 +140,17 @@ def _more_workers(run: Summary, loader: Loader, workers: int) -> tuple[int, floa
 
 
 def _loading_ms(rank: Rank, loader: Loader, workers: int) -> float:
-    """What one process takes to load a step's batches."""
+    """Returns what one process takes to load a step's batches."""
     if not workers:
         return rank.phases_ms.get("data", 0.0)
     return (loader.fetch_ms or 0.0) * rank.steady_batches / max(rank.steady_steps, 1)
 
 
 def _workers_in_place_of_threads(run: Summary, loader: Loader, workers: int) -> int:
-    """The best number of workers if torch had that many threads fewer. 0 where that would gain little."""
+    """Returns the best number of workers if torch had that many threads fewer.
+
+    0 where that would gain little.
+    """
     own = run.rank_zero
     cores = int(min(accounting.cores_of_rank(run), _MOST_CORES))
     if run.clock == "device" or accounting.computing_cores(run) <= 1:
@@ -164,7 +167,7 @@ def _workers_in_place_of_threads(run: Summary, loader: Loader, workers: int) -> 
 
 
 def starved_s(run: Summary, slow: SlowLoader | None, waited_s: float) -> float:
-    """How much of the wait for training batches may be the machine's doing, and none of the loaders'.
+    """Returns how much of the wait for training batches may be the machine's doing, and none of the loaders'.
 
     To hand a ready batch over, two processes wake each other a dozen times, and each time needs a core.
     """
@@ -181,7 +184,7 @@ def starved_s(run: Summary, slow: SlowLoader | None, waited_s: float) -> float:
 
 
 def _burst_s(rank: Rank, loaders: list[Loader]) -> float:
-    """The wait for slow batches, counted only as far as both the loop and the workers saw it."""
+    """Returns the wait for slow batches, counted only as far as both the loop and the workers saw it."""
     return min(rank.stall_s, sum(loader.burst_s for loader in loaders))
 
 
@@ -214,7 +217,7 @@ def _keeps_up(rank: Rank, loader: Loader) -> bool:
 
 
 def _is_outside_workers(rank: Rank, seconds: Seconds) -> bool:
-    """Whether most of the time is at lines that more workers would not take over."""
+    """Tells whether most of the time is at lines that more workers would not take over."""
     spots = [spot for spot in rank.hotspots if spot.label in seconds]
     outside = []
     for spot in spots:

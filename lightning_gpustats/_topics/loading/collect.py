@@ -108,7 +108,7 @@ class LoaderCollector(Collector, Workers):
 
     # What other topics ask.
 
-    def index_of(self, owner: frames.Receiver) -> str | None:
+    def index_of(self, owner: frames.MethodOwner) -> str | None:
         return self._indices.get(owner.address)
 
     def sample_for(self, lines: Set[str]) -> None:

@@ -11,7 +11,7 @@ from lightning_gpustats._util.units import duration
 
 
 def starved_loader(run: Summary, context: RuleContext) -> Inconclusive | None:
-    """The part of the wait for batches that may be the machine's doing."""
+    """Returns the part of the wait for batches that may be the machine's doing."""
     seconds = context.left_under("data")
     lost_s = sum(seconds.values())
     starved_s = causes.starved_s(run, causes.slow_loader(run, "data", seconds), lost_s)
@@ -37,8 +37,8 @@ def input_bound(run: Summary, context: RuleContext) -> Claim | None:
     )
     cause = advice.explain(run, slow)
     sync = blame.about_gpu_sync(run, seconds)
-    words = Message(evidence + cause.evidence + sync.evidence, cause.advice + sync.advice)
-    return Claim(words, seconds, phase="data", where=where)
+    message = Message(evidence + cause.evidence + sync.evidence, cause.advice + sync.advice)
+    return Claim(message, seconds, phase="data", where=where)
 
 
 def transfer_bound(run: Summary, context: RuleContext) -> Claim | None:
@@ -67,8 +67,8 @@ def validation_heavy(run: Summary, context: RuleContext) -> Claim | None:
         return None
     lost_s = sum(seconds.values())
     cause = _cause_of_slow_validation(run, seconds, context)
-    words = Message(f"Validation took {phrases.cost(run, lost_s)}.{cause.evidence}", cause.advice)
-    return Claim(words, seconds, phase=VALIDATION, where=blame.lines_under(run.rank_zero, VALIDATION))
+    message = Message(f"Validation took {phrases.cost(run, lost_s)}.{cause.evidence}", cause.advice)
+    return Claim(message, seconds, phase=VALIDATION, where=blame.lines_under(run.rank_zero, VALIDATION))
 
 
 def _cause_of_slow_validation(run: Summary, seconds: Seconds, context: RuleContext) -> Message:

@@ -47,7 +47,7 @@ class _Pool:
         return False
 
     def take_news(self, worker: int, slot: Slot) -> dict[str, float]:
-        """What the sums on that slot have gained since they were last read."""
+        """Returns what the sums on that slot have gained since they were last read."""
         before = self.last_read.setdefault((worker, slot), {})
         totals = self.slots.read(worker, slot) or {}
         gains = {key: total - before.get(key, 0.0) for key, total in totals.items()}

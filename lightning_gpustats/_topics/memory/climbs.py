@@ -21,7 +21,7 @@ _LEAST_LATE_PACE = 0.2
 """A climb has levelled off where its last readings rise at less than this share of its mean pace."""
 
 
-class Climb(NamedTuple):
+class MemoryClimb(NamedTuple):
     mib: tuple[float, ...]
     every_n_steps: float
     after_steps: float
@@ -74,7 +74,7 @@ class Memory:
             unreserved_mib = min(unreserved_mib, cap_mib - (self.rank.reserved_peak_mib or 0.0))
         return max(0.0, unreserved_mib) + (self.pool.room_mib or 0.0)
 
-    def climb(self) -> Climb | None:
+    def climb(self) -> MemoryClimb | None:
         climb = self._climb_over_the_run() or self._surge()
         if climb is None or climb.rise_mib <= 0:  # Its lows may rise, though it ends below its start.
             return None
@@ -82,7 +82,7 @@ class Memory:
         is_bounded = self._levels_off_in_time(owner) if owner else self._fills_what_was_allocated(climb)
         return None if is_bounded else climb
 
-    def _fills_what_was_allocated(self, climb: Climb) -> bool:
+    def _fills_what_was_allocated(self, climb: MemoryClimb) -> bool:
         """Tells whether the climb only fills memory that was allocated before.
 
         An array of fixed size, such as a replay buffer, becomes resident only as it is written.
@@ -94,13 +94,13 @@ class Memory:
         return has_room and new_mib < OWNER_SHARE * climb.rise_mib
 
     def _levels_off_in_time(self, owner: Owner) -> bool:
-        """Whether it has a bound, and will fit once it is full."""
+        """Tells whether it has a bound, and will fit once it is full."""
         if owner.most_items is None or self.rank.out_of_memory:
             return False
         to_come_mib = self.held_by(owner) * (owner.most_items - owner.items) / max(1, owner.items)
         return self.room_mib is None or to_come_mib < self.room_mib
 
-    def _surge(self) -> Climb | None:
+    def _surge(self) -> MemoryClimb | None:
         """Returns a fast climb that counts.
 
         Without steps in it, it is a hook's, which will probably free it all again.
@@ -109,7 +109,7 @@ class Memory:
         if surge is None or surge.is_in_validation or self.place != "host":
             return None
         after_steps = surge.first_step - (self.evidence.first_step or 0)
-        climb = Climb(surge.mib, surge.steps / (len(surge.mib) - 1), after_steps, surge.seconds)
+        climb = MemoryClimb(surge.mib, surge.steps / (len(surge.mib) - 1), after_steps, surge.seconds)
         room_mib = math.inf if self.room_mib is None else self.room_mib
         is_pressing = room_mib < climb.rise_mib * PRESSING_S / surge.seconds
         is_cleared = self.owner_of(climb, emptied=True) and not self.owner_of(climb)
@@ -118,32 +118,35 @@ class Memory:
     def held_by(self, owner: Owner) -> float:
         return owner.gpu_mib if self.place == "gpu" else owner.host_mib
 
-    def _climb_over_the_run(self) -> Climb | None:
+    def _climb_over_the_run(self) -> MemoryClimb | None:
         least_mib = GROWTH_MIB[self.place]
         ends = self.pool.epoch_ends_mib
         apart = self.evidence.steps_between_ends
         if len(ends) >= ENOUGH_EPOCHS:
             start = _start_of_climb(ends, least_mib)
-            return None if start is None else Climb(ends[start:], apart, start * apart)
+            return None if start is None else MemoryClimb(ends[start:], apart, start * apart)
         if is_gradual(ends, 0.75 * least_mib):  # Too few to rule out chance, unless the cause is known.
-            climb = Climb(ends, apart, 0.0)
+            climb = MemoryClimb(ends, apart, 0.0)
             if self.owner_of(climb) or self.is_in_validation(climb):
                 return climb
         return self._climb_between_steps()
 
-    def _climb_between_steps(self) -> Climb | None:
+    def _climb_between_steps(self) -> MemoryClimb | None:
         trend = self.rank.gpu_memory if self.place == "gpu" else self.rank.host_memory
         if len(trend.mib) * trend.every_n_steps < MIN_TREND_STEPS:
             return None
         start = _start_of_climb(trend.mib, GROWTH_MIB[self.place], None if self.is_first_epoch else self.pool)
         if start is None:
             return None
-        climb = Climb(trend.mib[start:], trend.every_n_steps, start * trend.every_n_steps)
+        climb = MemoryClimb(trend.mib[start:], trend.every_n_steps, start * trend.every_n_steps)
         is_cleared = self.owner_of(climb, emptied=True) and not self.owner_of(climb)
         return None if is_cleared or self._has_levelled_off(climb) else climb
 
-    def _has_levelled_off(self, climb: Climb) -> bool:
-        """What grows only between epochs, or in validations, is flat between those."""
+    def _has_levelled_off(self, climb: MemoryClimb) -> bool:
+        """Tells whether the climb has ended.
+
+        What grows only between epochs, or in validations, is flat between those.
+        """
         late = climb.mib[-max(4, len(climb.mib) // 6) :]
         late_steps = (len(late) - 1) * climb.every_n_steps
         longest_flat_steps = self.run.steps / self.evidence.validations if self.evidence.validations else 0.0
@@ -154,8 +157,8 @@ class Memory:
         at_mean_pace_mib = climb.rise_mib * late_steps / climb.steps
         return max(late) - min(late) < _LEAST_LATE_PACE * at_mean_pace_mib
 
-    def owner_of(self, climb: Climb, *, emptied: bool = False) -> Owner | None:
-        """The container whose growth explains the climb, or else one that holds an autograd graph."""
+    def owner_of(self, climb: MemoryClimb, *, emptied: bool = False) -> Owner | None:
+        """Returns the container whose growth explains the climb, or else one that holds an autograd graph."""
         owners = [owner for owner in self.evidence.owners if owner.was_emptied == emptied]
         for owner in owners:
             share = owner.gpu_share if self.place == "gpu" else owner.host_share
@@ -167,8 +170,8 @@ class Memory:
         # A graph costs more than it weighs: its small blocks keep the allocator from reusing large ones.
         return next((owner for owner in owners if owner.holds_graph and owner.kind != "tensor"), None)
 
-    def is_in_validation(self, climb: Climb) -> bool:
-        """Whether what validations leave behind comes to about the whole climb."""
+    def is_in_validation(self, climb: MemoryClimb) -> bool:
+        """Tells whether what validations leave behind comes to about the whole climb."""
         left_mib = self.pool.validation_mib * self.evidence.validations * climb.steps / max(1, self.run.steps)
         return 0 < 0.6 * climb.rise_mib <= left_mib <= 2 * climb.rise_mib
 
@@ -187,7 +190,7 @@ def _never_falls(mib: Sequence[float], rise: float) -> bool:
 
 
 def _start_of_climb(mib: Sequence[float], least_mib: float, first_epoch: Pool | None = None) -> int | None:
-    """Where a steady climb to a new height starts.
+    """Returns where a steady climb to a new height starts.
 
     It tries the whole run. For a leak that began late, it then tries the last half and the last third.
     """

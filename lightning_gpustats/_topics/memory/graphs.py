@@ -21,7 +21,7 @@ class _Followed(NamedTuple):
 
 
 def node_of(value: object) -> Any:
-    """The autograd node behind a tensor, or None."""
+    """Returns the autograd node behind a tensor, or None."""
     if type(value) is torch.Tensor:
         with ignoring(RuntimeError):  # Some views refuse to tell, once their base has changed in place.
             return value.grad_fn
@@ -53,7 +53,10 @@ class GrowingGraphs:
 
 
 def _descends_from(node: Any, ancestor: int) -> bool | None:
-    """Whether the node that was born as `ancestor` lies behind this one. None: the search was cut short."""
+    """Tells whether the node that was born as `ancestor` lies behind this one.
+
+    None: the search was cut short.
+    """
     oldest_first = [(birth_of(node), node)]
     seen = set()
     for _ in range(_MOST_NODES):

@@ -8,7 +8,7 @@ from lightning_gpustats._records.labels import CHECKPOINT, OTHER, VALIDATION
 from lightning_gpustats._records.memory import WorkersClimb
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._topics.memory import holder_words
-from lightning_gpustats._topics.memory.climbs import OWNER_SHARE, PRESSING_S, Climb, Memory, is_gradual
+from lightning_gpustats._topics.memory.climbs import OWNER_SHARE, PRESSING_S, Memory, MemoryClimb, is_gradual
 from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._util.units import count, duration, memory, number
 
@@ -113,13 +113,13 @@ def _in_process(held: Memory) -> Claim | None:
     return Claim(Message(evidence, advice), rank=held.rank.rank, phase=phase, step=_first_step(held, climb))
 
 
-def _first_step(held: Memory, climb: Climb) -> int | None:
+def _first_step(held: Memory, climb: MemoryClimb) -> int | None:
     first = held.evidence.first_step
     return None if first is None else first + round(climb.after_steps)
 
 
 def _can_wait(held: Memory, steps_left: float | None) -> bool:
-    """Whether memory will last until a second epoch shows what is freed at the end of the first."""
+    """Tells whether memory will last until a second epoch shows what is freed at the end of the first."""
     to_epochs_end = held.evidence.steps_left_in_epoch
     has_second_epoch = held.run.status == "running" and held.run.settings.get("max_epochs") != 1
     if not has_second_epoch or to_epochs_end is None:
@@ -143,12 +143,12 @@ def _in_workers(held: Memory) -> Claim | None:
     # Workers that live on may only be filling a cache, which the second epoch will show.
     if held.run.settings.get("persistent_workers") and _is_filling(held, climb, steps_left):
         return None
-    words = Message(
+    message = Message(
         f"The own memory of {count(climb.workers, 'DataLoader worker')} {_climbed(climb.mib, climb.steps)}.",
         "Replace any large Python list or dict in the data set by a NumPy array or a tensor: a forked "
         "worker copies every object that it reads. Otherwise look for a cache in __getitem__.",
     )
-    return Claim(words, rank=rank.rank, phase="data", step=climb.first_step)
+    return Claim(message, rank=rank.rank, phase="data", step=climb.first_step)
 
 
 def _is_filling(held: Memory, climb: WorkersClimb, steps_left: float | None) -> bool:

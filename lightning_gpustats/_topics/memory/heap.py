@@ -53,7 +53,7 @@ def root(value: object, name: str, scope: str = "") -> ReachedObject:
 
 
 def named_spot(spot: ReachedObject) -> ReachedObject:
-    """The nearest on the way that has a name."""
+    """Returns the nearest on the way that has a name."""
     while not spot.name and spot.parent:
         spot = spot.parent
     return spot
@@ -78,7 +78,7 @@ def name_of(spot: ReachedObject) -> tuple[str, str]:
 
 
 def container_type(value: object) -> Any:
-    """The built-in container that it is, or None."""
+    """Returns the built-in container that it is, or None."""
     kind = type(value)
     if not issubclass(kind, CONTAINERS):
         return None
@@ -86,7 +86,10 @@ def container_type(value: object) -> Any:
 
 
 def latest_items(value: Any, most: int) -> list[Any]:
-    """A container's, newest first. One call takes them, so that no other thread changes it meanwhile."""
+    """Returns a container's, newest first.
+
+    One call takes them, so that no other thread changes it meanwhile.
+    """
     base = container_type(value)
     if base is dict:
         return list(itertools.islice(reversed(dict.values(value)), most))
@@ -110,7 +113,7 @@ class Walk:
     def through(
         self, roots: Iterable[ReachedObject], most_objects: int, *, enters_libraries: bool = False
     ) -> list[ReachedObject]:
-        """The containers and arrays behind these roots that it has not yet given, nearest first.
+        """Returns the containers and arrays behind these roots that it has not yet given, nearest first.
 
         Without `enters_libraries`, it stays out of the classes and functions that are not the user's.
         """
@@ -215,7 +218,7 @@ def _named_parts(attributes: dict[Any, Any]) -> list[tuple[Any, Any]]:
 
 
 def _unnamed_parts(value: Any, attributes: dict[Any, Any]) -> Iterable[tuple[object, object]]:
-    """Each with something that tells it from the others."""
+    """Returns each with something that tells it from the others."""
     base = container_type(value)
     if base is None:  # Such as an iterator, a bound method, or an object with slots.
         return enumerate([each for each in gc.get_referents(value) if each is not attributes][:_MOST_ITEMS])

@@ -44,7 +44,7 @@ class Weight:
 
 
 def size_of(value: Any) -> int:
-    """What grows with it: a container's items, or an array's bytes."""
+    """Returns what grows with it: a container's items, or an array's bytes."""
     if base := heap.container_type(value):
         return int(base.__len__(value))
     if issubclass(type(value), Tensor):

@@ -176,7 +176,7 @@ class Owners:
 
 
 def largest_at_error(error: BaseException, *, is_on_gpu: bool) -> Owner | None:
-    """What holds the most, among the variables of the calls that an error has ended."""
+    """Returns what holds the most, among the variables of the calls that an error has ended."""
     with tensors.hidden():
         variables = roots.of_error(error)
         spots = heap.Walk().through(variables, _MOST_NEAR)
@@ -212,7 +212,7 @@ def _may_gather(spot: ReachedObject) -> bool:
 
 
 def describe(spot: ReachedObject) -> Owner:
-    """All but its weight."""
+    """Returns all but its weight."""
     named = heap.named_spot(spot)
     name, scope = heap.name_of(spot)
     base = heap.container_type(spot.value)
@@ -243,7 +243,7 @@ def _package_of(named: ReachedObject) -> str:
 
 
 def _contents(container: object) -> str:
-    """The name of its latest item's type."""
+    """Returns the name of its latest item's type."""
     return next((safe_inspect.name_of(type(item)) for item in heap.latest_items(container, 1)), "")
 
 

@@ -41,12 +41,12 @@ def _author_of(frame: FrameType) -> str:
 
 
 def of_error(error: BaseException) -> list[ReachedObject]:
-    """The variables of the calls that it has ended, outermost first."""
+    """Returns the variables of the calls that it has ended, outermost first."""
     return list(_locals_in((frame for frame, _ in walk_tb(error.__traceback__)), frames.USER, frames.LIBRARY))
 
 
 def far() -> list[ReachedObject]:
-    """What libraries keep for themselves."""
+    """Returns what libraries keep for themselves."""
     return [*_globals_of(frames.LIBRARY), *_globals_of(frames.PLUMBING)]
 
 

@@ -51,12 +51,12 @@ class UseCollector(Collector):
                 self._gradients_mib = max(self._gradients_mib or 0.0, self._gradients_now_mib())
 
     def _beside_gradients_mib(self) -> float | None:
-        """What the allocator holds, less the gradients, since zero_grad may come before or after forward."""
+        """Returns the allocated memory less the gradients, since zero_grad may precede or follow forward."""
         allocator = cuda.allocator_mib(self.context.job.device, self.context.notices)
         return allocator["torch_allocated_mib"] - self._gradients_now_mib() if allocator else None
 
     def _note_activations(self) -> None:
-        """What forward has left for backward."""
+        """Notes what forward has left for backward."""
         now_mib = self._beside_gradients_mib()
         if now_mib is not None and self._before_forward_mib is not None:
             kept_mib = round(now_mib - self._before_forward_mib, 3)

@@ -60,5 +60,5 @@ class Validations:
         return self._left_mib.get(place, 0.0) / max(1, self.count - 1)
 
     def raised(self, error: BaseException) -> bool:
-        """Whether this error came out of a validation."""
+        """Tells whether this error came out of a validation."""
         return id(error) == self._error_id or self._before is not None

@@ -67,7 +67,7 @@ class Figures:
 
 
 @dataclass
-class Row:
+class ModuleRow:
     """Parts of one kind, with all that is inside them."""
 
     name: str
@@ -85,17 +85,17 @@ class Row:
     def ms_of(self, parts: list[Part], phase: str) -> float:
         return sum(self.figures.own_ms(part, phase) for part in parts)
 
-    def children(self) -> list["Row"]:
-        """Those that ran."""
+    def children(self) -> list["ModuleRow"]:
+        """Returns those that ran."""
         by_key: dict[str, list[Part]] = {}
         for part in self.parts:
             for child in part.children:
                 by_key.setdefault(child.name.rpartition(".")[2], []).append(child)
         prefix = f"{self.name}." if self.name else ""
-        rows = [Row(prefix + key, parts, self.figures) for key, parts in by_key.items()]
+        rows = [ModuleRow(prefix + key, parts, self.figures) for key, parts in by_key.items()]
         rows = [row for row in rows if any(self.figures.counts.calls[part] for part in row.inside)]
         if _are_repeats(rows):
-            return [Row(f"{prefix}*", [part for row in rows for part in row.parts], self.figures)]
+            return [ModuleRow(f"{prefix}*", [part for row in rows for part in row.parts], self.figures)]
         return rows
 
     def record(self, *, only_own_code: bool = False) -> ModuleTime:
@@ -142,7 +142,7 @@ def _with_descendants(part: Part) -> Iterator[Part]:
         yield from _with_descendants(child)
 
 
-def _are_repeats(rows: list[Row]) -> bool:
+def _are_repeats(rows: list[ModuleRow]) -> bool:
     are_numbered = all(row.name.rpartition(".")[2].isdecimal() for row in rows)
     if len(rows) < 2 or not are_numbered or len({part.type for row in rows for part in row.parts}) > 1:
         return False
@@ -154,8 +154,8 @@ def choose(top: Part, figures: Figures) -> tuple[ModuleTime, ...]:
     """Returns the rows to show, the costliest first."""
     # A model without a name is the loop's whole module, whose own code is what lies outside the others.
     unnamed = [top, *(part for part in top.children if not part.name and part.children)]
-    waiting = [Row(part.name, [part], figures) for part in top.children if part not in unnamed]
-    waiting += [row for part in unnamed[1:] for row in Row("", [part], figures).children()]
+    waiting = [ModuleRow(part.name, [part], figures) for part in top.children if part not in unnamed]
+    waiting += [row for part in unnamed[1:] for row in ModuleRow("", [part], figures).children()]
     records = [_outside(unnamed, figures)]
     total_ms = sum(figures.ms.values())
     while waiting:
@@ -171,7 +171,7 @@ def choose(top: Part, figures: Figures) -> tuple[ModuleTime, ...]:
     return tuple(sorted(kept, key=lambda each: -each.total_ms)[:_MOST_ROWS])
 
 
-def _is_worth_opening(row: Row, children: list[Row], total_ms: float) -> bool:
+def _is_worth_opening(row: ModuleRow, children: list[ModuleRow], total_ms: float) -> bool:
     is_only_a_list = not any(row.figures.counts.calls[part] for part in row.parts)
     is_list_of_repeats = len(children) == 1 and children[0].name.endswith("*")
     if children and (is_only_a_list or (is_list_of_repeats and row.parts[0].is_torchs)):
@@ -201,7 +201,10 @@ def _outside(parts: list[Part], figures: Figures) -> ModuleTime:
 
 
 def covers(parts: tuple[ModuleTime, ...], usual_ms: float, *, have_all_run: bool) -> bool:
-    """Whether they hold most of the mean step's forward and backward. Otherwise other steps do other work."""
+    """Tells whether they hold most of the mean step's forward and backward.
+
+    Otherwise other steps do other work.
+    """
     missing_ms = usual_ms - sum(part.total_ms for part in parts)
     share = MOST_MISSING_SHARE_IF_ALL_RAN if have_all_run else MOST_MISSING_SHARE
     return missing_ms <= max(share * usual_ms, _NEGLIGIBLE_MS)

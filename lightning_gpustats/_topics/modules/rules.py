@@ -79,7 +79,7 @@ def _size_s(claim: Claim) -> float:
 
 
 def _others_like_it(names: list[str]) -> str:
-    """A sentence with a leading space, or nothing."""
+    """Returns a sentence with a leading space, or nothing."""
     if not names:
         return ""
     more = f", and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""

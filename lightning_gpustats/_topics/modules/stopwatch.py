@@ -77,7 +77,7 @@ class _NodeOwners:
 
 
 def _is_last_of_its_part(node: Any, births: _NodeOwners) -> bool:
-    """Whether it hands a gradient to another part's node, or to none."""
+    """Tells whether it hands a gradient to another part's node, or to none."""
     following = [each for each, _ in node.next_functions if each and not autograd_graph.is_leaf(each)]
     return not following or any(births.part_of(each) is not births.part_of(node) for each in following)
 
@@ -184,7 +184,7 @@ class Stopwatch:
             self._begin_if_labelled()
 
     def _is_ours(self) -> bool:
-        """Whether this thread runs the timed batch."""
+        """Tells whether this thread runs the timed batch."""
         return threading.get_ident() == self._thread or bool(
             self._backwards and module_calls.is_in_backward()
         )

@@ -24,7 +24,7 @@ class ModuleClock:
         return clock.now()
 
     def have_passed(self, stamps: Sequence[Stamp]) -> bool:
-        """Whether all of them can be read. Does not block."""
+        """Tells whether all of them can be read. Does not block."""
         return True
 
     def spans(self, stamps: Sequence[Stamp]) -> list[float] | None:
@@ -46,7 +46,7 @@ class StreamClock(ModuleClock):
     """
 
     def __init__(self, device: torch.device, tapes_clock: HostClock) -> None:
-        """`tapes_clock` is told of each stream that a module runs on."""
+        """Makes a clock for the modules. `tapes_clock` is told of each stream that a module runs on."""
         self._device = device
         self._tapes_clock = tapes_clock
         self._pool = EventPool(tapes_clock.cuda_objects)

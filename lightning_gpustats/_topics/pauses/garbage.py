@@ -76,6 +76,6 @@ class GcPauseCollector(Collector):
 
 
 def _was_due(counts: tuple[int, int, int]) -> bool:
-    """Whether Python would have begun a full collection by itself, at these counts."""
+    """Tells whether Python would have begun a full collection by itself, at these counts."""
     limits = gc.get_threshold()
     return gc.isenabled() and 0 < limits[0] < counts[0] and limits[2] < counts[2]

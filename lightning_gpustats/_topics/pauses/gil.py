@@ -38,7 +38,7 @@ _MOST_LINES = 100
 _NOT_THE_USERS = ("gpustats-", *stack_copy.NOT_PYTHONS_THREADS)
 
 
-class _Moment(NamedTuple):
+class _ThreadReading(NamedTuple):
     """One reading of the training thread."""
 
     at: float
@@ -54,7 +54,7 @@ class _Stretches(NamedTuple):
     asleep_s: float = 0.0
     sleeps: int = 0
 
-    def plus(self, began: _Moment, ended: _Moment) -> "_Stretches":
+    def plus(self, began: _ThreadReading, ended: _ThreadReading) -> "_Stretches":
         wall_s = ended.at - began.at
         asleep_s = max(0.0, wall_s - (ended.runnable_s - began.runnable_s))
         sleeps = ended.sleeps - began.sleeps
@@ -95,7 +95,7 @@ class GilCollector(Collector):
         self._spells = GilSpells(self._training_thread.native_id, self._switch_interval_s)
         # The training thread, by label, in the probe steps that came while one was busy.
         self._allowance = clock.CpuAllowance(_PROBING_CPU_S, _LASTING_CPU_SHARE)
-        self._last_mark: _Moment | None = None
+        self._last_mark: _ThreadReading | None = None
         self._by_label: dict[str, _Stretches] = {}
 
     def tick(self) -> None:
@@ -163,7 +163,7 @@ class GilCollector(Collector):
     def _on_mark(self, ended: str) -> None:
         before = self._last_mark
         with self._allowance:
-            now = _Moment(clock.now(), clock.thread_cpu_s() + host.starved_s(), host.sleeps())
+            now = _ThreadReading(clock.now(), clock.thread_cpu_s() + host.starved_s(), host.sleeps())
         self._last_mark = now
         if before is None or ended.startswith(WAITING_FOR_OTHER_THINGS):
             return

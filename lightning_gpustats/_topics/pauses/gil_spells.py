@@ -32,7 +32,7 @@ class _Spell(NamedTuple):
     """Whether the ticks too stood still. Otherwise a wait for a batch may only have polled."""
 
 
-class _Reading(NamedTuple):
+class _SpellReading(NamedTuple):
     """One reading of the training thread, but for the CPU time of the others."""
 
     at: float
@@ -53,7 +53,7 @@ class GilSpells:
         """By label, in steady steps."""
         self._training_thread = training_thread
         self._switch_interval_s = switch_interval_s
-        self._last: _Reading | None = None
+        self._last: _SpellReading | None = None
         self._open: deque[_Spell] = deque(maxlen=_MOST_OPEN_SPELLS)
         """Those whose steps have not been read yet."""
 
@@ -61,7 +61,7 @@ class GilSpells:
         """Takes the native ids of the program's other threads."""
         own = host.scheduling(self._training_thread)
         before = self._last
-        now = self._last = _Reading(
+        now = self._last = _SpellReading(
             at=clock.now(),
             process_s=clock.process_cpu_s(),
             others_s={thread: host.cpu_s_of_thread(thread) for thread in other_threads},
@@ -73,7 +73,7 @@ class GilSpells:
             self._note_spell(before, now)
         self._put_to_steps()
 
-    def _note_spell(self, before: _Reading, now: _Reading) -> None:
+    def _note_spell(self, before: _SpellReading, now: _SpellReading) -> None:
         span_s = now.at - before.at
         is_standing = now.running_s - before.running_s < _STANDING_CORES * span_s
         if not (is_standing and _others_ran_s(before, now) > _HOGGING_CORES * span_s):
@@ -113,7 +113,7 @@ class GilSpells:
                             self.waits_s[label] += span * spell.waiting_share * shared_s / step.total_s
 
 
-def _others_ran_s(before: _Reading, now: _Reading) -> float:
+def _others_ran_s(before: _SpellReading, now: _SpellReading) -> float:
     has_any_ended = not all(now.others_s.get(thread) for thread in (*before.others_s, *now.others_s))
     if has_any_ended:  # Only the process's clock still has its time.
         return now.process_s - before.process_s - (now.running_s - before.running_s)

@@ -36,8 +36,8 @@ def debug_mode(run: Summary, context: RuleContext) -> Claim | None:
     if not (modes and accounting.can_judge_steps(run)):
         return None
     each = [_DEBUG_MODES[mode] for mode in modes if mode in _DEBUG_MODES]
-    names = ", ".join(words.evidence for words in each)
-    advice = " ".join(str(words.advice) for words in each)
+    names = ", ".join(message.evidence for message in each)
+    advice = " ".join(str(message.advice) for message in each)
     return Claim(Message(f"On for the whole run, slowing every step: {names}.", advice))
 
 

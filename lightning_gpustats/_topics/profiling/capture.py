@@ -33,7 +33,10 @@ class Capture:
     """One recording by torch's profiler. The profiler warms up for one step, and then records."""
 
     def __init__(self, tape: Tape, guard: Guard, path: str, give_way: Callable[[], object]) -> None:
-        """`give_way` has to `end` it. It is called before what must not happen under the profiler."""
+        """Prepares a recording.
+
+        `give_way` has to `end` it. It is called before what must not happen under the profiler.
+        """
         self._tape = tape
         self._guard = guard
         self._path = path

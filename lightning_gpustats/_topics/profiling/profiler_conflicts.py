@@ -14,7 +14,7 @@ _SET_BY_NSIGHT = ("NSYS_PROFILING_SESSION_ID", "CUDA_INJECTION64_PATH", "NV_COMP
 
 
 def find(settings: Settings) -> str | None:
-    """Why not to record now. Blocks for a pass over Python's objects."""
+    """Returns why not to record now. Blocks for a pass over Python's objects."""
     # A profiler that waits for its turn in a schedule shows only as an object.
     alive = [type(each) for each in safe_inspect.instances_of({torch.profiler.profile, torch.cuda.CUDAGraph})]
     has_profiler = settings.get("profiler") not in _HARMLESS_PROFILERS or torch.profiler.profile in alive

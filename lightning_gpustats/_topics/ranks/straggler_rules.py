@@ -41,7 +41,7 @@ Choice = Callable[[str], bool]
 
 
 def timed_ranks(run: Summary) -> list[Rank]:
-    """Those with enough steps to be compared. Empty where there are not two."""
+    """Returns those with enough steps to be compared. Empty where there are not two."""
     ranks = [rank for rank in run.ranks if rank.phases_ms and rank.steady_steps >= accounting.MIN_STEPS]
     return ranks if len(ranks) > 1 else []
 
@@ -123,7 +123,10 @@ def _waits_for(run: Summary, rank: Rank, lost_s: float, context: RuleContext) ->
 
 
 def _for_want_of_a_core_s(run: Summary, rank: Rank, excess: Seconds) -> float:
-    """How much of this excess may be the rank's wait for a core. On a GPU, only what left the card idle."""
+    """Returns how much of this excess may be the rank's wait for a core.
+
+    On a GPU, only what left the card idle.
+    """
     if run.clock != "device":
         return rank.starved_s
     # A host can have held its GPU up in a phase only for as long as it was in that phase.
@@ -144,7 +147,7 @@ def _idle_on_all_s(run: Summary) -> float:
 
 
 def _idle_s(run: Summary, rank: Rank) -> float:
-    """How long its GPU had nothing to do in the steady steps. Infinite where that is not known."""
+    """Returns how long its GPU had nothing to do in the steady steps. Infinite where that is not known."""
     gpu = run.gpu_of(rank)
     if gpu is None or not accounting.is_util_sure(run, gpu):
         return math.inf
@@ -152,7 +155,7 @@ def _idle_s(run: Summary, rank: Rank) -> float:
 
 
 def _slowest(run: Summary, is_chosen: Choice) -> tuple[Rank, dict[str, float]]:
-    """The rank with the most work under these labels, and its excess over the others in each line."""
+    """Returns the rank with the most work under these labels, and its excess over the others in each line."""
     ranks = timed_ranks(run)
     works = [_work_s(run, rank, is_chosen) for rank in ranks]
     place = max(range(len(ranks)), key=lambda place: sum(works[place].values()))
@@ -190,18 +193,18 @@ def _idlest_card(run: Summary, context: RuleContext) -> Claim | None:
     lost_s = accounting.steady_s(run) * (usual_pct - lowest_pct) / 100
     if not accounting.is_large(run, lost_s - rank.starved_s - sum(context.claimed.values()), IDLER_SHARE):
         return None
-    words = Message(
+    message = Message(
         f"The GPU of rank {rank.rank} (on host {rank.host}) ran a kernel {lowest_pct:.0f}% of the time, and "
         f"the others {usual_pct:.0f}%. "
         "A card reads as busy while it waits in a collective, so they wait for it.",
         f"Look at what keeps the host of rank {rank.rank} from feeding its GPU: its batches, code or cores.",
     )
     where = blame.lines_under(rank, *hiding_places(run))
-    return Claim(words, _waits_for(run, rank, lost_s, context), rank=rank.rank, where=where, lost_s=lost_s)
+    return Claim(message, _waits_for(run, rank, lost_s, context), rank=rank.rank, where=where, lost_s=lost_s)
 
 
 def steps_with_fsdp_waits(run: Summary) -> set[str]:
-    """Those in which all ranks' waits were timed. Empty where they are too few to judge by."""
+    """Returns those in which all ranks' waits were timed. Empty where they are too few to judge by."""
     timed = [set(rank.fsdp_waits_ms) for rank in timed_ranks(run)]
     steps = set.intersection(*timed) if timed else set()
     return steps if len(steps) >= MIN_COMMON_STEPS else set()
@@ -223,12 +226,12 @@ def _waited_for_in_fsdp(run: Summary, context: RuleContext) -> Claim | None:
     surely_lost_s = lost_s - min(last.starved_s, _idle_s(run, last))
     if times < USUALLY_LAST_SHARE * len(steps) or not accounting.is_large(run, surely_lost_s):
         return None
-    words = Message(
+    message = Message(
         f"Rank {number} (on host {last.host}) comes last to FSDP's collectives. The others wait for those "
         f"{millis(longer_ms)} longer than it does, in each {millis(last.step_ms)} step.",
         _look_at(last),
     )
-    return Claim(words, _waits_for(run, last, lost_s, context), rank=number, lost_s=lost_s)
+    return Claim(message, _waits_for(run, last, lost_s, context), rank=number, lost_s=lost_s)
 
 
 def _look_at(rank: Rank) -> str:
@@ -236,7 +239,7 @@ def _look_at(rank: Rank) -> str:
 
 
 def hiding_places(run: Summary) -> list[str]:
-    """The large labels in which the ranks meet in most steps, so that a slow one holds all of them up."""
+    """Returns the large labels in which the ranks meet in most steps, so that a slow one holds all up."""
     own = run.rank_zero
     labels = [label for label, count in own.collectives.items() if count >= accounting.EVERY_STEP]
     if run.clock != "device" and any(accounting.doing(rank, stacks.COLLECTIVE) for rank in run.ranks):

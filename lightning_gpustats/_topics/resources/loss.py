@@ -25,7 +25,7 @@ _MOST_IN_A_STEP = 4
 """Of a step's backward passes. Each has a loss of its own, as in a GAN."""
 
 
-class _Moment(NamedTuple):
+class _WhenRead(NamedTuple):
     steps_before: int
     at: float
 
@@ -34,8 +34,8 @@ class _Moment(NamedTuple):
 class _Streak:
     """The latest readings of the loss at one place in the step."""
 
-    last_finite: _Moment | None = None
-    first_bad: _Moment | None = None
+    last_finite: _WhenRead | None = None
+    first_bad: _WhenRead | None = None
     bad_readings: int = 0
 
 
@@ -55,7 +55,7 @@ class LossCollector(Collector):
         self._place = 0
         self._steps_finished = 0
         self._streaks = [_Streak() for _ in range(_MOST_IN_A_STEP)]
-        self._arriving: deque[tuple[_Streak, _Moment, Tensor]] = deque()
+        self._arriving: deque[tuple[_Streak, _WhenRead, Tensor]] = deque()
         # A copy from the GPU arrives in pinned memory, which is freed through CUDA.
         context.tape.device_clock.cuda_objects.keep(self._arriving)
 
@@ -78,17 +78,20 @@ class LossCollector(Collector):
         with self.guard, tensors.hidden():
             if _can_read_unseen(loss):
                 self._take(
-                    Tensor.detach(loss), self._streaks[self._place - 1], _Moment(tape.steps, clock.now())
+                    Tensor.detach(loss), self._streaks[self._place - 1], _WhenRead(tape.steps, clock.now())
                 )
 
-    def _take(self, loss: Tensor, streak: _Streak, moment: _Moment) -> None:
+    def _take(self, loss: Tensor, streak: _Streak, moment: _WhenRead) -> None:
         if loss.is_cpu:
             self._note(streak, moment, loss.item())
         elif loss.is_cuda and self._is_followed(loss.device):
             self._arriving.append((streak, moment, loss.to("cpu", non_blocking=True)))
 
     def _is_followed(self, device: torch.device) -> bool:
-        """Whether the tape's marks will show that a copy has arrived. None may be queued in a capture."""
+        """Tells whether the tape's marks will show that a copy has arrived.
+
+        None may be queued in a capture.
+        """
         device_clock = self.context.tape.device_clock
         is_ours = isinstance(device_clock, CudaClock) and device_clock.index == device.index
         return is_ours and device_clock.is_readable()
@@ -116,7 +119,7 @@ class LossCollector(Collector):
             for each in self._streaks
         )
 
-    def _note(self, streak: _Streak, moment: _Moment, loss: float) -> None:
+    def _note(self, streak: _Streak, moment: _WhenRead, loss: float) -> None:
         if math.isfinite(loss):
             streak.bad_readings = 0
             streak.first_bad = None
@@ -139,7 +142,7 @@ class LossCollector(Collector):
             )
             yield ResourcesOfRank(non_finite_loss=found)
 
-    def _step_of(self, moment: _Moment) -> int:
+    def _step_of(self, moment: _WhenRead) -> int:
         tape = self.context.tape
         return (tape.step or 0) + 1 - (tape.steps - moment.steps_before)
 

@@ -93,7 +93,10 @@ def files_climb(run: Summary, context: RuleContext) -> Claim | None:
 
 
 def _is_steady(climb: Climb | None) -> bool:
-    """Whether each quarter's low lies above the last one's. Workers that come and go only move the highs."""
+    """Tells whether each quarter's low lies above the last one's.
+
+    Workers that come and go only move the highs.
+    """
     if climb is None or (quarter := len(climb.levels) // 4) < 2:
         return False
     levels = climb.levels[-4 * quarter :]
@@ -115,11 +118,11 @@ def _heads_for_the_limit(run: Summary, level: Resource, climb: Climb | None) -> 
 def _about_files(run: Summary, rank: Rank, opened: OpenFiles) -> Claim:
     place = rank.crash.place if rank.crash else None
     if place and place.workers:  # The files that were counted are the training process's.
-        words = Message(
+        message = Message(
             "A DataLoader worker met its limit of open files.",
             "Close each file that the data set opens. If it needs them all at once, raise `ulimit -n`.",
         )
-        return Claim(words, rank=rank.rank if run.rank_count > 1 else None, phase="data", where=(place,))
+        return Claim(message, rank=rank.rank if run.rank_count > 1 else None, phase="data", where=(place,))
     level = rank.resources.get(OPEN_FILES) or Resource(0, 0, 0)
     limit = f"the limit of {level.limit:,.0f}" if level.limit else "the limit"
     phase = _phase_of_growth(opened.gained_by_phase)

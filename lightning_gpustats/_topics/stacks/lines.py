@@ -151,7 +151,7 @@ class LineCollector(Collector):
             self._early = self._newer
 
     def _growth(self) -> LineTimes:
-        """How much longer each line took in the recent steps than it would have at the early pace."""
+        """Returns how much longer each line took in the recent steps than it would have at the early pace."""
         early = self._early
         older = self._older
         recent = self.context.ledger.steady.since(older.steady)

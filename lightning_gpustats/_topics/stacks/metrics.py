@@ -15,7 +15,7 @@ class Metrics:
         """By name."""
         self._names: dict[int, str] = {}
         """By address."""
-        self._unread: dict[str, frames.Receiver] = {}
+        self._unread: dict[str, frames.MethodOwner] = {}
 
     def learn_names(self, objects: Mapping[str, object]) -> None:
         """Learns the metrics' names from the attributes under which the user's modules keep them."""
@@ -25,7 +25,7 @@ class Metrics:
                     if hasattr(type(module), "compute"):
                         self._names[frames.address_of(module)] = name
 
-    def name(self, metric: frames.Receiver) -> str:
+    def name(self, metric: frames.MethodOwner) -> str:
         """Returns a metric's name, on the sampler's thread."""
         name = self._names.get(metric.address) or metric.kind.__name__
         if name not in self.costly_options:

@@ -84,7 +84,7 @@ def work_outside_modules(run: Summary, context: RuleContext) -> Inconclusive | N
     """
     own = run.rank_zero
     spots = [
-        spot for spot in own.hotspots if spot.activity == stacks.OUTSIDE_MODULES and spot.label in COMPUTE
+        spot for spot in own.hotspots if spot.activity == stacks.UNCALLED_BY_MODEL and spot.label in COMPUTE
     ]
     if run.clock == "device" or not spots:
         return None

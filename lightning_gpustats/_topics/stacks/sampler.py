@@ -19,9 +19,9 @@ from lightning_gpustats._records.findings import NOTABLE_SHARE
 from lightning_gpustats._records.labels import COMPUTE, OTHER, WARMUP, line_of
 from lightning_gpustats._records.stacks import (
     COMMUNICATION_HOOK,
-    OUTSIDE_MODULES,
     OUTSIDE_TORCH,
     TRAINING_THREAD,
+    UNCALLED_BY_MODEL,
 )
 from lightning_gpustats._topics.stacks.metrics import Metrics
 from lightning_gpustats._util import background, clock, frames
@@ -71,7 +71,7 @@ class StackSample(NamedTuple):
 
 class Sampler:
     def __init__(self, context: Context, metrics: Metrics, guard: Guard) -> None:
-        """Make it on the training thread."""
+        """Prepares to sample the calling thread, which must be the training thread."""
         self.taken: deque[StackSample] = deque(maxlen=_MOST_UNPLACED)
         self.loop = BackgroundLoop("stacks", self._take_burst, at_end=self._end, guard=guard)
         self.paths = CallTree()
@@ -173,7 +173,7 @@ class Sampler:
             return seen._replace(activity=OUTSIDE_TORCH)
         may_be_forward = not self._sees_forward and self._context.tape.label == OTHER
         if _is_in_a_hook_of_backward(stack) or (may_be_forward and not _is_in_a_model(stack)):
-            return seen._replace(activity=OUTSIDE_MODULES)
+            return seen._replace(activity=UNCALLED_BY_MODEL)
         return seen
 
     def _is_in_communication_hook(self, stack: Sequence[Frame]) -> bool:
@@ -186,7 +186,7 @@ class Sampler:
         return self._context.job.device.type == "cpu" and outside_torch.shows_tensors(stack)
 
     def _waits_for_a_model(self, stack: Sequence[Frame]) -> bool:
-        """Whether it waits for another thread, while one of those is inside a module's call."""
+        """Tells whether it waits for another thread, while one of those is inside a module's call."""
         if not stack or stack[0].module != "threading":
             return False
         others = [each.ident for each in threading.enumerate() if not each.name.startswith("gpustats-")]

@@ -49,11 +49,11 @@ def callback_heavy(run: Summary, context: RuleContext) -> Claim | None:
     sync = blame.about_gpu_sync(run, seconds)
     evidence = f"Callbacks and loggers took {phrases.cost(run, lost_s)}: {parts}.{sync.evidence}"
     if worst in loggers:
-        words = _about_logger(run, evidence, worst, seconds)
+        message = _about_logger(run, evidence, worst, seconds)
     else:
-        words = Message(evidence, _cure_for_callback(worst, sync, context.framework))
+        message = Message(evidence, _cure_for_callback(worst, sync, context.framework))
     where = blame.lines_under(run.rank_zero, *seconds)
-    return Claim(words, seconds, phase=OTHER, where=where)
+    return Claim(message, seconds, phase=OTHER, where=where)
 
 
 def _about_logger(run: Summary, evidence: str, logger: str, seconds: Seconds) -> Message:
@@ -168,15 +168,15 @@ def slow_start(run: Summary, context: RuleContext) -> Claim | None:
         doing, advice = _STARTING[activity]
         if activity == stacks.LOADER:
             advice = Cure(Remedy("a quicker resume", str(advice) if _has_workers(run) else _WITHOUT_WORKERS))
-        words = Message(f"{evidence} Most of it went to {doing}.", advice)
+        message = Message(f"{evidence} Most of it went to {doing}.", advice)
     else:
         cure = "Do that line's work once and keep the result." if where else "Ignore it in a long run."
-        words = Message(
+        message = Message(
             f"{evidence} The first step took {millis(own.first_step_ms or 0.0)}, "
             f"and a steady one {millis(own.step_ms)}.",
             f"{cure} It is paid once, so it matters most for short runs and tuner trials.",
         )
-    return Claim(words, lost_s=lost_s, phase=WARMUP, where=where, is_always_a_finding=True)
+    return Claim(message, lost_s=lost_s, phase=WARMUP, where=where, is_always_a_finding=True)
 
 
 def untimed(run: Summary, context: RuleContext) -> Inconclusive | None:

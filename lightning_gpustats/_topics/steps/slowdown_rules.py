@@ -33,7 +33,7 @@ LEAST_LOST_RUNNING_S = 2.0
 Points = Sequence[TimelinePoint]
 
 
-class _Reading(NamedTuple):
+class _Companion(NamedTuple):
     """One that may have changed along with the step."""
 
     name: str
@@ -43,10 +43,10 @@ class _Reading(NamedTuple):
 
 
 _READINGS = (
-    _Reading("sm_clock_mhz", -0.1, "the GPU's clock fell from {} to {} MHz"),
-    _Reading("gpu_processes", 0.2, "the processes on the card went from {} to {}"),
-    _Reading("mem_used_mib", 0.1, "GPU memory rose from {} to {}"),
-    _Reading("host_mib", 0.2, "host memory rose from {} to {}"),
+    _Companion("sm_clock_mhz", -0.1, "the GPU's clock fell from {} to {} MHz"),
+    _Companion("gpu_processes", 0.2, "the processes on the card went from {} to {}"),
+    _Companion("mem_used_mib", 0.1, "GPU memory rose from {} to {}"),
+    _Companion("host_mib", 0.2, "host memory rose from {} to {}"),
 )
 
 

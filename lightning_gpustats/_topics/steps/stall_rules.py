@@ -95,7 +95,10 @@ def stalls(run: Summary, context: RuleContext) -> Claim | Inconclusive | None:
 
 
 def _culprits(run: Summary, context: RuleContext) -> list[Rank]:
-    """The ranks with the most stalls of their own. Several stall together where each opens a new shard."""
+    """Returns the ranks with the most stalls of their own.
+
+    Several stall together where each opens a new shard.
+    """
     ranks = run.ranks if run.stage == "fit" else run.ranks[:1]
     own_s = [sum(_unexplained_stalls(run, rank, context, whose=_OWN).values()) for rank in ranks]
     most_s = max(own_s, default=0.0)
@@ -144,21 +147,21 @@ def _was_gpu_stuck(hang: Hang) -> bool:
 
 
 def _hung_s(run: Summary, context: RuleContext) -> float:
-    """The time in hangs that have ended, unless they may be unannounced validations or saves."""
+    """Returns the time in hangs that have ended, unless they may be unannounced validations or saves."""
     hung_s = sum(past.still_s for past in run.past_hangs)
     may_be_unannounced = run.rank_zero.stalled_s.get(OTHER, 0.0) >= hung_s
     return 0.0 if may_be_unannounced and not context.framework.marks_everything else hung_s
 
 
 def _are_collections(rank: Rank, stalled: Seconds, number: int) -> bool:
-    """Whether full garbage collections match the stalls in number, in place and in length."""
+    """Tells whether full garbage collections match the stalls in number, in place and in length."""
     spots = [spot for spot in rank.collections if spot.label in stalled]
     is_as_long = accounting.total_s(spots) >= COLLECTING_SHARE * sum(stalled.values())
     return is_as_long and accounting.total_samples(spots) == number
 
 
 def _past_hangs(run: Summary, lost_s: float, context: RuleContext) -> Claim:
-    """Those that were outside a step, or on another rank."""
+    """Returns those that were outside a step, or on another rank."""
     longest = max(run.past_hangs, key=lambda past: past.still_s)
     phase = longest.groups[0].phase if longest.groups else None
     steps = [past.step for past in run.past_hangs if past.step is not None]
@@ -189,7 +192,7 @@ def _past_hangs(run: Summary, lost_s: float, context: RuleContext) -> Claim:
 
 
 def _period(marks: Sequence[float]) -> float | None:
-    """The gap between them, where there are several and all are alike."""
+    """Returns the gap between them, where there are several and all are alike."""
     gaps = [later - earlier for earlier, later in pairwise(marks)]
     if len(gaps) < 2:
         return None

@@ -9,7 +9,7 @@ from lightning_gpustats._topics import accounting
 
 
 def is_own(run: Summary, rank: Rank, label: str) -> bool | None:
-    """Whether this rank caused its stalls under this label. None where nothing tells."""
+    """Tells whether this rank caused its stalls under this label. None where nothing tells."""
     if run.rank_count == 1 or run.stage != "fit":
         return label not in accounting.WAITING
     seen = _by_own_evidence(run, rank, label)

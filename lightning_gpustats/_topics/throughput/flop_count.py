@@ -82,7 +82,7 @@ class FlopCount:
             self._backward_flops += flops
 
     def flaw(self) -> str | None:
-        """Why the count cannot be trusted, if it cannot."""
+        """Returns why the count cannot be trusted, if it cannot."""
         if not self._has_heard_all:
             return "a dispatch mode, or the count of another run, was in the way"
         if uncountable := sorted(self._uncountable) or dynamo.generated_products():

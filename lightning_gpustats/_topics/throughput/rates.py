@@ -72,7 +72,7 @@ class RateCollector(Collector):
         return None
 
     def _rates(self, steps: Totals) -> dict[str, float]:
-        """Those that are known, by their names in `Throughput`."""
+        """Returns those that are known, by their names in `Throughput`."""
         rates = {}
         if tokens_per_s := steps.rate(TOKENS):
             rates["tokens_per_s"] = tokens_per_s

@@ -33,7 +33,7 @@ class _Pauses:
         self.last_step = step
 
     def seconds_until(self, last_step: float, *, is_resumed: bool) -> float | None:
-        """What those still to come will take. None until their interval is known."""
+        """Returns what those still to come will take. None until their interval is known."""
         intervals = self.count
         since_step = 0
         if is_resumed:  # It began somewhere within an interval.

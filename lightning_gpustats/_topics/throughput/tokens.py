@@ -161,7 +161,7 @@ class TokenCollector(Collector):
 
 
 def _ids_in(item: Any, depth: int = 0) -> Iterator[tuple[Tensor, object]]:
-    """Each `input_ids`, with what holds it. A batch may be (inputs, labels), or of several loaders."""
+    """Yields each `input_ids`, with what holds it. A batch may be (inputs, labels), or of several loaders."""
     if safe_inspect.is_a(item, Tensor):
         return
     ids = contents.field_of(item, "input_ids")
@@ -173,7 +173,10 @@ def _ids_in(item: Any, depth: int = 0) -> Iterator[tuple[Tensor, object]]:
 
 
 def _covers(mask: object, ids: Tensor) -> bool:
-    """Whether the mask has one entry for each position. It may have dimensions of size 1, to broadcast."""
+    """Tells whether the mask has one entry for each position.
+
+    It may have dimensions of size 1, to broadcast.
+    """
     if not safe_inspect.is_a(mask, Tensor) or safe_inspect.stored(ids, "is_nested"):
         return False
     of_mask, of_ids = ([size for size in contents.shape_of(each) or () if size != 1] for each in (mask, ids))

@@ -69,7 +69,7 @@ class Connection:
         self._replace_at: float | None = None
 
     def read(self, *, brief: bool = False) -> Reading:
-        """One pass over the cards. Raises DriverError while no source can be opened."""
+        """Makes one pass over the cards. Raises DriverError while no source can be opened."""
         found = self._found or self._connect()
         if not (self._has_metrics and found.cards):
             return found
@@ -117,7 +117,7 @@ class Connection:
         raise DriverError("; ".join(f"{name}: {why}" for name, why in self._failures.items()))
 
     def _from_later_source(self, found: Reading) -> Reading | None:
-        """The same cards through a later source, which is kept if it gives values."""
+        """Returns the same cards through a later source, which is kept if it gives values."""
         names = list(self._sources)
         for name in names[names.index(self._source_name) + 1 :]:
             with suppress(DriverError, TimeoutError):
@@ -145,7 +145,7 @@ def _all_uuids(source: Source) -> tuple[str, ...]:
 
 
 def _why_silent(samples: dict[str, Sample]) -> str | None:
-    """The cause, where no card gave a value. A lost card is no fault of the source's."""
+    """Returns the cause, where no card gave a value. A lost card is no fault of the source's."""
     if any(sample.values for sample in samples.values()):
         return None
     return next((why for sample in samples.values() for why in sample.faults.values() if why != LOST), None)

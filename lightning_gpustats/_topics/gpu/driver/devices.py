@@ -26,7 +26,7 @@ def card_of(source: Source, device: CudaDevice) -> Card:
 
 
 def chosen_cards(source: Source, devices: tuple[int | str, ...]) -> list[Card]:
-    """The cards for ``devices=``: "all", nvidia-smi's indices, and UUIDs or their beginnings."""
+    """Returns the cards for ``devices=``: "all", nvidia-smi's indices, and UUIDs or their beginnings."""
     boards = source.cards()
     if devices == ("all",):
         devices = tuple(board.index for board in boards)

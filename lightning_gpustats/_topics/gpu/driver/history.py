@@ -61,7 +61,7 @@ class CardHistory:
         return counter.total if counter else 0.0
 
     def add(self, sample: Sample, at: float, latency_s: float) -> dict[str, float]:
-        """The sample's values in the units of their keys."""
+        """Returns the sample's values in the units of their keys."""
         if sample.faults or sample.lacking:
             self.lacking |= sample.lacking
             self.lost |= LOST in sample.faults.values()

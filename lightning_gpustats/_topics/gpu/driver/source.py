@@ -66,15 +66,18 @@ class Source(Protocol):
     def open(self) -> Driver: ...
 
     def cards(self) -> list[Card]:
-        """Every board that answers, without reading a sensor."""
+        """Returns every board that answers, without reading a sensor."""
 
     def find(self, uuid: str) -> Card | None:
-        """The board or slice with this whole UUID."""
+        """Returns the board or slice with this whole UUID."""
 
     def slices(self, board: Card) -> list[Card]: ...
 
     def read(self, cards: Sequence[Card], *, brief: bool = False) -> dict[str, Sample]:
-        """One pass over these cards alone, by UUID. A `brief` one may keep to `Metric.in_brief_pass`."""
+        """Makes one pass over these cards alone, by UUID.
+
+        A `brief` one may keep to `Metric.in_brief_pass`.
+        """
 
     def abort(self) -> None:
         """Ends what can be ended of a call in flight. The only method for another thread."""

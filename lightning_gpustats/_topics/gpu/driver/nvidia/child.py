@@ -35,7 +35,7 @@ class ChildRunner:
         self._aborted = False
 
     def run(self, command: Sequence[str], timeout_s: float) -> tuple[int, bytes]:
-        """The exit code and output. Blocks until the child is gone, so that two never exist."""
+        """Returns the exit code and output. Blocks until the child is gone, so that two never exist."""
         try:
             with _starting:
                 self._child = child = subprocess.Popen(

@@ -10,7 +10,7 @@ WSL_FOLDER = Path("/usr/lib/wsl/lib")
 
 
 def smi_candidates(hint: str | None) -> list[Path]:
-    """Every place for nvidia-smi, best first. `hint` is the user's file or folder."""
+    """Returns every place for nvidia-smi, best first. `hint` is the user's file or folder."""
     places = _candidates("nvidia-smi.exe" if WINDOWS else "nvidia-smi", hint)
     return list(dict.fromkeys([*_hinted(hint), *places]))
 

@@ -16,7 +16,7 @@ def decode(output: bytes) -> str:
 
 
 def rows(text: str, fields: Sequence[str]) -> dict[str, dict[str, str]]:
-    """The cells of each GPU by UUID. Headers, error text and cut-off lines are no rows."""
+    """Returns the cells of each GPU by UUID. Headers, error text and cut-off lines are no rows."""
     found = {}
     # What follows the last newline may have been cut off in the middle of a number.
     for line in text.split("\n")[:-1]:
@@ -43,7 +43,7 @@ def is_unsupported(cell: str) -> bool:
 
 
 def cause(text: str) -> str:
-    """The reason in an error cell or an error message."""
+    """Returns the reason in an error cell or an error message."""
     if re.search("GPU is lost|GPU requires reset|Unable to determine the device handle", text, re.IGNORECASE):
         return LOST
     lines = text.strip().splitlines()
