@@ -137,7 +137,7 @@ def test_torchs_method_can_be_wrapped_and_put_back_in_a_timed_batch():
     assert nn.Module._call_impl is torchs_own
 
 
-def test_modules_that_go_untimed_for_compiling_are_said_to(monkeypatch):
+def test_modules_that_go_untimed_for_compiling_are_said_to():
     torchs_own = nn.Module._call_impl
     widths = itertools.count(2)
 
@@ -147,9 +147,9 @@ def test_modules_that_go_untimed_for_compiling_are_said_to(monkeypatch):
             return Model.loss(self, batch) + self.part(torch.ones(next(widths) if is_timed else 1)).sum()
 
     torch.compiler.reset()
-    monkeypatch.setattr(torch._dynamo.config, "cache_size_limit", 64)
     part = torch.compile(nn.ReLU(), backend="eager", dynamic=False)
-    summary = Fit(Recompiling(part), loader(150)).summary
+    with torch._dynamo.config.patch(cache_size_limit=64):
+        summary = Fit(Recompiling(part), loader(150)).summary
     torch.compiler.reset()
     assert summary.modules == ()
     assert "time by module (code was being compiled)" in summary.not_measured

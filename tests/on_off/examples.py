@@ -143,7 +143,9 @@ MIXTURES = {
 
 SLOW = {
     "a callback exports": Program(
-        "Trainer", loss="a TorchScript part", mid_run=("export with a dynamic size",)
+        "Trainer",
+        loss="a TorchScript part",
+        mid_run=("export with a dynamic size", "call modules on another thread"),
     ),
     "modules run under transforms": Program(loss="transformed and traced modules"),
     "steps are traced": Program("Trainer", options=("trace two steps",), workers="forked", compiler="eager"),
