@@ -147,6 +147,7 @@ def test_modules_that_go_untimed_for_compiling_are_said_to():
             return Model.loss(self, batch) + self.part(torch.ones(next(widths) if is_timed else 1)).sum()
 
     torch.compiler.reset()
+    torch._dynamo.utils.clear_compilation_metrics()  # Those of earlier tests name other functions.
     part = torch.compile(nn.ReLU(), backend="eager", dynamic=False)
     with torch._dynamo.config.patch(cache_size_limit=64):
         summary = Fit(Recompiling(part), loader(150)).summary

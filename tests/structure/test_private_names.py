@@ -166,7 +166,7 @@ PROGRAMS = {
     a_fit_that_waits_for_its_worker: ("which_are_at_work", "batches_begun", "of_thread"),
     a_fit_on_two_ranks: (
         *("collectives_so_far", "latest_collectives", "timeout_s"),
-        *("call_when_gradients_are_done", "stage_site", "logged_values_site"),
+        *("call_when_gradients_are_done", "stage_site", "logged_values_site", "communication_hooks"),
     ),
     a_fabric_loop: (
         *("refuse_unless_launched", "copy_site", "model_wrapper", "never_compile", "compiler_switch"),
