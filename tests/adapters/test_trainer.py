@@ -204,7 +204,7 @@ def test_the_trainer_can_be_copied_in_mid_run(clock):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("manual", [False, True])
-def test_torch_compile_gains_no_graph_break_and_compiling_is_warm_up(clock, manual):
+def test_torch_compile_gains_no_graph_break_and_compiling_is_warm_up(clock, manual, recwarn):
     from torch._dynamo.utils import counters
 
     class Compiled(Model):
@@ -240,6 +240,7 @@ def test_torch_compile_gains_no_graph_break_and_compiling_is_warm_up(clock, manu
     monitor = GPUStatsMonitor()
     alone, monitored = breaks_and_graphs(), breaks_and_graphs(monitor)
     assert monitored == alone
+    assert [str(each.message) for each in recwarn if "how to trace the builtin" in str(each.message)] == []
     assert alone[1] >= 2
     assert monitor.summary.ranks[0].step_ms == about(30)
     assert monitor.summary.ranks[0].phases_ms["backward"] == about(20)

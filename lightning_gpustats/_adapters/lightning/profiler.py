@@ -66,11 +66,15 @@ class ActionListener:
         if not self._does_nothing:
             self._start(action_name)
         if action_name.startswith(_LIGHTNINGS_NAMES) and self._is_listening:
-            (self._spans.get(action_name) or self._new_span(action_name)).__enter__()
+            span = self._spans.get(action_name) or self._new_span(action_name)
+            if type(span) is not Idle:  # Dynamo may be tracing, and warns of the built-ins in an idle span.
+                span.__enter__()
 
     def stop(self, action_name: str) -> None:
         if action_name.startswith(_LIGHTNINGS_NAMES) and self._is_listening:
-            (self._spans.get(action_name) or self._new_span(action_name)).__exit__(None, None, None)
+            span = self._spans.get(action_name) or self._new_span(action_name)
+            if type(span) is not Idle:
+                span.__exit__(None, None, None)
         if not self._does_nothing:
             self._stop(action_name)
 
