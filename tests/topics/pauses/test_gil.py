@@ -82,7 +82,10 @@ def test_a_thread_that_holds_the_gil_is_named():
 @pytest.mark.slow
 def test_so_is_one_that_mostly_sleeps():
     run = fit_beside(poll_now_and_then, calls=100, steps=150)
-    assert run.finding("gil_contention").where[0].function == "poll_now_and_then"
+    # Its cost depends on the cores' speed, and may be too small for a verdict.
+    (loss,) = [each for each in run.summary.account.losses if each.code == "gil_contention"]
+    assert loss.where[0].function == "poll_now_and_then"
+    assert share_of_gil(run) > 0.05
 
 
 @pytest.mark.slow
