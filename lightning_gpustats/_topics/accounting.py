@@ -248,6 +248,24 @@ def doing(rank: Rank, *activities: str) -> list[Hotspot]:
     return found if total_samples(found) >= MIN_SAMPLES else []
 
 
+def heard_ranks(run: Summary) -> list[Rank]:
+    """Returns those that have told where their time went."""
+    return [rank for rank in run.ranks if rank.seconds]
+
+
+def are_all_ranks_heard(run: Summary) -> bool:
+    """Tells whether no rank is unknown. What the others spend in a collective may be a wait for that one."""
+    return len(heard_ranks(run)) + run.unlisted_ranks == run.rank_count
+
+
+def on_every_rank_s(run: Summary, *activities: str) -> float:
+    """Returns the least that a heard rank spent in these activities. The rest may be a wait for that rank.
+
+    A rank with no lines counts as none, since a host that only waits for its own GPU leaves no lines.
+    """
+    return min((total_s(doing(rank, *activities)) for rank in heard_ranks(run)), default=0.0)
+
+
 def own_seconds(rank: Rank) -> dict[str, float]:
     """Returns the rank's seconds by label, less what was seen to be waiting for other ranks."""
     waiting_s = defaultdict[str, float](float)

@@ -78,11 +78,14 @@ def waits_on_a_crowded_host(run: Summary, context: RuleContext) -> Inconclusive 
 
 
 def communication_bound(run: Summary, context: RuleContext) -> Claim | None:
+    if not accounting.are_all_ranks_heard(run):
+        return None
     own = run.rank_zero
     waits = _waits(run)
     of_last_s = accounting.over_all_steps_s(run, waits.of_last_ms) - _transport_starved_s(run) if waits else 0
     waiting = spread(of_last_s, context.left_of(*accounting.WAITING))
-    in_hook = _in_communication_hook(run, context)
+    shared_in_hook_s = accounting.on_every_rank_s(run, stacks.COMMUNICATION_HOOK)
+    in_hook = spread(shared_in_hook_s, _own_time_in_hook(run, context))
     waiting_s = sum(waiting.values())
     in_hook_s = sum(in_hook.values())
     sentences = []
@@ -103,13 +106,6 @@ def communication_bound(run: Summary, context: RuleContext) -> Claim | None:
     return Claim(message, {**waiting, **in_hook}, phase="backward", where=where)
 
 
-def _in_communication_hook(run: Summary, context: RuleContext) -> Seconds:
-    """Returns what every rank spends in the hook. One that spends more may wait there for a late rank."""
-    sampled = [rank for rank in run.ranks if rank.hotspots]
-    by_rank_s = [accounting.total_s(accounting.doing(rank, stacks.COMMUNICATION_HOOK)) for rank in sampled]
-    return spread(min(by_rank_s, default=0.0), _own_time_in_hook(run, context))
-
-
 def _own_time_in_hook(run: Summary, context: RuleContext) -> Seconds:
     spots = accounting.doing(run.rank_zero, stacks.COMMUNICATION_HOOK)
     in_backward = [spot for spot in spots if spot.label == "backward"]
@@ -123,7 +119,7 @@ def rest_of_communication_hook(run: Summary, context: RuleContext) -> Inconclusi
     rest_s = accounting.total_s(spots) - context.claimed.get("backward", 0.0)
     if rest_s <= 0:
         return None
-    text = f"rank 0 spent {duration(rest_s)} more in DDP's communication hook than another rank"
+    text = f"rank 0 spent {duration(rest_s)} more in DDP's communication hook than another rank was seen to"
     return Inconclusive(text, spread(rest_s, _own_time_in_hook(run, context)), blame.places(own, spots))
 
 
@@ -149,7 +145,7 @@ def _cure_for_communication(run: Summary, *, is_mostly_hook: bool) -> Cure:
 
 def uneven_ranks(run: Summary, context: RuleContext) -> Claim | None:
     ranks = timed_ranks(run)
-    if not ranks or run.stage != "fit":
+    if not (ranks and run.stage == "fit" and accounting.are_all_ranks_heard(run)):
         return None
     if waits := _waits(run):
         wait_ms = waits.beyond_ms
@@ -222,7 +218,7 @@ def _surely_own_s(run: Summary, label: str, span: float) -> float:
         return span
     if collectives >= accounting.EVERY_STEP:  # The ranks may take turns at waiting there.
         return 0.0
-    return min([span, *(rank.seconds.get(label, 0.0) for rank in run.ranks if rank.seconds)])
+    return min([span, *(rank.seconds.get(label, 0.0) for rank in accounting.heard_ranks(run))])
 
 
 def ranks_were_not_heard(run: Summary, context: RuleContext) -> Inconclusive | None:

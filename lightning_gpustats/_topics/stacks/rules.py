@@ -5,19 +5,19 @@ from collections import defaultdict
 from lightning_gpustats._account.claims import Claim, Inconclusive, Message, spread
 from lightning_gpustats._records import stacks
 from lightning_gpustats._records.labels import COMPUTE, OTHER, VALIDATION, line_of
-from lightning_gpustats._records.report import Rank, Summary
-from lightning_gpustats._records.stacks import Hotspot
+from lightning_gpustats._records.report import Summary
 from lightning_gpustats._topics import accounting, blame, phrases
 from lightning_gpustats._topics.rule import RuleContext
 
 
 def metrics_heavy(run: Summary, context: RuleContext) -> Claim | None:
     own = run.rank_zero
-    spots = _in_metrics(own)
+    activities = [stacks.METRIC]
+    if accounting.are_all_ranks_heard(run):
+        activities.append(stacks.SYNC_DIST)
+    spots = accounting.doing(own, *activities)
     seconds = accounting.not_hidden_by_gpu(run, own, spots, context.left)
-    # A rank may stand in a reduction only because another is late. What all of them spend there is its cost.
-    others_s = [accounting.total_s(_in_metrics(rank)) for rank in run.ranks[1:] if rank.hotspots]
-    lost_s = min([sum(seconds.values()), *others_s])
+    lost_s = min(sum(seconds.values()), accounting.on_every_rank_s(run, *activities))
     if lost_s <= 0:
         return None
     by_call = defaultdict[str, float](float)
@@ -29,10 +29,6 @@ def metrics_heavy(run: Summary, context: RuleContext) -> Claim | None:
         phase=line_of(accounting.largest(seconds)),
         where=blame.places(own, spots),
     )
-
-
-def _in_metrics(rank: Rank) -> list[Hotspot]:
-    return accounting.doing(rank, stacks.METRIC, stacks.SYNC_DIST)
 
 
 def _words(run: Summary, call: str, lost_s: float, phase: str) -> Message:

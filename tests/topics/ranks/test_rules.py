@@ -9,7 +9,8 @@ import torch.distributed as dist
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from torch.autograd import Variable
 
-from lightning_gpustats._records.stacks import COMMUNICATION_HOOK, Hotspot
+from lightning_gpustats._records.report import Rank
+from lightning_gpustats._records.stacks import COMMUNICATION_HOOK, SYNC_DIST, Hotspot
 from tests.helpers import Fit, Model, Rig, about, host_work, loader
 from tests.judging import judge
 
@@ -125,6 +126,35 @@ def test_only_what_every_rank_spends_in_the_communication_hook_is_communication(
     spots = [Hotspot("backward", COMMUNICATION_HOOK, "train.py", 7, "send", span, 100) for span in hook_s]
     ranks = tuple(replace(rank, hotspots=(spot,)) for rank, spot in zip(summary.ranks, spots, strict=True))
     assert judge(replace(summary, ranks=ranks)).verdict.startswith(verdict)
+
+
+def with_a_third_rank(summary, how):
+    if how == "missing":
+        return replace(summary, missing_ranks=(2,))
+    return replace(summary, ranks=(*summary.ranks, Rank(2)))
+
+
+@pytest.mark.parametrize(
+    ("activity", "code"), [(SYNC_DIST, "metrics_heavy"), (COMMUNICATION_HOOK, "communication_bound")]
+)
+def test_a_reduction_is_blamed_only_where_every_rank_was_seen_in_it(fit_uneven, activity, code):
+    summary = fit_uneven("nowhere").summary
+    spot = Hotspot("backward", activity, "train.py", 7, "reduce", 1.5, 100)
+    first, second = (replace(rank, hotspots=(spot,)) for rank in summary.ranks)
+    both_seen = replace(summary, ranks=(first, second))
+    assert judge(both_seen).verdict == code
+
+    # As where the second rank's host did nothing but wait for its own stuck GPU.
+    one_without_lines = replace(summary, ranks=(first, replace(second, hotspots=())))
+    assert judge(one_without_lines).findings == ()
+    for how in ("missing", "without figures"):
+        assert judge(with_a_third_rank(both_seen, how)).findings == ()
+
+
+@pytest.mark.parametrize("how", ["missing", "without figures"])
+def test_waits_may_be_for_a_rank_that_was_not_heard(fit_uneven, how):
+    summary = fit_uneven("backward", late=lambda step: step % 2).summary
+    assert judge(with_a_third_rank(summary, how)).verdict.startswith("not enough to tell")
 
 
 def test_a_small_difference_is_no_straggler(fit_uneven):
