@@ -9,6 +9,7 @@ LOADER = "loader:"
 """Is followed by an index into `Rank.loaders`."""
 SAMPLER = "sampler"
 SYNC_DIST = "sync_dist"
+IN_METRICS = (METRIC, SYNC_DIST)
 COLLECTIVE = "collective"
 COMMUNICATION_HOOK = "communication hook"
 """The function through which DDP sends the gradients."""

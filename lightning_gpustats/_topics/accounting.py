@@ -253,17 +253,19 @@ def heard_ranks(run: Summary) -> list[Rank]:
     return [rank for rank in run.ranks if rank.seconds]
 
 
-def are_all_ranks_heard(run: Summary) -> bool:
-    """Tells whether no rank is unknown. What the others spend in a collective may be a wait for that one."""
-    return len(heard_ranks(run)) + run.unlisted_ranks == run.rank_count
+def unheard_count(run: Summary) -> int:
+    """Returns how many ranks sent no figures."""
+    return run.rank_count - run.unlisted_ranks - len(heard_ranks(run))
 
 
 def on_every_rank_s(run: Summary, *activities: str) -> float:
-    """Returns the least that a heard rank spent in these activities. The rest may be a wait for that rank.
+    """Returns what every rank was seen to spend in these activities. Any more may be a wait for a late rank.
 
-    A rank with no lines counts as none, since a host that only waits for its own GPU leaves no lines.
+    A rank with no samples there has spent 0 s: its host may only have waited for its own stuck GPU.
     """
-    return min((total_s(doing(rank, *activities)) for rank in heard_ranks(run)), default=0.0)
+    if unheard_count(run):
+        return 0.0
+    return min((total_s(doing(rank, *activities)) for rank in run.ranks), default=0.0)
 
 
 def own_seconds(rank: Rank) -> dict[str, float]:

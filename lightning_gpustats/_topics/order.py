@@ -58,10 +58,12 @@ LOSSES: tuple[tuple[str, Rule[Claim | Inconclusive]], ...] = (
     ("straggler", straggler_rules.straggler),
     ("slowdown", slowdown_rules.slowdown),
     # Waiting for other ranks.
+    (UNEXPLAINED, ranks.waits_for_unheard_ranks),
     (UNEXPLAINED, ranks.waits_on_a_crowded_host),
     ("communication_bound", ranks.communication_bound),
     ("uneven_ranks", ranks.uneven_ranks),
     (UNEXPLAINED, ranks.rest_of_communication_hook),
+    (UNEXPLAINED, ranks.rest_of_metrics),
     (UNEXPLAINED, ranks.waits_inside_other_phases),
     # Each phase that is not the model's.
     (UNEXPLAINED, loading.starved_loader),

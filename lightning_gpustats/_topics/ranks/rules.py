@@ -8,6 +8,7 @@ from lightning_gpustats._records import stacks
 from lightning_gpustats._records.cures import Advice, Change, Cure
 from lightning_gpustats._records.labels import COMPUTE, hook_of
 from lightning_gpustats._records.report import Rank, Summary
+from lightning_gpustats._records.stacks import Hotspot
 from lightning_gpustats._topics import accounting, blame, phrases
 from lightning_gpustats._topics.ranks.straggler_rules import (
     MIN_COMMON_STEPS,
@@ -78,14 +79,12 @@ def waits_on_a_crowded_host(run: Summary, context: RuleContext) -> Inconclusive 
 
 
 def communication_bound(run: Summary, context: RuleContext) -> Claim | None:
-    if not accounting.are_all_ranks_heard(run):
-        return None
     own = run.rank_zero
     waits = _waits(run)
     of_last_s = accounting.over_all_steps_s(run, waits.of_last_ms) - _transport_starved_s(run) if waits else 0
     waiting = spread(of_last_s, context.left_of(*accounting.WAITING))
-    shared_in_hook_s = accounting.on_every_rank_s(run, stacks.COMMUNICATION_HOOK)
-    in_hook = spread(shared_in_hook_s, _own_time_in_hook(run, context))
+    on_every_rank_s = accounting.on_every_rank_s(run, stacks.COMMUNICATION_HOOK)
+    in_hook = spread(on_every_rank_s, _own_time_in_hook(run, context))
     waiting_s = sum(waiting.values())
     in_hook_s = sum(in_hook.values())
     sentences = []
@@ -113,14 +112,33 @@ def _own_time_in_hook(run: Summary, context: RuleContext) -> Seconds:
 
 
 def rest_of_communication_hook(run: Summary, context: RuleContext) -> Inconclusive | None:
-    """Sets aside rank zero's time in the hook that no finding has taken, since it is not the model's work."""
+    spots = accounting.doing(run.rank_zero, stacks.COMMUNICATION_HOOK)
+    in_backward = [spot for spot in spots if spot.label == "backward"]
+    return _set_rest_aside(run, context, in_backward, "DDP's communication hook")
+
+
+def rest_of_metrics(run: Summary, context: RuleContext) -> Inconclusive | None:
+    if run.rank_count == 1:
+        return None
+    spots = accounting.doing(run.rank_zero, *stacks.IN_METRICS)
+    return _set_rest_aside(run, context, spots, "metrics and their reductions")
+
+
+def _set_rest_aside(
+    run: Summary, context: RuleContext, spots: list[Hotspot], activity: str
+) -> Inconclusive | None:
+    """Sets aside rank zero's time at these lines that no finding has taken.
+
+    It may be a wait for another rank, so it is neither the model's work nor a callback's.
+    """
     own = run.rank_zero
-    spots = accounting.doing(own, stacks.COMMUNICATION_HOOK)
-    rest_s = accounting.total_s(spots) - context.claimed.get("backward", 0.0)
+    claimed_s = sum(context.claimed.get(label, 0.0) for label in {spot.label for spot in spots})
+    rest_s = accounting.total_s(spots) - claimed_s
     if rest_s <= 0:
         return None
-    text = f"rank 0 spent {duration(rest_s)} more in DDP's communication hook than another rank was seen to"
-    return Inconclusive(text, spread(rest_s, _own_time_in_hook(run, context)), blame.places(own, spots))
+    text = f"rank 0 spent {duration(rest_s)} more in {activity} than every rank was seen to"
+    seconds = spread(rest_s, accounting.not_hidden_by_gpu(run, own, spots, context.left))
+    return Inconclusive(text, seconds, blame.places(own, spots))
 
 
 def _cure_for_communication(run: Summary, *, is_mostly_hook: bool) -> Cure:
@@ -145,7 +163,7 @@ def _cure_for_communication(run: Summary, *, is_mostly_hook: bool) -> Cure:
 
 def uneven_ranks(run: Summary, context: RuleContext) -> Claim | None:
     ranks = timed_ranks(run)
-    if not (ranks and run.stage == "fit" and accounting.are_all_ranks_heard(run)):
+    if not ranks or run.stage != "fit":
         return None
     if waits := _waits(run):
         wait_ms = waits.beyond_ms
@@ -221,9 +239,20 @@ def _surely_own_s(run: Summary, label: str, span: float) -> float:
     return min([span, *(rank.seconds.get(label, 0.0) for rank in accounting.heard_ranks(run))])
 
 
+def waits_for_unheard_ranks(run: Summary, context: RuleContext) -> Inconclusive | None:
+    """Sets every wait aside where a rank sent no figures, since all the others may have waited for it."""
+    if not accounting.unheard_count(run):
+        return None
+    return Inconclusive(_about_unheard_ranks(run), context.left_of(*accounting.WAITING))
+
+
+def _about_unheard_ranks(run: Summary) -> str:
+    return f"{count(accounting.unheard_count(run), 'rank')} sent no figures"
+
+
 def ranks_were_not_heard(run: Summary, context: RuleContext) -> Inconclusive | None:
-    if absent := set(run.missing_ranks) - {rank.rank for rank in run.ranks}:
-        return Inconclusive(f"{count(len(absent), 'rank')} sent no figures")
+    if accounting.unheard_count(run):
+        return Inconclusive(_about_unheard_ranks(run))
     if run.stage != "fit" and run.missing_ranks and run.status != "running":
         return Inconclusive(f"{count(len(run.missing_ranks), 'rank')} had not finished when rank zero did")
     return None

@@ -12,12 +12,9 @@ from lightning_gpustats._topics.rule import RuleContext
 
 def metrics_heavy(run: Summary, context: RuleContext) -> Claim | None:
     own = run.rank_zero
-    activities = [stacks.METRIC]
-    if accounting.are_all_ranks_heard(run):
-        activities.append(stacks.SYNC_DIST)
-    spots = accounting.doing(own, *activities)
+    spots = accounting.doing(own, *stacks.IN_METRICS)
     seconds = accounting.not_hidden_by_gpu(run, own, spots, context.left)
-    lost_s = min(sum(seconds.values()), accounting.on_every_rank_s(run, *activities))
+    lost_s = min(sum(seconds.values()), accounting.on_every_rank_s(run, *stacks.IN_METRICS))
     if lost_s <= 0:
         return None
     by_call = defaultdict[str, float](float)

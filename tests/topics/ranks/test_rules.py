@@ -10,7 +10,7 @@ from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from torch.autograd import Variable
 
 from lightning_gpustats._records.report import Rank
-from lightning_gpustats._records.stacks import COMMUNICATION_HOOK, SYNC_DIST, Hotspot
+from lightning_gpustats._records.stacks import COMMUNICATION_HOOK, METRIC, SYNC_DIST, Hotspot
 from tests.helpers import Fit, Model, Rig, about, host_work, loader
 from tests.judging import judge
 
@@ -128,33 +128,46 @@ def test_only_what_every_rank_spends_in_the_communication_hook_is_communication(
     assert judge(replace(summary, ranks=ranks)).verdict.startswith(verdict)
 
 
-def with_a_third_rank(summary, how):
-    if how == "missing":
-        return replace(summary, missing_ranks=(2,))
+def with_a_missing_rank(summary):
+    return replace(summary, missing_ranks=(2,))
+
+
+def with_a_rank_without_figures(summary):
     return replace(summary, ranks=(*summary.ranks, Rank(2)))
 
 
+def with_a_rank_without_samples(summary):
+    """As where its host did nothing but wait for its own stuck GPU."""
+    return replace(summary, ranks=(summary.ranks[0], replace(summary.ranks[1], hotspots=())))
+
+
 @pytest.mark.parametrize(
-    ("activity", "code"), [(SYNC_DIST, "metrics_heavy"), (COMMUNICATION_HOOK, "communication_bound")]
+    ("label", "activity", "code"),
+    [
+        ("forward", SYNC_DIST, "metrics_heavy"),
+        ("forward", f"{METRIC}accuracy.update()", "metrics_heavy"),
+        ("other/Scorer", SYNC_DIST, "metrics_heavy"),
+        ("validation", SYNC_DIST, "metrics_heavy"),
+        ("backward", COMMUNICATION_HOOK, "communication_bound"),
+    ],
 )
-def test_a_reduction_is_blamed_only_where_every_rank_was_seen_in_it(fit_uneven, activity, code):
+def test_a_reduction_is_blamed_only_where_every_rank_was_seen_in_it(fit_uneven, label, activity, code):
     summary = fit_uneven("nowhere").summary
-    spot = Hotspot("backward", activity, "train.py", 7, "reduce", 1.5, 100)
-    first, second = (replace(rank, hotspots=(spot,)) for rank in summary.ranks)
-    both_seen = replace(summary, ranks=(first, second))
-    assert judge(both_seen).verdict == code
-
-    # As where the second rank's host did nothing but wait for its own stuck GPU.
-    one_without_lines = replace(summary, ranks=(first, replace(second, hotspots=())))
-    assert judge(one_without_lines).findings == ()
-    for how in ("missing", "without figures"):
-        assert judge(with_a_third_rank(both_seen, how)).findings == ()
+    spot = Hotspot(label, activity, "train.py", 7, "reduce", 1.5, 100)
+    ranks = tuple(
+        replace(rank, hotspots=(spot,), seconds={label: 1.5} | rank.seconds) for rank in summary.ranks
+    )
+    all_seen = replace(summary, ranks=ranks)
+    assert judge(all_seen).verdict == code
+    for changed in (with_a_rank_without_samples, with_a_missing_rank, with_a_rank_without_figures):
+        assert judge(changed(all_seen)).verdict.startswith("not enough to tell: rank 0 spent 1.5 s more in")
 
 
-@pytest.mark.parametrize("how", ["missing", "without figures"])
-def test_waits_may_be_for_a_rank_that_was_not_heard(fit_uneven, how):
-    summary = fit_uneven("backward", late=lambda step: step % 2).summary
-    assert judge(with_a_third_rank(summary, how)).verdict.startswith("not enough to tell")
+@pytest.mark.parametrize("changed", [with_a_missing_rank, with_a_rank_without_figures])
+@pytest.mark.parametrize("where", ["backward", "nowhere"])
+def test_a_job_with_an_unheard_rank_is_neither_uneven_nor_healthy(fit_uneven, where, changed):
+    summary = fit_uneven(where, late=lambda step: step % 2).summary
+    assert judge(changed(summary)).verdict == "not enough to tell: 1 rank sent no figures"
 
 
 def test_a_small_difference_is_no_straggler(fit_uneven):
