@@ -75,7 +75,9 @@ class Run:
         self._on_steps = self._dispatcher_of("on_steps")
         urgent_first = sorted(self._collectors, key=lambda collector: not collector.ticks_first)
         self._tick = Dispatcher(urgent_first, "tick", self.notices)
-        self._ticker = BackgroundLoop("ticks", self._take_tick, first_rest_s=_FIRST_TICKS_S)
+        self._ticker = BackgroundLoop(
+            "ticks", self._take_tick, first_rest_s=_FIRST_TICKS_S, at_start=context.ledger.suspensions.beat
+        )
         self.tape.on_read = self._fold
         self.on_end: Callable[[], object] = lambda: None
 

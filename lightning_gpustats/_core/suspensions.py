@@ -38,7 +38,7 @@ class Suspensions:
         self._past: deque[_Suspension] = deque(maxlen=_MOST_REMEMBERED)
 
     def beat(self) -> None:
-        """Notes that the process runs. For the thread that ticks, at each tick."""
+        """Notes that the process runs. For the thread that ticks, as it starts and at each tick."""
         if self._last and (suspension := _since(self._last)):
             self._past.append(suspension)
         self._last = _Beat(time.monotonic(), threading.get_native_id(), host.scheduling())
@@ -48,11 +48,9 @@ class Suspensions:
 
         On any thread, which may be the first to wake.
         """
-        past = self._past.copy()
         last = self._last
         latest = _since(last) if last else None
-        if latest is None and last is not self._last:  # The tick has just come.
-            past = self._past.copy()
+        past = self._past.copy()  # Read last, since a tick may just have moved the latest one there.
         overlaps = [min(each.ended, ended) - max(each.began, began) for each in (*past, latest) if each]
         return max([0.0, *overlaps])
 

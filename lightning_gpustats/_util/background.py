@@ -34,16 +34,19 @@ class BackgroundLoop:
         turn: Turn,
         *,
         first_rest_s: float = 0.0,
+        at_start: Callable[[], object] = lambda: None,
         at_end: Callable[[], object] = lambda: None,
         guard: AbstractContextManager[None] | None = None,
     ) -> None:
         """Prepares the loop's thread.
 
-        `at_end` runs on the same thread, after the last turn. An error under `guard` ends the turns.
+        `at_start` and `at_end` run on that thread, before its first rest and after its last turn.
+        An error under `guard` ends the turns.
         """
         self.is_stopping = False
         self._turn = turn
         self._first_rest_s = first_rest_s
+        self._at_start = at_start
         self._at_end = at_end
         self._guard = guard or nullcontext()
         self._woken = threading.Event()
@@ -89,6 +92,7 @@ class BackgroundLoop:
     def _serve(self) -> None:
         rest_s: float | None = self._first_rest_s
         with self._guard:
+            self._at_start()
             while rest_s is not None and self.rest(rest_s):
                 rest_s = self._turn()
         with self._guard:

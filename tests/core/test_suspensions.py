@@ -25,14 +25,16 @@ def hold_the_gil():
     ctypes.PyDLL(None).sleep(PAUSE_S)
 
 
-def fit_that_pauses(pause):
-    model = Model(forward=5, at={30: pause})
+def fit_that_pauses(pause, step=55):
+    model = Model(forward=5, at={step: pause})
     return Fit(model, loader(60), monitor={"hang_after_s": PAUSE_S - 0.5}, strategy="ddp_fork")
 
 
 @pytest.mark.slow
-def test_a_suspension_is_no_stall_and_no_hang():
-    run = fit_that_pauses(suspend)
+@pytest.mark.parametrize("step", [10, 55], ids=["before the first tick", "later"])
+def test_a_suspension_is_no_stall_and_no_hang(step):
+    Fit(Model(), loader(1))  # A process's first fit is still importing at the first tick.
+    run = fit_that_pauses(suspend, step)
     own = run.summary.rank_zero
     assert ("stalls" in run.codes, run.summary.past_hangs, run.summary.steps) == (False, (), 60)
     assert own.suspended_s == pytest.approx(PAUSE_S, rel=0.3)

@@ -130,7 +130,7 @@ def a_fit_whose_worker_is_spawned():
 
 def a_fit_that_waits_for_its_worker():
     monitor = GPUStatsMonitor(hang_after_s=0.4)
-    trainer_with(monitor).fit(Model(), loader(2, 600, num_workers=1))
+    trainer_with(monitor).fit(Model(), loader(1, 1500, num_workers=1))
     return monitor.summary
 
 

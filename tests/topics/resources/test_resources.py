@@ -61,7 +61,7 @@ def test_the_workers_memory_is_read_and_charted():
 def test_memory_that_a_validation_took_and_freed_is_shown_with_no_finding(monkeypatch, capsys):
     class Gathering(Callback):
         def on_validation_start(self, trainer, module):
-            held = torch.ones(2**27)
+            held = torch.ones(3 * 2**26)  # 768 MiB, since earlier tests' memory may be freed meanwhile.
             peak_mib = lambda: trainer.callbacks[0].summary.rank_zero.resources["host_memory_mib"].peak  # noqa: E731
             before_mib = trainer.callbacks[0].summary.rank_zero.resources["host_memory_mib"].settled
             wait_until(lambda: peak_mib() > before_mib + 500)
