@@ -41,6 +41,10 @@ class StoppableClock:
             operator.sub, iter(time.perf_counter, None), map(sum, repeat(self._stopped_s))
         ).__next__
 
+    @property
+    def stopped_s(self) -> float:
+        return self._stopped_s[0]
+
     @contextlib.contextmanager
     def stopped(self) -> Iterator[None]:
         began = time.perf_counter()

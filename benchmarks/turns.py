@@ -83,13 +83,14 @@ class Baton:
     def end_turn(self) -> None:
         """The monitor's clock stands still, so that it sees one unbroken run."""
         self._times.append(1e6 * (time.perf_counter() - self._began) / self._seat.steps)
-        behind_s = time.perf_counter() - rig.CLOCK.now()
+        stopped_before_s = rig.CLOCK.stopped_s
         with rig.CLOCK.stopped():
             os.write(self._following, b".")
             os.read(self._own, 1)
         if pool := self._pool:
             next_event = pool._free[-1] if pool._free else len(pool.events)
-            self._pauses_s[next_event] = time.perf_counter() - rig.CLOCK.now() - behind_s
+            # Both clocks must lose exactly the same, or the errors add up to a queue that the GPU never had.
+            self._pauses_s[next_event] = rig.CLOCK.stopped_s - stopped_before_s
         self._began = time.perf_counter()
 
     def finish(self) -> None:
