@@ -150,7 +150,7 @@ THRESHOLDS = [
     ("Reading a verdict", "under 5%", "_topics.blame.LEAST_SHARE"),
     ("slow_start", "5 s", "_topics.steps.rules.SLOW_START_S"),
     ("slow_start", "1 s", "_topics.steps.rules.NEEDLESS_START_S"),
-    ("slow_start", "25%", "_topics.steps.rules.SLOW_START_SHARE"),
+    ("slow_start", "20%", "_topics.steps.rules.SLOW_START_SHARE"),
     ("slow_module", "10% of its rows", "_topics.modules.rules.FEW_ROWS_SHARE"),
     ("slow_module", "200 or more", "_topics.modules.rules.MANY_OPERATIONS"),
     ("slow_module", "8 times", "_topics.modules.rules.SLOW_FACTOR"),

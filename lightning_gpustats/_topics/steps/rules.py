@@ -5,6 +5,7 @@ from collections import defaultdict
 from lightning_gpustats._account.claims import Claim, Inconclusive, Message, Seconds, spread
 from lightning_gpustats._records import stacks
 from lightning_gpustats._records.cures import Advice, Change, Cure, Remedy
+from lightning_gpustats._records.findings import HEALTHY_SHARE
 from lightning_gpustats._records.framework import NO_BATCH_SEEN, ON_ANOTHER_THREAD, Framework
 from lightning_gpustats._records.labels import (
     CHECKPOINT,
@@ -21,7 +22,8 @@ from lightning_gpustats._topics.accounting import A_FREE_CORE, MOSTLY_WAITING_CO
 from lightning_gpustats._topics.rule import RuleContext
 from lightning_gpustats._util.units import count, duration, millis
 
-SLOW_START_SHARE = 0.25
+SLOW_START_SHARE = 1 - HEALTHY_SHARE
+"""Of the whole run. A loss of this size rules out health anywhere else too."""
 SLOW_START_S = 5.0
 """Any run may take this long to import, to start workers and ranks, and to compile or tune kernels."""
 NEEDLESS_START_S = 1.0

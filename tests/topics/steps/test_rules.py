@@ -46,6 +46,14 @@ def test_slow_start(gpu, ms, planted):
         assert "paid once" in finding.advice
 
 
+@pytest.mark.parametrize(("share", "planted"), [(0.22, True), (0.18, False)])
+def test_a_start_is_slow_at_the_share_that_rules_out_health(gpu, share, planted):
+    steps_ms = 106 * 300
+    start_ms = steps_ms * share / (1 - share)
+    run = fit(model={"backward": 260, "at": {0: lambda: host_work(start_ms)}})
+    assert_only(run, "slow_start", planted)
+
+
 @pytest.mark.slow
 def test_a_slow_start_in_a_loader_without_workers_is_not_told_to_use_fewer(sampled):
     class Replaying(IterableDataset):
