@@ -1,6 +1,7 @@
 """Stacks as plain data, and the one line of a stack that a user would want to be shown."""
 
 import functools
+import inspect
 import os
 import sys
 import sysconfig
@@ -108,7 +109,10 @@ def inside(stack: Iterable[Frame], entry: CodeType | None) -> list[Frame]:
 
 
 def lines_of(function: Any) -> set[Line]:
-    """Returns the lines of the Python function that a call of this enters. Empty for a built-in."""
+    """Returns the lines of the Python function that a call of this enters. Empty for a built-in.
+
+    It looks through a decorator such as `torch.no_grad`, whose lines other functions share.
+    """
     while type(function) is functools.partial:
         function = function.func
     if type(function) is MethodType:
@@ -117,8 +121,13 @@ def lines_of(function: Any) -> set[Line]:
         function = safe_inspect.members_of(type(function)).get("__call__")
     if type(function) is not FunctionType:
         return set()
-    code = function.__code__
+    code = inspect.unwrap(function, stop=lambda outer: not _is_shared_decorator(outer)).__code__
     return {(code.co_filename, number, code.co_name) for _, _, number in code.co_lines() if number}
+
+
+def _is_shared_decorator(wrapper: Any) -> bool:
+    author = author_of(wrapper.__code__.co_filename, str(wrapper.__globals__.get("__name__")))
+    return author == PLUMBING and type(wrapper.__wrapped__) is FunctionType
 
 
 def line_before(code: CodeType, offset: int) -> int:

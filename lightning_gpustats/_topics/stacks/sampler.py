@@ -177,8 +177,8 @@ class Sampler:
         return seen
 
     def _is_in_communication_hook(self, stack: Sequence[Frame]) -> bool:
-        called = _called_by_autograd(stack)
-        return called is not None and called.line in self.communication_lines
+        is_in_hook = any(frame.line in self.communication_lines for frame in stack)
+        return is_in_hook and _called_by_autograd(stack) is not None
 
     def _is_outside_torch(self, stack: Sequence[Frame]) -> bool:
         if outside_torch.is_outside(stack) and not self._waits_for_a_model(stack):

@@ -102,6 +102,26 @@ def test_a_quick_communication_hook_is_not_taken_for_a_slow_hook_of_the_same_nam
     assert Fit(Anonymous(), loader(160), **FORK).summary.verdict == "host_work"
 
 
+@pytest.mark.parametrize("is_sending_slow", [True, False])
+def test_hooks_under_one_decorator_are_told_apart(free_cores, is_sending_slow):
+    @torch.no_grad()
+    def send(group, bucket):
+        time.sleep(0.04 * is_sending_slow)
+        return allreduce_hook(group, bucket)
+
+    @torch.no_grad()
+    def look_at(gradient):
+        time.sleep(0.04 * (not is_sending_slow))
+
+    class Decorated(Late):
+        def on_train_start(self):
+            self.trainer.strategy.model.register_comm_hook(None, send)
+            self.layer.weight.register_hook(look_at)
+
+    verdict = Fit(Decorated(), loader(160), **FORK).summary.verdict
+    assert verdict == ("communication_bound" if is_sending_slow else "host_work")
+
+
 def test_even_ranks_on_a_loaded_machine():
     def burn():
         while True:
