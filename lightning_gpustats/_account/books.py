@@ -18,6 +18,8 @@ class Books:
         """
         self.left = {label: span for label, span in seconds.items() if span > 0}
         self.claimed: dict[str, float] = {}
+        self.claimed_by: dict[str, dict[str, float]] = {}
+        """The claims' part of that, by their codes."""
         self.always_shown: list[Finding] = []
         self._total_s = sum(self.left.values())
         self._own_work = own_work
@@ -29,10 +31,15 @@ class Books:
         """Records a rule's answer. It gets only the seconds that earlier ones have left."""
         if answer is None:
             return
-        taken_s = self._take(answer.seconds)
+        taken = self._take(answer.seconds)
+        taken_s = sum(taken.values(), 0.0)
         if isinstance(answer, Inconclusive):
             self._inconclusives.append((taken_s, answer))
-        elif taken_s > _NOTHING_S:
+            return
+        of_code = self.claimed_by.setdefault(code, {})
+        for label, span in taken.items():
+            of_code[label] = of_code.get(label, 0.0) + span
+        if taken_s > _NOTHING_S:
             self._losses.append(self.as_finding(code, answer, taken_s))
             if answer.is_always_a_finding:
                 self.always_shown.append(self._losses[-1])
@@ -45,15 +52,15 @@ class Books:
             code, evidence, self._word(advice), lost_s, claim.rank, claim.phase, claim.step, claim.where
         )
 
-    def _take(self, seconds: Seconds) -> float:
-        taken_s = 0.0
+    def _take(self, seconds: Seconds) -> Seconds:
+        taken = {}
         for label, wanted_s in seconds.items():
             span = min(wanted_s, self.left.get(label, 0.0))
             if span > 0:
                 self.left[label] -= span
                 self.claimed[label] = self.claimed.get(label, 0.0) + span
-                taken_s += span
-        return taken_s
+                taken[label] = span
+        return taken
 
     def account(self) -> Account:
         useful_s = sum(span for label, span in self.left.items() if label in self._own_work)

@@ -74,7 +74,8 @@ def unclaimed(rank: Rank, spots: Iterable[Hotspot], context: RuleContext) -> dic
         of_label = [spot for spot in rank.hotspots if spot.label == label]
         # Time with an activity of its own, such as a metric's, is known to be other time.
         apart_s = total_s(spot for spot in of_label if spot.activity not in _PLAIN)
-        claimed_s = max(0.0, context.claimed.get(label, 0.0) - context.stalled.get(label, 0.0) - apart_s)
+        # The lines of stalls have left the hotspots.
+        claimed_s = max(0.0, context.claimed_but_for(label, "stalls") - apart_s)
         # A claim with no lines of its own is taken to be like the rest of its label.
         claimed_spots = [spot for spot in in_claims if spot.label == label] or of_label
         overlap_s = claimed_s * _share_outside_torch(claimed_spots)

@@ -1,6 +1,6 @@
 """What a rule is: a pure function of the summary, with its thresholds and its words beside it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
@@ -18,10 +18,13 @@ class RuleContext(NamedTuple):
     left: Seconds = MappingProxyType({})
     """Rank zero's time after warm-up that no earlier rule has claimed."""
     claimed: Seconds = MappingProxyType({})
-    stalled: Seconds = MappingProxyType({})
-    """The part of that which is stalls. Their lines have left the summary's hotspots."""
-    found: Collection[str] = ()
-    """The codes of the earlier rules' claims."""
+    found: Mapping[str, Seconds] = MappingProxyType({})
+    """The codes of the earlier rules' claims, each with its part of `claimed`."""
+
+    def claimed_but_for(self, label: str, *codes: str) -> float:
+        """Returns what has been claimed of a label, less the parts of these codes."""
+        left_out_s = sum(self.found.get(code, {}).get(label, 0.0) for code in codes)
+        return self.claimed.get(label, 0.0) - left_out_s
 
     def left_under(self, *starts: str) -> dict[str, float]:
         """Returns what is left under the labels that begin with these."""

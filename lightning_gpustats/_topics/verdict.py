@@ -108,23 +108,14 @@ class Judge:
 
     def _enter_losses(self, run: Summary, books: Books) -> list[Finding]:
         """Returns the urgent findings."""
-        found: set[str] = set()
-        context = self._context._replace(left=books.left, claimed=books.claimed, found=found)
+        context = self._context._replace(left=books.left, claimed=books.claimed, found=books.claimed_by)
         urgent = []
         for code, rule in order.LOSSES:
             shown_before = len(books.always_shown)
             answer = self._ask(rule, run, context)
-            claimed_before = dict(books.claimed)
             books.enter(code, answer)
-            if isinstance(answer, Claim):
-                found.add(code)
-                if code == "stalls":
-                    stalled = {
-                        label: books.claimed.get(label, 0.0) - claimed_before.get(label, 0.0)
-                        for label in answer.seconds
-                    }
-                    run = blame.without_stalls(run, stalled)
-                    context = context._replace(stalled=stalled)
+            if code == "stalls" and isinstance(answer, Claim):
+                run = blame.without_stalls(run, answer.seconds)
             if rule in order.URGENT:
                 urgent += books.always_shown[shown_before:]
         return urgent

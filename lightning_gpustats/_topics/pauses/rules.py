@@ -38,7 +38,7 @@ def debug_mode(run: Summary, context: RuleContext) -> Claim | None:
     each = [_DEBUG_MODES[mode] for mode in modes if mode in _DEBUG_MODES]
     names = ", ".join(message.evidence for message in each)
     advice = " ".join(str(message.advice) for message in each)
-    return Claim(Message(f"On for the whole run, slowing every step: {names}.", advice))
+    return Claim(Message(f"On for most or all of the run, which slows its steps: {names}.", advice))
 
 
 def gil_contention(run: Summary, context: RuleContext) -> Claim | None:

@@ -22,6 +22,8 @@ from lightning_gpustats._util.units import count, duration, millis
 
 STALL_SHARE = 0.02
 """Below this share of a rank's time, stalls are the jitter of any loader."""
+_AT_ANY_LINE = ("cpu_contention", "gil_contention", "garbage_collection", "stalls")
+"""What these have claimed of a phase need not be the time of its metrics or hooks."""
 
 
 class _Waits(NamedTuple):
@@ -132,11 +134,14 @@ def _set_rest_aside(
     It may be a wait for another rank, so it is neither the model's work nor a callback's.
     """
     own = run.rank_zero
-    claimed_s = sum(context.claimed.get(label, 0.0) for label in {spot.label for spot in spots})
+    labels = {spot.label for spot in spots}
+    claimed_s = sum(context.claimed_but_for(label, *_AT_ANY_LINE) for label in labels)
     rest_s = accounting.total_s(spots) - claimed_s
     if rest_s <= 0:
         return None
     text = f"rank 0 spent {duration(rest_s)} more in {activity} than every rank was seen to"
+    if accounting.unheard_count(run):
+        text = _about_unheard_ranks(run)
     seconds = spread(rest_s, accounting.not_hidden_by_gpu(run, own, spots, context.left))
     return Inconclusive(text, seconds, blame.places(own, spots))
 
@@ -240,7 +245,7 @@ def _surely_own_s(run: Summary, label: str, span: float) -> float:
 
 
 def waits_for_unheard_ranks(run: Summary, context: RuleContext) -> Inconclusive | None:
-    """Sets every wait aside where a rank sent no figures, since all the others may have waited for it."""
+    """Sets the remaining waits aside where a rank sent no figures, since they may have been for it."""
     if not accounting.unheard_count(run):
         return None
     return Inconclusive(_about_unheard_ranks(run), context.left_of(*accounting.WAITING))

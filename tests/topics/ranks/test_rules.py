@@ -159,8 +159,22 @@ def test_a_reduction_is_blamed_only_where_every_rank_was_seen_in_it(fit_uneven, 
     )
     all_seen = replace(summary, ranks=ranks)
     assert judge(all_seen).verdict == code
-    for changed in (with_a_rank_without_samples, with_a_missing_rank, with_a_rank_without_figures):
-        assert judge(changed(all_seen)).verdict.startswith("not enough to tell: rank 0 spent 1.5 s more in")
+    one_seen = with_a_rank_without_samples(all_seen)
+    assert judge(one_seen).verdict.startswith("not enough to tell: rank 0 spent 1.5 s more in")
+    for changed in (with_a_missing_rank, with_a_rank_without_figures):
+        assert judge(changed(all_seen)).verdict == "not enough to tell: 1 rank sent no figures"
+
+
+def test_a_collection_in_the_same_phase_does_not_make_a_wait_own_work(fit_uneven):
+    summary = fit_uneven("nowhere").summary
+    waiting = replace(
+        summary.rank_zero,
+        hotspots=(Hotspot("forward", SYNC_DIST, "train.py", 7, "reduce", 0.8, 100),),
+        collections=(Hotspot("forward", "explicit", seconds=0.8, samples=10),),
+    )
+    account = judge(replace(summary, ranks=(waiting, replace(summary.ranks[1], hotspots=())))).account
+    assert (account.losses[0].code, account.losses[0].lost_s) == ("garbage_collection", pytest.approx(0.8))
+    assert account.unexplained_s == pytest.approx(0.8, abs=0.05)
 
 
 @pytest.mark.parametrize("changed", [with_a_missing_rank, with_a_rank_without_figures])
