@@ -247,6 +247,23 @@ def test_torch_compile_gains_no_graph_break_and_compiling_is_warm_up(clock, manu
     assert monitor.summary.budget_s["warmup"] > 10
 
 
+@pytest.mark.slow
+def test_dynamo_does_not_warn_of_the_real_clock_under_manual_optimization(recwarn):
+    class Manual(Model):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.layer(batch).square().mean())
+            self.optimizers().step()
+
+    torch._dynamo.reset()
+    model = Manual()
+    model.automatic_optimization = False
+    model.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), 0.01)
+    monitor = GPUStatsMonitor()
+    trainer_with(monitor).fit(torch.compile(model, backend="eager"), loader(10))
+    assert [str(each.message) for each in recwarn if "perf_counter" in str(each.message)] == []
+    assert monitor.summary.rank_zero.phases_ms["backward"] > 0
+
+
 class Wrapping(torch.optim.Optimizer):
     """As Lookahead does, it never calls `super().__init__`, and so takes no hooks."""
 

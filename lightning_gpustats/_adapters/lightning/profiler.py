@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from lightning_gpustats._adapters.lightning.spans import NOTHING, Idle, LightSpan, PassedOn, Reaction, Span
 from lightning_gpustats._core.tape import Tape
 from lightning_gpustats._private_api import dynamo
@@ -25,6 +27,12 @@ class _CachedProfile(functools.partial[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (self.uncached,)
+
+
+def _hidden_from_dynamo(reaction: Reaction) -> Reaction:
+    """Returns a reaction that Dynamo does not enter. It would break at the clock anyway, with a warning."""
+    start, stop = (action and torch.compiler.disable(action) for action in (reaction.start, reaction.stop))
+    return reaction._replace(start=start, stop=stop)
 
 
 class ActionListener:
@@ -104,6 +112,8 @@ class ActionListener:
         reaction = NOTHING
         with self._notices.guard("the monitor"):
             reaction = self._reaction_to(name)
+            if not self._is_never_traced:
+                reaction = _hidden_from_dynamo(reaction)
         span: _AnySpan = Idle(name)
         if reaction.start or reaction.stop:
             span = full = Span(name, reaction, self._notices)
