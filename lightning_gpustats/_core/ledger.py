@@ -54,8 +54,13 @@ class Ledger:
         self._last_mark_at = tape.started_at
 
     def begin_loop(self) -> None:
-        """Begins the loop. All the time before it is warm-up."""
-        self.outside[WARMUP] += clock.now() - self._tape.started_at
+        """Begins the loop. All the time before it is warm-up, but for a suspension."""
+        started_at = self._tape.started_at
+        now = clock.now()
+        suspended_s = self.suspensions.seconds_between(started_at, now)
+        self.outside[WARMUP] += now - started_at - suspended_s
+        if suspended_s:
+            self.outside[SUSPENDED] += suspended_s
 
     def fold(self, marks: FinishedMarks) -> list[Step]:
         """Turns the marks into steps, and adds those to the totals. It calls nothing for a usual step."""

@@ -51,8 +51,13 @@ class Suspensions:
         last = self._last
         latest = _since(last) if last else None
         past = self._past.copy()  # Read last, since a tick may just have moved the latest one there.
-        overlaps = [min(each.ended, ended) - max(each.began, began) for each in (*past, latest) if each]
-        return max([0.0, *overlaps])
+        seconds = 0.0
+        counted_until = began  # The latest may be among the past ones too.
+        for each in filter(None, (*past, latest)):
+            until = min(each.ended, ended)
+            seconds += max(0.0, until - max(each.began, counted_until))
+            counted_until = max(counted_until, until)
+        return seconds
 
 
 def _since(beat: _Beat) -> _Suspension | None:

@@ -65,7 +65,7 @@ def after_warmup_s(run: Summary) -> float:
     if run.account:
         return run.account.total_s
     hung_s = budget.open_hang_s(run)
-    return run.wall_s - run.budget_s.get(WARMUP, 0.0) - run.rank_zero.suspended_s - hung_s
+    return run.awake_s - run.budget_s.get(WARMUP, 0.0) - hung_s
 
 
 def is_timed(run: Summary) -> bool:

@@ -126,10 +126,15 @@ class Summary(
         return sum(counts) * self.rank_count / len(counts)
 
     @property
+    def awake_s(self) -> float:
+        """The run's time, less that in which rank zero was suspended."""
+        return self.wall_s - self.rank_zero.suspended_s
+
+    @property
     def steps_per_s(self) -> float | None:
         """The rate of steps after warm-up, with validation and checkpoints."""
         own = self.rank_zero
-        after_warmup_s = self.wall_s - self.budget_s.get(WARMUP, 0.0) - own.suspended_s
+        after_warmup_s = self.awake_s - self.budget_s.get(WARMUP, 0.0)
         return own.steady_steps / after_warmup_s if own.steady_steps and after_warmup_s > 0 else None
 
     @property

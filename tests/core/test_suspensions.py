@@ -43,6 +43,25 @@ def test_a_suspension_is_no_stall_and_no_hang(step):
 
 
 @pytest.mark.slow
+def test_two_suspensions_in_one_phase_both_count():
+    run = fit_that_pauses(lambda: (suspend(), time.sleep(0.7), suspend()))
+    assert run.summary.rank_zero.suspended_s > 1.8 * PAUSE_S
+
+
+@pytest.mark.slow
+def test_a_suspension_before_the_loop_is_no_warm_up():
+    class Suspended(Model):
+        def on_fit_start(self):
+            suspend()
+
+    Fit(Model(), loader(1))
+    summary = Fit(Suspended(forward=5), loader(60), strategy="ddp_fork").summary
+    assert summary.rank_zero.suspended_s == pytest.approx(PAUSE_S, rel=0.3)
+    assert summary.budget_s["warmup"] < PAUSE_S / 2
+    assert sum(summary.budget_s.values()) == pytest.approx(summary.wall_s, abs=0.1)
+
+
+@pytest.mark.slow
 def test_a_call_that_holds_the_gil_is_a_stall_and_no_suspension():
     run = fit_that_pauses(hold_the_gil)
     assert ("stalls" in run.codes, run.summary.rank_zero.suspended_s) == (True, 0)

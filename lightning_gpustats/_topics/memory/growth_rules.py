@@ -97,7 +97,7 @@ def _in_process(held: Memory) -> Claim | None:
     evidence += f", {DURING[phase]}." if phase in DURING else "."
     if steps_left is not None and not held.rank.out_of_memory:
         rounded = count(int(float(f"{steps_left:.2g}")), "step")
-        step_s = run.wall_s / max(1, run.steps) if climb.seconds is None else climb.seconds / climb.steps
+        step_s = run.awake_s / max(1, run.steps) if climb.seconds is None else climb.seconds / climb.steps
         left_s = steps_left * step_s
         evidence += f" At this rate it runs out in about {rounded} ({duration(left_s)})."
     no_holder = holder_words.NO_HOLDER_ON_GPU if held.place == "gpu" else holder_words.NO_HOLDER

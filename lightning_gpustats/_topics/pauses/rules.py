@@ -81,7 +81,7 @@ def _cost_to_rank_zero(run: Summary, rank: Rank, pauses: Iterable[Hotspot], cont
 def recompiling(run: Summary, context: RuleContext) -> Claim | None:
     compiles = run.rank_zero.compiles
     lost_s = sum(each.seconds for each in compiles)
-    is_costly = lost_s >= max(RECOMPILE_S, RECOMPILE_SHARE * run.wall_s)
+    is_costly = lost_s >= max(RECOMPILE_S, RECOMPILE_SHARE * run.awake_s)
     harmful = [
         each
         for each in compiles

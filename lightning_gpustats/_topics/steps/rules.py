@@ -158,14 +158,14 @@ def slow_start(run: Summary, context: RuleContext) -> Claim | None:
     lost_s = warmup_s - useful_s
     if "recompiling" in context.found:
         lost_s -= sum(each.seconds for each in own.compiles)
-    if not accounting.can_judge_steps(run) or run.wall_s <= 0:
+    if not accounting.can_judge_steps(run) or run.awake_s <= 0:
         return None
     activity = _main_activity_of_warmup(run, lost_s)
     is_needless = activity == stacks.HYPERPARAMETERS or (activity == stacks.LOADER and not _has_workers(run))
-    if lost_s < max(NEEDLESS_START_S if is_needless else SLOW_START_S, SLOW_START_SHARE * run.wall_s):
+    if lost_s < max(NEEDLESS_START_S if is_needless else SLOW_START_S, SLOW_START_SHARE * run.awake_s):
         return None
     where = blame.lines_under(own, WARMUP)
-    evidence = f"Warm-up cost {lost_s / run.wall_s:.0%} of the run."
+    evidence = f"Warm-up cost {lost_s / run.awake_s:.0%} of the run."
     if activity:
         doing, advice = _STARTING[activity]
         if activity == stacks.LOADER:

@@ -54,6 +54,13 @@ def test_a_start_is_slow_at_the_share_that_rules_out_health(gpu, share, planted)
     assert_only(run, "slow_start", planted)
 
 
+def test_a_long_suspension_does_not_hide_a_slow_start(gpu):
+    summary = fit(model={"at": {0: lambda: host_work(20_000)}}).summary
+    ranks = (replace(summary.rank_zero, suspended_s=1000.0),)
+    suspended = judge(replace(summary, wall_s=summary.wall_s + 1000, ranks=ranks))
+    assert [each.evidence for each in suspended.findings] == [summary.findings[0].evidence]
+
+
 @pytest.mark.slow
 def test_a_slow_start_in_a_loader_without_workers_is_not_told_to_use_fewer(sampled):
     class Replaying(IterableDataset):
