@@ -41,6 +41,8 @@ def describe(stack: Sequence[Frame], name_loader: Namer, name_metric: Namer = la
     receiver = stack[depth].receiver
     if activity == stacks.SYNC_DIST:  # The call of self.log is to blame, and not what it calls.
         return Sighting(activity, frames.blame(stack[depth:]))
+    if activity == stacks.METRIC and stacks.COLLECTIVE in depths:  # It may only wait for a later rank.
+        return Sighting(stacks.COLLECTIVE, frames.blame(stack))
     if activity == stacks.METRIC and receiver:
         return _describe_metric(stack, depth, receiver, name_metric(receiver))
     if activity == stacks.LOADER:  # A loop's own `for batch in ...` is not what makes its loader slow.

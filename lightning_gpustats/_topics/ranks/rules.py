@@ -84,6 +84,7 @@ def communication_bound(run: Summary, context: RuleContext) -> Claim | None:
     own = run.rank_zero
     waits = _waits(run)
     of_last_s = accounting.over_all_steps_s(run, waits.of_last_ms) - _transport_starved_s(run) if waits else 0
+    of_last_s -= context.found.get("metrics_heavy", {}).get("rank_wait", 0.0)
     waiting = spread(of_last_s, context.left_of(*accounting.WAITING))
     on_every_rank_s = accounting.on_every_rank_s(run, stacks.COMMUNICATION_HOOK)
     in_hook = spread(on_every_rank_s, _own_time_in_hook(run, context))

@@ -14,6 +14,9 @@ def metrics_heavy(run: Summary, context: RuleContext) -> Claim | None:
     own = run.rank_zero
     spots = accounting.doing(own, *stacks.IN_METRICS)
     seconds = accounting.not_hidden_by_gpu(run, own, spots, context.left)
+    if "rank_wait" in seconds:
+        # Without the reduction, a wait for a later rank would only move to backward.
+        seconds["rank_wait"] = min(seconds["rank_wait"], accounting.wait_of_last_rank_s(run))
     lost_s = min(sum(seconds.values()), accounting.on_every_rank_s(run, *stacks.IN_METRICS))
     if lost_s <= 0:
         return None

@@ -10,10 +10,11 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torchmetrics import MeanMetric
 
 from lightning_gpustats import GPUStatsMonitor
 from tests.core.test_ranks import free_port
-from tests.helpers import ROOT, Fit, Model, loader, python, trainer_with
+from tests.helpers import ROOT, Fit, Model, host_work, loader, python, trainer_with
 from tests.planted import assert_names
 
 pytestmark = pytest.mark.slow
@@ -42,6 +43,34 @@ def test_a_rank_that_is_slow_in_backward_alone(free_cores):
     assert healthy.backward_wait_ms > slow.backward_wait_ms + 10
     assert 10 < run.series["time/backward_wait_ms"][49] <= run.series["time/backward_ms"][49]
     assert not [gap for gap in run.summary.not_measured if "backward" in gap]
+
+
+def test_ranks_that_take_turns_before_a_reduction_are_uneven(free_cores):
+    class Reducing(Model):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            host_work(40 * (batch_idx % 2 == self.global_rank))
+            self.log("reduced", loss, sync_dist=True)
+            return loss
+
+    # So many steps that the waits of only every other one are kept.
+    summary = Fit(Reducing(forward=10), loader(200), **FORK).summary
+    assert summary.verdict == "uneven_ranks"
+    assert summary.findings[0].lost_s == pytest.approx(100 * 0.02, rel=0.3)
+
+
+def test_a_metric_in_which_ranks_wait_for_each_other_is_not_blamed(free_cores):
+    class Scoring(Model):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            host_work(40 * (batch_idx % 2 == self.global_rank))
+            self.mean(loss.detach())
+            return loss
+
+    model = Scoring(forward=10)
+    model.mean = MeanMetric(dist_sync_on_step=True)
+    verdict = Fit(model, loader(160), **FORK).summary.verdict
+    assert verdict.startswith("not enough to tell: the ranks run collectives inside forward")
 
 
 def far(group, bucket, delay_s=0.04):
