@@ -19,7 +19,7 @@ class Books:
         self.left = {label: span for label, span in seconds.items() if span > 0}
         self.claimed: dict[str, float] = {}
         self.claimed_by: dict[str, dict[str, float]] = {}
-        """The claims' part of that, by their codes."""
+        """The part of that which went to losses, by their codes. The rest was set aside."""
         self.always_shown: list[Finding] = []
         self._total_s = sum(self.left.values())
         self._own_work = own_work

@@ -116,7 +116,7 @@ _OUR_LABELS = (
 )
 _KEYED_BY_OUR_LABELS = (
     *("phases_ms", "leads_ms", "host_phases_ms", "covered_phases_ms"),
-    *("waits_ms", "fsdp_waits_ms", "idle_by_cause_ms"),
+    *("waits_ms", "rank_waits_ms", "fsdp_waits_ms", "idle_by_cause_ms"),
     *("allocator_mib", "gpu_was_busy", "resources"),
 )
 _LISTS_OF_RANKS = ("ranks", "batches")

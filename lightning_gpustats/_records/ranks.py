@@ -9,6 +9,8 @@ class WaitsOfRank:
     """The part of `phases_ms["backward"]` spent waiting for the gradients of other ranks."""
     waits_ms: dict[str, float] = field(default_factory=dict)
     """For other ranks, in evenly spaced steps, by step."""
+    rank_waits_ms: dict[str, float] = field(default_factory=dict)
+    """The part of each that is not in backward."""
     fsdp_waits_ms: dict[str, float] = field(default_factory=dict)
     """For FSDP's collectives, in a few steps that all ranks time, by step."""
     collectives: dict[str, float] = field(default_factory=dict)

@@ -269,15 +269,15 @@ def on_every_rank_s(run: Summary, *activities: str) -> float:
     return min((total_s(doing(rank, *activities)) for rank in run.ranks), default=0.0)
 
 
-def wait_of_last_rank_s(run: Summary) -> float:
-    """Returns the mean rank's waiting, less what it was seen to wait beyond the last rank of each step.
+def rank_wait_of_last_s(run: Summary) -> float:
+    """Returns the mean rank's `rank_wait`, less what it was seen to wait beyond the last rank of each step.
 
     Totals cannot show that: ranks that take turns being late all wait as long.
     """
     ranks = run.ranks
-    waiting_s = mean(sum(rank.seconds.get(label, 0.0) for label in WAITING) for rank in ranks)
-    common_steps = set.intersection(*(set(rank.waits_ms) for rank in ranks))
-    by_step_ms = [[rank.waits_ms[step] for rank in ranks] for step in common_steps]
+    waiting_s = mean(rank.seconds.get("rank_wait", 0.0) for rank in ranks)
+    common_steps = set.intersection(*(set(rank.rank_waits_ms) for rank in ranks))
+    by_step_ms = [[rank.rank_waits_ms[step] for rank in ranks] for step in common_steps]
     beyond_ms = mean(mean(waits_ms) - min(waits_ms) for waits_ms in by_step_ms) if by_step_ms else 0.0
     return max(0.0, waiting_s - over_all_steps_s(run, beyond_ms))
 

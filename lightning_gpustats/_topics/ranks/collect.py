@@ -29,6 +29,11 @@ class _Starved(NamedTuple):
     transport_s: float
 
 
+class _Wait(NamedTuple):
+    all_ms: float
+    outside_backward_ms: float
+
+
 class WaitCollector(Collector):
     """Times this rank's waits for the others.
 
@@ -39,7 +44,7 @@ class WaitCollector(Collector):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._waits_ms = BoundedSeries[tuple[int, float | None]](_MOST_STEPS)
+        self._waits = BoundedSeries[tuple[int, _Wait | None]](_MOST_STEPS)
         """By step. One that was not steady keeps its place with None, or the ranks would fall out of step."""
         self._steps_to_skip = 0
         self._starved_before: _Starved | None = None
@@ -52,8 +57,8 @@ class WaitCollector(Collector):
             if self._steps_to_skip:
                 self._steps_to_skip -= 1
             else:
-                self._waits_ms.add((step.number, _wait_ms(step)))
-                self._steps_to_skip = self._waits_ms.stride - 1
+                self._waits.add((step.number, _wait_in(step)))
+                self._steps_to_skip = self._waits.stride - 1
 
     def _starved(self) -> _Starved:
         transport_s = host.starved_of_threads_named_s("gloo")
@@ -74,18 +79,21 @@ class WaitCollector(Collector):
 
     def evidence(self) -> Iterator[WaitsOfRank]:
         starved = self._starved_since_warmup()
+        waits = {str(step): wait for step, wait in self._waits.items() if wait}
         yield WaitsOfRank(
             backward_wait_ms=_backward_wait_ms(self.context.ledger.steady.copy()),
-            waits_ms={str(step): round(ms, 2) for step, ms in self._waits_ms.items() if ms is not None},
+            waits_ms={step: round(wait.all_ms, 2) for step, wait in waits.items()},
+            rank_waits_ms={step: round(wait.outside_backward_ms, 2) for step, wait in waits.items()},
             starved_s=starved.own_s,
             transport_starved_s=starved.transport_s,
         )
 
 
-def _wait_ms(step: Step) -> float | None:
+def _wait_in(step: Step) -> _Wait | None:
     if not step.is_steady:
         return None
-    return 1000 * (step.seconds.get(BACKWARD_WAIT, 0.0) + step.seconds.get("rank_wait", 0.0))
+    outside_backward_ms = 1000 * step.seconds.get("rank_wait", 0.0)
+    return _Wait(1000 * step.seconds.get(BACKWARD_WAIT, 0.0) + outside_backward_ms, outside_backward_ms)
 
 
 def _backward_wait_ms(steady: Totals) -> float | None:

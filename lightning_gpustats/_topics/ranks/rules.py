@@ -83,9 +83,10 @@ def waits_on_a_crowded_host(run: Summary, context: RuleContext) -> Inconclusive 
 def communication_bound(run: Summary, context: RuleContext) -> Claim | None:
     own = run.rank_zero
     waits = _waits(run)
-    of_last_s = accounting.over_all_steps_s(run, waits.of_last_ms) - _transport_starved_s(run) if waits else 0
-    of_last_s -= context.found.get("metrics_heavy", {}).get("rank_wait", 0.0)
-    waiting = spread(of_last_s, context.left_of(*accounting.WAITING))
+    # The last rank waits in the reductions of logged values too, and those hold no gradients.
+    in_reductions_s = context.found.get("metrics_heavy", {}).get("rank_wait", 0.0)
+    of_last_s = accounting.over_all_steps_s(run, waits.of_last_ms) - in_reductions_s if waits else 0.0
+    waiting = spread(of_last_s - _transport_starved_s(run), context.left_of(*accounting.WAITING))
     on_every_rank_s = accounting.on_every_rank_s(run, stacks.COMMUNICATION_HOOK)
     in_hook = spread(on_every_rank_s, _own_time_in_hook(run, context))
     waiting_s = sum(waiting.values())
@@ -93,8 +94,8 @@ def communication_bound(run: Summary, context: RuleContext) -> Claim | None:
     sentences = []
     if waits and waiting_s > 0:
         sentences.append(
-            f"Even the last rank to arrive waits {millis(waits.of_last_ms)} "
-            f"of each {millis(own.step_ms)} step for the gradients: {phrases.cost(run, waiting_s)}."
+            f"Even the last rank to arrive waits {phrases.of_each_step(run, of_last_s)} "
+            f"for the gradients: {phrases.cost(run, waiting_s)}."
         )
     if in_hook_s > 0:
         sentences.append(f"DDP's communication hook took {phrases.cost(run, in_hook_s)}.")

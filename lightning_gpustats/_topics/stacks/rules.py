@@ -16,7 +16,7 @@ def metrics_heavy(run: Summary, context: RuleContext) -> Claim | None:
     seconds = accounting.not_hidden_by_gpu(run, own, spots, context.left)
     if "rank_wait" in seconds:
         # Without the reduction, a wait for a later rank would only move to backward.
-        seconds["rank_wait"] = min(seconds["rank_wait"], accounting.wait_of_last_rank_s(run))
+        seconds["rank_wait"] = min(seconds["rank_wait"], accounting.rank_wait_of_last_s(run))
     lost_s = min(sum(seconds.values()), accounting.on_every_rank_s(run, *stacks.IN_METRICS))
     if lost_s <= 0:
         return None

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from torch.autograd import Variable
 
+from lightning_gpustats._records.labels import BACKWARD_WAIT
 from lightning_gpustats._records.report import Rank
 from lightning_gpustats._records.stacks import COMMUNICATION_HOOK, METRIC, SYNC_DIST, Hotspot
 from tests.helpers import Fit, Model, Rig, about, host_work, loader
@@ -182,6 +183,38 @@ def test_a_collection_in_the_same_phase_does_not_make_a_wait_own_work(fit_uneven
 def test_a_job_with_an_unheard_rank_is_neither_uneven_nor_healthy(fit_uneven, where, changed):
     summary = fit_uneven(where, late=lambda step: step % 2).summary
     assert judge(changed(summary)).verdict == "not enough to tell: 1 rank sent no figures"
+
+
+@pytest.mark.parametrize("turns_show_in", ["rank_wait", BACKWARD_WAIT])
+@pytest.mark.parametrize(("reducing_ms", "sending_ms"), [(0, 30), (30, 0), (20, 30)])
+def test_reductions_gradients_and_turns_each_get_their_own_time(
+    fit_uneven, turns_show_in, reducing_ms, sending_ms
+):
+    summary = fit_uneven("nowhere").summary
+    to_s = summary.rank_zero.steady_steps / 1000
+    mean_ms = {"rank_wait": reducing_ms, BACKWARD_WAIT: sending_ms}
+    mean_ms[turns_show_in] += 20
+
+    def waiting(rank):
+        turns_ms = {step: 40 * (int(step) % 2 == rank.rank) for step in rank.waits_ms}
+        in_rank_wait = turns_show_in == "rank_wait"
+        return replace(
+            rank,
+            seconds=rank.seconds | {label: to_s * ms for label, ms in mean_ms.items()},
+            phases_ms=rank.phases_ms | {"rank_wait": mean_ms["rank_wait"]},
+            backward_wait_ms=mean_ms[BACKWARD_WAIT],
+            waits_ms={step: reducing_ms + sending_ms + ms for step, ms in turns_ms.items()},
+            rank_waits_ms={step: reducing_ms + in_rank_wait * ms for step, ms in turns_ms.items()},
+            hotspots=(Hotspot("rank_wait", SYNC_DIST, "train.py", 7, "f", to_s * mean_ms["rank_wait"], 100),),
+        )
+
+    losses = judge(replace(summary, ranks=tuple(map(waiting, summary.ranks)))).account.losses
+    expected_ms = {"metrics_heavy": reducing_ms, "communication_bound": sending_ms, "uneven_ranks": 20}
+    lost_ms = dict.fromkeys(expected_ms, 0) | {loss.code: loss.lost_s / to_s for loss in losses}
+    assert lost_ms == pytest.approx(expected_ms, abs=0.5)
+    for loss in losses:
+        if loss.code == "communication_bound":
+            assert f"waits {sending_ms}.0 ms" in loss.evidence
 
 
 def test_a_small_difference_is_no_straggler(fit_uneven):
