@@ -7,7 +7,6 @@ import types
 import weakref
 from collections import deque
 
-import numpy
 import pytest
 import torch
 
@@ -68,7 +67,7 @@ def test_a_global_of_views_that_keep_their_whole_tensors(clock):
 def test_a_closure(clock):
     def make_recorder():
         seen = {}
-        return lambda loss: seen.setdefault(len(seen), numpy.ones(6 * 2**20, "u1"))
+        return lambda loss: seen.setdefault(len(seen), block(6).numpy())
 
     evidence = growth(loop(make_recorder())).evidence
     assert "The dict seen (in the closure of" in evidence

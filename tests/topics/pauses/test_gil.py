@@ -73,7 +73,8 @@ def share_of_gil(run):
 
 @pytest.mark.slow
 def test_a_thread_that_holds_the_gil_is_named():
-    finding = fit_beside(poll).finding("gil_contention")
+    # With no further calls the wait is a fifth of the step, on the edge of health.
+    finding = fit_beside(poll, calls=3).finding("gil_contention")
     assert "'uploader'" in finding.evidence
     assert finding.where[0].file.endswith("test_gil.py")
     assert finding.where[0].line in (line_of(poll, "spinning"), line_of(poll, "spinning too"))
