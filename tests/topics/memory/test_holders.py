@@ -13,7 +13,7 @@ import torch
 from lightning_gpustats import watch
 from lightning_gpustats._topics.memory import heap
 from tests.helpers import Fit, Model, host_work, loader
-from tests.topics.memory.keeping import Keeping, block
+from tests.topics.memory.keeping import MIB, Keeping, block
 
 HISTORY = []
 
@@ -93,7 +93,9 @@ def test_a_functions_cache(clock):
 @pytest.mark.slow
 def test_a_tensor_that_is_joined_again_and_again(clock):
     def join(model):
-        model.joined = torch.cat([model.joined, block(6)])
+        # Not from malloc, where it could fit into what earlier tests have reserved and freed.
+        longer = block(model.joined.nbytes // MIB + 6)
+        model.joined = torch.cat([model.joined, block(6)], out=longer)
 
     model = Keeping(join)
     model.joined = torch.ones(0)
