@@ -14,6 +14,8 @@ from lightning_gpustats._util import clock
 
 _REMEMBERED_POINTS = 1024
 _SHARE_UNTIL_NEXT_LOOK = 0.8
+_LEAST_STEPS_TO_FOLD_AHEAD = 8
+"""Fewer take about as long to fold as the second reading does."""
 
 
 class LogPoints:
@@ -51,8 +53,18 @@ class LogPoints:
         self._pace.note(tape.steps, tape.since)
         if stopping or (step + self._to_count) % self.every == 0:
             self.open(step)
+            self._fold_ahead()
         if not stopping:
             self.look_ahead(step)
+
+    def _fold_ahead(self) -> None:
+        """Folds the finished steps now, while the GPU still works.
+
+        A loop waits for the GPU to read the loss that it logs. All that `publish` does leaves the GPU idle.
+        """
+        tape = self._context.tape
+        if tape.steps - tape.steps_at_read >= _LEAST_STEPS_TO_FOLD_AHEAD:
+            tape.do_own_work(tape.read)
 
     def look_ahead(self, step: int) -> None:
         """Calls `prepare` for the next log point, unless that can safely wait for a later step."""

@@ -13,6 +13,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning_gpustats import watch
 from lightning_gpustats._core import probes
 from lightning_gpustats._core.clocks import CudaClock
+from lightning_gpustats._core.ledger import Ledger
 from lightning_gpustats._core.light_steps import OPENING_STEPS
 from lightning_gpustats._core.tape import Tape
 from lightning_gpustats._records.labels import PHASES
@@ -311,3 +312,28 @@ def test_a_jump_of_the_gpus_clock_is_not_taken_for_a_lead_for_good(gpu, monkeypa
     held_up_by_the_host = {"host": 8, "forward": 0, "backward": 0, "optimizer": 0}
     rank = fit(lambda step: held_up_by_the_host, max_steps=150).summary.rank_zero
     assert (jumps_s, max(rank.leads_ms.values())) == ([], pytest.approx(0, abs=0.2))
+
+
+def test_steps_are_folded_while_the_gpu_works_and_not_once_the_loop_has_waited_for_it(gpu, monkeypatch):
+    class Waiting(Model):
+        def training_step(self, batch, batch_idx):
+            self.has_waited = False
+            return super().training_step(batch, batch_idx)
+
+        def on_train_batch_end(self, *arguments):
+            wait_for_device()  # As Lightning does next, to read the loss that it logs.
+            self.has_waited = True
+
+    model = Waiting(forward=3, backward=5)
+    fold = Ledger.fold
+    folded_beside_idle_gpu = []
+
+    def counting(ledger, marks):
+        steps = fold(ledger, marks)
+        folded_beside_idle_gpu.append(len(steps) * model.has_waited)
+        return steps
+
+    monkeypatch.setattr(Ledger, "fold", counting)
+    run = Fit(model, loader(STEPS), log_every_n_steps=50)
+    assert 0 < max(folded_beside_idle_gpu) < 8
+    assert list(run.series["time/step_ms"]) == list(range(49, STEPS, 50))
