@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -10,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_gpustats._topics.gpu.driver.nvidia import locate, smi_output
-from lightning_gpustats._topics.gpu.driver.nvidia.child import ChildRunner
+from lightning_gpustats._topics.gpu.driver.nvidia.child import CannotRun, ChildRunner
 from lightning_gpustats._topics.gpu.driver.nvidia.smi import SmiSource
 from lightning_gpustats._topics.gpu.driver.source import LOST
 from tests.conftest import use_library
-from tests.helpers import Fit, Model, wait_until
+from tests.helpers import ROOT, Fit, Model, wait_until
 from tests.sim import driver as sim
 
 SMI = {"backend": "nvidia-smi"}
@@ -150,6 +152,26 @@ def test_a_wrapper_scripts_own_child_is_killed_with_it():
         ChildRunner().run(["/bin/sh", "-c", "sleep 600 & echo $! > pid; wait"], 1.0)
     pid = int(Path("pid").read_text())
     wait_until(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a child of its parent's end")
+def test_a_hung_child_ends_with_a_job_that_is_killed():
+    hung = ["/bin/sh", "-c", "echo $$ > draft; sleep 0.5; mv draft pid; exec sleep 60"]
+    program = f"from {ChildRunner.__module__} import ChildRunner; ChildRunner().run({hung}, 60)"
+    with subprocess.Popen([sys.executable, "-c", program], env={**os.environ, "PYTHONPATH": ROOT}) as job:
+        wait_until(Path("pid").exists, 60)
+        child = psutil.Process(int(Path("pid").read_text()))
+        job.kill()
+    wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_a_query_leaves_no_file_open():
+    before = psutil.Process().num_fds()
+    assert ChildRunner().run(["/bin/sh", "-c", "echo row"], 10) == (0, b"row\n")
+    with pytest.raises(CannotRun):
+        ChildRunner().run(["/no/such/program"], 10)
+    assert psutil.Process().num_fds() <= before
 
 
 @pytest.mark.parametrize(
