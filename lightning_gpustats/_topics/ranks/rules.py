@@ -141,7 +141,7 @@ def _set_rest_aside(
     rest_s = accounting.total_s(spots) - claimed_s
     if rest_s <= 0:
         return None
-    text = f"rank 0 spent {duration(rest_s)} more in {activity} than every rank was seen to"
+    text = f"{duration(rest_s)} of rank 0's time in {activity} may have been a wait for another rank"
     if accounting.unheard_count(run):
         text = _about_unheard_ranks(run)
     seconds = spread(rest_s, accounting.not_hidden_by_gpu(run, own, spots, context.left))

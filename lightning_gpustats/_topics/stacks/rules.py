@@ -12,7 +12,12 @@ from lightning_gpustats._topics.rule import RuleContext
 
 def metrics_heavy(run: Summary, context: RuleContext) -> Claim | None:
     own = run.rank_zero
-    spots = accounting.doing(own, *stacks.IN_METRICS)
+    # Only a step's waits are known rank by rank. Any other reduction may be a wait for a later rank.
+    spots = [
+        spot
+        for spot in accounting.doing(own, *stacks.IN_METRICS)
+        if spot.activity != stacks.SYNC_DIST or spot.label == "rank_wait"
+    ]
     seconds = accounting.not_hidden_by_gpu(run, own, spots, context.left)
     if "rank_wait" in seconds:
         # Without the reduction, a wait for a later rank would only move to backward.

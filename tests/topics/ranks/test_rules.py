@@ -118,7 +118,7 @@ def test_accumulating_cures_a_slow_network(clock, each):
     ("hook_s", "verdict"),
     [
         ((1.5, 1.5), "communication_bound"),
-        ((1.5, 0.0), "not enough to tell: rank 0 spent 1.5 s more in DDP's communication hook"),
+        ((1.5, 0.0), "not enough to tell: 1.5 s of rank 0's time in DDP's communication hook"),
         ((0.1, 0.1), "no bottleneck found"),
     ],
 )
@@ -145,10 +145,8 @@ def with_a_rank_without_samples(summary):
 @pytest.mark.parametrize(
     ("label", "activity", "code"),
     [
-        ("forward", SYNC_DIST, "metrics_heavy"),
+        ("rank_wait", SYNC_DIST, "metrics_heavy"),
         ("forward", f"{METRIC}accuracy.update()", "metrics_heavy"),
-        ("other/Scorer", SYNC_DIST, "metrics_heavy"),
-        ("validation", SYNC_DIST, "metrics_heavy"),
         ("backward", COMMUNICATION_HOOK, "communication_bound"),
     ],
 )
@@ -161,9 +159,19 @@ def test_a_reduction_is_blamed_only_where_every_rank_was_seen_in_it(fit_uneven, 
     all_seen = replace(summary, ranks=ranks)
     assert judge(all_seen).verdict == code
     one_seen = with_a_rank_without_samples(all_seen)
-    assert judge(one_seen).verdict.startswith("not enough to tell: rank 0 spent 1.5 s more in")
+    assert judge(one_seen).verdict.startswith("not enough to tell: 1.5 s of rank 0's time in")
     for changed in (with_a_missing_rank, with_a_rank_without_figures):
         assert judge(changed(all_seen)).verdict == "not enough to tell: 1 rank sent no figures"
+
+
+@pytest.mark.parametrize("label", ["forward", "other/Scorer", "validation"])
+def test_a_reduction_whose_waits_are_not_known_by_step_is_unexplained(fit_uneven, label):
+    summary = fit_uneven("nowhere").summary
+    spot = Hotspot(label, SYNC_DIST, "train.py", 7, "reduce", 1.5, 100)
+    ranks = [replace(rank, hotspots=(spot,), seconds={label: 1.5} | rank.seconds) for rank in summary.ranks]
+    judged = judge(replace(summary, ranks=tuple(ranks)))
+    assert judged.verdict.endswith("may have been a wait for another rank")
+    assert judged.account.unexplained_s == pytest.approx(1.5, abs=0.05)
 
 
 def test_a_collection_in_the_same_phase_does_not_make_a_wait_own_work(fit_uneven):

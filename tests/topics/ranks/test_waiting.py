@@ -59,6 +59,17 @@ def test_ranks_that_take_turns_before_a_reduction_are_uneven(free_cores):
     assert summary.findings[0].lost_s == pytest.approx(100 * 0.02, rel=0.3)
 
 
+def test_ranks_that_take_turns_before_an_epochs_reduction_get_no_blame_for_it(free_cores):
+    class Reducing(Model):
+        def on_train_epoch_end(self):
+            host_work(400 * (self.current_epoch % 2 == self.global_rank))
+            self.log("reduced", 1.0, sync_dist=True)
+
+    summary = Fit(Reducing(forward=10), loader(10), max_epochs=12, **FORK).summary
+    assert "metrics_heavy" not in [loss.code for loss in summary.account.losses]
+    assert summary.account.unexplained_s > 1
+
+
 def test_a_metric_in_which_ranks_wait_for_each_other_is_not_blamed(free_cores):
     class Scoring(Model):
         def training_step(self, batch, batch_idx):
