@@ -54,6 +54,7 @@ class Reporter:
 
     def __init__(self, context: Context, parts: Sequence[Part], judge: Judge) -> None:
         self.parts = parts
+        self.is_status_sure = True
         self._context = context
         self._judge = judge
         self._started = datetime.now(timezone.utc)
@@ -79,6 +80,7 @@ class Reporter:
             format=FORMAT,
             stage=job.stage,
             status=status,
+            is_status_sure=self.is_status_sure,
             steps=steps,
             wall_s=wall_s,
             budget_s=budget,

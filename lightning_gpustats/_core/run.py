@@ -294,6 +294,11 @@ class Run:
         """Notes that the loop has ended, and `end` may never come."""
         self._ticker.ask_to_stop()
 
+    def doubt_the_ending(self, not_measured: str) -> None:
+        """Notes that the run may have failed, though no error shows."""
+        self._reporter.is_status_sure = False
+        self.notices.leave_out(not_measured)
+
     def end(
         self, error: BaseException | None, undo: Callable[[], object] = lambda: None, *, discard: bool = False
     ) -> Summary | None:

@@ -25,7 +25,7 @@ Side = Sequence[Summary]
 
 def fault(run: Summary) -> str:
     """Says why the run's speed counts for nothing, in words that follow its name. Empty for a sound run."""
-    if not run.is_status_sure:
+    if run.status == "dead" and not run.is_status_sure:
         return "was killed or suspended"
     if run.status != "finished":
         error = f" ({run.rank_zero.error})" if run.rank_zero.error else ""

@@ -20,9 +20,13 @@ _LEAST_MEMORY_SHARE = 0.01
 _LEAST_WAIT_SHARE = 0.001
 
 
+def unsure_status(status: str) -> str:
+    return "finished or failed" if status == "finished" else f"{status} or suspended"
+
+
 def headline(run: Summary) -> list[str]:
     queued = run.rank_zero.queued_steps
-    status = run.status if run.is_status_sure else f"{run.status} or suspended"
+    status = run.status if run.is_status_sure else unsure_status(run.status)
     parts = [f"{run.stage} {status}", f"{count(run.steps - queued, 'step')} in {duration(run.wall_s)}"]
     if queued:
         parts.append(f"{queued:,} more still queued")

@@ -82,7 +82,7 @@ class Summary(
     unsaved: Unsaved | None = None
     """None where the monitor cannot know what was saved."""
     is_status_sure: bool = True
-    """False where a reader has found it "dead" only by its silence."""
+    """False for "dead" found only by its silence, and for "finished" with an exit code that nothing shows."""
     run_id: str = ""
     started: str = ""
     updated: str = ""

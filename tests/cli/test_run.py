@@ -9,7 +9,7 @@ import pytest
 
 from lightning_gpustats._cli import run_flags
 from lightning_gpustats._cli.main import main, parser
-from lightning_gpustats._outputs import files
+from lightning_gpustats._outputs import caveats, files
 from lightning_gpustats._records.options import Options
 from tests.helpers import python, read_tensorboard
 
@@ -233,3 +233,5 @@ def test_an_exit_code_that_python_hides_is_said_to_be_unknown(ending, is_unknown
     python("-m", "lightning_gpustats", "run", "train.py", check=False)
     (run,) = [report.read() for report in files.find(".")]
     assert any("exit code" in gap for gap in run.not_measured) == is_unknown
+    assert ("fit finished or failed, 5 steps" in str(run)) == is_unknown
+    assert not caveats.fault(run), "`raise SystemExit(main())` is a usual way to finish"
