@@ -2,6 +2,7 @@
 
 from collections import deque
 from itertools import pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 from lightning_gpustats._core.tape import WARMUP_STEPS, Tape
@@ -46,7 +47,7 @@ class Track:
         self._settled: float | None = None
         self._peak_phase: str | None = None
         self._limit: float | None = None
-        self._fullest_share: float | None = None
+        self.fullest_share: float | None = None
         self._readings = BoundedSeries[ResourceReading](_MOST_READINGS)
         self._recent: deque[ResourceReading] = deque(maxlen=_RECENT_READINGS)
         self._highest_before_recent = 0.0
@@ -67,7 +68,7 @@ class Track:
     def note_limit(self, limit: float, used: float) -> None:
         """Notes the limit, and how full it is. `used` is by all that share the limit."""
         self._limit = limit
-        self._fullest_share = max(self._fullest_share or 0.0, round(used / limit, 3))
+        self.fullest_share = max(self.fullest_share or 0.0, round(used / limit, 3))
 
     def add(self, level: float) -> None:
         self.note(level)
@@ -112,7 +113,7 @@ class Track:
             peak=round(self.peak, 1),
             last=round(self.last, 1),
             limit=self._limit and round(self._limit),
-            fullest_share=self._fullest_share,
+            fullest_share=self.fullest_share,
             settled=self._settled and round(self._settled, 1),
             peak_phase=self._peak_phase,
             surge=self.surge,
@@ -126,7 +127,9 @@ def _surge_in(readings: list[ResourceReading], highest_before: float) -> Surge |
     for start, first in enumerate(readings[:-_PARTS_OF_SURGE]):
         rise = last.level - first.level
         old_height = max(old_height, first.level)
-        if rise < SURGE_MIB or last.level - old_height < SURGE_MIB / 2 or last.at - first.at < SURGE_S:
+        if last.level - old_height < SURGE_MIB / 2 or last.at - first.at < SURGE_S:
+            return None  # No later start can do better.
+        if rise < SURGE_MIB:
             continue
         span = len(readings) - 1 - start
         places = [start + span * part // _PARTS_OF_SURGE for part in range(_PARTS_OF_SURGE + 1)]
@@ -151,6 +154,10 @@ class Resources:
         self.workers_memory_mib = Track(tape)
         self.open_files = Track(tape)
         self.threads = Track(tape)
+
+    def heights(self) -> object:
+        """Returns a value that changes when any resource gets higher or fuller. `records` is much slower."""
+        return list(map(attrgetter("peak", "fullest_share", "surge"), vars(self).values()))
 
     def records(self) -> dict[str, Resource]:
         """Returns the records of those that have been read, by name."""

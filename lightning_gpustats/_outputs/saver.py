@@ -22,6 +22,8 @@ MOST_SHORT_FILES = 10
 _LAST_REPORT_S = 30.0
 """How long the process's exit waits for a last report that is under way."""
 _MARKING_S = 0.1
+_GROWTH_BETWEEN_REPORTS = 4.0
+"""A report costs over 10 ms of the GIL. News is saved at once, and the heartbeat has the latest step."""
 
 ShortReports = dict[tuple[str, str], int]
 """How many short runs one monitor has had, by folder and stage."""
@@ -51,7 +53,9 @@ class Saver(Output):
         self._final_path: str | None = None
         self._was_late = False
         first_s, longest_s = job.refresh_s
-        self._refresh = Backoff(first_s if job.stage == "fit" else max(first_s, SHORT_RUN_S), longest_s)
+        if job.stage != "fit":
+            first_s = max(first_s, SHORT_RUN_S)
+        self._refresh = Backoff(first_s, longest_s, growth=_GROWTH_BETWEEN_REPORTS)
         self._guard = context.notices.guard(f"writing gpustats.json to {self._folder}")
         self._listening_guard = context.notices.guard("listening for questions")
         listen_every_s = listener.ON_REMOTE_STORE_S if is_remote(self._folder) else listener.ON_DISK_S

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 UNTIL_WOKEN = math.inf
 
@@ -49,7 +49,9 @@ class BackgroundLoop:
         self._at_start = at_start
         self._at_end = at_end
         self._guard = guard or nullcontext()
-        self._woken = threading.Event()
+        self._bell = threading.Lock()
+        """Releasing it wakes the loop. An Event would run far more Python, and take a lock as it is set."""
+        self._bell.acquire()
         self._woken_at = 0.0
         self._thread = threading.Thread(target=self._serve, name=f"gpustats-{name}", daemon=True)
 
@@ -63,12 +65,13 @@ class BackgroundLoop:
     def wake(self) -> None:
         """Cuts the present rest short, or else the next one."""
         self._woken_at = time.monotonic()
-        self._woken.set()
+        with suppress(RuntimeError):  # It has been rung already.
+            self._bell.release()
 
     def ask_to_stop(self) -> None:
         """Lets no further turn begin. Does not block."""
         self.is_stopping = True
-        self._woken.set()
+        self.wake()
 
     def join(self, seconds: float) -> bool:
         """Waits for the thread to end, and tells whether it has. One that is stuck is left behind."""
@@ -81,9 +84,8 @@ class BackgroundLoop:
         if seconds > 0 and not self.is_stopping:
             thread = threading.get_ident()
             began_at = _rest_began_at[thread] = time.monotonic()
-            was_woken = self._woken.wait(None if seconds == UNTIL_WOKEN else seconds)
+            was_woken = self._bell.acquire(timeout=-1 if seconds == UNTIL_WOKEN else seconds)
             _rest_began_at.pop(thread, None)
-            self._woken.clear()
             due_at = max(began_at, self._woken_at) if was_woken else began_at + seconds
             for call in () if self.is_stopping else on_waking.copy():
                 call(due_at)

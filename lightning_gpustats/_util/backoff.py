@@ -5,11 +5,16 @@ from collections.abc import Callable
 
 
 class Backoff:
-    """A repeating timer whose interval doubles each time, from at least 1 s up to `longest_s`."""
+    """A repeating timer whose interval grows each time, from at least 1 s up to `longest_s`."""
 
     def __init__(
-        self, first_s: float, longest_s: float = 30.0, now: Callable[[], float] = time.monotonic
+        self,
+        first_s: float,
+        longest_s: float = 30.0,
+        now: Callable[[], float] = time.monotonic,
+        growth: float = 2.0,
     ) -> None:
+        self._growth = growth
         self._interval_s = first_s
         self._longest_s = longest_s
         self._now = now
@@ -27,8 +32,26 @@ class Backoff:
         return True
 
     def start_next(self) -> None:
-        self._interval_s = min(max(2 * self._interval_s, 1.0), self._longest_s)
+        self._interval_s = min(max(self._growth * self._interval_s, 1.0), self._longest_s)
         self._due_at = self._now() + self._interval_s
+
+
+class RestWhileLevel:
+    """Times the readings of a level: each is due while it changes, and few while it stands still."""
+
+    _REST_S = 1.9
+    """Just under four ticks."""
+
+    def __init__(self) -> None:
+        self._level: float | None = None
+        self._due_at = 0.0
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due_at
+
+    def note(self, level: float) -> None:
+        self._due_at = time.monotonic() + self._REST_S if level == self._level else 0.0
+        self._level = level
 
 
 class Milestones:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import psutil
 
-from lightning_gpustats._util.signals import ignoring
+from lightning_gpustats._util.signals import ignoring, pass_on_if_signalled
 from lightning_gpustats._util.units import MIB
 
 _MOST_BYTES_READ = 16_384
@@ -104,9 +104,11 @@ _THREADS_CPU_CLOCK = 0b110
 def cpu_s_of_thread(native_id: int | None) -> float:
     """Reads no file, and so keeps the GIL. 0 for a thread that has ended, and outside Linux."""
     if sys.platform == "linux" and native_id:
-        with ignoring(OSError):
+        try:  # `ignoring` would take longer than the reading, which every waking takes of every thread.
             # pthread_getcpuclockid gives the same id, but may crash on a thread that has ended.
             return time.clock_gettime(~native_id << 3 | _THREADS_CPU_CLOCK)
+        except OSError as error:
+            pass_on_if_signalled(error)
     return 0.0
 
 

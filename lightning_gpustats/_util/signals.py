@@ -2,6 +2,7 @@
 
 import inspect
 import signal
+import threading
 from itertools import pairwise
 from traceback import walk_tb
 from types import FrameType
@@ -16,6 +17,8 @@ def pass_on_if_signalled(error: BaseException) -> None:
 
     Call it first in any `except` that the training thread may reach.
     """
+    if threading.get_ident() != threading.main_thread().ident:
+        return
     stack = [frame for frame, _ in walk_tb(error.__traceback__)]
     registered = [getattr(signal.getsignal(number), "__code__", None) for number in _SIGNALS]
     handler_files = [

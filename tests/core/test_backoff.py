@@ -1,4 +1,6 @@
-from lightning_gpustats._util.backoff import Backoff, Milestones
+import time
+
+from lightning_gpustats._util.backoff import Backoff, Milestones, RestWhileLevel
 
 
 def test_a_timer_doubles_up_to_its_longest():
@@ -9,6 +11,28 @@ def test_a_timer_doubles_up_to_its_longest():
         if timer.is_due():
             due.append(second)
     assert due == [1, 2, 4, 8, 12, 16]
+
+
+def test_a_timer_may_grow_faster():
+    second = 0
+    timer = Backoff(1.0, now=lambda: second, growth=4)
+    due = []
+    for second in range(1, 90):
+        if timer.is_due():
+            due.append(second)
+    assert due == [1, 5, 21, 51, 81]
+
+
+def test_a_level_is_read_at_every_tick_only_while_it_changes(monkeypatch):
+    tick = 0
+    monkeypatch.setattr(time, "monotonic", lambda: tick / 2)
+    timing = RestWhileLevel()
+    read = []
+    for tick in range(20):
+        if timing.is_due():
+            read.append(tick)
+            timing.note(min(max(tick, 7), 12))
+    assert read == [0, 1, 5, 9, 10, 11, 12, 13, 17]
 
 
 def test_milestones_grow_from_the_count_that_reached_the_last():

@@ -149,7 +149,8 @@ class Bursts:
             past_the_burst = int(max(0.0, now - due_at) / period_s)
             samples = len(times) - len(still_to_come) + past_the_burst
             times = still_to_come
-            if samples < LATE_SAMPLES:  # It weighs too little to put a wrong line first.
+            # It weighs too little to put a wrong line first.
+            if look.may_have_missed and samples < LATE_SAMPLES:
                 look = look._replace(may_have_missed=False)
             self._on_look(look, samples * period_s, samples)
 

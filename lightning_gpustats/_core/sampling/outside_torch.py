@@ -108,8 +108,8 @@ def _has_imported_torch(package: str, modules_imported: int) -> bool:
 
     A package may import torch late, so the answer holds only until the next import.
     """
-    own_modules = [name for name in list(sys.modules) if frames.package_of(name) == package]
-    return any(map(frames.imports_torch, own_modules))
+    submodules = filter(methodcaller("startswith", f"{package}."), list(sys.modules))
+    return any(map(frames.imports_torch, [package, *submodules]))
 
 
 class Callee(NamedTuple):

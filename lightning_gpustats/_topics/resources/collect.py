@@ -37,6 +37,7 @@ class ResourceCollector(Collector):
         gauges = [*self._quick, WorkersMemory(context), self._busy_threads]
         self._allowances = {gauge: CpuAllowance(gauge.allowance_s, _SHARE_OF_A_CORE) for gauge in gauges}
         self._saved_peaks: dict[str, float] = {}
+        self._heights: object = None
 
     def start(self) -> None:
         self._open_files.keep_spares()
@@ -46,7 +47,7 @@ class ResourceCollector(Collector):
 
     def tick(self) -> None:
         for gauge, allowance in self._allowances.items():
-            if allowance.is_left():
+            if gauge.timing.is_due() and allowance.is_left():
                 with allowance:
                     self._read(gauge)
         self._save_if_higher()
@@ -62,7 +63,12 @@ class ResourceCollector(Collector):
         """
         if self.context.job.stage != "fit":
             return
-        for name, resource in self.context.resources.records().items():
+        resources = self.context.resources
+        heights = resources.heights()
+        if heights == self._heights:
+            return
+        self._heights = heights
+        for name, resource in resources.records().items():
             is_news = resource.peak > _GROWTH_BETWEEN_SAVES * self._saved_peaks.get(name, 0.0)
             if is_news and (resource.surge or resource.is_near_limit or resource.has_grown_much(name)):
                 self._saved_peaks[name] = resource.peak

@@ -43,6 +43,7 @@ class OpenFilesGauge(Gauge):
     def read(self) -> None:
         count = self._count()
         self._track.add(count)
+        self.timing.note(count)
         if limit := limits.of_open_files():
             self._track.note_limit(limit, limit if self._has_run_out else count)
         if self._looks.is_due(count) or self._has_run_out:

@@ -34,8 +34,9 @@ from lightning_gpustats._util.signals import ignoring
 _OPENING_S = 0.02
 _OPENING_SAMPLES = 60
 _CALM_S = 0.08
-_CALMEST_S = 0.4
+_CALMEST_S = 1.0
 _CALMING_PER_S = 0.02
+_CALMING_UNDER_FULL_GPU_PER_S = 0.06
 
 # A line of the budget that takes this share is sampled as fast as can be, while it lacks samples and the
 # allowance of CPU time lasts.
@@ -54,6 +55,8 @@ _IDLE_PCT = 75
 _LONG_CALLS_SHARE = 0.25
 _OVERLONG_S = 0.2
 _STALL_S_PER_SAMPLE = 0.1
+_LOOK_AT_STALL_S = 0.4
+"""The time that a look at an overlong phase stands for: about that between two ticks."""
 _JUST_NOW_S = 0.05
 _MOST_UNPLACED = 8192
 _MOST_OTHER_THREADS = 16
@@ -111,10 +114,9 @@ class Sampler:
 
     def look_if_overlong(self) -> None:
         """Looks at the stack if the phase has lasted too long, since a stall may fall between two bursts."""
-        has_just_looked = self._bursts.long_calls.look_since(time.monotonic() - _JUST_NOW_S)
-        if self._is_overlong() and not has_just_looked:
+        if self._is_overlong() and not self._bursts.long_calls.look_since(time.monotonic() - _JUST_NOW_S):
             seen = self._see(self._stack())
-            self.taken.append(StackSample(clock.now(), seen, _CALMEST_S, 1, is_for_stalls=True))
+            self.taken.append(StackSample(clock.now(), seen, _LOOK_AT_STALL_S, 1, is_for_stalls=True))
 
     def _look_if_first(self, due_at: float) -> None:
         """Looks at a stall, if this thread is the first to run after it.
@@ -126,17 +128,18 @@ class Sampler:
             if not (look and self._is_overlong()):
                 return
             late_s = max(0.0, time.monotonic() - due_at)
-            seconds = _CALMEST_S + late_s
+            seconds = _LOOK_AT_STALL_S + late_s
             seen = self._sighting(look, seconds)
             samples = 1 + int(late_s / _STALL_S_PER_SAMPLE)
             self.taken.append(StackSample(look.at, seen, seconds, samples, is_for_stalls=True))
 
     def _is_overlong(self) -> bool:
         tape = self._context.tape
-        steady = self._context.ledger.steady.copy()
-        if not (steady.steps and tape.is_in_step):
+        lasted_s = clock.now() - tape.since
+        if lasted_s <= _OVERLONG_S or not tape.is_in_step:
             return False
-        return clock.now() - tape.since > max(_OVERLONG_S, 2 * steady.mean_step_s)
+        steady = self._context.ledger.steady.copy()
+        return steady.steps > 0 and lasted_s > 2 * steady.mean_step_s
 
     def count_if_outside_torch(self, sample: StackSample, label: str) -> None:
         """Counts a sample of a steady step that the device has waited for, on the training thread."""
@@ -199,7 +202,8 @@ class Sampler:
 
     def _take_burst(self) -> float:
         tape = self._context.tape
-        calm_s = min(max(_CALM_S, _CALMING_PER_S * (clock.now() - tape.started_at)), _CALMEST_S)
+        calming = _CALMING_UNDER_FULL_GPU_PER_S if self._is_gpu_full else _CALMING_PER_S
+        calm_s = min(max(_CALM_S, calming * (clock.now() - tape.started_at)), _CALMEST_S)
         if not (tape.is_running and tape.steps):
             self._bursts.take_one(calm_s)
             return 0.0
@@ -252,6 +256,12 @@ class Sampler:
         least_s = max(least_share * sum(seconds.values()), _LARGE_S_PER_STEP * self._context.tape.steps)
         large = {line for line, span in seconds.items() if span > least_s}
         return large - set(COMPUTE) if self._is_gpu_busy else large
+
+    @property
+    def _is_gpu_full(self) -> bool:
+        """Whether no line of the host's can cost a notable share. A GPU that waits for a rank reads full."""
+        idle_share = 1 - self._context.shared.gpu_reading.get("util_pct", 0) / 100
+        return idle_share < NOTABLE_SHARE and self._context.job.world_size == 1
 
     @property
     def _is_gpu_busy(self) -> bool:

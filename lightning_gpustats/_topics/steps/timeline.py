@@ -10,6 +10,7 @@ from lightning_gpustats._core.step import StepBatch
 from lightning_gpustats._records.steps import StepsOfRun
 from lightning_gpustats._topics.steps.timeline_bucket import Mean, TimelineBucket
 from lightning_gpustats._util import clock, host
+from lightning_gpustats._util.backoff import RestWhileLevel
 from lightning_gpustats._util.series import BoundedSeries
 
 MOST_POINTS = 255
@@ -46,6 +47,7 @@ class TimelineCollector(Collector):
         self._for_counting = clock.CpuAllowance(_COUNTING_AT_ONCE_S, _SHARE_FOR_COUNTING)
         self._starved_s: float | None = None
         self._stolen = host.StolenTime()
+        self._stolen_timing = RestWhileLevel()
         self._for_stolen_time = clock.CpuAllowance(_STOLEN_TIME_AT_ONCE_S, _SHARE_FOR_STOLEN_TIME)
         self._all_starved_s = 0.0
         self._cpu_read = (clock.process_cpu_s(), clock.now())
@@ -63,7 +65,8 @@ class TimelineCollector(Collector):
         if not self._for_stolen_time.is_left():
             return
         with self._for_stolen_time:
-            self._stolen.read()
+            if self._stolen_timing.is_due():
+                self._stolen_timing.note(self._stolen.read())
             # torch's threads work in lockstep, so each holds all up.
             if self.context.job.device.type == "cpu":
                 self._all_starved_s = host.starved_of_all_threads_s()

@@ -34,6 +34,7 @@ class TimelineBucket:
     # These two are replaced, and never changed in place.
     events: Mapping[str, int] = {}
     means: Mapping[str, Mean] = {}
+    _point: TimelinePoint | None = None
 
     def __init__(self) -> None:
         self.seconds = new_sums()
@@ -97,6 +98,11 @@ class TimelineBucket:
         return not (self.steps or self.means or any(self.events.get(name) for name in _EVENTS))
 
     def as_point(self, run_started_at: float) -> TimelinePoint:
+        """Returns its point, which every later report shares. Nothing may be added to it afterwards."""
+        self._point = self._point or self._new_point(run_started_at)
+        return self._point
+
+    def _new_point(self, run_started_at: float) -> TimelinePoint:
         seconds = self.seconds.copy()
         restart_s = seconds.pop(RESTART, 0.0)
         to_ms = 1000 / max(self.steps, 1)
