@@ -8,8 +8,10 @@ from pathlib import Path
 from benchmarks import (
     background,
     breakdown,
+    floor,
     footprint,
     hugging_face,
+    minute,
     modules,
     overhead,
     rig,
@@ -36,7 +38,7 @@ _OTHERS = {
         [sys.executable, "-m", "benchmarks.diagnosis"], cwd=rig.ROOT, env=_ENVIRONMENT, check=True
     ),
 }
-PARTS = ("peers", "minute", "driver", *_OTHERS)
+PARTS = ("peers", "minute", "floor", "driver", *_OTHERS)
 
 
 def main() -> None:
@@ -54,7 +56,9 @@ def main() -> None:
         if "peers" in options.only:
             overhead.against_peers(options.turns, with_traceml=wants_traceml and traceml_peer.is_installed())
         if "minute" in options.only:
-            overhead.in_a_minute(options.turns)
+            minute.run(options.turns)
+        if "floor" in options.only:
+            floor.run(options.turns)
         if "driver" in options.only and driver:  # A real driver cannot be slowed.
             overhead.against_a_slow_driver(driver, options.turns)
         for part, measure in _OTHERS.items():

@@ -5,15 +5,14 @@ import operator
 import statistics
 import subprocess
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.callbacks import DeviceStatsMonitor
 
-from benchmarks import background, rig, traceml_peer
-from benchmarks.turns import Player, fastest_tenth, take, train, train_afresh
+from benchmarks import rig, traceml_peer
+from benchmarks.turns import Player, fastest_tenth, take, train
 from lightning_gpustats import GPUStatsMonitor
 from tests.sim.driver import Driver
 
@@ -21,9 +20,6 @@ INTERVAL_STEPS = 50
 _TURNS_IN_INTERVAL = 5
 BLOCKS = 20
 _STUDENTS_T = 2.09
-SHORT_RUN_STEPS = 150
-"""They hold the first steps, which are all fully marked."""
-MINUTES_STEP_S = 0.01
 DEFAULTS = {"enable_progress_bar": True, "enable_checkpointing": True}
 OURS = "GPUStatsMonitor"
 BARE, TRACEML, TRACEML_OFF = "bare", "TraceML (CPU)", "bare, under TraceML's launcher"
@@ -47,27 +43,6 @@ class BlockingSmi(pl.Callback):
             ]
             row = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[0]
             values = dict(zip(self.FIELDS, map(float, row.split(",")), strict=True))
-            trainer.logger.log_metrics(values, trainer.global_step)
-
-
-class OneEvent(pl.Callback):
-    """Less than any monitor of steps must do: an event in each, and their times charted at a log point."""
-
-    KEYS = 20
-    """About as many as the monitor charts."""
-
-    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self.events = [torch.cuda.Event(enable_timing=True) for _ in range(trainer.log_every_n_steps)]
-        self.stream = torch.cuda.current_stream()
-        self.recorded = 0
-
-    def on_train_batch_end(self, trainer: pl.Trainer, *args: Any) -> None:
-        self.events[self.recorded].record(self.stream)
-        self.recorded = (self.recorded + 1) % len(self.events)
-        if trainer.logger and not self.recorded:
-            passed = self.events if self.events[-1].query() else []
-            step_ms = sum(earlier.elapsed_time(later) for earlier, later in pairwise(passed))
-            values = {f"time/{key}": step_ms for key in range(self.KEYS)}
             trainer.logger.log_metrics(values, trainer.global_step)
 
 
@@ -96,7 +71,7 @@ class Added:
         return f"{share:6.3f} +- {margin:.3f}  (fastest tenth {self.fastest_us / other.fastest_us:.3f})"
 
 
-def _time_intervals(players: list[Player], intervals: int, steps: int) -> list[list[float]]:
+def time_intervals(players: list[Player], intervals: int, steps: int) -> list[list[float]]:
     """The machine's speed changes within a log interval, so the players take several turns in each."""
     parts = _TURNS_IN_INTERVAL if steps == INTERVAL_STEPS else 1
     return [
@@ -109,7 +84,7 @@ def measure(
     title: str, players: dict[str, Player], turns: int, steps: int = INTERVAL_STEPS
 ) -> dict[str, Added]:
     """`players` holds the bare Trainers too. Each of `turns` gives one figure, for this many steps."""
-    times = dict(zip(players, _time_intervals(list(players.values()), turns, steps), strict=True))
+    times = dict(zip(players, time_intervals(list(players.values()), turns, steps), strict=True))
     print(f"\n{title}. A bare step takes {fastest_tenth(times[BARE]):.0f} us; added to it:")
     added = {
         name: Added(times[name], times[TRACEML_OFF if name == TRACEML else BARE])
@@ -133,7 +108,7 @@ def _print_share(added: dict[str, Added], peer: str, target: str) -> None:
 
 
 def against_peers(turns: int, *, with_traceml: bool) -> None:
-    peers = _each_alone(pl.Callback(), OneEvent(), GPUStatsMonitor(), DeviceStatsMonitor(), BlockingSmi())
+    peers = _each_alone(pl.Callback(), GPUStatsMonitor(), DeviceStatsMonitor(), BlockingSmi())
     if with_traceml:
         traceml_peer.install()
         peers[TRACEML] = partial(traceml_peer.play, traced=True)
@@ -155,26 +130,6 @@ def against_peers(turns: int, *, with_traceml: bool) -> None:
             title, players, turns // 4 if is_dense else turns, steps=10 if is_dense else INTERVAL_STEPS
         )
         _print_share(added, "DeviceStatsMonitor", "0.03" if is_dense else "1/4 by the means")
-
-
-def in_a_minute(turns: int) -> None:
-    """Adds up the three things that a run of a minute pays for."""
-    afresh: dict[str, Player] = {
-        BARE: partial(train_afresh, make_callbacks=list),
-        OURS: partial(train_afresh, make_callbacks=lambda: [GPUStatsMonitor()]),
-    }
-    title = f"A new fit of {SHORT_RUN_STEPS} steps each time, with its start and its report"
-    start_and_end = measure(title, afresh, max(BLOCKS, turns // 10), steps=SHORT_RUN_STEPS)[OURS]
-    players = _each_alone(GPUStatsMonitor(), kernel_s=MINUTES_STEP_S, **DEFAULTS)
-    in_steps = measure("Steps of 10 ms, with the progress bar and checkpoints", players, turns // 2)[OURS]
-    parts_s = {
-        "the start and the end": start_and_end.mean_us * SHORT_RUN_STEPS / 1e6,
-        # Steps that measure faster than bare ones are noise, and pay for nothing else.
-        "the steps": max(0.0, in_steps.mean_us) * 60 / MINUTES_STEP_S / 1e6,
-        "other threads' CPU": 60 * sum(background.threads_pct(MINUTES_STEP_S, 0.0, 60).values()) / 100,
-    }
-    parts = ", ".join(f"{name} {1000 * seconds:.0f} ms" for name, seconds in parts_s.items())
-    print(f"\nAdded to a minute of 10 ms steps: {sum(parts_s.values()) / 60:.2%}  target: 1%  ({parts})")
 
 
 def against_a_slow_driver(driver: Driver, turns: int) -> None:

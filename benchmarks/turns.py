@@ -107,16 +107,6 @@ def train(seat: Seat, kernel_s: float = 0.0, **options: Any) -> None:
     baton.finish()
 
 
-def train_afresh(seat: Seat, make_callbacks: Callable[[], list[Any]]) -> None:
-    """Each turn is a whole new fit, with its start and its end."""
-    baton = Baton(seat)
-    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
-        for _ in range(baton.total_steps // seat.steps):
-            rig.fit(rig.Empty(seat.steps, lambda: None), seat.steps, callbacks=make_callbacks())
-            baton.end_turn()
-    baton.finish()
-
-
 Player = Callable[[Seat], None]
 
 
