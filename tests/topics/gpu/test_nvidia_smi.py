@@ -1,5 +1,6 @@
 """Finding nvidia-smi, running it, and reading what it prints."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -158,12 +159,32 @@ def test_a_wrapper_scripts_own_child_is_killed_with_it():
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a child of its parent's end")
 def test_a_hung_child_ends_with_a_job_that_is_killed():
     hung = ["/bin/sh", "-c", "echo $$ > draft; sleep 0.5; mv draft pid; exec sleep 60"]
-    program = f"from {ChildRunner.__module__} import ChildRunner; ChildRunner().run({hung}, 60)"
-    with subprocess.Popen([sys.executable, "-c", program], env={**os.environ, "PYTHONPATH": ROOT}) as job:
-        wait_until(Path("pid").exists, 60)
+    program = f"""
+import os, sys, threading, time
+from {ChildRunner.__module__} import ChildRunner
+threading.Thread(target=ChildRunner().run, args=({hung}, 60)).start()
+while not os.path.exists("pid"):
+    time.sleep(0.01)
+if not os.fork():  # As a DataLoader worker, which outlives the job.
+    open("forked", "w").close()
+    sys.stdin.read()
+    os._exit(0)
+"""
+    environment = {**os.environ, "PYTHONPATH": ROOT}
+    with subprocess.Popen([sys.executable, "-c", program], env=environment, stdin=subprocess.PIPE) as job:
+        wait_until(Path("forked").exists)
         child = psutil.Process(int(Path("pid").read_text()))
         job.kill()
-    wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+        wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE, 20)
+
+
+def test_a_query_without_files_left_says_why(monkeypatch):
+    def refuse():
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(os, "pipe", refuse)
+    with pytest.raises(CannotRun, match="Too many open files"):
+        ChildRunner().run(["/bin/sh"], 10)
 
 
 def test_a_query_leaves_no_file_open():

@@ -5,15 +5,14 @@ wrapper script's own child running.
 """
 
 import os
-import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
 import psutil
 
+from lightning_gpustats._topics.gpu.driver.nvidia.tether import Tether
 from lightning_gpustats._topics.gpu.driver.source import DriverError
 
 MAX_OUTPUT_BYTES = 2**20
@@ -31,33 +30,6 @@ class CannotRun(DriverError):
     """The program did not start."""
 
 
-class _Tether:
-    """Has Linux kill a child once this process is gone, even where SIGKILL has ended it.
-
-    The child holds one end of a pipe, which signals it as the other end closes. PR_SET_PDEATHSIG would need a
-    `preexec_fn`, and so a fork of the whole training process for each query.
-    """
-
-    def __init__(self) -> None:
-        self._ends = os.pipe() if sys.platform == "linux" else ()
-        self.childs_end = self._ends[:1]
-
-    def tie(self, pid: int) -> None:
-        if sys.platform != "linux":
-            return
-        import fcntl  # Windows has none.
-
-        end = self._ends[0]
-        with suppress(OSError):  # A sandbox may not offer this.
-            fcntl.fcntl(end, fcntl.F_SETOWN, pid)
-            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
-
-    def close(self) -> None:
-        for end in self._ends:
-            os.close(end)
-
-
 class ChildRunner:
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
@@ -65,11 +37,12 @@ class ChildRunner:
 
     def run(self, command: Sequence[str], timeout_s: float) -> tuple[int, bytes]:
         """Returns the exit code and output. Blocks until the child is gone, so that two never exist."""
-        with closing(_Tether()) as tether:
+        with closing(Tether()) as tether:
             return self._run(command, timeout_s, tether)
 
-    def _run(self, command: Sequence[str], timeout_s: float, tether: _Tether) -> tuple[int, bytes]:
+    def _run(self, command: Sequence[str], timeout_s: float, tether: Tether) -> tuple[int, bytes]:
         try:
+            tether.open()
             with _starting:
                 self._child = child = subprocess.Popen(
                     command,
@@ -77,7 +50,7 @@ class ChildRunner:
                     stdout=subprocess.PIPE,
                     stderr=subprocess.DEVNULL,
                     creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-                    pass_fds=tether.childs_end,
+                    pass_fds=tether.inherited_fds,
                 )
         except OSError as error:
             raise CannotRun(f"cannot run {command[0]}: {error.strerror}") from None
