@@ -40,6 +40,8 @@ def of_run(run: Summary, name: str) -> Iterator[str]:
         yield f"{name} {fault(run)}: its figures cover {count(run.steps, 'step')}."
     elif fault(run):
         yield f"{name} {fault(run)}."
+    elif not run.is_status_sure:
+        yield f"{name} may have failed: it raised SystemExit itself, which hides its exit code."
     steps = work.steady_steps(run)
     has_enough = accounting.has_enough_steps(run) if run.ranks else steps >= accounting.MIN_BATCHES
     if not has_enough:

@@ -34,7 +34,7 @@ class Status:
     figures: tuple[str, ...] = ()
     """These come before the notes, and give way to them where room is short."""
     is_sure: bool = True
-    """False where the state rests only on the job's silence."""
+    """False where the state rests only on the job's silence, or where its exit code is hidden."""
 
 
 class StatusTable:
@@ -104,6 +104,7 @@ def _from_report(name: str, fields: StatusFields, state: str, found: liveness.Li
         last_step_s = None
     if not beat and step is not None and fields.hang:
         last_step_s = fields.hang.still_s + found.silent_s
+    is_only_silent = found.state in (liveness.SILENT, liveness.FROZEN) and fields.status == "running"
     verdict = "killed" if state == "dead" and not fields.hang else fields.verdict
     return Status(
         path=name,
@@ -114,7 +115,7 @@ def _from_report(name: str, fields: StatusFields, state: str, found: liveness.Li
         verdict=verdict,
         notes=tuple(filter(None, _notes(fields, state, found))),
         figures=_figures(fields) if state != "dead" and _are_figures_current(fields, state, found) else (),
-        is_sure=found.state not in (liveness.SILENT, liveness.FROZEN) or fields.status != "running",
+        is_sure=fields.is_status_sure and not is_only_silent,
     )
 
 

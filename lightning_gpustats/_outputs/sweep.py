@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lightning_gpustats._outputs import differences, noise, peak_memory, short_names, work
+from lightning_gpustats._outputs.rows import unsure_status
 from lightning_gpustats._records.host import Setting, Settings
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._util.units import WIDTH, duration, memory, number, plain
@@ -127,14 +128,14 @@ def cells(sweep: Sweep, entry: Entry) -> list[str]:
     """Returns a run's cells under `titles`."""
     place = "" if entry.place is None else f"{'=' if sweep.is_tied(entry) else ''}{entry.place}"
     verdict = entry.verdict.partition(":")[0]
-    unsure = "" if entry.is_status_sure else " or suspended"
+    status = entry.status if entry.is_status_sure else unsure_status(entry.status)
     return [
         place,
         entry.path,
         "" if entry.rate is None else number(entry.rate),
         duration(entry.wall_s),
         "" if entry.peak_memory_mib is None else memory(entry.peak_memory_mib),
-        verdict if entry.status == "finished" else f"{verdict} ({entry.status}{unsure})",
+        verdict if status == "finished" else f"{verdict} ({status})",
     ]
 
 

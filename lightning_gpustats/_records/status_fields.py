@@ -37,6 +37,7 @@ class StatusFields:
     run_id: str = ""
     updated: str = ""
     remaining_s: float | None = None
+    is_status_sure: bool = True
     hang: _Hang | None = None
     ranks: tuple[_Rank, ...] = ()
     gpus: tuple[_Gpu, ...] = ()

@@ -11,6 +11,7 @@ from lightning_gpustats._cli import run_flags
 from lightning_gpustats._cli.main import main, parser
 from lightning_gpustats._outputs import caveats, files
 from lightning_gpustats._records.options import Options
+from lightning_gpustats._records.report_json import to_json
 from tests.helpers import python, read_tensorboard
 
 SCRIPT = """
@@ -228,10 +229,21 @@ def test_only_what_ends_the_program_sets_its_status(program, status, is_unknown)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("ending", "is_unknown"), [("raise SystemExit(1)", True), ("", False)])
-def test_an_exit_code_that_python_hides_is_said_to_be_unknown(ending, is_unknown):
+def test_an_exit_code_that_python_hides_is_said_to_be_unknown(ending, is_unknown, capsys):
     Path("train.py").write_text(f"{ENDINGS.partition('train(5)')[0]}train(5)\n{ending}")
     python("-m", "lightning_gpustats", "run", "train.py", check=False)
     (run,) = [report.read() for report in files.find(".")]
     assert any("exit code" in gap for gap in run.not_measured) == is_unknown
     assert ("fit finished or failed, 5 steps" in str(run)) == is_unknown
     assert not caveats.fault(run), "`raise SystemExit(main())` is a usual way to finish"
+    for copy in "abc":
+        Path(copy).mkdir()
+        Path(copy, "gpustats.json").write_text(to_json(run))
+    for command, doubt in (
+        (["status", "a"], "finished?"),
+        (["ask", "a"], "finished or failed"),
+        (["compare", "a", "b"], "may have failed"),
+        (["compare", "a", "b", "c"], "finished or failed"),
+    ):
+        main(command)
+        assert (doubt in " ".join("".join(capsys.readouterr()).split())) == is_unknown, command
