@@ -125,7 +125,9 @@ def rest_of_metrics(run: Summary, context: RuleContext) -> Inconclusive | None:
     if run.rank_count == 1:
         return None
     spots = accounting.doing(run.rank_zero, *stacks.IN_METRICS)
-    return _set_rest_aside(run, context, spots, "metrics and their reductions")
+    are_reductions = all(spot.activity == stacks.SYNC_DIST for spot in spots)
+    activity = "self.log(sync_dist=True)" if are_reductions else "metrics and their reductions"
+    return _set_rest_aside(run, context, spots, activity)
 
 
 def _set_rest_aside(

@@ -5,24 +5,23 @@ from collections import defaultdict
 from lightning_gpustats._account.claims import Claim, Inconclusive, Message, spread
 from lightning_gpustats._records import stacks
 from lightning_gpustats._records.labels import COMPUTE, OTHER, VALIDATION, line_of
-from lightning_gpustats._records.report import Summary
+from lightning_gpustats._records.report import Rank, Summary
+from lightning_gpustats._records.stacks import Hotspot
 from lightning_gpustats._topics import accounting, blame, phrases
 from lightning_gpustats._topics.rule import RuleContext
 
 
 def metrics_heavy(run: Summary, context: RuleContext) -> Claim | None:
     own = run.rank_zero
-    # Only a step's waits are known rank by rank. Any other reduction may be a wait for a later rank.
-    spots = [
-        spot
-        for spot in accounting.doing(own, *stacks.IN_METRICS)
-        if spot.activity != stacks.SYNC_DIST or spot.label == "rank_wait"
-    ]
+    if accounting.unheard_count(run):
+        return None
+    spots = _in_metrics(own)
     seconds = accounting.not_hidden_by_gpu(run, own, spots, context.left)
     if "rank_wait" in seconds:
         # Without the reduction, a wait for a later rank would only move to backward.
         seconds["rank_wait"] = min(seconds["rank_wait"], accounting.rank_wait_of_last_s(run))
-    lost_s = min(sum(seconds.values()), accounting.on_every_rank_s(run, *stacks.IN_METRICS))
+    # What not every rank has spent may be a wait for a late one.
+    lost_s = min(sum(seconds.values()), *(accounting.total_s(_in_metrics(rank)) for rank in run.ranks))
     if lost_s <= 0:
         return None
     by_call = defaultdict[str, float](float)
@@ -34,6 +33,19 @@ def metrics_heavy(run: Summary, context: RuleContext) -> Claim | None:
         phase=line_of(accounting.largest(seconds)),
         where=blame.places(own, spots),
     )
+
+
+def _in_metrics(rank: Rank) -> list[Hotspot]:
+    """Returns the rank's time in metrics. Empty where too few samples show it.
+
+    Only a training step's waits are known rank by rank. Any other reduction may be a wait for a later rank.
+    """
+    spots = [
+        spot
+        for spot in accounting.doing(rank, *stacks.IN_METRICS)
+        if spot.activity != stacks.SYNC_DIST or spot.label == "rank_wait"
+    ]
+    return spots if accounting.total_samples(spots) >= accounting.MIN_SAMPLES else []
 
 
 def _words(run: Summary, call: str, lost_s: float, phase: str) -> Message:

@@ -170,7 +170,7 @@ def test_a_reduction_whose_waits_are_not_known_by_step_is_unexplained(fit_uneven
     spot = Hotspot(label, SYNC_DIST, "train.py", 7, "reduce", 1.5, 100)
     ranks = [replace(rank, hotspots=(spot,), seconds={label: 1.5} | rank.seconds) for rank in summary.ranks]
     judged = judge(replace(summary, ranks=tuple(ranks)))
-    assert judged.verdict.endswith("may have been a wait for another rank")
+    assert judged.verdict.endswith("in self.log(sync_dist=True) may have been a wait for another rank")
     assert judged.account.unexplained_s == pytest.approx(1.5, abs=0.05)
 
 
