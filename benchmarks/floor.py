@@ -34,6 +34,9 @@ class Skeleton(GPUStatsMonitor):
         if self.run.tape.is_light and self.run.tape.steps > _REAL_INTERVALS * INTERVAL_STEPS / 2:
             self._change_over(trainer)
 
+    def on_train_end(self, *arguments: Any) -> None:
+        assert hasattr(self, "events"), "no step was light, so this was the whole monitor"
+
     def _change_over(self, trainer: Any) -> None:
         self.stream = torch.cuda.current_stream()
         self.events = [torch.cuda.Event(enable_timing=True) for _ in range(INTERVAL_STEPS)]
@@ -89,4 +92,4 @@ def run(turns: int) -> None:
     for name, figures in fastest_us.items():
         added_us = statistics.mean(figures) - bare_us
         spread = f"({min(figures) - bare_us:.0f} to {max(figures) - bare_us:.0f})"
-        print(f"  {name:<28}{added_us:6.0f} us {spread:<14}{added_us / built_in_us:.2f}")
+        print(f"  {name:<28}{added_us:6.0f} us {spread:<14}{added_us / built_in_us:.2f} of the built-in")

@@ -2,6 +2,8 @@
 
 The runs come one after another, and take no turns. The GPU sets their pace, so the machine's speed matters
 little. And a GPU that stood still between turns would read as idle, which the monitor looks into.
+
+Time in which a thread keeps the training thread from the GIL counts in both figures.
 """
 
 import contextlib

@@ -155,7 +155,7 @@ class Resources:
         self.open_files = Track(tape)
         self.threads = Track(tape)
 
-    def heights(self) -> object:
+    def fingerprint(self) -> object:
         """Returns a value that changes when any resource gets higher or fuller. `records` is much slower."""
         return list(map(attrgetter("peak", "fullest_share", "surge"), vars(self).values()))
 

@@ -295,7 +295,7 @@ class Run:
         self._ticker.ask_to_stop()
 
     def doubt_the_ending(self, not_measured: str) -> None:
-        """Notes that the run may have failed, though no error shows."""
+        """Notes that the run may have failed, though no error shows, and what was `not_measured`."""
         self._reporter.is_status_sure = False
         self.notices.leave_out(not_measured)
 

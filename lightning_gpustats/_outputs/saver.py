@@ -22,8 +22,8 @@ MOST_SHORT_FILES = 10
 _LAST_REPORT_S = 30.0
 """How long the process's exit waits for a last report that is under way."""
 _MARKING_S = 0.1
-_GROWTH_BETWEEN_REPORTS = 4.0
-"""A report costs over 10 ms of the GIL. News is saved at once, and the heartbeat has the latest step."""
+_GROWTH_BETWEEN_REPORTS = 3.0
+"""A report costs over 10 ms of the GIL. In between, the heartbeat has the latest step."""
 
 ShortReports = dict[tuple[str, str], int]
 """How many short runs one monitor has had, by folder and stage."""

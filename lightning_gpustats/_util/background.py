@@ -5,7 +5,9 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
+
+from lightning_gpustats._util.signals import ignoring
 
 UNTIL_WOKEN = math.inf
 
@@ -65,8 +67,9 @@ class BackgroundLoop:
     def wake(self) -> None:
         """Cuts the present rest short, or else the next one."""
         self._woken_at = time.monotonic()
-        with suppress(RuntimeError):  # It has been rung already.
-            self._bell.release()
+        if self._bell.locked():
+            with ignoring(RuntimeError):  # Another thread has just rung it.
+                self._bell.release()
 
     def ask_to_stop(self) -> None:
         """Lets no further turn begin. Does not block."""

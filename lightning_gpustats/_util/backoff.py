@@ -36,11 +36,11 @@ class Backoff:
         self._due_at = self._now() + self._interval_s
 
 
-class RestWhileLevel:
+class RestWhileUnchanged:
     """Times the readings of a level: each is due while it changes, and few while it stands still."""
 
     _REST_S = 1.9
-    """Just under four ticks."""
+    """Just under 2 s, so that the tick which comes then is not missed."""
 
     def __init__(self) -> None:
         self._level: float | None = None

@@ -17,7 +17,7 @@ def pass_on_if_signalled(error: BaseException) -> None:
 
     Call it first in any `except` that the training thread may reach.
     """
-    if threading.get_ident() != threading.main_thread().ident:
+    if threading.get_ident() != threading.main_thread().ident:  # No handler runs on any other.
         return
     stack = [frame for frame, _ in walk_tb(error.__traceback__)]
     registered = [getattr(signal.getsignal(number), "__code__", None) for number in _SIGNALS]

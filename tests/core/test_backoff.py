@@ -1,6 +1,6 @@
 import time
 
-from lightning_gpustats._util.backoff import Backoff, Milestones, RestWhileLevel
+from lightning_gpustats._util.backoff import Backoff, Milestones, RestWhileUnchanged
 
 
 def test_a_timer_doubles_up_to_its_longest():
@@ -15,18 +15,18 @@ def test_a_timer_doubles_up_to_its_longest():
 
 def test_a_timer_may_grow_faster():
     second = 0
-    timer = Backoff(1.0, now=lambda: second, growth=4)
+    timer = Backoff(1.0, now=lambda: second, growth=3)
     due = []
     for second in range(1, 90):
         if timer.is_due():
             due.append(second)
-    assert due == [1, 5, 21, 51, 81]
+    assert due == [1, 4, 13, 40, 70]
 
 
 def test_a_level_is_read_at_every_tick_only_while_it_changes(monkeypatch):
     tick = 0
     monkeypatch.setattr(time, "monotonic", lambda: tick / 2)
-    timing = RestWhileLevel()
+    timing = RestWhileUnchanged()
     read = []
     for tick in range(20):
         if timing.is_due():

@@ -37,7 +37,7 @@ class ResourceCollector(Collector):
         gauges = [*self._quick, WorkersMemory(context), self._busy_threads]
         self._allowances = {gauge: CpuAllowance(gauge.allowance_s, _SHARE_OF_A_CORE) for gauge in gauges}
         self._saved_peaks: dict[str, float] = {}
-        self._heights: object = None
+        self._fingerprint: object = None
 
     def start(self) -> None:
         self._open_files.keep_spares()
@@ -64,10 +64,10 @@ class ResourceCollector(Collector):
         if self.context.job.stage != "fit":
             return
         resources = self.context.resources
-        heights = resources.heights()
-        if heights == self._heights:
+        fingerprint = resources.fingerprint()
+        if fingerprint == self._fingerprint:
             return
-        self._heights = heights
+        self._fingerprint = fingerprint
         for name, resource in resources.records().items():
             is_news = resource.peak > _GROWTH_BETWEEN_SAVES * self._saved_peaks.get(name, 0.0)
             if is_news and (resource.surge or resource.is_near_limit or resource.has_grown_much(name)):

@@ -7,7 +7,7 @@ import psutil
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._private_api import cpython
 from lightning_gpustats._util import host, limits
-from lightning_gpustats._util.backoff import Backoff, Milestones, RestWhileLevel
+from lightning_gpustats._util.backoff import Backoff, Milestones, RestWhileUnchanged
 from lightning_gpustats._util.signals import ignoring
 from lightning_gpustats._util.units import MIB
 
@@ -24,8 +24,8 @@ class Gauge:
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.timing = RestWhileLevel()
-        """A gauge that tells it no level is read at every tick."""
+        self.timing = RestWhileUnchanged()
+        """A gauge that never calls its `note` is read at every tick."""
 
     def read(self) -> None:
         raise NotImplementedError

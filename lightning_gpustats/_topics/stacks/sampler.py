@@ -36,7 +36,7 @@ _OPENING_SAMPLES = 60
 _CALM_S = 0.08
 _CALMEST_S = 1.0
 _CALMING_PER_S = 0.02
-_CALMING_UNDER_FULL_GPU_PER_S = 0.06
+_CALMING_UNDER_SATURATED_GPU_PER_S = 0.06
 
 # A line of the budget that takes this share is sampled as fast as can be, while it lacks samples and the
 # allowance of CPU time lasts.
@@ -202,7 +202,7 @@ class Sampler:
 
     def _take_burst(self) -> float:
         tape = self._context.tape
-        calming = _CALMING_UNDER_FULL_GPU_PER_S if self._is_gpu_full else _CALMING_PER_S
+        calming = _CALMING_UNDER_SATURATED_GPU_PER_S if self._is_gpu_saturated else _CALMING_PER_S
         calm_s = min(max(_CALM_S, calming * (clock.now() - tape.started_at)), _CALMEST_S)
         if not (tape.is_running and tape.steps):
             self._bursts.take_one(calm_s)
@@ -258,8 +258,8 @@ class Sampler:
         return large - set(COMPUTE) if self._is_gpu_busy else large
 
     @property
-    def _is_gpu_full(self) -> bool:
-        """Whether no line of the host's can cost a notable share. A GPU that waits for a rank reads full."""
+    def _is_gpu_saturated(self) -> bool:
+        """Whether its last reading leaves no notable share idle. One that waits for a rank reads so too."""
         idle_share = 1 - self._context.shared.gpu_reading.get("util_pct", 0) / 100
         return idle_share < NOTABLE_SHARE and self._context.job.world_size == 1
 

@@ -10,7 +10,7 @@ from lightning_gpustats._core.step import StepBatch
 from lightning_gpustats._records.steps import StepsOfRun
 from lightning_gpustats._topics.steps.timeline_bucket import Mean, TimelineBucket
 from lightning_gpustats._util import clock, host
-from lightning_gpustats._util.backoff import RestWhileLevel
+from lightning_gpustats._util.backoff import RestWhileUnchanged
 from lightning_gpustats._util.series import BoundedSeries
 
 MOST_POINTS = 255
@@ -47,7 +47,7 @@ class TimelineCollector(Collector):
         self._for_counting = clock.CpuAllowance(_COUNTING_AT_ONCE_S, _SHARE_FOR_COUNTING)
         self._starved_s: float | None = None
         self._stolen = host.StolenTime()
-        self._stolen_timing = RestWhileLevel()
+        self._stolen_timing = RestWhileUnchanged()
         self._for_stolen_time = clock.CpuAllowance(_STOLEN_TIME_AT_ONCE_S, _SHARE_FOR_STOLEN_TIME)
         self._all_starved_s = 0.0
         self._cpu_read = (clock.process_cpu_s(), clock.now())

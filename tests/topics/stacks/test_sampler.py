@@ -15,7 +15,9 @@ from torch.utils.data import DataLoader
 from lightning_gpustats._core.sampling import bursts
 from lightning_gpustats._core.sampling.line_times import LineTimes, Spot
 from lightning_gpustats._core.sampling.long_calls import MOST_RIVALS, LongCalls, Look
+from lightning_gpustats._records.labels import PHASES
 from lightning_gpustats._topics import phrases
+from lightning_gpustats._topics.stacks.lines import LineCollector
 from lightning_gpustats._util import frames
 from tests import helpers
 from tests.helpers import Fit, Model, Rows, host_work, loader
@@ -262,3 +264,21 @@ def test_reading_another_threads_stack_is_safe_while_the_collector_lets_it_run()
             assert narrow(15) and other(20) and gc.isenabled()
     """
     assert helpers.python("-c", script).stdout == "done\n"
+
+
+@pytest.mark.parametrize(("busy_pct", "period_s"), [(90, 0.2), (100, 0.6)])
+def test_a_calm_run_is_sampled_less_once_its_gpu_has_no_time_to_spare(
+    gpu, driver, monkeypatch, busy_pct, period_s
+):
+    driver.set_card(0, busy_util=busy_pct)
+    periods_s = []
+    samplers = []
+    monkeypatch.setattr(LineCollector, "start", lambda collector: samplers.append(collector._sampler))
+    monkeypatch.setattr(bursts.Bursts, "take_one", lambda _, seconds, **options: periods_s.append(seconds))
+
+    def take_a_burst():
+        samplers[0]._samples.update(dict.fromkeys(PHASES, 1000))
+        samplers[0]._take_burst()
+
+    Fit(Model(forward=100, at={100: take_a_burst}), loader(110))
+    assert periods_s == [pytest.approx(period_s, rel=0.1)]
