@@ -1,9 +1,9 @@
 """What a whole run of one minute pays: on the wall clock, and in CPU time on the monitor's threads.
 
-The runs come one after another, and take no turns. The GPU sets their pace, so the machine's speed matters
-little. And a GPU that stood still between turns would read as idle, which the monitor looks into.
+The runs take no turns: a GPU that stood still between turns would read as idle, which the monitor looks into.
 
-Time in which a thread keeps the training thread from the GIL counts in both figures.
+A busy machine can add more to a run than the monitor does, so each part counts where it was quickest. That
+leaves out the intervals in which one of our threads held the GIL for long, and their CPU time stands for that.
 """
 
 import contextlib
@@ -11,16 +11,20 @@ import io
 import multiprocessing
 import statistics
 import time
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
 
 from benchmarks import background, rig
-from benchmarks.overhead import DEFAULTS
+from benchmarks.overhead import DEFAULTS, INTERVAL_STEPS
+from benchmarks.turns import fastest_tenth
 from lightning_gpustats import GPUStatsMonitor
 
 STEP_S = 0.01
 STEPS = 6000
+_OPENING_INTERVALS = 3
+"""They count with the start. They hold the first steps, which are all fully marked."""
 _TURNS_FOR_EACH_PAIR = 50
 _MOST_PAIRS = 5
 
@@ -28,6 +32,7 @@ _MOST_PAIRS = 5
 class _Paid(NamedTuple):
     wall_s: float
     threads_s: float
+    steady_intervals_s: list[float]
 
 
 class _ThreadClock(pl.Callback):
@@ -38,14 +43,17 @@ class _ThreadClock(pl.Callback):
 
 
 def _fit(steps: int, *, is_monitored: bool) -> _Paid:
-    model = rig.Empty(steps, lambda: None)
+    ticks: list[float] = []
+    model = rig.Empty(INTERVAL_STEPS, lambda: ticks.append(time.perf_counter()))
     model.kernel_s = STEP_S
     threads = _ThreadClock()
     began = time.perf_counter()
     callbacks = [GPUStatsMonitor(), threads] if is_monitored else [threads]
     with contextlib.redirect_stdout(io.StringIO()):
         rig.fit(model, steps, callbacks=callbacks, **DEFAULTS)
-    return _Paid(time.perf_counter() - began, threads.seconds)
+    wall_s = time.perf_counter() - began
+    intervals_s = [later - earlier for earlier, later in pairwise(ticks[_OPENING_INTERVALS:])]
+    return _Paid(wall_s, threads.seconds, intervals_s)
 
 
 def _fit_after_warming_up(is_monitored: bool) -> _Paid:
@@ -63,11 +71,25 @@ def run(turns: int) -> None:
     bare = []
     ours = []
     for _ in range(min(max(1, turns // _TURNS_FOR_EACH_PAIR), _MOST_PAIRS)):
-        bare.append(_in_new_process(is_monitored=False).wall_s)
+        bare.append(_in_new_process(is_monitored=False))
         ours.append(_in_new_process(is_monitored=True))
-        print(f"  bare {bare[-1]:.2f} s, ours {ours[-1].wall_s:.2f} s and {ours[-1].threads_s:.2f} s of CPU")
-    # A busy machine only ever adds time, to either kind, and may add more than the monitor does.
-    added_s = max(0.0, min(paid.wall_s for paid in ours) - min(bare))
-    threads_s = statistics.mean(paid.threads_s for paid in ours)
-    parts = f"{added_s:.2f} s between the fastest runs, and {threads_s:.2f} s on other threads"
-    print(f"  {(added_s + threads_s) / min(bare):.2%}  target: 1%  ({parts})")
+        whole = f"bare {bare[-1].wall_s:.2f} s, ours {ours[-1].wall_s:.2f} s"
+        print(f"  {whole} and {ours[-1].threads_s:.2f} s on other threads")
+    parts_s = {
+        "the start and the end": _edges_s(ours) - _edges_s(bare),
+        "the steps": _steady_s(ours) - _steady_s(bare),
+        "other threads' CPU": statistics.mean(paid.threads_s for paid in ours),
+    }
+    parts = ", ".join(f"{name} {1000 * seconds:.0f} ms" for name, seconds in parts_s.items())
+    added_s = sum(max(0.0, seconds) for seconds in parts_s.values())
+    print(f"  {added_s / (STEPS * STEP_S):.2%}  target: 1%  ({parts})")
+
+
+def _edges_s(runs: list[_Paid]) -> float:
+    return min(paid.wall_s - sum(paid.steady_intervals_s) for paid in runs)
+
+
+def _steady_s(runs: list[_Paid]) -> float:
+    """Returns the steady steps' time at the pace of the fastest tenth of their log intervals."""
+    intervals_s = [seconds for paid in runs for seconds in paid.steady_intervals_s]
+    return fastest_tenth(intervals_s) * len(intervals_s) / len(runs)

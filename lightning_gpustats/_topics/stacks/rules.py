@@ -21,7 +21,8 @@ def metrics_heavy(run: Summary, context: RuleContext) -> Claim | None:
         # Without the reduction, a wait for a later rank would only move to backward.
         seconds["rank_wait"] = min(seconds["rank_wait"], accounting.rank_wait_of_last_s(run))
     # What not every rank has spent may be a wait for a late one.
-    lost_s = min(sum(seconds.values()), *(accounting.total_s(_in_metrics(rank)) for rank in run.ranks))
+    on_every_rank_s = min((accounting.total_s(_in_metrics(rank)) for rank in run.ranks), default=0.0)
+    lost_s = min(sum(seconds.values()), on_every_rank_s)
     if lost_s <= 0:
         return None
     by_call = defaultdict[str, float](float)
