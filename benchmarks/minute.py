@@ -3,15 +3,17 @@
 The runs take no turns: a GPU that stood still between turns would read as idle, which the monitor looks into.
 
 A busy machine can add more to a run than the monitor does, so each part counts where it was quickest. That
-leaves out the intervals in which one of our threads held the GIL for long, and their CPU time stands for that.
+leaves out the intervals in which our threads held the GIL for long. Their CPU time stands for that.
 """
 
 import contextlib
 import io
 import multiprocessing
 import statistics
+import tempfile
 import time
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
@@ -57,12 +59,16 @@ def _fit(steps: int, *, is_monitored: bool) -> _Paid:
 
 
 def _fit_after_warming_up(is_monitored: bool) -> _Paid:
-    _fit(10, is_monitored=False)  # CUDA's start and torch's imports vary by more than the monitor costs.
-    return _fit(STEPS, is_monitored=is_monitored)
+    rig.be_quiet()
+    with tempfile.TemporaryDirectory() as folder:
+        rig.use_gpu(Path(folder))
+        _fit(10, is_monitored=False)  # CUDA's start and torch's imports vary by more than the monitor costs.
+        return _fit(STEPS, is_monitored=is_monitored)
 
 
 def _in_new_process(*, is_monitored: bool) -> _Paid:
-    with multiprocessing.get_context("fork").Pool(1) as pool:
+    # A forked process would copy each page of its parent's that it first writes to, which no user's run does.
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
         return pool.apply(_fit_after_warming_up, (is_monitored,))
 
 
