@@ -32,7 +32,9 @@ class Late(Model):
 
     def loss(self, batch):
         loss = super().loss(batch)
-        loss.register_hook(lambda _: time.sleep(0.04 * (self.global_rank == self.late(self.global_step))))
+        # Even a sleep of no length gives the core up, which on a busy machine is work outside torch.
+        if self.global_rank == self.late(self.global_step):
+            loss.register_hook(lambda _: time.sleep(0.04))
         return loss
 
 
