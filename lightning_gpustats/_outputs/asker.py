@@ -12,7 +12,7 @@ from fsspec.implementations.local import LocalFileSystem
 from lightning_gpustats._outputs import files, liveness, storing
 from lightning_gpustats._outputs.files import FoundReport
 from lightning_gpustats._outputs.locations import answer_of, heartbeat_of, request_of
-from lightning_gpustats._outputs.rows import unsure_status
+from lightning_gpustats._outputs.rows import worded_status
 from lightning_gpustats._records import asking, codec
 from lightning_gpustats._records.asking import Answer, Request
 from lightning_gpustats._records.report import Summary
@@ -53,7 +53,7 @@ def live_run(location: str) -> tuple[FoundReport, str]:
 
 def _why_not_alive(report: FoundReport, summary: Summary, *, has_died: bool) -> str:
     if summary.status != "running":
-        status = summary.status if summary.is_status_sure else unsure_status(summary.status)
+        status = worded_status(summary.status, is_sure=summary.is_status_sure)
         return f"{report.name} has ended ({status}). `report` shows how it ran"
     if has_died:
         return f"{report.name} is dead: its process is gone. `report` shows its last state"

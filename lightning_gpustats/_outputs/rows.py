@@ -20,13 +20,15 @@ _LEAST_MEMORY_SHARE = 0.01
 _LEAST_WAIT_SHARE = 0.001
 
 
-def unsure_status(status: str) -> str:
+def worded_status(status: str, *, is_sure: bool) -> str:
+    if is_sure:
+        return status
     return "finished or failed" if status == "finished" else f"{status} or suspended"
 
 
 def headline(run: Summary) -> list[str]:
     queued = run.rank_zero.queued_steps
-    status = run.status if run.is_status_sure else unsure_status(run.status)
+    status = worded_status(run.status, is_sure=run.is_status_sure)
     parts = [f"{run.stage} {status}", f"{count(run.steps - queued, 'step')} in {duration(run.wall_s)}"]
     if queued:
         parts.append(f"{queued:,} more still queued")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lightning_gpustats._outputs import differences, noise, peak_memory, short_names, work
-from lightning_gpustats._outputs.rows import unsure_status
+from lightning_gpustats._outputs.rows import worded_status
 from lightning_gpustats._records.host import Setting, Settings
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._util.units import WIDTH, duration, memory, number, plain
@@ -128,7 +128,7 @@ def cells(sweep: Sweep, entry: Entry) -> list[str]:
     """Returns a run's cells under `titles`."""
     place = "" if entry.place is None else f"{'=' if sweep.is_tied(entry) else ''}{entry.place}"
     verdict = entry.verdict.partition(":")[0]
-    status = entry.status if entry.is_status_sure else unsure_status(entry.status)
+    status = worded_status(entry.status, is_sure=entry.is_status_sure)
     return [
         place,
         entry.path,
