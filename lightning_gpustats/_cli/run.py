@@ -1,6 +1,7 @@
 """`lightning-gpustats run`: this process becomes the program, and every Python in it is watched."""
 
 import argparse
+import ctypes
 import json
 import os
 import re
@@ -21,6 +22,7 @@ from lightning_gpustats._util.errors import BadInput
 
 _PASSED_ON = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGINT", "SIGQUIT")
 _FROM_A_TERMINAL = ("SIGINT", "SIGQUIT")
+_PR_SET_PDEATHSIG = 1
 _ISOLATING = re.compile(r"-[a-zA-Z]*[IES][a-zA-Z]*")
 """Under these options of Python's, it does not import our startup file."""
 
@@ -133,12 +135,18 @@ def _start_child(command: list[str], environment: dict[str, str]) -> "subprocess
     ignored = [number for number in numbers if signal.getsignal(number) is signal.SIG_IGN]
     for number in set(numbers).difference(ignored):
         signal.signal(number, pass_on)
-    child = subprocess.Popen(command, env=environment, close_fds=False)
+    before_exec = _die_with_parent if sys.platform == "linux" else None
+    child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=before_exec)
     for number in ignored:
         signal.signal(number, pass_on)
     for number in early:
         child.send_signal(number)
     return child
+
+
+def _die_with_parent() -> None:
+    """Has Linux kill the calling process when `run` is killed, since SIGKILL cannot be passed on."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 def _end_as(child: "subprocess.Popen[bytes]", notes: str) -> int:

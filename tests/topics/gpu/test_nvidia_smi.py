@@ -157,8 +157,15 @@ def test_a_wrapper_scripts_own_child_is_killed_with_it():
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a child of its parent's end")
-def test_a_hung_child_ends_with_a_job_that_is_killed():
-    hung = ["/bin/sh", "-c", "echo $$ > draft; sleep 0.5; mv draft pid; exec sleep 60"]
+@pytest.mark.parametrize(
+    "script",
+    [
+        pytest.param("echo $$ > draft; sleep 0.5; mv draft pid; exec sleep 60", id="alone"),
+        pytest.param("sleep 60 & echo $! > draft; sleep 0.5; mv draft pid; wait", id="behind a wrapper"),
+    ],
+)
+def test_a_hung_child_ends_with_a_job_that_is_killed(script):
+    hung = ["/bin/sh", "-c", script]
     program = f"""
 import os, sys, threading, time
 from {ChildRunner.__module__} import ChildRunner

@@ -4,7 +4,6 @@
 wrapper script's own child running.
 """
 
-import os
 import subprocess
 import threading
 from collections.abc import Sequence
@@ -12,18 +11,10 @@ from contextlib import closing, suppress
 
 import psutil
 
-from lightning_gpustats._topics.gpu.driver.nvidia.tether import Tether
+from lightning_gpustats._topics.gpu.driver.nvidia.tether import Tether, no_fork
 from lightning_gpustats._topics.gpu.driver.source import DriverError
 
 MAX_OUTPUT_BYTES = 2**20
-
-# A DataLoader worker forked while a child starts would inherit the writing ends of its pipes,
-# and we would wait for an end of file that never comes.
-_starting = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
-    )
 
 
 class CannotRun(DriverError):
@@ -43,7 +34,9 @@ class ChildRunner:
     def _run(self, command: Sequence[str], timeout_s: float, tether: Tether) -> tuple[int, bytes]:
         try:
             tether.open()
-            with _starting:
+            # A DataLoader worker forked while a child starts would inherit the writing ends of its pipes,
+            # and we would wait for an end of file that never comes.
+            with no_fork:
                 self._child = child = subprocess.Popen(
                     command,
                     stdin=subprocess.DEVNULL,
@@ -51,6 +44,7 @@ class ChildRunner:
                     stderr=subprocess.DEVNULL,
                     creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
                     pass_fds=tether.inherited_fds,
+                    start_new_session=True,  # So that a wrapper script's own child is tied too.
                 )
         except OSError as error:
             raise CannotRun(f"cannot run {command[0]}: {error.strerror}") from None

@@ -11,8 +11,8 @@ import threading
 from contextlib import suppress
 
 _open_ends: set[int] = set()
-_changing = threading.Lock()
-"""Is held during a fork, so that the forked process knows exactly which ends it has."""
+no_fork = threading.Lock()
+"""Keeps other threads from forking, which would copy a pipe that is just being opened or closed."""
 
 
 class Tether:
@@ -29,23 +29,24 @@ class Tether:
     def open(self) -> None:
         """Raises OSError where the process has no files left."""
         if sys.platform == "linux":
-            with _changing:
+            with no_fork:
                 self._ends += os.pipe()
                 _open_ends.update(self._ends)
 
     def tie(self, pid: int) -> None:
+        """Ties the process group that this child leads."""
         if sys.platform != "linux":
             return
         import fcntl  # Windows has none.
 
         childs_end = self._ends[0]
         with suppress(OSError):  # A sandbox may not offer this.
-            fcntl.fcntl(childs_end, fcntl.F_SETOWN, pid)
+            fcntl.fcntl(childs_end, fcntl.F_SETOWN, -pid)
             fcntl.fcntl(childs_end, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(childs_end, fcntl.F_SETFL, os.O_ASYNC)
 
     def close(self) -> None:
-        with _changing:
+        with no_fork:
             while self._ends:
                 _open_ends.remove(self._ends[-1])
                 os.close(self._ends.pop())
@@ -53,13 +54,11 @@ class Tether:
 
 def _after_fork() -> None:
     """Closes the ends in a forked process, such as a DataLoader worker, which would keep the child alive."""
-    _changing.release()
+    no_fork.release()
     while _open_ends:
         with suppress(OSError):
             os.close(_open_ends.pop())
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_changing.acquire, after_in_parent=_changing.release, after_in_child=_after_fork
-    )
+    os.register_at_fork(before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=_after_fork)
