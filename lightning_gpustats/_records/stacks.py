@@ -26,6 +26,9 @@ UNCALLED_BY_MODEL = "outside modules"
 
 TRAINING_THREAD = "training thread"
 
+SAMPLES_IN_BURST = 6
+"""They follow each other within milliseconds, so they may all show the same."""
+
 
 @dataclass(frozen=True)
 class Hotspot:

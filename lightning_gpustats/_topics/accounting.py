@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from statistics import mean
 
 from lightning_gpustats._account.claims import Seconds, spread
@@ -243,10 +243,26 @@ def total_samples(spots: Iterable[Hotspot]) -> int:
     return sum(spot.samples for spot in spots)
 
 
+def if_enough_samples(spots: list[Hotspot]) -> list[Hotspot]:
+    return spots if total_samples(spots) >= MIN_SAMPLES else []
+
+
 def doing(rank: Rank, *activities: str) -> list[Hotspot]:
     """Returns the time in these activities after warm-up. Empty where too few samples show it."""
-    found = [spot for spot in rank.hotspots if spot.label != WARMUP and spot.activity.startswith(activities)]
-    return found if total_samples(found) >= MIN_SAMPLES else []
+    return if_enough_samples(
+        [spot for spot in rank.hotspots if spot.label != WARMUP and spot.activity.startswith(activities)]
+    )
+
+
+def sampling_error_s(rank: Rank, label: str, activity: str) -> float:
+    """Returns the standard error of the time that the rank's samples give to an activity under a label."""
+    spots = [spot for spot in rank.hotspots if spot.label == label]
+    doing_it = [spot for spot in spots if spot.activity == activity]
+    bursts = total_samples(spots) / stacks.SAMPLES_IN_BURST
+    bursts_doing_it = total_samples(doing_it) / stacks.SAMPLES_IN_BURST
+    # One burst more of each kind, since a few that all agree prove little.
+    part = (bursts_doing_it + 1) / (bursts + 2)
+    return rank.seconds.get(label, 0.0) * math.sqrt(part * (1 - part) / (bursts + 2))
 
 
 def heard_ranks(run: Summary) -> list[Rank]:
@@ -259,14 +275,14 @@ def unheard_count(run: Summary) -> int:
     return run.rank_count - run.unlisted_ranks - len(heard_ranks(run))
 
 
-def on_every_rank_s(run: Summary, *activities: str) -> float:
-    """Returns what every rank was seen to spend in these activities. Any more may be a wait for a late rank.
+def on_every_rank_s(run: Summary, spots_of: Callable[[Rank], list[Hotspot]]) -> float:
+    """Returns what every rank was seen to spend at its spots. Any more may be a wait for a late rank.
 
     A rank with no samples there has spent 0 s: its host may only have waited for its own stuck GPU.
     """
     if unheard_count(run):
         return 0.0
-    return min((total_s(doing(rank, *activities)) for rank in run.ranks), default=0.0)
+    return min((total_s(spots_of(rank)) for rank in run.ranks), default=0.0)
 
 
 def rank_wait_of_last_s(run: Summary) -> float:

@@ -22,12 +22,12 @@ from types import CodeType
 
 from lightning_gpustats._core.sampling.long_calls import LATE_S, LATE_SAMPLES, LongCalls, Look
 from lightning_gpustats._private_api import stack_copy
+from lightning_gpustats._records.stacks import SAMPLES_IN_BURST
 from lightning_gpustats._util import clock
 from lightning_gpustats._util.background import BackgroundLoop
 
 FASTEST_S = 0.008
 """The shortest time for each sample."""
-_SAMPLES_IN_BURST = 6
 _GAP_IN_BURST_S = (0.002, 0.012)
 _SHORT_INTERVALS_US = range(51, 70)
 _SETTLE_S = 0.006
@@ -132,13 +132,13 @@ class Bursts:
     def take_one(self, period_s: float, *, has_long_calls: bool = False) -> None:
         """Blocks for a pause and one burst, which together hold a sample for each `period_s`."""
         period_s = max(period_s, FASTEST_S)
-        pause_s = _SAMPLES_IN_BURST * (period_s - FASTEST_S) * self._random.uniform(0.5, 1.5)
+        pause_s = SAMPLES_IN_BURST * (period_s - FASTEST_S) * self._random.uniform(0.5, 1.5)
         due_at = time.monotonic() + pause_s
         if not self._loop.rest(pause_s):
             return
         due_at += _SETTLE_S
         times = []
-        for _ in range(_SAMPLES_IN_BURST):
+        for _ in range(SAMPLES_IN_BURST):
             due_at += self._random.uniform(*_GAP_IN_BURST_S)
             times.append(due_at)
         while times and not self._loop.is_stopping:

@@ -87,7 +87,7 @@ def communication_bound(run: Summary, context: RuleContext) -> Claim | None:
     in_reductions_s = context.found.get("metrics_heavy", {}).get("rank_wait", 0.0)
     of_last_s = accounting.over_all_steps_s(run, waits.of_last_ms) - in_reductions_s if waits else 0.0
     waiting = spread(of_last_s - _transport_starved_s(run), context.left_of(*accounting.WAITING))
-    on_every_rank_s = accounting.on_every_rank_s(run, stacks.COMMUNICATION_HOOK)
+    on_every_rank_s = accounting.on_every_rank_s(run, _in_communication_hook)
     in_hook = spread(on_every_rank_s, _own_time_in_hook(run, context))
     waiting_s = sum(waiting.values())
     in_hook_s = sum(in_hook.values())
@@ -104,19 +104,23 @@ def communication_bound(run: Summary, context: RuleContext) -> Claim | None:
     is_mostly_hook = in_hook_s > waiting_s
     if is_mostly_hook:
         sentences.reverse()
-    where = blame.places(own, accounting.doing(own, stacks.COMMUNICATION_HOOK)) if is_mostly_hook else ()
+    where = blame.places(own, _in_communication_hook(own)) if is_mostly_hook else ()
     message = Message(" ".join(sentences), _cure_for_communication(run, is_mostly_hook=is_mostly_hook))
     return Claim(message, {**waiting, **in_hook}, phase="backward", where=where)
 
 
+def _in_communication_hook(rank: Rank) -> list[Hotspot]:
+    return accounting.doing(rank, stacks.COMMUNICATION_HOOK)
+
+
 def _own_time_in_hook(run: Summary, context: RuleContext) -> Seconds:
-    spots = accounting.doing(run.rank_zero, stacks.COMMUNICATION_HOOK)
+    spots = _in_communication_hook(run.rank_zero)
     in_backward = [spot for spot in spots if spot.label == "backward"]
     return accounting.not_hidden_by_gpu(run, run.rank_zero, in_backward, context.left)
 
 
 def rest_of_communication_hook(run: Summary, context: RuleContext) -> Inconclusive | None:
-    spots = accounting.doing(run.rank_zero, stacks.COMMUNICATION_HOOK)
+    spots = _in_communication_hook(run.rank_zero)
     in_backward = [spot for spot in spots if spot.label == "backward"]
     return _set_rest_aside(run, context, in_backward, "DDP's communication hook")
 

@@ -35,6 +35,8 @@ MIN_COMMON_STEPS = 8
 """Whose waits are known of all ranks."""
 USUALLY_LAST_SHARE = 0.75
 """Of those steps. A rank that is last in fewer takes turns with the others."""
+_STANDARD_ERRORS = 3
+"""An excess that rests on samples counts only beyond so many."""
 
 Choice = Callable[[str], bool]
 """Picks labels."""
@@ -87,7 +89,8 @@ def _straggler_in(is_chosen: Choice, least_share: float, run: Summary, context: 
     lost_s = sum(excess.values()) - claimed_s
     if run.stage != "fit":  # Nobody waits for it, so only a large one is a finding.
         least_share = accounting.LARGE_SHARE
-    if not accounting.is_large(run, lost_s - _for_want_of_a_core_s(run, rank, excess), least_share):
+    doubtful_s = _for_want_of_a_core_s(run, rank, excess) + _by_chance_s(run, rank, is_chosen)
+    if not accounting.is_large(run, lost_s - doubtful_s, least_share):
         return None
     in_phase = accounting.seconds_in_line(rank, phase)
     labels = {label: span for label, span in in_phase.items() if span > 0 and is_chosen(label)}
@@ -135,6 +138,22 @@ def _for_want_of_a_core_s(run: Summary, rank: Rank, excess: Seconds) -> float:
         host_s = accounting.over_all_steps_s(run, rank.host_phases_ms.get(line, math.inf))
         on_host_s += max(0.0, min(span, host_s))
     return min(rank.starved_s, on_host_s, _idle_s(run, rank) - _idle_on_all_s(run))
+
+
+def _by_chance_s(run: Summary, rank: Rank, is_chosen: Choice) -> float:
+    """Returns how much excess the luck of the samples may give to a rank that has none.
+
+    Only samples tell a wait in a collective from the work under the same label.
+    """
+    ranks = timed_ranks(run)
+    sampled = {spot.label for each in ranks for spot in accounting.doing(each, stacks.COLLECTIVE)}
+    labels = [label for label in sampled if is_chosen(label) and label not in accounting.WAITING]
+
+    def error_s(of: Rank) -> float:
+        return math.hypot(*(accounting.sampling_error_s(of, label, stacks.COLLECTIVE) for label in labels))
+
+    of_peers_s = median(error_s(peer) for peer in ranks if peer is not rank)
+    return _STANDARD_ERRORS * math.hypot(error_s(rank), of_peers_s)
 
 
 def _idle_on_all_s(run: Summary) -> float:

@@ -135,7 +135,7 @@ class LineCollector(Collector):
         if not sample.is_for_stalls:
             self._all.add(spot, sample.seconds, sample.samples)
             if step.is_steady:
-                self._sampler.count_if_outside_torch(sample, label)
+                self._sampler.count_if_other_work(sample, label)
         if step.stall and step.stall.label == label:
             self._stall_evidence.add(spot, sample.seconds, sample.samples)
             if step.is_steady and not sample.is_for_stalls:

@@ -13,16 +13,12 @@ from lightning_gpustats._topics.rule import RuleContext
 
 def metrics_heavy(run: Summary, context: RuleContext) -> Claim | None:
     own = run.rank_zero
-    if accounting.unheard_count(run):
-        return None
     spots = _in_metrics(own)
     seconds = accounting.not_hidden_by_gpu(run, own, spots, context.left)
     if "rank_wait" in seconds:
         # Without the reduction, a wait for a later rank would only move to backward.
         seconds["rank_wait"] = min(seconds["rank_wait"], accounting.rank_wait_of_last_s(run))
-    # What not every rank has spent may be a wait for a late one.
-    on_every_rank_s = min((accounting.total_s(_in_metrics(rank)) for rank in run.ranks), default=0.0)
-    lost_s = min(sum(seconds.values()), on_every_rank_s)
+    lost_s = min(sum(seconds.values()), accounting.on_every_rank_s(run, _in_metrics))
     if lost_s <= 0:
         return None
     by_call = defaultdict[str, float](float)
@@ -46,7 +42,7 @@ def _in_metrics(rank: Rank) -> list[Hotspot]:
         for spot in accounting.doing(rank, *stacks.IN_METRICS)
         if spot.activity != stacks.SYNC_DIST or spot.label == "rank_wait"
     ]
-    return spots if accounting.total_samples(spots) >= accounting.MIN_SAMPLES else []
+    return accounting.if_enough_samples(spots)
 
 
 def _words(run: Summary, call: str, lost_s: float, phase: str) -> Message:

@@ -11,7 +11,7 @@ from torch.autograd import Variable
 
 from lightning_gpustats._records.labels import BACKWARD_WAIT
 from lightning_gpustats._records.report import Rank
-from lightning_gpustats._records.stacks import COMMUNICATION_HOOK, METRIC, SYNC_DIST, Hotspot
+from lightning_gpustats._records.stacks import COLLECTIVE, COMMUNICATION_HOOK, METRIC, SYNC_DIST, Hotspot
 from tests.helpers import Fit, Model, Rig, about, host_work, loader
 from tests.judging import judge
 
@@ -98,6 +98,28 @@ def test_ranks_that_take_turns_in_backward(fit_uneven):
 
     assert verdict_where_each_rank_had(starved_s=2.0).endswith("waited 4.0 s for a free core")
     assert verdict_where_each_rank_had(transport_starved_s=2.0) == "uneven_ranks"
+
+
+def test_the_luck_of_a_few_samples_makes_no_straggler(fit_uneven):
+    even = fit_uneven("nowhere").summary
+
+    def losses(samples, *waiting_shares):
+        def sampled(rank, share):
+            seconds = rank.seconds["forward"]
+            parts = {COLLECTIVE: share, "": 1 - share}
+            spots = [
+                Hotspot("forward", activity, seconds=part * seconds, samples=round(part * samples))
+                for activity, part in parts.items()
+            ]
+            return replace(rank, hotspots=tuple(spots))
+
+        ranks = tuple(map(sampled, even.ranks, waiting_shares))
+        return {loss.code for loss in judge(replace(even, ranks=ranks)).account.losses}
+
+    # Two ranks that waited equally long were once seen so.
+    assert "straggler" not in losses(90, 0.30, 0.50)
+    assert "straggler" in losses(3000, 0.30, 0.50)
+    assert "straggler" in losses(90, 0.0, 0.80)
 
 
 @pytest.mark.parametrize("each", [1, 16])

@@ -72,18 +72,41 @@ def test_ranks_that_take_turns_before_an_epochs_reduction_get_no_blame_for_it(fr
     assert summary.account.unexplained_s > 1
 
 
+class Scoring(Model):
+    """The ranks meet in a metric. `late` gives the one that loses 40 ms before it, from the step."""
+
+    def __init__(self, late):
+        super().__init__(forward=10)
+        self.late = late
+        self.mean = MeanMetric(dist_sync_on_step=True)
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        host_work(40 * (self.global_rank == self.late(batch_idx)))
+        self.mean(loss.detach())
+        return loss
+
+
 def test_a_metric_in_which_ranks_wait_for_each_other_is_not_blamed(free_cores):
-    class Scoring(Model):
+    summary = Fit(Scoring(lambda step: step % 2), loader(160), **FORK).summary
+    assert summary.verdict.startswith("not enough to tell: the ranks run collectives inside forward")
+    # A calm run of this length gets under 100 samples, which could miss the wait.
+    assert all(sum(spot.samples for spot in rank.hotspots) > 200 for rank in summary.ranks)
+
+
+@pytest.mark.parametrize("late_rank", [0, 1])
+def test_a_rank_that_the_other_waits_for_in_a_metric_is_a_straggler(free_cores, late_rank):
+    assert Fit(Scoring(lambda step: late_rank), loader(160), **FORK).finding("straggler").rank == late_rank
+
+
+def test_even_ranks_with_a_cheap_reduction_in_every_step_are_healthy(free_cores):
+    class Reducing(Model):
         def training_step(self, batch, batch_idx):
             loss = self.loss(batch)
-            host_work(40 * (batch_idx % 2 == self.global_rank))
-            self.mean(loss.detach())
+            self.log("reduced", loss, sync_dist=True)
             return loss
 
-    model = Scoring(forward=10)
-    model.mean = MeanMetric(dist_sync_on_step=True)
-    verdict = Fit(model, loader(160), **FORK).summary.verdict
-    assert verdict.startswith("not enough to tell: the ranks run collectives inside forward")
+    assert Fit(Reducing(forward=50), loader(130), **FORK).summary.verdict == "no bottleneck found"
 
 
 def far(group, bucket, delay_s=0.04):
