@@ -39,8 +39,8 @@ def _is_fabric(subject: object) -> bool:
     return any(is_from(subject, package, "Fabric") for package in LIGHTNING_PACKAGES)
 
 
-def _block_for(given: Arguments, options: Options) -> WatchSession:
-    """Raises TypeError for what no adapter takes. It touches nothing yet."""
+def _session_for(given: Arguments, options: Options) -> WatchSession:
+    """Picks the session for these objects, and touches nothing yet. Raises TypeError where none fits."""
     subject = given.fabric
     if subject is None:
         return LoopWatchSession(Library(), given, options)
@@ -106,7 +106,7 @@ class watch(Monitor):
         self._options = Options(**options)
         folder = None if log_dir is None else os.fsdecode(log_dir)
         given = Arguments(fabric, device, loggers, folder, first_step)
-        _block_for(given, self._options)  # Only to refuse wrong arguments now.
+        _session_for(given, self._options)  # Only to refuse wrong arguments now.
         self._restore(given._asdict())
 
     def _stored(self) -> dict[str, Any]:
@@ -141,7 +141,7 @@ class watch(Monitor):
             raise RuntimeError("this monitor is in use on another thread. Give each thread its own watch().")
         if self._options.log_every_n_steps != 0:
             subject = self._subject() if self._subject else None
-            self._block = _block_for(self._given._replace(fabric=subject), self._options)
+            self._block = _session_for(self._given._replace(fabric=subject), self._options)
             self._block.start()
         self._thread = thread
         watched_threads.add(thread)

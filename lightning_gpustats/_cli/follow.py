@@ -32,25 +32,29 @@ _FRAME_LINES = 4
 
 
 class _Follower:
-    def __init__(self, board: StatusTable, rows: list[Status]) -> None:
+    def __init__(self, status_table: StatusTable, rows: list[Status]) -> None:
         self.rows = rows
         self.seen_at = time.strftime("%H:%M:%S")
-        self._board = board
+        self._status_table = status_table
 
     def look_again(self) -> float:
         """Reads the rows again, and returns the least time to rest before the next look."""
         began = time.monotonic()
         with suppress(BadInput):  # The store is out of reach for now, so the last rows stay, with their time.
-            self.rows = self._board.look()
+            self.rows = self._status_table.look()
             self.seen_at = time.strftime("%H:%M:%S")
         return (time.monotonic() - began) * (1 / _LOOKING_SHARE - 1)
 
 
 def until_stopped(
-    board: StatusTable, rows: list[Status], render: Callable[[Sequence[Status]], str], *, is_for_people: bool
+    status_table: StatusTable,
+    rows: list[Status],
+    render: Callable[[Sequence[Status]], str],
+    *,
+    is_for_people: bool,
 ) -> list[Status]:
     """Returns the last rows. Into a pipe or a file, it prints the whole table again and again."""
-    follower = _Follower(board, rows)
+    follower = _Follower(status_table, rows)
     with suppress(KeyboardInterrupt):
         if is_for_people and sys.stdout.isatty():
             _draw_until_quit(follower, Terminal())

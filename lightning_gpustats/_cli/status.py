@@ -19,15 +19,15 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    board = status.StatusTable(options.paths)
-    rows = board.look()
-    for text in board.unsearched:
+    status_table = status.StatusTable(options.paths)
+    rows = status_table.look()
+    for text in status_table.unsearched:
         console.warn(text)
     render = _as_json if options.json else _as_text
     if options.follow:
         from lightning_gpustats._cli import follow
 
-        rows = follow.until_stopped(board, rows, render, is_for_people=not options.json)
+        rows = follow.until_stopped(status_table, rows, render, is_for_people=not options.json)
     else:
         common.show(render(rows))
     if any(row.state in status.TROUBLE for row in rows):

@@ -179,11 +179,11 @@ class Ledger:
 
     def _holds_a_long_wait(self, step: Step) -> bool:
         """Tells whether it holds one that is not our doing, which must not be lost with a timed step."""
-        usual_s = self.steady.mean_step_s or math.inf
-        if step.total_s > step.measuring_at_most_s + _MOST_SLOWED * usual_s:
+        mean_s = self.steady.mean_step_s or math.inf
+        if step.total_s > step.measuring_at_most_s + _MOST_SLOWED * mean_s:
             return True
         waited_s = sum(span for label, span in step.seconds.items() if label.startswith(("data", OTHER)))
-        return waited_s > _LONG_WAIT_S + 2 * usual_s
+        return waited_s > _LONG_WAIT_S + 2 * mean_s
 
     def seconds(self) -> Sums:
         """Returns by label the time that the device has got through, and the present label's.

@@ -153,7 +153,10 @@ class LogPoints:
 
 
 class _Pace:
-    """How long a step takes on the host."""
+    """How long a step takes on the host just now.
+
+    The ledger's mean step would not do: it is the GPU's, comes an interval late, and spans the whole run.
+    """
 
     def __init__(self) -> None:
         self.step_s = 0.0

@@ -294,7 +294,7 @@ class Run:
         """Notes that the loop has ended, and `end` may never come."""
         self._ticker.ask_to_stop()
 
-    def doubt_the_ending(self, not_measured: str) -> None:
+    def note_unsure_ending(self, not_measured: str) -> None:
         """Notes that the run may have failed, though no error shows, and what was `not_measured`."""
         self._reporter.is_status_sure = False
         self.notices.leave_out(not_measured)

@@ -29,7 +29,10 @@ def latest(location: str) -> tuple[SavedRun, int]:
 
 
 def read(saved: FoundReport, observer: liveness.HeartbeatChecker) -> SavedRun:
-    """Raises UnreadableReport. It may wait a few seconds for the next heartbeat of another host's job."""
+    """Reads a saved run, or raises UnreadableReport.
+
+    It may wait a few seconds for the next heartbeat of another host's job.
+    """
     observer.begin_look()
     found = observer.by_heartbeat(saved)
     if observer.wait_s:

@@ -101,7 +101,7 @@ def _write(path: str, data: bytes, mode: str) -> None:
 
 
 def _link(draft: str, path: str) -> None:
-    """Raises FileExistsError where the name is taken."""
+    """Gives the draft its name. Raises FileExistsError where the name is taken."""
     try:
         os.link(draft, path)
     except OSError:  # Without hard links, an empty file holds the name for an instant.

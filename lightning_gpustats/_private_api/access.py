@@ -87,6 +87,6 @@ class Site(NamedTuple):
 
 
 def site(owner: object, name: str) -> Site:
-    """Raises AttributeError where the owner has no such thing."""
+    """Names an attribute that is to be patched. Raises AttributeError where the owner has none."""
     getattr(owner, name)
     return Site(owner, name)

@@ -52,7 +52,7 @@ def from_plain(kind: type[T], values: object) -> T:
 
 
 def refuse_wild_numbers(record: object) -> None:
-    """Raises ValueError."""
+    """Raises ValueError if any number in the record is out of range."""
     _refuse_wild_numbers(msgspec.to_builtins(record), "the top level")
 
 

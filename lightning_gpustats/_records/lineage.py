@@ -39,7 +39,7 @@ def to_state(lineage: Lineage, run_id: str) -> dict[str, object]:
 
 
 def from_state(state: object) -> Lineage:
-    """Raises UnusableState."""
+    """Reads the totals that a checkpoint holds, or raises UnusableState."""
     if state is None:
         raise UnusableState("has no totals of ours")
     damaged = UnusableState("has damaged totals")

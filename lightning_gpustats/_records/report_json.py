@@ -79,7 +79,7 @@ def has_size_of_report(data: bytes) -> bool:
 
 
 def from_json(kind: type[S], data: bytes) -> S:
-    """Raises UnreadableReport."""
+    """Reads a report of that kind, or raises UnreadableReport."""
     if len(data) > MAX_BYTES:
         raise UnreadableReport("it is larger than 16 MiB")
     if not data.strip():

@@ -26,9 +26,6 @@ UNCALLED_BY_MODEL = "outside modules"
 
 TRAINING_THREAD = "training thread"
 
-SAMPLES_IN_BURST = 6
-"""They follow each other within milliseconds, so they may all show the same."""
-
 
 @dataclass(frozen=True)
 class Hotspot:
@@ -72,6 +69,8 @@ class StacksOfRun:
 @dataclass(frozen=True, kw_only=True)
 class StacksOfRank:
     hotspots: tuple[Hotspot, ...] = ()
+    burst_s: float = 0.0
+    """The time that one burst of samples stands for, as a mean over the time after warm-up. 0 if unknown."""
     waiting_hotspots: tuple[Hotspot, ...] = ()
     """Where the host stood while the GPU worked."""
     idle_hotspots: tuple[Hotspot, ...] = ()

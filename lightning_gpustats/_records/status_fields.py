@@ -62,7 +62,10 @@ _decode = msgspec.json.Decoder(StatusFields).decode
 
 
 def read_status_fields(data: bytes) -> StatusFields:
-    """Raises UnreadableReport. Whatever is unusual is left to the full reader, which says what is wrong."""
+    """Reads only what `status` needs of a report, or raises UnreadableReport.
+
+    Whatever is unusual is left to the full reader, which says what is wrong.
+    """
     if report_json.has_size_of_report(data):
         try:
             fields = _decode(data)

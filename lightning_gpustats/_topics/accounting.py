@@ -255,14 +255,18 @@ def doing(rank: Rank, *activities: str) -> list[Hotspot]:
 
 
 def sampling_error_s(rank: Rank, label: str, activity: str) -> float:
-    """Returns the standard error of the time that the rank's samples give to an activity under a label."""
-    spots = [spot for spot in rank.hotspots if spot.label == label]
-    doing_it = [spot for spot in spots if spot.activity == activity]
-    bursts = total_samples(spots) / stacks.SAMPLES_IN_BURST
-    bursts_doing_it = total_samples(doing_it) / stacks.SAMPLES_IN_BURST
-    # One burst more of each kind, since a few that all agree prove little.
-    part = (bursts_doing_it + 1) / (bursts + 2)
-    return rank.seconds.get(label, 0.0) * math.sqrt(part * (1 - part) / (bursts + 2))
+    """Returns the standard error of the time that the rank's samples give to an activity under a label.
+
+    A burst counts as one look, since its samples follow each other closely and may all show the same.
+    """
+    if not rank.burst_s:
+        return 0.0
+    label_s = rank.seconds.get(label, 0.0)
+    activity_s = total_s(spot for spot in rank.hotspots if (spot.label, spot.activity) == (label, activity))
+    # One more look of each kind, since a few that all agree prove little.
+    looks = label_s / rank.burst_s + 2
+    part = (min(activity_s, label_s) / rank.burst_s + 1) / looks
+    return label_s * math.sqrt(part * (1 - part) / looks)
 
 
 def heard_ranks(run: Summary) -> list[Rank]:

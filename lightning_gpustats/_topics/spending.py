@@ -41,7 +41,8 @@ def _gpus_in_use(run: Summary) -> int:
     """
     has_a_slice = any(gpu.board not in ("", gpu.uuid) for gpu in run.gpus)
     is_shared = any(finding.code == "gpu_shared" for finding in run.findings)
-    if run.settings.get("accelerator") != "cuda" or has_a_slice or is_shared:
+    has_a_fraction = any(0 < (job.gpus_requested or 0) < 1 for job in run.jobs)
+    if run.settings.get("accelerator") != "cuda" or has_a_slice or is_shared or has_a_fraction:
         return 0
     cards = [rank.gpu for rank in run.ranks if rank.gpu]
     return run.rank_count - (len(cards) - len(set(cards)))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from lightning_gpustats._records.labels import OTHER
 from lightning_gpustats._records.report import Summary
 
-GAP = "forward (it is part of other)"
+NOT_MEASURED = "forward (it is part of other)"
 
 
 def in_other(amounts: Mapping[str, float]) -> dict[str, float]:
@@ -27,5 +27,5 @@ def shown(run: Summary) -> Summary:
         budget_s=in_other(run.budget_s),
         ranks=tuple(replace(rank, phases_ms=in_other(rank.phases_ms)) for rank in run.ranks),
         timeline=tuple(replace(point, phases_ms=in_other(point.phases_ms)) for point in run.timeline),
-        not_measured=(*run.not_measured, GAP),
+        not_measured=(*run.not_measured, NOT_MEASURED),
     )

@@ -24,7 +24,7 @@ _END_BYTES = 1024
 
 
 def read(path: Path, progress: Progress | None = None) -> Iterator[bytes]:
-    """Raises UnreadableTrace."""
+    """Yields a trace's bytes block by block, or raises UnreadableTrace."""
     try:
         size = path.stat().st_size
         _check_size(size)

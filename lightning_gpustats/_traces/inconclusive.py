@@ -48,7 +48,7 @@ def against_health(file: Evidence) -> str | None:
     return None
 
 
-def left_out(file: Evidence) -> Iterator[str]:
+def not_measured(file: Evidence) -> Iterator[str]:
     """Yields sentences on what was left out. Few have figures, so that ranks can share them."""
     if file.earlier_count:
         yield "GPU work whose launch is not in the trace, such as that of an earlier step, is left out."

@@ -35,7 +35,7 @@ _CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
 
 
 def decode(blocks: Iterable[bytes]) -> Iterator[Piece]:
-    """Raises UnreadableTrace."""
+    """Decodes a trace's bytes piece by piece, or raises UnreadableTrace."""
     text = b""
     next_try_at = 0
     for number, block in enumerate(blocks):
@@ -97,7 +97,10 @@ def _last_piece(text: bytes) -> Piece:
 
 
 def _decode(document: bytes) -> Piece:
-    """Raises DecodeError where the syntax is wrong, which a wrong cut may cause. Else UnreadableTrace."""
+    """Decodes one piece.
+
+    Raises DecodeError where the syntax is wrong, which a wrong cut may cause. Else UnreadableTrace.
+    """
     try:
         try:
             return _DECODER.decode(document)

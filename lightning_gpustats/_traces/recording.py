@@ -92,7 +92,7 @@ class Recording:
     """One file's events, sorted by what they are."""
 
     def __init__(self, pieces: Iterable[Piece]) -> None:
-        """Raises UnreadableTrace."""
+        """Gathers the events of these pieces, or raises UnreadableTrace."""
         self.activities: list[Activity] = []
         self.calls: list[ApiCall] = []
         self.threads = defaultdict[ThreadId, Thread](Thread)

@@ -25,7 +25,7 @@ class TracePath(NamedTuple):
 
 
 def find(paths: Iterable[str | Path]) -> list[TracePath]:
-    """Raises UnreadableTrace, so that a mistyped path is refused before any long read."""
+    """Lists the traces at these paths. A mistyped one raises UnreadableTrace, before any long read."""
     sources = []
     for typed in paths:
         try:

@@ -154,7 +154,7 @@ class TraceJudge:
     def _not_measured(self, has_findings: bool) -> Iterator[str]:
         files_by_note = defaultdict[str, list[Evidence]](list)
         for file in self._files:
-            notes = list(inconclusive.left_out(file))
+            notes = list(inconclusive.not_measured(file))
             if has_findings and (why := inconclusive.against_any_verdict(file)):
                 notes.append(f"No rule was applied, since {why}.")
             for note in notes:

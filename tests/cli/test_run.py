@@ -106,7 +106,7 @@ def test_a_command_that_a_signal_ends_is_seen_to_end_so():
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a child of its parent's end")
 def test_a_command_ends_with_a_run_that_is_killed():
     # The command holds the pipes open, so this returns only once it is gone.
-    script = "kill -KILL $PPID; sleep 2 >/dev/null 2>&1; echo outlived"
+    script = "kill -KILL $PPID; sleep 1; echo outlived"
     done = python("-m", "lightning_gpustats", "run", "--", "sh", "-c", script, check=False)
     assert (done.returncode, done.stdout) == (-signal.SIGKILL, "")
 

@@ -37,7 +37,7 @@ class Session:
         short_reports: ShortReports,
         close: After,
     ) -> None:
-        """Raises Refusal. `close` asks the owner to close the session."""
+        """Begins to watch a run, or raises Refusal. `close` asks the owner to close the session."""
         self.trainer = trainer
         self.stage = stage
         self.error: BaseException | None = None

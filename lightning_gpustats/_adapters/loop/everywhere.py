@@ -68,7 +68,7 @@ class ObservingBlock(LoopWatchSession):
     def end_with_process(self) -> None:
         error = exits.error_at_exit(self._bootstrap) if self._run else None
         if self._run and error is None and exits.has_raised_its_own_exit(self._outermost):
-            self._run.doubt_the_ending("the exit code (the program raised SystemExit itself)")
+            self._run.note_unsure_ending("the exit code (the program raised SystemExit itself)")
         exits.forget()
         self.end(error)
 

@@ -57,7 +57,7 @@ def note_calls_of_exit() -> None:
             _last_exit = _Exit(error or SystemExit(plain_code), outermost)
             # The traceback keeps this frame, and so this variable, alive.
             # multiprocessing catches every exit, and then ends the process with its code.
-            _witness = None if cpython.bootstrap_frame() else _ForgetsIfCaught(_last_exit)
+            _kept_by_traceback = None if cpython.bootstrap_frame() else _ForgetsIfCaught(_last_exit)
         del caller, outermost
         leave(code)  # type: ignore[arg-type]
 

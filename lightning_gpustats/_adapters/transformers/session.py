@@ -26,7 +26,7 @@ class TransformersSession:
     def __init__(
         self, trainer: Any, method: str, given: Arguments, options: Options, short_reports: ShortReports
     ) -> None:
-        """Raises Refusal. Whatever it raises, it leaves nothing behind."""
+        """Begins to watch a run, or raises Refusal. Whatever it raises, it leaves nothing behind."""
         self._trainer = trainer
         self._options = options
         wants_trackers = given.loggers is None and method == "train" and trainer.args.logging_strategy != "no"

@@ -22,12 +22,12 @@ from types import CodeType
 
 from lightning_gpustats._core.sampling.long_calls import LATE_S, LATE_SAMPLES, LongCalls, Look
 from lightning_gpustats._private_api import stack_copy
-from lightning_gpustats._records.stacks import SAMPLES_IN_BURST
 from lightning_gpustats._util import clock
 from lightning_gpustats._util.background import BackgroundLoop
 
 FASTEST_S = 0.008
 """The shortest time for each sample."""
+SAMPLES_IN_BURST = 6
 _GAP_IN_BURST_S = (0.002, 0.012)
 _SHORT_INTERVALS_US = range(51, 70)
 _SETTLE_S = 0.006

@@ -71,10 +71,12 @@ def _is_never_waiting(label: str) -> bool:
 
 
 def _without_collectives(run: Summary) -> Choice:
-    meetings = {label for rank in run.ranks for label in rank.collectives}
+    with_collectives = {label for rank in run.ranks for label in rank.collectives}
     # A validation's collectives are not counted, and DDP sends its buffers as each forward begins.
     return lambda label: (
-        bool(meetings) and label not in meetings and line_of(label) not in (VALIDATION, "forward")
+        bool(with_collectives)
+        and label not in with_collectives
+        and line_of(label) not in (VALIDATION, "forward")
     )
 
 
@@ -89,8 +91,8 @@ def _straggler_in(is_chosen: Choice, least_share: float, run: Summary, context: 
     lost_s = sum(excess.values()) - claimed_s
     if run.stage != "fit":  # Nobody waits for it, so only a large one is a finding.
         least_share = accounting.LARGE_SHARE
-    doubtful_s = _for_want_of_a_core_s(run, rank, excess) + _by_chance_s(run, rank, is_chosen)
-    if not accounting.is_large(run, lost_s - doubtful_s, least_share):
+    unproven_s = _for_want_of_a_core_s(run, rank, excess) + _by_chance_s(run, rank, is_chosen)
+    if not accounting.is_large(run, lost_s - unproven_s, least_share):
         return None
     in_phase = accounting.seconds_in_line(rank, phase)
     labels = {label: span for label, span in in_phase.items() if span > 0 and is_chosen(label)}
@@ -147,7 +149,7 @@ def _by_chance_s(run: Summary, rank: Rank, is_chosen: Choice) -> float:
     """
     ranks = timed_ranks(run)
     sampled = {spot.label for each in ranks for spot in accounting.doing(each, stacks.COLLECTIVE)}
-    labels = [label for label in sampled if is_chosen(label) and label not in accounting.WAITING]
+    labels = [label for label in sampled if is_chosen(label) and _is_compared(rank, label)]
 
     def error_s(of: Rank) -> float:
         return math.hypot(*(accounting.sampling_error_s(of, label, stacks.COLLECTIVE) for label in labels))
@@ -187,15 +189,19 @@ def _slowest(run: Summary, is_chosen: Choice) -> tuple[Rank, dict[str, float]]:
 
 def _work_s(run: Summary, rank: Rank, is_chosen: Choice) -> dict[str, float]:
     """Returns a rank's work by line of the budget, for as many steps as rank zero made."""
-    left_out = {WARMUP, CHECKPOINT}
-    if rank.backward_wait_ms is None:  # Its own work there cannot be told from its wait.
-        left_out.add("backward")
     seconds = defaultdict[str, float](float)
     for label, span in accounting.own_seconds(rank).items():
-        line = line_of(label)
-        if is_chosen(label) and line not in left_out:
-            seconds[line] += span * run.rank_zero.steady_steps / rank.steady_steps
+        if is_chosen(label) and _is_compared(rank, label):
+            seconds[line_of(label)] += span * run.rank_zero.steady_steps / rank.steady_steps
     return dict(seconds)
+
+
+def _is_compared(rank: Rank, label: str) -> bool:
+    """Tells whether the rank's time under a label counts as its work, beside that of the others."""
+    line = line_of(label)
+    # Without that figure, its own work in backward cannot be told from its wait.
+    may_hold_a_wait = line == "backward" and rank.backward_wait_ms is None
+    return not (line in (WARMUP, CHECKPOINT) or label in accounting.WAITING or may_hold_a_wait)
 
 
 def _idlest_card(run: Summary, context: RuleContext) -> Claim | None:

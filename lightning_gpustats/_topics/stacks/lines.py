@@ -135,7 +135,7 @@ class LineCollector(Collector):
         if not sample.is_for_stalls:
             self._all.add(spot, sample.seconds, sample.samples)
             if step.is_steady:
-                self._sampler.count_if_other_work(sample, label)
+                self._sampler.count_if_non_model_work(sample, label)
         if step.stall and step.stall.label == label:
             self._stall_evidence.add(spot, sample.seconds, sample.samples)
             if step.is_steady and not sample.is_for_stalls:
@@ -190,6 +190,7 @@ class LineCollector(Collector):
         if job.rank:
             yield StacksOfRank(
                 hotspots=self._hotspots(30 if job.world_size <= _LARGE_JOB_RANKS else 8),
+                burst_s=self._sampler.burst_s,
                 stall_hotspots=of_stalls.records(3, held),
             )
             return
@@ -199,6 +200,7 @@ class LineCollector(Collector):
         )
         yield StacksOfRank(
             hotspots=self._hotspots(30),
+            burst_s=self._sampler.burst_s,
             waiting_hotspots=self._beside_gpu.records(5),
             growth_hotspots=self._growth().records(12, held),
             stall_hotspots=of_stalls.records(8, held),

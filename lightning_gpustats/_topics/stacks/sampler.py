@@ -46,10 +46,10 @@ _LASTING_CPU_SHARE = 0.005
 """Sampling holds the GIL, so its CPU time is lost to a step of pure Python."""
 _ENOUGH_SAMPLES = 400
 _ENOUGH_FOR_A_NOTABLE_LINE = 20
-_ERROR_OF_OTHER_WORK = 0.011
-"""Only samples tell how much of the model's phases is other work, such as NumPy, a metric or a collective.
+_ERROR_OF_NON_MODEL_WORK = 0.011
+"""Only samples tell how much of the model's phases is not its work, as NumPy or a collective is not.
 
-They are taken until the standard error of that share is this small.
+They are taken until that share would have this standard error, if those of a burst were independent.
 """
 _LARGE_S_PER_STEP = 0.0009
 """Less is Lightning's own work in a toy, which needs no line."""
@@ -93,11 +93,20 @@ class Sampler:
         stack_copy.note_foreign_threads()
         self._bursts = bursts.Bursts(self._watched_thread, context.job.entry, self._look, self.loop)
         self._allowance = clock.CpuAllowance(_HURRIED_CPU_S, _LASTING_CPU_SHARE)
-        self._samples_of_other_work = 0
+        self._samples_of_non_model_work = 0
         """In forward, backward and the optimizer, while the device waited."""
         # These two are by line of the budget.
         self._samples = Counter[str]()
         self._long_calls_s = new_sums()
+        # These two give `burst_s`.
+        self._steady_s = 0.0
+        self._steady_s_times_period = 0.0
+
+    @property
+    def burst_s(self) -> float:
+        """As in `StacksOfRank`. A calm spell has few samples for its length, so the mean is by time."""
+        period_s = self._steady_s_times_period / self._steady_s if self._steady_s else 0.0
+        return bursts.SAMPLES_IN_BURST * period_s
 
     def start(self) -> None:
         background.on_waking.append(self._look_if_first)
@@ -144,10 +153,10 @@ class Sampler:
         steady = self._context.ledger.steady.copy()
         return steady.steps > 0 and lasted_s > 2 * steady.mean_step_s
 
-    def count_if_other_work(self, sample: StackSample, label: str) -> None:
+    def count_if_non_model_work(self, sample: StackSample, label: str) -> None:
         """Counts a sample of a steady step that the device has waited for, on the training thread."""
         if sample.seen.activity and line_of(label) in self._models_lines:
-            self._samples_of_other_work += sample.samples
+            self._samples_of_non_model_work += sample.samples
 
     def _look(self, look: Look, seconds: float, samples: int) -> None:
         line = line_of(self._context.tape.label)
@@ -155,6 +164,10 @@ class Sampler:
         stack = () if look.may_have_missed else look.stack
         self.paths.add(path_of(stack, TRAINING_THREAD, line), seconds)
         self._samples[line] += samples
+        if self._context.tape.steady_since is not None:
+            period_s = seconds / samples
+            self._steady_s += seconds
+            self._steady_s_times_period += seconds * period_s
         if samples >= LATE_SAMPLES:
             self._long_calls_s[line] += seconds
         self.taken.append(StackSample(look.at, seen, seconds, samples, is_for_stalls=False))
@@ -242,18 +255,18 @@ class Sampler:
         return (
             any(self._samples[line] < _ENOUGH_SAMPLES for line in large)
             or any(self._samples[line] < _ENOUGH_FOR_A_NOTABLE_LINE for line in notable)
-            or self._is_other_work_unsure()
+            or self._is_non_model_work_unsure()
         )
 
-    def _is_other_work_unsure(self) -> bool:
+    def _is_non_model_work_unsure(self) -> bool:
         if self._context.job.device.type == "cuda" and self._is_gpu_busy:  # The GPU hides most of it.
             return False
         in_compute = sum(self._samples[line] for line in self._models_lines)
-        if self._samples_of_other_work <= 1 + NOTABLE_SHARE * in_compute:
+        if self._samples_of_non_model_work <= 1 + NOTABLE_SHARE * in_compute:
             return False
         # The two are counted at different times, so this can pass 1. A half needs the most samples.
-        share = min(self._samples_of_other_work / max(1, in_compute), 0.5)
-        return in_compute < share * (1 - share) / _ERROR_OF_OTHER_WORK**2
+        share = min(self._samples_of_non_model_work / max(1, in_compute), 0.5)
+        return in_compute < share * (1 - share) / _ERROR_OF_NON_MODEL_WORK**2
 
     def _lines_from(self, least_share: float, seconds: Sums) -> set[str]:
         least_s = max(least_share * sum(seconds.values()), _LARGE_S_PER_STEP * self._context.tape.steps)

@@ -148,9 +148,10 @@ def test_the_order_of_places_on_windows(monkeypatch, tmp_path):
     ]
 
 
-def test_a_wrapper_scripts_own_child_is_killed_with_it():
+@pytest.mark.parametrize("then", ["wait", "exit"])
+def test_a_wrapper_scripts_own_child_is_killed_with_it(then):
     with pytest.raises(TimeoutError):
-        ChildRunner().run(["/bin/sh", "-c", "sleep 600 & echo $! > pid; wait"], 1.0)
+        ChildRunner().run(["/bin/sh", "-c", f"sleep 600 & echo $! > pid; {then}"], 1.0)
     pid = int(Path("pid").read_text())
     wait_until(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
 

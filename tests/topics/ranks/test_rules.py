@@ -100,26 +100,36 @@ def test_ranks_that_take_turns_in_backward(fit_uneven):
     assert verdict_where_each_rank_had(transport_starved_s=2.0) == "uneven_ranks"
 
 
+def test_even_ranks_with_a_cheap_reduction_in_every_step_are_healthy(clock):
+    class Reducing(Model):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            self.log("reduced", loss, sync_dist=True)
+            return loss
+
+    assert Fit(Reducing(forward=50), loader(130), **FORK).summary.verdict == "no bottleneck found"
+
+
 def test_the_luck_of_a_few_samples_makes_no_straggler(fit_uneven):
     even = fit_uneven("nowhere").summary
 
-    def losses(samples, *waiting_shares):
+    def losses(burst_s, *waiting_shares):
         def sampled(rank, share):
             seconds = rank.seconds["forward"]
             parts = {COLLECTIVE: share, "": 1 - share}
             spots = [
-                Hotspot("forward", activity, seconds=part * seconds, samples=round(part * samples))
+                Hotspot("forward", activity, seconds=part * seconds, samples=round(part * 400))
                 for activity, part in parts.items()
             ]
-            return replace(rank, hotspots=tuple(spots))
+            return replace(rank, hotspots=tuple(spots), burst_s=burst_s)
 
         ranks = tuple(map(sampled, even.ranks, waiting_shares))
         return {loss.code for loss in judge(replace(even, ranks=ranks)).account.losses}
 
-    # Two ranks that waited equally long were once seen so.
-    assert "straggler" not in losses(90, 0.30, 0.50)
-    assert "straggler" in losses(3000, 0.30, 0.50)
-    assert "straggler" in losses(90, 0.0, 0.80)
+    # Forward takes 1.9 s, so that is 15 bursts, or 500.
+    assert "straggler" not in losses(0.125, 0.30, 0.50)
+    assert "straggler" in losses(0.004, 0.30, 0.50)
+    assert "straggler" in losses(0.125, 0.0, 0.80)
 
 
 @pytest.mark.parametrize("each", [1, 16])

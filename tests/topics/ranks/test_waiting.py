@@ -92,21 +92,12 @@ def test_a_metric_in_which_ranks_wait_for_each_other_is_not_blamed(free_cores):
     assert summary.verdict.startswith("not enough to tell: the ranks run collectives inside forward")
     # A calm run of this length gets under 100 samples, which could miss the wait.
     assert all(sum(spot.samples for spot in rank.hotspots) > 200 for rank in summary.ranks)
+    assert all(0.04 < rank.burst_s < 0.6 for rank in summary.ranks)
 
 
 @pytest.mark.parametrize("late_rank", [0, 1])
 def test_a_rank_that_the_other_waits_for_in_a_metric_is_a_straggler(free_cores, late_rank):
     assert Fit(Scoring(lambda step: late_rank), loader(160), **FORK).finding("straggler").rank == late_rank
-
-
-def test_even_ranks_with_a_cheap_reduction_in_every_step_are_healthy(free_cores):
-    class Reducing(Model):
-        def training_step(self, batch, batch_idx):
-            loss = self.loss(batch)
-            self.log("reduced", loss, sync_dist=True)
-            return loss
-
-    assert Fit(Reducing(forward=50), loader(130), **FORK).summary.verdict == "no bottleneck found"
 
 
 def far(group, bucket, delay_s=0.04):

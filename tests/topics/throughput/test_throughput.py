@@ -14,6 +14,7 @@ from lightning_gpustats._outputs import files
 from lightning_gpustats._private_api.operator_tap import can_tap
 from lightning_gpustats._records.findings import Finding
 from lightning_gpustats._records.gpu import Gpu
+from lightning_gpustats._records.host import Job
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._topics import spending
 from lightning_gpustats._topics.throughput import peaks
@@ -404,3 +405,12 @@ def test_a_part_of_a_card_is_not_billed_as_a_whole_one(board, findings, hours):
         spending.add(Summary(1, "fit", "finished", 5, 3600.0, {}, findings=findings, **on_gpu), 2.0).gpu_hours
         == hours
     )
+
+
+@pytest.mark.parametrize(("requested", "hours"), [(0.25, None), (1, 1), (None, 1)])
+def test_a_trial_with_a_fraction_of_a_card_is_not_billed_for_all_of_it(requested, hours):
+    jobs = (Job("ray_tune", "trial", requested),)
+    run = Summary(
+        1, "fit", "finished", 5, 3600.0, {}, settings={"accelerator": "cuda"}, ranks=(Rank(0),), jobs=jobs
+    )
+    assert spending.add(run, 2.0).gpu_hours == hours

@@ -4,7 +4,10 @@
 wrapper script's own child running.
 """
 
+import os
+import signal
 import subprocess
+import sys
 import threading
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -81,10 +84,15 @@ class ChildRunner:
 
 
 def _kill(child: "subprocess.Popen[bytes]") -> None:
-    if child.poll() is not None:
+    """Kills the child with its own. Where nvidia-smi is a wrapper script, those hold the pipe."""
+    if child.returncode is not None:  # It has been reaped, so its id may be another's.
+        return
+    if sys.platform != "win32":
+        with suppress(OSError):
+            os.killpg(child.pid, signal.SIGKILL)
         return
     descendants = []
-    with suppress(psutil.Error):  # Where nvidia-smi is a wrapper script, these hold the pipe.
+    with suppress(psutil.Error):
         descendants = psutil.Process(child.pid).children(recursive=True)
     child.kill()
     for process in descendants:

@@ -27,7 +27,7 @@ class Tether:
         return self._ends[:1]
 
     def open(self) -> None:
-        """Raises OSError where the process has no files left."""
+        """Opens the pipe. Raises OSError where the process has no files left."""
         if sys.platform == "linux":
             with no_fork:
                 self._ends += os.pipe()
