@@ -20,8 +20,9 @@ from lightning_gpustats._cli.startup import sitecustomize
 from lightning_gpustats._records import launch
 from lightning_gpustats._util.errors import BadInput
 
-_PASSED_ON = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGINT", "SIGQUIT")
 _FROM_A_TERMINAL = ("SIGINT", "SIGQUIT")
+_OF_TIMERS_AND_LIMITS = ("SIGALRM", "SIGVTALRM", "SIGPROF", "SIGXCPU")
+_OTHERS_THAT_END = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGIO", "SIGPWR", "SIGSTKFLT")
 _PR_SET_PDEATHSIG = 1
 _ISOLATING = re.compile(r"-[a-zA-Z]*[IES][a-zA-Z]*")
 """Under these options of Python's, it does not import our startup file."""
@@ -119,6 +120,18 @@ def _has_the_terminal() -> bool:
     return False
 
 
+def _numbers_of(*signals: str) -> list[int]:
+    return [getattr(signal, name) for name in signals if hasattr(signal, name)]
+
+
+def _signals_to_pass_on() -> list[int]:
+    """Returns those that would end `run`, and with it a program that handles them to save its work."""
+    numbers = _numbers_of(*_FROM_A_TERMINAL, *_OF_TIMERS_AND_LIMITS, *_OTHERS_THAT_END)
+    if sys.platform == "linux":
+        numbers += range(signal.SIGRTMIN, signal.SIGRTMAX + 1)
+    return numbers
+
+
 def _start_child(command: list[str], environment: dict[str, str]) -> "subprocess.Popen[bytes]":
     """Starts the program, and passes signals on to it. One that comes before it has started is kept."""
     child: subprocess.Popen[bytes] | None = None
@@ -127,10 +140,10 @@ def _start_child(command: list[str], environment: dict[str, str]) -> "subprocess
     def pass_on(number: int, frame: object) -> None:
         if child is None:
             early.append(number)
-        elif not (signal.Signals(number).name in _FROM_A_TERMINAL and _has_the_terminal()):
+        elif not (number in _numbers_of(*_FROM_A_TERMINAL) and _has_the_terminal()):
             child.send_signal(number)
 
-    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
+    numbers = _signals_to_pass_on()
     # The program must inherit an ignored signal as ignored, as under nohup.
     ignored = [number for number in numbers if signal.getsignal(number) is signal.SIG_IGN]
     for number in set(numbers).difference(ignored):
