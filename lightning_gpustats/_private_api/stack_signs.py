@@ -63,6 +63,9 @@ ACTIVITIES = (
 )
 """Where a stack shows several, the first here wins."""
 
+WAIT_FOR_COLLECTIVE = "wait"
+"""The method in C of what an asynchronous collective returns, and of its future."""
+
 CALLERS_OF_SAMPLER = ("_next_index", "_reset", "__init__")
 """In the DataLoader's module."""
 

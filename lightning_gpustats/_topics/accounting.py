@@ -302,11 +302,17 @@ def rank_wait_of_last_s(run: Summary) -> float:
     return max(0.0, waiting_s - over_all_steps_s(run, beyond_ms))
 
 
-def own_seconds(rank: Rank) -> dict[str, float]:
-    """Returns the rank's seconds by label, less what was seen to be waiting for other ranks."""
+def seconds_in_collectives(rank: Rank) -> defaultdict[str, float]:
+    """Returns by label what the rank's samples show of waiting for other ranks."""
     waiting_s = defaultdict[str, float](float)
     for spot in doing(rank, stacks.COLLECTIVE):
         waiting_s[spot.label] += spot.seconds
+    return waiting_s
+
+
+def own_seconds(rank: Rank) -> dict[str, float]:
+    """Returns the rank's seconds by label, less what was seen to be waiting for other ranks."""
+    waiting_s = seconds_in_collectives(rank)
     return {label: span - waiting_s[label] for label, span in rank.seconds.items() if label not in WAITING}
 
 

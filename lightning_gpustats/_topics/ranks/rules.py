@@ -231,12 +231,21 @@ def waits_inside_other_phases(run: Summary, context: RuleContext) -> Inconclusiv
     }
     if "straggler" in context.found:  # It has taken its part of these waits.
         seconds = {label: span - context.claimed.get(label, 0.0) for label, span in seconds.items()}
+    for label in COMPUTE:
+        # Work that the others wait for is no proof of health, even where it is too little for a straggler.
+        waited_for_s = _usual_wait_of_others_s(run, label) - context.claimed.get(label, 0.0)
+        seconds[label] = max(seconds.get(label, 0.0), waited_for_s)
     waits = {label: span for label, span in seconds.items() if span > 0 and context.left.get(label)}
     if not waits:
         return None
     label = accounting.largest(waits)
     where = blame.places(run.rank_zero, accounting.doing(run.rank_zero, stacks.COLLECTIVE))
     return Inconclusive(_about_meeting_in([label]), waits, where, needs_trace=True)
+
+
+def _usual_wait_of_others_s(run: Summary, label: str) -> float:
+    others = [rank for rank in timed_ranks(run) if rank.rank]
+    return median(accounting.seconds_in_collectives(rank)[label] for rank in others) if others else 0.0
 
 
 def _surely_own_s(run: Summary, label: str, span: float) -> float:

@@ -123,8 +123,15 @@ def _waits_for(run: Summary, rank: Rank, lost_s: float, context: RuleContext) ->
     Where ranks meet inside a phase, all take equally long there, and the wait is a part of that.
     """
     seconds = accounting.waited_for(rank, lost_s, context.left) if rank.rank else {}
-    hidden = spread(lost_s - sum(seconds.values()), context.left_of(*hiding_places(run)))
-    return {label: seconds.get(label, 0.0) + hidden.get(label, 0.0) for label in seconds | hidden}
+    sampled = accounting.seconds_in_collectives(run.rank_zero) if rank.rank else {}
+    for waits in (sampled, context.left_of(*hiding_places(run))):
+        unclaimed = {
+            label: min(span, context.left.get(label, 0.0) - seconds.get(label, 0.0))
+            for label, span in waits.items()
+        }
+        for label, span in spread(lost_s - sum(seconds.values()), unclaimed).items():
+            seconds[label] = seconds.get(label, 0.0) + span
+    return seconds
 
 
 def _for_want_of_a_core_s(run: Summary, rank: Rank, excess: Seconds) -> float:

@@ -14,10 +14,11 @@ from lightning_gpustats._core.sampling.call_tree import CallTree, path_of
 from lightning_gpustats._core.sampling.held_lines import HeldLines, may_follow_its_cause
 from lightning_gpustats._core.sampling.long_calls import LATE_SAMPLES, Look
 from lightning_gpustats._core.totals import Sums, new_sums
-from lightning_gpustats._private_api import stack_copy, stack_signs
+from lightning_gpustats._private_api import bytecode, stack_copy, stack_signs
 from lightning_gpustats._records.findings import NOTABLE_SHARE
 from lightning_gpustats._records.labels import COMPUTE, OTHER, WARMUP, line_of
 from lightning_gpustats._records.stacks import (
+    COLLECTIVE,
     COMMUNICATION_HOOK,
     OUTSIDE_TORCH,
     TRAINING_THREAD,
@@ -190,6 +191,8 @@ class Sampler:
             return seen._replace(activity=COMMUNICATION_HOOK)
         if self._is_outside_torch(stack):
             return seen._replace(activity=OUTSIDE_TORCH)
+        if self._context.job.world_size > 1 and _waits_for_a_collective(stack):
+            return seen._replace(activity=COLLECTIVE)
         may_be_forward = not self._sees_forward and self._context.tape.label == OTHER
         if _is_in_a_hook_of_backward(stack) or (may_be_forward and not _is_in_a_model(stack)):
             return seen._replace(activity=UNCALLED_BY_MODEL)
@@ -283,6 +286,14 @@ class Sampler:
     def _is_gpu_busy(self) -> bool:
         """Whether the GPU is busy. It counts as busy until a reading says otherwise."""
         return self._context.shared.gpu_reading.get("util_pct", 100) > _IDLE_PCT
+
+
+def _waits_for_a_collective(stack: Sequence[Frame]) -> bool:
+    """Tells whether it waits for one that began with `async_op=True`, which no frame of torch's shows."""
+    instruction = stack[0].instruction if stack else None
+    if instruction is None or stack_signs.WAIT_FOR_COLLECTIVE not in instruction[0].co_names:
+        return False
+    return bytecode.method_called(*instruction) == stack_signs.WAIT_FOR_COLLECTIVE
 
 
 def _is_in_a_model(stack: Sequence[Frame]) -> bool:

@@ -113,7 +113,7 @@ def test_even_ranks_with_a_cheap_reduction_in_every_step_are_healthy(clock):
 def test_the_luck_of_a_few_samples_makes_no_straggler(fit_uneven):
     even = fit_uneven("nowhere").summary
 
-    def losses(burst_s, *waiting_shares):
+    def judged(burst_s, *waiting_shares):
         def sampled(rank, share):
             seconds = rank.seconds["forward"]
             parts = {COLLECTIVE: share, "": 1 - share}
@@ -124,12 +124,18 @@ def test_the_luck_of_a_few_samples_makes_no_straggler(fit_uneven):
             return replace(rank, hotspots=tuple(spots), burst_s=burst_s)
 
         ranks = tuple(map(sampled, even.ranks, waiting_shares))
-        return {loss.code for loss in judge(replace(even, ranks=ranks)).account.losses}
+        return judge(replace(even, ranks=ranks))
+
+    def losses(*arguments):
+        return {loss.code for loss in judged(*arguments).account.losses}
 
     # Forward takes 1.9 s, so that is 15 bursts, or 500.
     assert "straggler" not in losses(0.125, 0.30, 0.50)
     assert "straggler" in losses(0.004, 0.30, 0.50)
     assert "straggler" in losses(0.125, 0.0, 0.80)
+    # What may be luck is no health either, whichever rank has waited.
+    assert judged(0.5, 0.0, 0.50).verdict.startswith("not enough to tell")
+    assert judged(0.5, 0.50, 0.0).verdict.startswith("not enough to tell")
 
 
 @pytest.mark.parametrize("each", [1, 16])

@@ -14,7 +14,7 @@ from torchmetrics import MeanMetric
 
 from lightning_gpustats import GPUStatsMonitor
 from tests.core.test_ranks import free_port
-from tests.helpers import ROOT, Fit, Model, host_work, loader, python, trainer_with
+from tests.helpers import ROOT, Fit, Model, host_work, loader, python, torch_work, trainer_with
 from tests.planted import assert_names
 
 pytestmark = pytest.mark.slow
@@ -97,7 +97,21 @@ def test_a_metric_in_which_ranks_wait_for_each_other_is_not_blamed(free_cores):
 
 @pytest.mark.parametrize("late_rank", [0, 1])
 def test_a_rank_that_the_other_waits_for_in_a_metric_is_a_straggler(free_cores, late_rank):
-    assert Fit(Scoring(lambda step: late_rank), loader(160), **FORK).finding("straggler").rank == late_rank
+    finding = Fit(Scoring(lambda step: late_rank), loader(160), **FORK).finding("straggler")
+    assert (finding.rank, finding.lost_s) == (late_rank, pytest.approx(76 * 0.04, rel=0.3))
+
+
+@pytest.mark.parametrize("late_rank", [0, 1])
+def test_a_wait_for_an_asynchronous_collective_is_no_work(free_cores, late_rank):
+    class Reducing(Model):
+        def training_step(self, batch, batch_idx):
+            loss = self.loss(batch)
+            torch_work(40 * (self.global_rank == late_rank))
+            dist.all_reduce(torch.ones(1), async_op=True).wait()
+            return loss
+
+    finding = Fit(Reducing(forward=10), loader(160), **FORK).finding("straggler")
+    assert (finding.rank, finding.lost_s) == (late_rank, pytest.approx(76 * 0.04, rel=0.3))
 
 
 def far(group, bucket, delay_s=0.04):
