@@ -128,7 +128,7 @@ def _signals_to_pass_on() -> list[int]:
     """Returns those that would end `run`, and with it a program that handles them to save its work."""
     numbers = _numbers_of(*_FROM_A_TERMINAL, *_OF_TIMERS_AND_LIMITS, *_OTHERS_THAT_END)
     if sys.platform == "linux":
-        numbers += range(signal.SIGRTMIN, signal.SIGRTMAX + 1)
+        numbers += [signal.SIGABRT, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1)]
     return numbers
 
 

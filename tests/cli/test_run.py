@@ -112,7 +112,7 @@ def test_a_command_ends_with_a_run_that_is_killed():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it has Linux's signals")
-@pytest.mark.parametrize("name", ["XCPU", "ALRM", "RTMIN+3"])
+@pytest.mark.parametrize("name", ["XCPU", "ALRM", "ABRT", "RTMIN+3"])
 def test_a_command_may_save_its_work_on_any_signal(name):
     script = (
         f"trap 'echo saved; exit 0' {name}; kill -s {name} $PPID; for _ in $(seq 200); do sleep 0.1; done"

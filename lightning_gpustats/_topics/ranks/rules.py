@@ -233,7 +233,7 @@ def waits_inside_other_phases(run: Summary, context: RuleContext) -> Inconclusiv
         seconds = {label: span - context.claimed.get(label, 0.0) for label, span in seconds.items()}
     for label in COMPUTE:
         # Work that the others wait for is no proof of health, even where it is too little for a straggler.
-        waited_for_s = _usual_wait_of_others_s(run, label) - context.claimed.get(label, 0.0)
+        waited_for_s = _waited_for_by_others_s(run, label) - context.claimed.get(label, 0.0)
         seconds[label] = max(seconds.get(label, 0.0), waited_for_s)
     waits = {label: span for label, span in seconds.items() if span > 0 and context.left.get(label)}
     if not waits:
@@ -243,9 +243,17 @@ def waits_inside_other_phases(run: Summary, context: RuleContext) -> Inconclusiv
     return Inconclusive(_about_meeting_in([label]), waits, where, needs_trace=True)
 
 
-def _usual_wait_of_others_s(run: Summary, label: str) -> float:
+def _waited_for_by_others_s(run: Summary, label: str) -> float:
+    """Returns how much of rank zero's work under a label the others were seen to wait for.
+
+    They also wait there for whatever has made it late before, which has a label of its own.
+    """
     others = [rank for rank in timed_ranks(run) if rank.rank]
-    return median(accounting.seconds_in_collectives(rank)[label] for rank in others) if others else 0.0
+    if not others:
+        return 0.0
+    waiting_s = median(accounting.seconds_in_collectives(rank)[label] for rank in others)
+    working_s = median(accounting.own_seconds(rank).get(label, 0.0) for rank in others)
+    return min(waiting_s, accounting.own_seconds(run.rank_zero).get(label, 0.0) - working_s)
 
 
 def _surely_own_s(run: Summary, label: str, span: float) -> float:

@@ -110,6 +110,15 @@ def test_even_ranks_with_a_cheap_reduction_in_every_step_are_healthy(clock):
     assert Fit(Reducing(forward=50), loader(130), **FORK).summary.verdict == "no bottleneck found"
 
 
+def test_a_wait_for_rank_zeros_loader_takes_nothing_from_its_forward(fit_uneven):
+    run = fit_uneven("data", late=lambda step: 0, syncs_buffers=True, ms=8).summary
+    late, waiting = run.ranks
+    wait_s = waiting.seconds["forward"] - late.seconds["forward"]
+    sampled = replace(waiting, hotspots=(Hotspot("forward", COLLECTIVE, seconds=wait_s, samples=100),))
+    account = judge(replace(run, ranks=(late, sampled))).account
+    assert account.share(account.useful_s) == pytest.approx(60 / 68, abs=0.02)
+
+
 def test_the_luck_of_a_few_samples_makes_no_straggler(fit_uneven):
     even = fit_uneven("nowhere").summary
 
