@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from tests.on_off.comparison import as_text, differences
 from tests.on_off.examples import FAULTS, MIXTURES, SLOW
 from tests.on_off.parts.loggers import REFUSAL
+from tests.on_off.parts.options import UNCHANGED
 from tests.on_off.program import FIELDS
 from tests.on_off.search import programs
 from tests.on_off.server import ROOT, Server
@@ -71,7 +72,9 @@ def assert_monitor_ran(program, on):
     assert on.steps and all(on.steps), f"the monitor saw {on.steps} steps in the stages of {program}"
     errors = [message for message in on.messages if OWN_ERROR in message]
     assert [message for message in errors if REFUSAL not in message] == [], program
-    if program.logger == "refuses our keys" and "no report" not in program.options:
+    # A plain loop that is watched unchanged never hands its logger over.
+    has_logger = not (program.front_end == "plain loop" and UNCHANGED in program.options)
+    if program.logger == "refuses our keys" and has_logger and "no report" not in program.options:
         assert errors, f"a planted error is not recognised among {on.messages}"
 
 
