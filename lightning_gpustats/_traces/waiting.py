@@ -16,7 +16,7 @@ _END_TOLERANCE_SHARE = 0.25
 """Of the longest that the collective takes on any rank."""
 _FEWEST_MATCHED_SHARE = 0.5
 
-_Meeting = dict[int, Collective]
+_Match = dict[int, Collective]
 """One collective, as each rank saw it."""
 
 
@@ -56,16 +56,16 @@ def compare(files: Sequence[Evidence]) -> dict[int, Waits]:
     """Returns the waits by rank. Empty unless the files hold the same collectives."""
     if len(files) < 2 or not are_ranks_of_one_job(files) or len({each.step_names for each in files}) > 1:
         return {}
-    meetings = [meeting for group in _by_group(files) for meeting in _meetings(group)]
-    matched_count = sum(map(len, meetings))
+    matches = [match for group in _by_group(files) for match in _match(group)]
+    matched_count = sum(map(len, matches))
     if matched_count <= _FEWEST_MATCHED_SHARE * sum(len(each.collectives) for each in files):
         return {}
 
     seen = defaultdict[int, list[tuple[Collective, int, float]]](list)
-    for meeting in meetings:
-        last = min(meeting, key=lambda rank: meeting[rank].duration_ms)
-        for rank, collective in meeting.items():
-            seen[rank].append((collective, last, collective.duration_ms - meeting[last].duration_ms))
+    for match in matches:
+        last = min(match, key=lambda rank: match[rank].duration_ms)
+        for rank, collective in match.items():
+            seen[rank].append((collective, last, collective.duration_ms - match[last].duration_ms))
     waits = defaultdict[int, Waits](Waits)
     for rank, entries in seen.items():
         for collective, last, wait_ms in sorted(entries, key=lambda entry: entry[0].end_ms):
@@ -85,7 +85,7 @@ def _by_group(files: Sequence[Evidence]) -> list[dict[int, list[Collective]]]:
     return list(groups.values())
 
 
-def _meetings(by_rank: dict[int, list[Collective]]) -> list[_Meeting]:
+def _match(by_rank: dict[int, list[Collective]]) -> list[_Match]:
     """Pairs the collectives by their order, and keeps those that do end together."""
     if len(by_rank) < 2 or len(set(map(len, by_rank.values()))) > 1:
         return []
@@ -94,11 +94,11 @@ def _meetings(by_rank: dict[int, list[Collective]]) -> list[_Meeting]:
         rank: statistics.median(own.end_ms - other.end_ms for own, other in zip(each, reference, strict=True))
         for rank, each in by_rank.items()
     }
-    meetings = []
+    matches = []
     for index in range(len(reference)):
-        meeting = {rank: each[index] for rank, each in by_rank.items()}
-        ends = [collective.end_ms - clock_offsets[rank] for rank, collective in meeting.items()]
-        longest = max(collective.duration_ms for collective in meeting.values())
+        match = {rank: each[index] for rank, each in by_rank.items()}
+        ends = [collective.end_ms - clock_offsets[rank] for rank, collective in match.items()]
+        longest = max(collective.duration_ms for collective in match.values())
         if max(ends) - min(ends) <= max(_END_TOLERANCE_MS, _END_TOLERANCE_SHARE * longest):
-            meetings.append(meeting)
-    return meetings
+            matches.append(match)
+    return matches

@@ -42,7 +42,7 @@ class TimeOwner(NamedTuple):
     """Its name, in the backward of what lies outside every module."""
 
 
-class Stretch(NamedTuple):
+class OwnedSpan(NamedTuple):
     owner: TimeOwner
     phase: str | None
     """Either "forward" or "backward". None for time that is neither."""
@@ -97,8 +97,8 @@ class Stopwatch:
         self._tally = Tally()
         self._owner = TimeOwner(parts.top)
         self._stamps: list[Stamp] = []
-        self._stretches: list[Stretch] = []
-        """Stretch i runs from stamp i to stamp i + 1."""
+        self._owned_spans: list[OwnedSpan] = []
+        """Span i runs from stamp i to stamp i + 1."""
         self._unlabelled = 0
         """How many of the last stretches still wait for the tape to tell whether they were a forward."""
         self._births = _NodeOwners(parts.top)
@@ -164,7 +164,7 @@ class Stopwatch:
             self.flaw = "a batch calls its modules too often, or inside a CUDA graph"
             return
         self._stamps.append(stamp)
-        self._stretches.append(Stretch(ended, "backward" if self._backwards and is_counted else None))
+        self._owned_spans.append(OwnedSpan(ended, "backward" if self._backwards and is_counted else None))
         self._unlabelled = 0 if self._backwards or not is_counted else self._unlabelled + 1
 
     def _on_mark(self, ended: str) -> None:
@@ -178,7 +178,7 @@ class Stopwatch:
             self._switch(self._owner)
             if ended == "forward":
                 for index in range(-self._unlabelled, 0):
-                    self._stretches[index] = self._stretches[index]._replace(phase="forward")
+                    self._owned_spans[index] = self._owned_spans[index]._replace(phase="forward")
             self._unlabelled = 0
         if self._begin_if_labelled and self._tape.label == "backward":
             self._begin_if_labelled()
@@ -339,7 +339,7 @@ class Stopwatch:
         if spans is None:
             self.flaw = "CUDA did not tell the times"
             return None
-        for (owner, phase), span in zip(self._stretches, spans, strict=True):
+        for (owner, phase), span in zip(self._owned_spans, spans, strict=True):
             if phase:
                 self._tally.seconds[owner, phase] += span
         return self._tally

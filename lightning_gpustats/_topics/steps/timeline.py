@@ -35,7 +35,7 @@ class TimelineCollector(Collector):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._stretches = BoundedSeries[TimelineBucket](MOST_POINTS, TimelineBucket.plus)
+        self._buckets = BoundedSeries[TimelineBucket](MOST_POINTS, TimelineBucket.plus)
         self._open = TimelineBucket()
         self._steps_in_open = 0
         self._gpu_reading = context.shared.gpu_reading
@@ -75,33 +75,33 @@ class TimelineCollector(Collector):
         if not block.steps:
             return
         self._take_recompiles()
-        if self._stretches.stride == 1:
+        if self._buckets.stride == 1:
             self._widen_for_short_steps()
         trainable = self._trainable_during(block)
         steps = block.steps
         while steps:
-            stretch = self._open
-            stretch.trainable = trainable if stretch.trainable == trainable or not stretch.steps else None
-            room = self._stretches.stride - self._steps_in_open
-            stretch.add_steps(steps[:room])
+            bucket = self._open
+            bucket.trainable = trainable if bucket.trainable == trainable or not bucket.steps else None
+            room = self._buckets.stride - self._steps_in_open
+            bucket.add_steps(steps[:room])
             self._steps_in_open += min(room, len(steps))
             steps = steps[room:]
             if not steps:  # The reading was taken for a log point, which is where a block ends.
                 self._take_gpu_reading()
-            if self._steps_in_open < self._stretches.stride:
+            if self._steps_in_open < self._buckets.stride:
                 break
             self._open = TimelineBucket()
             self._steps_in_open = 0
             if clock.now() - self._cpu_read[1] >= _READ_HOST_EVERY_S or not self._of_host:
                 self._of_host = {"host_mib": (host.resident().mib, 1.0), "host_cpu_pct": self._cpu()}
-                stretch.starved_s = self._newly_starved_s()
-            stretch.means = {**stretch.means, **self._of_host} if stretch.means else self._of_host
-            self._stretches.add(stretch)
+                bucket.starved_s = self._newly_starved_s()
+            bucket.means = {**bucket.means, **self._of_host} if bucket.means else self._of_host
+            self._buckets.add(bucket)
 
     def _widen_for_short_steps(self) -> None:
         steady = self.context.ledger.steady
         if steady.steps >= _RECENT_STEPS and steady.total_s > 0:
-            self._stretches.stride = max(1, int(_SHORTEST_POINT_S * steady.steps / steady.total_s))
+            self._buckets.stride = max(1, int(_SHORTEST_POINT_S * steady.steps / steady.total_s))
 
     def _trainable_during(self, block: StepBatch) -> int | None:
         """Returns the number of weights that trained.
@@ -151,12 +151,12 @@ class TimelineCollector(Collector):
 
     def evidence(self) -> Iterator[StepsOfRun]:
         tape = self.context.tape
-        stretches = self._stretches.items()
+        buckets = self._buckets.items()
         rest = self._open.plus(TimelineBucket())
         rest.trainable = self._open.trainable if rest.steps else self._trainable
         rest.add_pauses(dict(self.context.ledger.open_step.outside or {}))
         if tape.step is not None and not rest.is_empty:
             rest.ended_at = tape.since
             rest.last_step = tape.step
-            stretches.append(rest)
-        yield StepsOfRun(timeline=tuple(stretch.as_point(tape.started_at) for stretch in stretches))
+            buckets.append(rest)
+        yield StepsOfRun(timeline=tuple(bucket.as_point(tape.started_at) for bucket in buckets))
