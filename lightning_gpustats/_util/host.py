@@ -7,6 +7,9 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from itertools import repeat
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -121,13 +124,20 @@ def sleeps(native_id: int | None = None) -> int:
     if sys.platform != "linux":
         return 0
     if native_id is None:
-        import resource  # Windows has none.
-
-        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        return next(own_sleeps())
     with ignoring(OSError, ValueError, IndexError):
         status = read_system_file(f"/proc/self/task/{native_id}/status")
         return int(status.partition(b"\nvoluntary_ctxt_switches:")[2].split()[0])
     return 0
+
+
+def own_sleeps() -> Iterator[int]:
+    """Yields `sleeps` of the thread that asks. It runs no bytecode, so the GIL cannot change hands in it."""
+    if sys.platform != "linux":
+        return repeat(0)
+    import resource  # Windows has none.
+
+    return map(attrgetter("ru_nvcsw"), map(resource.getrusage, repeat(resource.RUSAGE_THREAD)))
 
 
 def thread_ids() -> list[str]:

@@ -17,12 +17,13 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from itertools import islice
 from operator import methodcaller
 from types import CodeType
 
 from lightning_gpustats._core.sampling.long_calls import LATE_S, LATE_SAMPLES, LongCalls, Look
 from lightning_gpustats._private_api import stack_copy
-from lightning_gpustats._util import clock
+from lightning_gpustats._util import clock, host
 from lightning_gpustats._util.background import BackgroundLoop
 
 FASTEST_S = 0.008
@@ -189,10 +190,17 @@ class Bursts:
         times: list[float] = []
         began_at = time.perf_counter()  # The monotonic clock is too coarse for that on Windows.
         readings = map(methodcaller("__call__"), (clock.now, time.monotonic, time.perf_counter))
-        steps: list[stack_copy.Step] = [partial(time.sleep, seconds), partial(times.extend, readings)]
+        sleeps: list[int] = []
+        steps: list[stack_copy.Step] = [
+            partial(sleeps.extend, islice(host.own_sleeps(), 1)),
+            partial(time.sleep, seconds),
+            partial(times.extend, readings),
+            partial(sleeps.extend, islice(host.own_sleeps(), 1)),
+        ]
         stack = stack_copy.of_thread(self._thread, self._entry, steps)
         if not times:  # This Python's stacks cannot be read.
             time.sleep(seconds)
             return Look(clock.now(), stack, time.monotonic()), 0.0
         at, monotonic_at, woke_at = times
-        return Look(at, stack, monotonic_at), woke_at - began_at - seconds
+        slept_twice = sleeps[-1] - sleeps[0] > 1  # Once as it meant to, and then for the GIL.
+        return Look(at, stack, monotonic_at, found_gil_taken=slept_twice), woke_at - began_at - seconds

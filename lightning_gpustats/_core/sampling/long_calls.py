@@ -36,6 +36,8 @@ class Look(NamedTuple):
     """The same moment as `at`, on the clock by which looks fall due."""
     was_kept_waiting: bool = False
     """Whether the watched thread held on to the GIL when the look was due."""
+    found_gil_taken: bool = False
+    """Whether it had to wait for the GIL at all, however briefly. Only Linux tells."""
     may_have_missed: bool = False
     """Whether the watched thread may have run on before it. Then it names no line."""
 

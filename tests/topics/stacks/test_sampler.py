@@ -44,11 +44,39 @@ def test_a_python_line_of_2_ms_is_not_lost_behind_the_torch_calls_after_it():
     interval, state = sys.getswitchinterval(), random.getstate()
     finding = Fit(Model(), DataLoader(data, 4), log_every_n_steps=50).finding("input_bound")
     place = assert_names(finding.where, ShortPythonLine, "slow")
-    # A plain sampler gives it next to nothing. Ours loses a part too while it has to wait for a core.
     true_share = data.slow_s / data.all_s
+    or_just_before = sum(each.share for each in finding.where if each.is_approximate and each is not place)
     assert true_share / 2 < place.share < true_share + 0.15
+    assert place.share + or_just_before > true_share - 0.15
     assert (finding.phase, place.function, place.rank, place.workers) == ("data", "__getitem__", 0, 0)
     assert (sys.getswitchinterval(), random.getstate()) == (interval, state)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells that a look has waited for the GIL")
+def test_a_call_of_torch_is_not_firmly_blamed_for_the_brief_python_before_it():
+    class Brief(Rows):
+        def __getitem__(self, row):
+            began = time.perf_counter()
+            while time.perf_counter() - began < 0.00008: pass  # noqa: E701  # fmt: skip  # slow
+            return torch.ones(2)  # innocent
+
+    finding = Fit(Model(), DataLoader(Brief(20_000, 0), 200), log_every_n_steps=50).finding("input_bound")
+    firm_shares = {place.line: place.share for place in finding.where if not place.is_approximate}
+    assert firm_shares.get(line_of(Brief, "innocent"), 0) < 0.15
+    assert finding.where[0].line in (line_of(Brief, "slow"), line_of(Brief, "innocent"))
+
+
+@pytest.mark.slow
+def test_a_long_call_of_torch_is_blamed_firmly():
+    matrix = torch.rand(400, 400)
+
+    class Multiplying(Rows):
+        def __getitem__(self, row):
+            return torch.mm(matrix, matrix)[0, :2]  # slow
+
+    finding = Fit(Model(), DataLoader(Multiplying(800, 0), 8), log_every_n_steps=50).finding("input_bound")
+    assert not assert_names(finding.where, Multiplying, "slow").is_approximate
 
 
 @pytest.mark.slow
