@@ -22,7 +22,10 @@ FREES_CACHE = "empty_cache"
 OUTSIDE_TORCH = "outside torch"
 """Plain Python, or a library that does not use torch. Only a stack with none of the others has it."""
 UNCALLED_BY_MODEL = "outside modules"
-"""An operation of torch's that no model has called: in a hook of backward, or where forward is not marked."""
+"""An operation that no model has called.
+
+It is in a hook of backward, or forward is not marked, or it may not be torch's.
+"""
 
 TRAINING_THREAD = "training thread"
 

@@ -8,6 +8,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
 import torch
 
@@ -139,3 +140,52 @@ def test_no_other_threads_frame_is_touched_without_a_gil(monkeypatch):
     run = Fit(Model(forward=5), loader(70)).summary
     assert (run.call_paths, "lines of code" in run.not_measured) == ((), True)
     assert run.verdict != "no bottleneck found"
+
+
+ARRAY = numpy.random.default_rng(0).random((500, 500))
+MATRIX = torch.from_numpy(ARRAY)
+NUMBERS = ARRAY[:80].flatten().tolist()
+
+
+class Product(torch.nn.Module):
+    def forward(self, matrix):
+        return matrix @ matrix
+
+
+def fit_beside(work):
+    class Working(Model):
+        def loss(self, batch):
+            work()
+            return super().loss(batch)
+
+    return Fit(Working(), loader(150), log_every_n_steps=50).summary
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "work",
+    [
+        pytest.param(lambda: ARRAY @ ARRAY, id="an operator"),
+        pytest.param(lambda: ARRAY.argsort(), id="a method that tensors have too"),
+        pytest.param(lambda: sorted(NUMBERS), id="a built-in"),
+    ],
+)
+def test_work_that_may_not_be_torchs_is_no_evidence_of_health(work):
+    summary = fit_beside(work)
+    assert summary.verdict.startswith("not enough to tell: operations outside any module")
+    assert summary.seen_where[0].line == work.__code__.co_firstlineno
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "work",
+    [
+        pytest.param(lambda: Product()(MATRIX), id="an operator in a module"),
+        pytest.param(lambda: Product().forward(MATRIX), id="forward, called by name"),
+        pytest.param(lambda: torch.mm(MATRIX, MATRIX), id="a function of torch's"),
+        pytest.param(lambda: MATRIX.mm(MATRIX), id="a method that only tensors have"),
+    ],
+)
+def test_the_same_work_is_the_models_where_that_shows(work):
+    account = fit_beside(work).account
+    assert account.share(account.useful_s) > 0.6

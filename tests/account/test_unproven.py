@@ -74,7 +74,7 @@ def fit_through(wrap):
 @pytest.mark.parametrize("wrap", [with_a_tensors_hook, with_a_librarys_hook, with_a_modules_hook])
 def test_a_gradient_hook_that_uses_torch_is_not_called_the_models_work(sampled, wrap):
     summary = fit_through(wrap)
-    assert summary.verdict.startswith("not enough to tell: torch's operations in backward's hooks took 60%")
+    assert summary.verdict.startswith("not enough to tell: operations in backward's hooks took 60%")
     assert_names(summary.seen_where, log_gradient, "logging")
 
 

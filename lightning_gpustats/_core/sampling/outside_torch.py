@@ -1,4 +1,4 @@
-"""Tells a stack that has left torch from one that does the model's work. In doubt, it is the model's."""
+"""Tells whether a stack has left torch, and whether that cannot be told."""
 
 import functools
 import io
@@ -20,6 +20,15 @@ from lightning_gpustats._util.frames import Frame
 
 _MAY_CALL_TORCH = ("builtins", "_operator", "_functools", "itertools")
 """As `sum(losses)` and `float(loss)` do."""
+_OTHER_KINDS = (
+    io.BufferedRandom,
+    socket.socket,
+    type(threading.Lock()),
+    re.Pattern,
+    str,
+    list,
+    numpy.ndarray,
+)
 
 
 def is_outside(stack: Sequence[Frame]) -> bool:
@@ -49,6 +58,25 @@ def _runs_other_code(stack: Sequence[Frame]) -> bool:
     if not package and caller.instruction:
         return bytecode.method_called(*caller.instruction) in _methods_of_others()
     return bool(package) and package not in _MAY_CALL_TORCH and not _deals_with_torch(package)
+
+
+def is_in_doubt(stack: Sequence[Frame]) -> bool:
+    """Tells whether a stack that was not seen to leave torch was not seen to be in it either.
+
+    `a @ b`, `a.argsort()` and `sorted(a)` look the same for tensors as for arrays and lists.
+    """
+    if not stack or (instruction := stack[0].instruction) is None:
+        return False
+    caller = stack[0]
+    if frames.author_of(caller.file, caller.module) == frames.PLUMBING or bytecode.is_interpreting(
+        *instruction
+    ):
+        return False
+    if package := frames.package_of(callee_of(caller).home):
+        is_torchs = _deals_with_torch(package)
+    else:
+        is_torchs = bytecode.method_called(*instruction) in _methods_of_tensors()
+    return not (is_torchs or any(map(_is_in_custom_operation, stack)))
 
 
 def _is_in_custom_operation(frame: Frame) -> bool:
@@ -81,10 +109,15 @@ def shows_tensors(stack: Sequence[Frame]) -> bool:
 @functools.cache
 def _methods_of_others() -> frozenset[str]:
     """Returns the names of the methods in C that files, sockets, texts and arrays have, and torch has not."""
-    others = (io.BufferedRandom, socket.socket, type(threading.Lock()), re.Pattern, str, list, numpy.ndarray)
     torchs = (torch, torch.Tensor, torch.nn.functional, torch.nn.Module, torch.distributed)
-    names = {name for kind in others for name in dir(kind)}
+    names = {name for kind in _OTHER_KINDS for name in dir(kind)}
     return frozenset(names.difference(*map(dir, torchs)))
+
+
+@functools.cache
+def _methods_of_tensors() -> frozenset[str]:
+    """Returns the names of the methods that tensors have, and those others have not."""
+    return frozenset(dir(torch.Tensor)).difference(*map(dir, _OTHER_KINDS))
 
 
 def _is_pythons(frame: Frame) -> bool:

@@ -90,7 +90,8 @@ def host_work(run: Summary, context: RuleContext) -> Claim | None:
 def work_outside_modules(run: Summary, context: RuleContext) -> Inconclusive | None:
     """Leaves work outside any module unexplained.
 
-    An operation that no model has called may make a batch, or log gradients. A GPU's kernels tell.
+    An operation that no model has called may make a batch, log gradients, or be NumPy's.
+    A GPU's kernels tell.
     """
     own = run.rank_zero
     spots = [
@@ -103,7 +104,7 @@ def work_outside_modules(run: Summary, context: RuleContext) -> Inconclusive | N
         seconds[spot.label] += spot.seconds
     where = "in backward's hooks" if accounting.largest(seconds) == "backward" else "outside any module"
     cost = phrases.cost(run, sum(seconds.values()))
-    text = f"torch's operations {where} took {cost}, and may not be the model's"
+    text = f"operations {where} took {cost}, and may not be the model's"
     return Inconclusive(text, seconds, blame.places(own, spots))
 
 

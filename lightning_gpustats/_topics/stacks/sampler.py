@@ -193,10 +193,19 @@ class Sampler:
             return seen._replace(activity=OUTSIDE_TORCH)
         if self._context.job.world_size > 1 and _waits_for_a_collective(stack):
             return seen._replace(activity=COLLECTIVE)
-        may_be_forward = not self._sees_forward and self._context.tape.label == OTHER
-        if _is_in_a_hook_of_backward(stack) or (may_be_forward and not _is_in_a_model(stack)):
+        if _is_in_a_hook_of_backward(stack) or self._is_beside_the_model(stack):
             return seen._replace(activity=UNCALLED_BY_MODEL)
         return seen
+
+    def _is_beside_the_model(self, stack: Sequence[Frame]) -> bool:
+        """Tells whether it runs outside any module, with nothing else to show that it is the model's work."""
+        label = self._context.tape.label
+        if label == OTHER and not self._sees_forward:
+            return not _is_in_a_model(stack)
+        if label != "forward" or self._context.job.device.type != "cpu" or _is_in_a_model(stack):
+            return False
+        is_in_forward = any(frame.function == "forward" for frame in stack)  # As after `self.forward(x)`.
+        return not is_in_forward and outside_torch.is_in_doubt(stack)
 
     def _is_in_communication_hook(self, stack: Sequence[Frame]) -> bool:
         is_in_hook = any(frame.line in self.communication_lines for frame in stack)
