@@ -3,15 +3,13 @@
 Python lets another thread look only at a call, at a function's start and at a loop's end. So an operator that
 holds the GIL, as in `x in a_list`, is seen at the next of those, and so is the freeing of a large object.
 
-A look also takes a moment to get the GIL, and longer where no core is free. If Python reaches a call of torch
-meanwhile, that call hands the GIL over, and is seen in place of the Python before it.
+A look also takes a moment to get the GIL, and longer where no core is free. If Python meanwhile reaches a
+call that lets go of the GIL, as torch's do, that call is seen in place of the Python before it.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 from lightning_gpustats._core.sampling.long_calls import Look
-from lightning_gpustats._core.sampling.outside_torch import is_outside
 from lightning_gpustats._private_api import bytecode
 from lightning_gpustats._util import frames
 
@@ -26,9 +24,9 @@ def may_follow_its_cause(look: Look, blamed: frames.Line | None) -> bool:
     if not look.stack:
         return False
     innermost = look.stack[0]
-    if look.found_gil_taken and _may_have_been_handed_the_gil(look.stack):
-        # As in torch.nn.functional, which has one short function between the line and the operation.
-        may_be_the_caller = frames.is_framework(innermost.module)
+    if look.found_gil_taken and _may_have_let_go_of_the_gil(innermost):
+        # torch.nn.functional and NumPy have one short function between the line and the operation.
+        may_be_the_caller = frames.author_of(innermost.file, innermost.module) != frames.USER
     elif look.was_kept_waiting:
         may_be_the_caller = innermost.instruction is not None and bytecode.is_at_start(*innermost.instruction)
     else:
@@ -36,9 +34,9 @@ def may_follow_its_cause(look: Look, blamed: frames.Line | None) -> bool:
     return any(frame.line == blamed for frame in look.stack[: 1 + may_be_the_caller])
 
 
-def _may_have_been_handed_the_gil(stack: Sequence[frames.Frame]) -> bool:
-    instruction = stack[0].instruction
-    return not (instruction is None or bytecode.is_interpreting(*instruction) or is_outside(stack))
+def _may_have_let_go_of_the_gil(frame: frames.Frame) -> bool:
+    """Tells whether it stands in C. Nothing shows whether that let go, or was made to as it ended."""
+    return frame.instruction is not None and not bytecode.is_interpreting(*frame.instruction)
 
 
 class HeldLines:

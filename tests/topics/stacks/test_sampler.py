@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import random
 import sys
 import threading
@@ -39,32 +40,35 @@ class ShortPythonLine(Rows):
 
 @pytest.mark.slow
 def test_a_python_line_of_2_ms_is_not_lost_behind_the_torch_calls_after_it():
-    data = ShortPythonLine(200, 0)
+    data = ShortPythonLine(600, 0)
     data.slow_s = data.all_s = 0.0
     interval, state = sys.getswitchinterval(), random.getstate()
     finding = Fit(Model(), DataLoader(data, 4), log_every_n_steps=50).finding("input_bound")
     place = assert_names(finding.where, ShortPythonLine, "slow")
     true_share = data.slow_s / data.all_s
-    or_just_before = sum(each.share for each in finding.where if each.is_approximate and each is not place)
+    # A look that waits for a core can meet a later call. That one must then say "or just before".
     assert true_share / 2 < place.share < true_share + 0.15
-    assert place.share + or_just_before > true_share - 0.15
+    if sys.platform == "linux":
+        or_just_before = sum(each.share for each in finding.where[1:] if each.is_approximate)
+        assert place.share + or_just_before > true_share - 0.15
     assert (finding.phase, place.function, place.rank, place.workers) == ("data", "__getitem__", 0, 0)
     assert (sys.getswitchinterval(), random.getstate()) == (interval, state)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells that a look has waited for the GIL")
-def test_a_call_of_torch_is_not_firmly_blamed_for_the_brief_python_before_it():
+@pytest.mark.parametrize("is_torchs", [True, False])
+def test_a_call_is_not_firmly_blamed_for_the_brief_python_before_it(is_torchs):
     class Brief(Rows):
         def __getitem__(self, row):
             began = time.perf_counter()
             while time.perf_counter() - began < 0.00008: pass  # noqa: E701  # fmt: skip  # slow
-            return torch.ones(2)  # innocent
+            return torch.ones(2) if is_torchs else os.stat(".") and sample  # innocent
 
+    sample = torch.ones(2)
     finding = Fit(Model(), DataLoader(Brief(20_000, 0), 200), log_every_n_steps=50).finding("input_bound")
-    firm_shares = {place.line: place.share for place in finding.where if not place.is_approximate}
-    assert firm_shares.get(line_of(Brief, "innocent"), 0) < 0.15
-    assert finding.where[0].line in (line_of(Brief, "slow"), line_of(Brief, "innocent"))
+    (innocent,) = (place for place in finding.where if place.line == line_of(Brief, "innocent"))
+    assert innocent.is_approximate
 
 
 @pytest.mark.slow
