@@ -20,6 +20,7 @@ _BETWEEN_CALLS: tuple[str, ...] = (
 """Python makes a thread give up the GIL at these. No operation of torch's runs in one."""
 if sys.version_info < (3, 11):
     _BETWEEN_CALLS += ("POP_JUMP_IF",)  # The turn of a `while`.
+_OPERATORS = ("BINARY_", "INPLACE_", "UNARY_", "COMPARE_OP", "STORE_SUBSCR", "STORE_SLICE")
 _LOADING_A_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
 _LOADING_AN_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _LONGEST_CODE_BYTES = 16_384
@@ -47,6 +48,13 @@ def is_interpreting(code: CodeType, offset: int) -> bool:
     """Tells whether the frame runs plain Python there, such as the turn of a loop."""
     instructions, _, place = _find(code, offset)
     return place >= 0 and instructions[place].opname.startswith(_BETWEEN_CALLS)
+
+
+@_cached_by_code(most=4096)
+def is_operator(code: CodeType, offset: int) -> bool:
+    """Tells whether the frame stands at an operator, such as `a @ b`, `a > b` or `a[b]`."""
+    instructions, _, place = _find(code, offset)
+    return place >= 0 and instructions[place].opname.startswith(_OPERATORS)
 
 
 @_cached_by_code(most=4096)

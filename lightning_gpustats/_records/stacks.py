@@ -22,9 +22,11 @@ FREES_CACHE = "empty_cache"
 OUTSIDE_TORCH = "outside torch"
 """Plain Python, or a library that does not use torch. Only a stack with none of the others has it."""
 UNCALLED_BY_MODEL = "outside modules"
-"""An operation that no model has called.
+"""An operation that no model has called, and that one of these puts in doubt:
 
-It is in a hook of backward, or forward is not marked, or it may not be torch's.
+- It runs in a hook of backward.
+- Forward is not marked, so it may make a batch.
+- It may be NumPy's.
 """
 
 TRAINING_THREAD = "training thread"

@@ -22,6 +22,7 @@ from tests.helpers import Fit, loader
 
 MATRIX = torch.rand(300, 300)
 ARRAY = numpy.random.default_rng(0).random(200_000)
+NUMBERS = ARRAY[:20_000].tolist()
 
 
 class Custom(torch.autograd.Function):
@@ -46,6 +47,7 @@ WORK = {
     "a sleep of a chosen length": (True, lambda: time.sleep(0.002 if MATRIX is not None else 0)),
     "a loop in Python": (True, count),
     "a ufunc": (True, lambda: numpy.sin(ARRAY)),
+    "a built-in that sorts": (True, lambda: sorted(NUMBERS)),
     "NumPy's Python": (True, lambda: numpy.sort(ARRAY)),
     "Python's own library": (True, lambda: threading.Event().wait(0.002)),
     "an operator": (False, lambda: MATRIX @ MATRIX),

@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy
 import pytest
 import torch
+from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_gpustats._core.sampling import outside_torch
 from lightning_gpustats._core.sampling.bursts import FASTEST_S, Bursts
@@ -144,48 +146,63 @@ def test_no_other_threads_frame_is_touched_without_a_gil(monkeypatch):
 
 ARRAY = numpy.random.default_rng(0).random((500, 500))
 MATRIX = torch.from_numpy(ARRAY)
-NUMBERS = ARRAY[:80].flatten().tolist()
 
 
 class Product(torch.nn.Module):
     def forward(self, matrix):
-        return matrix @ matrix
+        return matrix @ matrix / numpy.sqrt(len(matrix))
 
 
-def fit_beside(work):
-    class Working(Model):
-        def loss(self, batch):
-            work()
-            return super().loss(batch)
+def multiply(matrix):
+    return matrix @ matrix
 
-    return Fit(Working(), loader(150), log_every_n_steps=50).summary
+
+class Working(Model):
+    def __init__(self, work):
+        super().__init__()
+        self.work = work
+
+    def loss(self, batch):
+        self.work()
+        return super().loss(batch)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "work",
+    ("work", "line"),
     [
-        pytest.param(lambda: ARRAY @ ARRAY, id="an operator"),
-        pytest.param(lambda: ARRAY.argsort(), id="a method that tensors have too"),
-        pytest.param(lambda: sorted(NUMBERS), id="a built-in"),
+        pytest.param(lambda: ARRAY @ ARRAY, "<lambda>", id="an operator"),
+        pytest.param(lambda: ARRAY.argsort(), "<lambda>", id="a method that tensors have too"),
+        pytest.param(lambda: multiply(MATRIX.numpy()), "multiply", id="in a function that is given an array"),
     ],
 )
-def test_work_that_may_not_be_torchs_is_no_evidence_of_health(work):
-    summary = fit_beside(work)
+def test_work_that_may_be_numpys_is_no_evidence_of_health(work, line):
+    summary = Fit(Working(work), loader(150), log_every_n_steps=50).summary
     assert summary.verdict.startswith("not enough to tell: operations outside any module")
-    assert summary.seen_where[0].line == work.__code__.co_firstlineno
+    assert summary.seen_where[0].function == line
+
+
+@pytest.mark.slow
+def test_nor_is_it_where_ddp_calls_the_step_as_a_modules_forward():
+    strategy = DDPStrategy(cluster_environment=LightningEnvironment())
+    try:
+        run = Fit(Working(lambda: ARRAY @ ARRAY), loader(150), log_every_n_steps=50, strategy=strategy)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert run.summary.verdict.startswith("not enough to tell: operations outside any module")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "work",
     [
-        pytest.param(lambda: Product()(MATRIX), id="an operator in a module"),
-        pytest.param(lambda: Product().forward(MATRIX), id="forward, called by name"),
-        pytest.param(lambda: torch.mm(MATRIX, MATRIX), id="a function of torch's"),
-        pytest.param(lambda: MATRIX.mm(MATRIX), id="a method that only tensors have"),
+        pytest.param(lambda: multiply(MATRIX), id="an operator, with no sign of NumPy"),
+        pytest.param(lambda: Product()(MATRIX), id="an operator in a module that uses NumPy"),
+        pytest.param(lambda: Product().forward(MATRIX), id="its forward, called by name"),
+        pytest.param(lambda: torch.argsort(MATRIX) is ARRAY, id="a function of torch's beside an array"),
+        pytest.param(lambda: MATRIX.mm(MATRIX) is ARRAY, id="a tensor's own method beside an array"),
     ],
 )
-def test_the_same_work_is_the_models_where_that_shows(work):
-    account = fit_beside(work).account
+def test_the_same_work_on_tensors_is_the_models(work):
+    account = Fit(Working(work), loader(150), log_every_n_steps=50).summary.account
     assert account.share(account.useful_s) > 0.6

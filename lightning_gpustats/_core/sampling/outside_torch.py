@@ -1,4 +1,4 @@
-"""Tells whether a stack has left torch, and whether that cannot be told."""
+"""Tells a stack that has left torch from one that does the model's work."""
 
 import functools
 import io
@@ -20,15 +20,8 @@ from lightning_gpustats._util.frames import Frame
 
 _MAY_CALL_TORCH = ("builtins", "_operator", "_functools", "itertools")
 """As `sum(losses)` and `float(loss)` do."""
-_OTHER_KINDS = (
-    io.BufferedRandom,
-    socket.socket,
-    type(threading.Lock()),
-    re.Pattern,
-    str,
-    list,
-    numpy.ndarray,
-)
+_NEVER_THE_MODELS = (("sorted",), ("set",), ("frozenset",), ("print",), ("open",))
+"""Built-ins that do their work themselves, whatever they are given."""
 
 
 def is_outside(stack: Sequence[Frame]) -> bool:
@@ -54,29 +47,49 @@ def _runs_other_code(stack: Sequence[Frame]) -> bool:
         return True
     if caller.instruction and bytecode.is_interpreting(*caller.instruction):
         return author == frames.USER  # A library of models has much Python between its operations.
+    if caller.instruction and bytecode.global_callee(*caller.instruction) in _NEVER_THE_MODELS:
+        return True
     package = frames.package_of(callee_of(caller).home)
     if not package and caller.instruction:
         return bytecode.method_called(*caller.instruction) in _methods_of_others()
     return bool(package) and package not in _MAY_CALL_TORCH and not _deals_with_torch(package)
 
 
-def is_in_doubt(stack: Sequence[Frame]) -> bool:
-    """Tells whether a stack that was not seen to leave torch was not seen to be in it either.
+def may_work_on_arrays(stack: Sequence[Frame]) -> bool:
+    """Tells whether a stack stands at an operation that may be NumPy's as well as torch's.
 
-    `a @ b`, `a.argsort()` and `sorted(a)` look the same for tensors as for arrays and lists.
+    `a @ b` and `a.argsort()` look the same for both, and another thread's variables cannot be read safely.
+    So the sign is that the function, or one of its nearest callers, names NumPy or an array.
     """
-    if not stack or (instruction := stack[0].instruction) is None:
+    if not stack or not _suits_arrays(stack[0]):
         return False
-    caller = stack[0]
-    if frames.author_of(caller.file, caller.module) == frames.PLUMBING or bytecode.is_interpreting(
-        *instruction
-    ):
+    return any(map(_names_numpy, stack)) and not any(map(_is_in_custom_operation, stack))
+
+
+def _suits_arrays(frame: Frame) -> bool:
+    if frame.instruction is None or frames.author_of(frame.file, frame.module) == frames.PLUMBING:
         return False
-    if package := frames.package_of(callee_of(caller).home):
-        is_torchs = _deals_with_torch(package)
-    else:
-        is_torchs = bytecode.method_called(*instruction) in _methods_of_tensors()
-    return not (is_torchs or any(map(_is_in_custom_operation, stack)))
+    if bytecode.is_operator(*frame.instruction):
+        return True
+    is_a_modules_function = bool(callee_of(frame).home)  # As `torch.sum` is.
+    return not is_a_modules_function and bytecode.method_called(*frame.instruction) in vars(numpy.ndarray)
+
+
+def _names_numpy(frame: Frame) -> bool:
+    if frame.instruction is None or frames.author_of(frame.file, frame.module) == frames.PLUMBING:
+        return False
+    code, _ = frame.instruction
+    if "numpy" in code.co_names:  # The tensor's method, or the package.
+        return True
+    module = sys.modules.get(frame.module)
+    return module is not None and any(_is_numpys(module, name) for name in code.co_names)
+
+
+def _is_numpys(module: ModuleType, name: str) -> bool:
+    kind = _type_of(module, name)
+    if issubclass(kind, ModuleType):
+        return safe_inspect.attributes(module).get(name) is numpy
+    return issubclass(kind, numpy.ndarray)
 
 
 def _is_in_custom_operation(frame: Frame) -> bool:
@@ -109,15 +122,10 @@ def shows_tensors(stack: Sequence[Frame]) -> bool:
 @functools.cache
 def _methods_of_others() -> frozenset[str]:
     """Returns the names of the methods in C that files, sockets, texts and arrays have, and torch has not."""
+    others = (io.BufferedRandom, socket.socket, type(threading.Lock()), re.Pattern, str, list, numpy.ndarray)
     torchs = (torch, torch.Tensor, torch.nn.functional, torch.nn.Module, torch.distributed)
-    names = {name for kind in _OTHER_KINDS for name in dir(kind)}
+    names = {name for kind in others for name in dir(kind)}
     return frozenset(names.difference(*map(dir, torchs)))
-
-
-@functools.cache
-def _methods_of_tensors() -> frozenset[str]:
-    """Returns the names of the methods that tensors have, and those others have not."""
-    return frozenset(dir(torch.Tensor)).difference(*map(dir, _OTHER_KINDS))
 
 
 def _is_pythons(frame: Frame) -> bool:

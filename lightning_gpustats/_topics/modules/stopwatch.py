@@ -35,7 +35,7 @@ WAS_COMPILING = "code was being compiled"
 
 
 class TimeOwner(NamedTuple):
-    """Who a stretch of time belongs to."""
+    """Who a span of time belongs to."""
 
     part: Part
     operation: str = ""
@@ -100,12 +100,12 @@ class Stopwatch:
         self._owned_spans: list[OwnedSpan] = []
         """Span i runs from stamp i to stamp i + 1."""
         self._unlabelled = 0
-        """How many of the last stretches still wait for the tape to tell whether they were a forward."""
+        """How many of the last spans still wait for the tape to tell whether they were a forward."""
         self._births = _NodeOwners(parts.top)
         self._repeated = _NodeOwners(parts.top)
         """For the nodes that checkpointing makes again during backward. Each thread numbers its own."""
         self._is_in_one_piece = False
-        """Whether the present stretch began with a module's call or a node, and has held nothing else."""
+        """Whether the present span began with a module's call or a node, and has held nothing else."""
         self._first_birth = tensors.next_birth()
         self._has_met_an_earlier_graph = False
         """Whether a backward was that of a forward from before the start."""
@@ -154,7 +154,7 @@ class Stopwatch:
     # The marks.
 
     def _switch(self, owner: TimeOwner, *, is_counted: bool = True, ends_piece: bool = False) -> None:
-        """Ends the present owner's stretch. `ends_piece`: it ends as a module's call or a node does."""
+        """Ends the present owner's span. `ends_piece`: it ends as a module's call or a node does."""
         ended = self._owner
         self._owner = owner
         is_after_work = ends_piece and self._is_in_one_piece
@@ -168,9 +168,9 @@ class Stopwatch:
         self._unlabelled = 0 if self._backwards or not is_counted else self._unlabelled + 1
 
     def _on_mark(self, ended: str) -> None:
-        """Labels the stretches that a mark ends.
+        """Labels the spans that a mark ends.
 
-        A loop of the user's own knows only afterwards that a stretch was its forward.
+        A loop of the user's own knows only afterwards that a span was its forward.
         """
         if self._backwards:
             return

@@ -5,7 +5,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import nullcontext
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from lightning_gpustats._core.context import Context
@@ -202,10 +202,9 @@ class Sampler:
         label = self._context.tape.label
         if label == OTHER and not self._sees_forward:
             return not _is_in_a_model(stack)
-        if label != "forward" or self._context.job.device.type != "cpu" or _is_in_a_model(stack):
+        if label != "forward" or self._context.job.device.type != "cpu":
             return False
-        is_in_forward = any(frame.function == "forward" for frame in stack)  # As after `self.forward(x)`.
-        return not is_in_forward and outside_torch.is_in_doubt(stack)
+        return outside_torch.may_work_on_arrays(stack) and not _is_in_a_forward(stack)
 
     def _is_in_communication_hook(self, stack: Sequence[Frame]) -> bool:
         is_in_hook = any(frame.line in self.communication_lines for frame in stack)
@@ -311,6 +310,12 @@ def _is_in_a_model(stack: Sequence[Frame]) -> bool:
         or frame.module.startswith(stack_signs.COMPILED_CODE)
         for frame in stack
     )
+
+
+def _is_in_a_forward(stack: Sequence[Frame]) -> bool:
+    """Tells whether the step has called a module. Under DDP, Lightning's step is itself inside one's call."""
+    in_the_step = takewhile(lambda frame: not frame.module.startswith(frames.LIGHTNING_PACKAGES), stack)
+    return any(frame.function == "forward" for frame in in_the_step)
 
 
 def _called_by_autograd(stack: Sequence[Frame]) -> Frame | None:
