@@ -103,6 +103,28 @@ def method_called(code: CodeType, offset: int) -> str:
     return str(names[-1]) if names else ""
 
 
+@_cached_by_code(most=128)
+def globals_read(code: CodeType) -> frozenset[str]:
+    instructions, _ = _disassemble(code)
+    return _names_in(instructions, _LOADING_A_GLOBAL)
+
+
+@_cached_by_code(most=128)
+def attributes_read(code: CodeType) -> frozenset[str]:
+    instructions, _ = _disassemble(code)
+    return _names_in(instructions, _LOADING_AN_ATTRIBUTE)
+
+
+def globals_in_call(code: CodeType, offset: int) -> frozenset[str]:
+    """Returns the globals that the call there reads, for its callee or its arguments."""
+    instructions, _, (first, end) = _call_at(code, offset)
+    return _names_in(instructions[first:end], _LOADING_A_GLOBAL)
+
+
+def _names_in(instructions: Sequence[dis.Instruction], operations: Sequence[str]) -> frozenset[str]:
+    return frozenset(each.argval for each in instructions if each.opname in operations)
+
+
 def has_returned(frame: FrameType) -> bool:
     """Tells whether a frame that is over has come to its end, and was not left by an exception."""
     return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")

@@ -56,6 +56,7 @@ WORK = {
     "a method of a call's result": (False, lambda: weights().mm(MATRIX)),
     "a tensor from an array": (False, lambda: torch.from_numpy(numpy.asarray(ARRAY)).sort()),
     "a built-in that adds tensors": (False, lambda: sum([MATRIX] * 50)),
+    "a built-in that is given a function of torch's": (False, lambda: sorted([MATRIX] * 3, key=torch.det)),
     "one of two functions": (False, lambda: (torch.mm if ARRAY is not None else nap)(MATRIX, MATRIX)),
     "a custom operation": (False, Custom.apply),
 }

@@ -146,11 +146,19 @@ def test_no_other_threads_frame_is_touched_without_a_gil(monkeypatch):
 
 ARRAY = numpy.random.default_rng(0).random((500, 500))
 MATRIX = torch.from_numpy(ARRAY)
+mean = numpy.zeros(3)
 
 
 class Product(torch.nn.Module):
     def forward(self, matrix):
-        return matrix @ matrix / numpy.sqrt(len(matrix))
+        return matrix @ matrix * ARRAY[0, 0]
+
+
+class Aliased(torch.nn.Module):
+    def multiply(self, matrix):
+        return matrix @ matrix * ARRAY[0, 0]
+
+    forward = multiply
 
 
 def multiply(matrix):
@@ -196,8 +204,11 @@ def test_nor_is_it_where_ddp_calls_the_step_as_a_modules_forward():
 @pytest.mark.parametrize(
     "work",
     [
-        pytest.param(lambda: multiply(MATRIX), id="an operator, with no sign of NumPy"),
-        pytest.param(lambda: Product()(MATRIX), id="an operator in a module that uses NumPy"),
+        pytest.param(lambda: multiply(MATRIX), id="an operator, with no sign of an array"),
+        pytest.param(lambda: MATRIX @ MATRIX * numpy.random.beta(1, 1), id="a number from NumPy"),
+        pytest.param(lambda: (MATRIX @ MATRIX).mean(), id="a method with the name of an array"),
+        pytest.param(lambda: Aliased()(MATRIX), id="a forward of another name"),
+        pytest.param(lambda: Product()(MATRIX), id="an operator in a module that reads an array"),
         pytest.param(lambda: Product().forward(MATRIX), id="its forward, called by name"),
         pytest.param(lambda: torch.argsort(MATRIX) is ARRAY, id="a function of torch's beside an array"),
         pytest.param(lambda: MATRIX.mm(MATRIX) is ARRAY, id="a tensor's own method beside an array"),

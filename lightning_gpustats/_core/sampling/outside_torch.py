@@ -20,8 +20,7 @@ from lightning_gpustats._util.frames import Frame
 
 _MAY_CALL_TORCH = ("builtins", "_operator", "_functools", "itertools")
 """As `sum(losses)` and `float(loss)` do."""
-_NEVER_THE_MODELS = (("sorted",), ("set",), ("frozenset",), ("print",), ("open",))
-"""Built-ins that do their work themselves, whatever they are given."""
+_BUILT_INS_OF_HOST_WORK = ("sorted", "set", "frozenset", "print", "open")
 
 
 def is_outside(stack: Sequence[Frame]) -> bool:
@@ -47,7 +46,7 @@ def _runs_other_code(stack: Sequence[Frame]) -> bool:
         return True
     if caller.instruction and bytecode.is_interpreting(*caller.instruction):
         return author == frames.USER  # A library of models has much Python between its operations.
-    if caller.instruction and bytecode.global_callee(*caller.instruction) in _NEVER_THE_MODELS:
+    if _is_at_a_built_in_of_host_work(caller):
         return True
     package = frames.package_of(callee_of(caller).home)
     if not package and caller.instruction:
@@ -55,15 +54,24 @@ def _runs_other_code(stack: Sequence[Frame]) -> bool:
     return bool(package) and package not in _MAY_CALL_TORCH and not _deals_with_torch(package)
 
 
+def _is_at_a_built_in_of_host_work(frame: Frame) -> bool:
+    if frame.instruction is None:
+        return False
+    callee = ".".join(bytecode.global_callee(*frame.instruction))
+    if callee not in _BUILT_INS_OF_HOST_WORK:
+        return False
+    return "torch" not in bytecode.globals_in_call(*frame.instruction)  # As in `key=torch.logdet`.
+
+
 def may_work_on_arrays(stack: Sequence[Frame]) -> bool:
     """Tells whether a stack stands at an operation that may be NumPy's as well as torch's.
 
     `a @ b` and `a.argsort()` look the same for both, and another thread's variables cannot be read safely.
-    So the sign is that the function, or one of its nearest callers, names NumPy or an array.
+    So the sign is that the function, or one of its nearest callers, is seen to have an array.
     """
     if not stack or not _suits_arrays(stack[0]):
         return False
-    return any(map(_names_numpy, stack)) and not any(map(_is_in_custom_operation, stack))
+    return any(map(_has_an_array, stack)) and not any(map(_is_in_custom_operation, stack))
 
 
 def _suits_arrays(frame: Frame) -> bool:
@@ -75,21 +83,19 @@ def _suits_arrays(frame: Frame) -> bool:
     return not is_a_modules_function and bytecode.method_called(*frame.instruction) in vars(numpy.ndarray)
 
 
-def _names_numpy(frame: Frame) -> bool:
+def _has_an_array(frame: Frame) -> bool:
+    """Tells whether the function calls `.numpy()` or reads a global array.
+
+    To use NumPy is no such sign: healthy steps draw one number from it, as mixup does.
+    """
     if frame.instruction is None or frames.author_of(frame.file, frame.module) == frames.PLUMBING:
         return False
     code, _ = frame.instruction
-    if "numpy" in code.co_names:  # The tensor's method, or the package.
+    if "numpy" in bytecode.attributes_read(code):
         return True
     module = sys.modules.get(frame.module)
-    return module is not None and any(_is_numpys(module, name) for name in code.co_names)
-
-
-def _is_numpys(module: ModuleType, name: str) -> bool:
-    kind = _type_of(module, name)
-    if issubclass(kind, ModuleType):
-        return safe_inspect.attributes(module).get(name) is numpy
-    return issubclass(kind, numpy.ndarray)
+    names = bytecode.globals_read(code) if module else ()
+    return any(issubclass(_type_of(module, name), numpy.ndarray) for name in names)
 
 
 def _is_in_custom_operation(frame: Frame) -> bool:

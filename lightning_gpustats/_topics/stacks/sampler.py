@@ -314,8 +314,9 @@ def _is_in_a_model(stack: Sequence[Frame]) -> bool:
 
 def _is_in_a_forward(stack: Sequence[Frame]) -> bool:
     """Tells whether the step has called a module. Under DDP, Lightning's step is itself inside one's call."""
-    in_the_step = takewhile(lambda frame: not frame.module.startswith(frames.LIGHTNING_PACKAGES), stack)
-    return any(frame.function == "forward" for frame in in_the_step)
+    in_the_step = list(takewhile(lambda frame: not frame.module.startswith(frames.LIGHTNING_PACKAGES), stack))
+    is_called_by_name = any(frame.function == "forward" for frame in in_the_step)
+    return is_called_by_name or _is_in_a_model(in_the_step)
 
 
 def _called_by_autograd(stack: Sequence[Frame]) -> Frame | None:
