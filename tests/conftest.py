@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import sys
 import threading
+import weakref
 from itertools import takewhile
 from traceback import walk_stack
 from types import SimpleNamespace
@@ -23,6 +24,7 @@ import pynvml
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from tqdm import tqdm
 
 from lightning_gpustats._core.sampling import outside_torch
 from lightning_gpustats._core.sampling.long_calls import Look
@@ -227,6 +229,12 @@ def fresh_heap(monkeypatch):
     gc.collect()
     gc.freeze()
     monkeypatch.setattr(gc, "get_freeze_count", lambda: 0)
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_progress_bar(monkeypatch):
+    """A run that fails can leave its bar open, and every later report would then begin with a line break."""
+    monkeypatch.setattr(tqdm, "_instances", weakref.WeakSet())
 
 
 @pytest.fixture
