@@ -48,7 +48,12 @@ def outlives_an_error(program):
     return is_plain_torch(program) and has_data_loader(program)
 
 
-@LOOPS.adding("next, skipping a bad batch", only_if=outlives_an_error)
+def meets_its_bad_batch(program):
+    """After a peek, workers that persist count on, and the bad batch can fall outside this loop."""
+    return outlives_an_error(program) and "peeked" not in program.loader_use
+
+
+@LOOPS.adding("next, skipping a bad batch", only_if=meets_its_bad_batch)
 def next_skipping_bad_batch(batches, train):
     iterator = iter(batches)
     while True:
