@@ -21,7 +21,8 @@ def may_follow_its_cause(look: Look, blamed: frames.Line | None) -> bool:
 
     Where the look is deep inside a call of the blamed line's, that line was running all along.
     """
-    if not look.stack:
+    # This comes first, since to disassemble the frameworks' functions would cost more than the look.
+    if not any(frame.line == blamed for frame in look.stack[:2]):
         return False
     innermost = look.stack[0]
     if look.found_gil_taken and _may_have_let_go_of_the_gil(innermost):
