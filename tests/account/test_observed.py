@@ -3,6 +3,7 @@
 import ast
 import gc
 import importlib.util
+import io
 import random
 import threading
 import time
@@ -12,9 +13,10 @@ from time import sleep as nap
 import numpy
 import pytest
 import torch
+from torch import det
 from torch.nn import functional
 
-from lightning_gpustats._core.sampling import outside_torch
+from lightning_gpustats._core.sampling import global_names, outside_torch
 from lightning_gpustats._private_api import stack_copy
 from lightning_gpustats._util import frames
 from lightning_gpustats._util.frames import Frame
@@ -37,6 +39,11 @@ def count():
         total += number
 
 
+def open_often():
+    for _ in range(100):
+        open(__file__, "rb", buffering=0).close()
+
+
 def weights():
     return MATRIX
 
@@ -48,6 +55,10 @@ WORK = {
     "a loop in Python": (True, count),
     "a ufunc": (True, lambda: numpy.sin(ARRAY)),
     "a built-in that sorts": (True, lambda: sorted(NUMBERS)),
+    "a set": (True, lambda: set(NUMBERS)),
+    "a frozen set": (True, lambda: frozenset(NUMBERS)),
+    "printing": (True, lambda: print(NUMBERS, file=io.StringIO())),
+    "opening a file": (True, open_often),
     "NumPy's Python": (True, lambda: numpy.sort(ARRAY)),
     "Python's own library": (True, lambda: threading.Event().wait(0.002)),
     "an operator": (False, lambda: MATRIX @ MATRIX),
@@ -57,6 +68,8 @@ WORK = {
     "a tensor from an array": (False, lambda: torch.from_numpy(numpy.asarray(ARRAY)).sort()),
     "a built-in that adds tensors": (False, lambda: sum([MATRIX] * 50)),
     "a built-in that is given a function of torch's": (False, lambda: sorted([MATRIX] * 3, key=torch.det)),
+    "or one that was imported by name": (False, lambda: sorted([MATRIX] * 3, key=det)),
+    "or one of a module that was": (False, lambda: set(map(functional.linear, [MATRIX] * 3, [MATRIX] * 3))),
     "one of two functions": (False, lambda: (torch.mm if ARRAY is not None else nap)(MATRIX, MATRIX)),
     "a custom operation": (False, Custom.apply),
 }
@@ -88,7 +101,7 @@ def test_a_collection_is_known_by_what_is_called():
     def callee(function):
         code = function.__code__
         offsets = range(0, len(code.co_code), 2)
-        return {outside_torch.callee_of(Frame("", 1, "", __name__, None, (code, at))) for at in offsets} - {
+        return {global_names.callee_of(Frame("", 1, "", __name__, None, (code, at))) for at in offsets} - {
             ("", "")
         }
 

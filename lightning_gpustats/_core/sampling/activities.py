@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from lightning_gpustats._core.sampling.outside_torch import callee_of
+from lightning_gpustats._core.sampling.global_names import callee_of
 from lightning_gpustats._private_api import stack_signs
 from lightning_gpustats._records import stacks
 from lightning_gpustats._util import frames

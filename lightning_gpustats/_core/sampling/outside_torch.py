@@ -8,12 +8,12 @@ import sys
 import threading
 from collections.abc import Sequence
 from operator import methodcaller
-from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import NamedTuple
+from types import FunctionType
 
 import numpy
 import torch
 
+from lightning_gpustats._core.sampling.global_names import callee_of, home_of
 from lightning_gpustats._private_api import bytecode, stack_signs
 from lightning_gpustats._util import frames, safe_inspect
 from lightning_gpustats._util.frames import Frame
@@ -25,7 +25,7 @@ _BUILT_INS_OF_HOST_WORK = ("sorted", "set", "frozenset", "print", "open")
 
 def is_outside(stack: Sequence[Frame]) -> bool:
     """Tells whether a stack has left torch. The stack is listed innermost first."""
-    return _runs_other_code(stack) and not any(map(_is_in_custom_operation, stack))
+    return _runs_other_code(stack) and not any(map(is_in_custom_operation, stack))
 
 
 def _runs_other_code(stack: Sequence[Frame]) -> bool:
@@ -60,45 +60,13 @@ def _is_at_a_built_in_of_host_work(frame: Frame) -> bool:
     callee = ".".join(bytecode.global_callee(*frame.instruction))
     if callee not in _BUILT_INS_OF_HOST_WORK:
         return False
-    return "torch" not in bytecode.globals_in_call(*frame.instruction)  # As in `key=torch.logdet`.
+    # It may only be calling what it was given, as in `key=torch.logdet`.
+    homes = [home_of(frame, name) for name in bytecode.globals_in_call(*frame.instruction)]
+    return not any(_deals_with_torch(frames.package_of(home)) for home in homes if home)
 
 
-def may_work_on_arrays(stack: Sequence[Frame]) -> bool:
-    """Tells whether a stack stands at an operation that may be NumPy's as well as torch's.
-
-    `a @ b` and `a.argsort()` look the same for both, and another thread's variables cannot be read safely.
-    So the sign is that the function, or one of its nearest callers, is seen to have an array.
-    """
-    if not stack or not _suits_arrays(stack[0]):
-        return False
-    return any(map(_has_an_array, stack)) and not any(map(_is_in_custom_operation, stack))
-
-
-def _suits_arrays(frame: Frame) -> bool:
-    if frame.instruction is None or frames.author_of(frame.file, frame.module) == frames.PLUMBING:
-        return False
-    if bytecode.is_operator(*frame.instruction):
-        return True
-    is_a_modules_function = bool(callee_of(frame).home)  # As `torch.sum` is.
-    return not is_a_modules_function and bytecode.method_called(*frame.instruction) in vars(numpy.ndarray)
-
-
-def _has_an_array(frame: Frame) -> bool:
-    """Tells whether the function calls `.numpy()` or reads a global array.
-
-    To use NumPy is no such sign: healthy steps draw one number from it, as mixup does.
-    """
-    if frame.instruction is None or frames.author_of(frame.file, frame.module) == frames.PLUMBING:
-        return False
-    code, _ = frame.instruction
-    if "numpy" in bytecode.attributes_read(code):
-        return True
-    module = sys.modules.get(frame.module)
-    names = bytecode.globals_read(code) if module else ()
-    return any(issubclass(_type_of(module, name), numpy.ndarray) for name in names)
-
-
-def _is_in_custom_operation(frame: Frame) -> bool:
+def is_in_custom_operation(frame: Frame) -> bool:
+    """Tells whether the frame runs an operation that someone has added to torch, which may use anything."""
     if frame.module.startswith(stack_signs.CUSTOM_OPERATIONS):
         return True
     # From torch 2.16 on, a custom Function's forward has no frame of torch's above it.
@@ -157,41 +125,3 @@ def _has_imported_torch(package: str, modules_imported: int) -> bool:
     """
     submodules = filter(methodcaller("startswith", f"{package}."), list(sys.modules))
     return any(map(frames.imports_torch, [package, *submodules]))
-
-
-class Callee(NamedTuple):
-    """The function that a frame calls. Both are empty where it is not known."""
-
-    home: str = ""
-    """The name of its module."""
-    name: str = ""
-
-
-def callee_of(frame: Frame) -> Callee:
-    """Returns the function of an installed module that the frame calls, as far as its globals tell."""
-    names = bytecode.global_callee(*frame.instruction) if frame.instruction else ()
-    module = sys.modules.get(frame.module)
-    if not (names and module):
-        return Callee()
-    for name in names[:-1]:
-        if not issubclass(_type_of(module, name), ModuleType):
-            return Callee()
-        module = safe_inspect.attributes(module)[name]
-
-    attributes = safe_inspect.attributes(module)
-    if _type_of(module, names[-1]) is BuiltinFunctionType and attributes[names[-1]].__module__:
-        function = attributes[names[-1]]
-        return Callee(function.__module__, function.__name__)
-    # A class or a ufunc, say. The user's own module may have imported it from anywhere.
-    home = str(attributes.get("__name__"))
-    is_users = frames.author_of(str(attributes.get("__file__") or "<built-in>"), home) == frames.USER
-    return Callee() if is_users or len(names) == 1 else Callee(home, names[-1])
-
-
-def _type_of(module: object, name: str) -> type:
-    """Returns the type of a module's attribute.
-
-    No bytecode runs while the value is held, so a tensor of the user's is never freed on this thread.
-    """
-    (kind,) = map(type, map(methodcaller("get", name), [safe_inspect.attributes(module)]))
-    return kind

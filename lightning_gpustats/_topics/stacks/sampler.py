@@ -9,7 +9,7 @@ from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from lightning_gpustats._core.context import Context
-from lightning_gpustats._core.sampling import activities, bursts, outside_torch
+from lightning_gpustats._core.sampling import activities, arrays, bursts, outside_torch
 from lightning_gpustats._core.sampling.call_tree import CallTree, path_of
 from lightning_gpustats._core.sampling.held_lines import HeldLines, may_follow_its_cause
 from lightning_gpustats._core.sampling.long_calls import LATE_SAMPLES, Look
@@ -204,7 +204,7 @@ class Sampler:
             return not _is_in_a_model(stack)
         if label != "forward" or self._context.job.device.type != "cpu":
             return False
-        return outside_torch.may_work_on_arrays(stack) and not _is_in_a_forward(stack)
+        return arrays.may_work_on_arrays(stack) and not _is_in_a_forward(stack)
 
     def _is_in_communication_hook(self, stack: Sequence[Frame]) -> bool:
         is_in_hook = any(frame.line in self.communication_lines for frame in stack)
