@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 from tests.on_off import journal
 from tests.on_off.parts import Parts, has_own_loop, is_plain_torch
 from tests.on_off.parts.data import EPOCHS, BadBatch, has_data_loader, is_made_anew, make_loader
+from tests.on_off.parts.endings import loads_during_the_steps
 from tests.on_off.parts.loggers import make_loggers
 from tests.on_off.parts.models import Net
 from tests.on_off.parts.optimizers import Stepper, make_optimizer
@@ -49,8 +50,7 @@ def outlives_an_error(program):
 
 
 def meets_its_bad_batch(program):
-    """After a peek, workers that persist count on, and the bad batch can fall outside this loop."""
-    return outlives_an_error(program) and "peeked" not in program.loader_use
+    return outlives_an_error(program) and loads_during_the_steps(program)
 
 
 @LOOPS.adding("next, skipping a bad batch", only_if=meets_its_bad_batch)
