@@ -5,10 +5,12 @@ import gc
 import importlib.util
 import io
 import random
+import sys
 import threading
 import time
 from pathlib import Path
 from time import sleep as nap
+from types import ModuleType
 
 import numpy
 import pytest
@@ -25,6 +27,8 @@ from tests.helpers import Fit, loader
 MATRIX = torch.rand(300, 300)
 ARRAY = numpy.random.default_rng(0).random(200_000)
 NUMBERS = ARRAY[:20_000].tolist()
+UNLISTED = {"__name__": "unlisted", "torch": torch, "MATRIX": MATRIX}
+this_module = sys.modules[__name__]
 
 
 class Custom(torch.autograd.Function):
@@ -55,9 +59,10 @@ WORK = {
     "a loop in Python": (True, count),
     "a ufunc": (True, lambda: numpy.sin(ARRAY)),
     "a built-in that sorts": (True, lambda: sorted(NUMBERS)),
+    "a sort of what a module with torch holds": (True, lambda: sorted(this_module.NUMBERS)),
     "a set": (True, lambda: set(NUMBERS)),
     "a frozen set": (True, lambda: frozenset(NUMBERS)),
-    "printing": (True, lambda: print(NUMBERS, file=io.StringIO())),
+    "printing": (True, lambda: print(torch.float32, NUMBERS, file=io.StringIO())),
     "opening a file": (True, open_often),
     "NumPy's Python": (True, lambda: numpy.sort(ARRAY)),
     "Python's own library": (True, lambda: threading.Event().wait(0.002)),
@@ -68,8 +73,12 @@ WORK = {
     "a tensor from an array": (False, lambda: torch.from_numpy(numpy.asarray(ARRAY)).sort()),
     "a built-in that adds tensors": (False, lambda: sum([MATRIX] * 50)),
     "a built-in that is given a function of torch's": (False, lambda: sorted([MATRIX] * 3, key=torch.det)),
-    "or one that was imported by name": (False, lambda: sorted([MATRIX] * 3, key=det)),
-    "or one of a module that was": (False, lambda: set(map(functional.linear, [MATRIX] * 3, [MATRIX] * 3))),
+    "a built-in that is given one imported by name": (False, lambda: sorted([MATRIX] * 3, key=det)),
+    "a built-in that is given one of a submodule": (
+        False,
+        lambda: set(map(functional.linear, [MATRIX] * 3, [MATRIX] * 3)),
+    ),
+    "the same in code of no module": (False, eval("lambda: sorted([MATRIX] * 3, key=torch.det)", UNLISTED)),
     "one of two functions": (False, lambda: (torch.mm if ARRAY is not None else nap)(MATRIX, MATRIX)),
     "a custom operation": (False, Custom.apply),
 }
@@ -107,6 +116,23 @@ def test_a_collection_is_known_by_what_is_called():
 
     assert callee(lambda: rest()) == {("gc", "collect")}  # noqa: F821
     assert callee(lambda: collect(1)) == {("time", "sleep")}  # noqa: F821
+
+
+@pytest.mark.parametrize("instead", [{}, {"rest": MATRIX}], ids=["deleted", "bound anew"])
+def test_a_global_that_changes_while_it_is_read_is_not_known(monkeypatch, instead):
+    module = ModuleType("changing")
+    module.rest = time.sleep
+    monkeypatch.setitem(sys.modules, "changing", module)
+    frame = Frame("", 1, "", "changing")
+    assert global_names.home_of(frame, "rest") == "time"
+
+    def type_before_the_change(owner, name):
+        vars(module).pop("rest", None)
+        vars(module).update(instead)
+        return type(time.sleep)
+
+    monkeypatch.setattr(global_names, "_type_of", type_before_the_change)
+    assert global_names.home_of(frame, "rest") == ""
 
 
 def test_with_no_line_of_the_users_the_library_that_deals_with_torch_is_named():

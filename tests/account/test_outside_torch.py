@@ -198,7 +198,7 @@ def test_work_on_tensors_beside_a_call_of_numpy_gets_no_finding():
 
 
 @pytest.mark.slow
-def test_nor_is_it_evidence_of_health_where_ddp_calls_the_step_as_a_modules_forward():
+def test_work_that_may_be_numpys_is_seen_where_ddp_calls_the_step_as_a_modules_forward():
     strategy = DDPStrategy(cluster_environment=LightningEnvironment())
     try:
         run = Fit(Working(lambda: ARRAY @ ARRAY), loader(150), log_every_n_steps=50, strategy=strategy)

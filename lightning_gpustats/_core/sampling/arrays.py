@@ -24,7 +24,7 @@ def may_work_on_arrays(stack: Sequence[Frame]) -> bool:
 
 
 def _suits_arrays(frame: Frame) -> bool:
-    instruction = _own_instruction(frame)
+    instruction = _instruction_unless_plumbing(frame)
     if instruction is None:
         return False
     if bytecode.is_operator(*instruction):
@@ -38,7 +38,7 @@ def _has_an_array(frame: Frame) -> bool:
 
     To use NumPy is no such sign: healthy steps draw one number from it, as mixup does.
     """
-    instruction = _own_instruction(frame)
+    instruction = _instruction_unless_plumbing(frame)
     if instruction is None:
         return False
     code, _ = instruction
@@ -47,7 +47,7 @@ def _has_an_array(frame: Frame) -> bool:
     return any(issubclass(type_of(frame, name), numpy.ndarray) for name in bytecode.globals_read(code))
 
 
-def _own_instruction(frame: Frame) -> tuple[CodeType, int] | None:
+def _instruction_unless_plumbing(frame: Frame) -> tuple[CodeType, int] | None:
     """Returns where the frame stands, unless it is a framework's, whose operands are tensors."""
     is_plumbing = frames.author_of(frame.file, frame.module) == frames.PLUMBING
     return None if is_plumbing else frame.instruction

@@ -20,7 +20,8 @@ from lightning_gpustats._util.frames import Frame
 
 _MAY_CALL_TORCH = ("builtins", "_operator", "_functools", "itertools")
 """As `sum(losses)` and `float(loss)` do."""
-_BUILT_INS_OF_HOST_WORK = ("sorted", "set", "frozenset", "print", "open")
+_BUILT_INS_OF_IO = ("print", "open")
+_BUILT_INS_THAT_COLLECT = ("sorted", "set", "frozenset")
 
 
 def is_outside(stack: Sequence[Frame]) -> bool:
@@ -58,11 +59,11 @@ def _is_at_a_built_in_of_host_work(frame: Frame) -> bool:
     if frame.instruction is None:
         return False
     callee = ".".join(bytecode.global_callee(*frame.instruction))
-    if callee not in _BUILT_INS_OF_HOST_WORK:
-        return False
+    if callee not in _BUILT_INS_THAT_COLLECT:
+        return callee in _BUILT_INS_OF_IO
     # It may only be calling what it was given, as in `key=torch.logdet`.
-    homes = [home_of(frame, name) for name in bytecode.globals_in_call(*frame.instruction)]
-    return not any(_deals_with_torch(frames.package_of(home)) for home in homes if home)
+    homes = [home_of(frame, name) or name for name in bytecode.globals_in_call(*frame.instruction)]
+    return "torch" not in map(frames.package_of, homes)
 
 
 def is_in_custom_operation(frame: Frame) -> bool:
