@@ -103,6 +103,11 @@ def has_rows(program):
     return program.loader in ("map", "DataLoader subclass")
 
 
+def loads_during_the_steps(program):
+    """A list is made before the first step, and a peek may have workers make most of an epoch."""
+    return program.loader != "list" and "peeked" not in program.loader_use
+
+
 def has_data_loader(program):
     return program.loader not in ("generator", "list")
 

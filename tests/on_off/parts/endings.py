@@ -6,15 +6,11 @@ import sys
 import torch
 
 from tests.on_off.parts import Parts
+from tests.on_off.parts.data import loads_during_the_steps
 from tests.on_off.parts.options import has_gpu
 
 LAST_BATCH = 11
 """Where a run that does not finish ends. It lies in the second epoch, after the monitor's warm-up."""
-
-
-def loads_during_the_steps(program):
-    """A list is made before the first step, and a peek may have workers make most of an epoch."""
-    return program.loader != "list" and "peeked" not in program.loader_use
 
 
 ENDINGS = Parts()

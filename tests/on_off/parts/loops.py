@@ -6,8 +6,14 @@ from torch.utils.data import DataLoader
 
 from tests.on_off import journal
 from tests.on_off.parts import Parts, has_own_loop, is_plain_torch
-from tests.on_off.parts.data import EPOCHS, BadBatch, has_data_loader, is_made_anew, make_loader
-from tests.on_off.parts.endings import loads_during_the_steps
+from tests.on_off.parts.data import (
+    EPOCHS,
+    BadBatch,
+    has_data_loader,
+    is_made_anew,
+    loads_during_the_steps,
+    make_loader,
+)
 from tests.on_off.parts.loggers import make_loggers
 from tests.on_off.parts.models import Net
 from tests.on_off.parts.optimizers import Stepper, make_optimizer
