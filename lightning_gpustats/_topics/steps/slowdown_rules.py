@@ -237,9 +237,7 @@ def _words(run: Summary, found: _Slowdown, phase: str) -> Message:
         advice = "Call .detach() on any state that you carry from step to step, so that its graph ends."
     elif found.is_gradual:
         part = "the callbacks, loggers and hooks" if phase == OTHER else phase
-        advice = (
-            f"Look in {part} for something that grows with each step, such as a list or a module's hooks."
-        )
+        advice = f"Look in {part} for what grows with each step: a list, a module's hooks or a schedule."
     else:
         advice = f"Look at what changed in {phase} at that step: a schedule, the data or the machine's load."
     return Message(evidence, advice)
