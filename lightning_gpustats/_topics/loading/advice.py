@@ -163,9 +163,10 @@ def _fewer_restarts(run: Summary, slow: SlowLoader) -> Advice:
     if loader.is_made_anew:
         return f"Make the DataLoader once{which}, and not anew for each pass."
     if is_persistent:
-        return (
-            f"Make the first batch cheaper{which}, or each pass longer. Its workers are persistent already."
-        )
+        advice = f"Make the first batch cheaper{which}, or each pass longer."
+        if loader.is_stream:
+            advice += " If it first fills a shuffle buffer, a smaller one starts sooner, but mixes less."
+        return f"{advice} Its workers are persistent already."
     return Cure("Set ", replace(_PERSISTENT, now=False), f"{which}.{phrases.saving(slow.restart_s)}")
 
 

@@ -63,7 +63,7 @@ def cure_for(owner: Owner, phase: str | None) -> str:
     if owner.contents.startswith("Figure"):
         return "Close each figure once it is logged, with plt.close(figure)."
     if owner.contents == "_WorkItem":
-        return "Wait for the executor's earlier tasks before you submit more, or give it more workers."
+        return "Limit the tasks that wait in the executor: skip new ones, or wait for the earlier ones."
     if name.endswith("_hooks"):
         return "Register that hook once, or call .remove() on the handle that each registration returns."
     if owner.package == "transformers" and name.startswith("all_preds"):

@@ -104,7 +104,8 @@ def checkpoint_heavy(run: Summary, context: RuleContext) -> Claim | None:
     mostly_waits = (own.saving_cores or 0.0) < MOSTLY_WAITING_CORES
     would_overlap = mostly_waits or accounting.spare_cores(run) >= A_FREE_CORE
     if context.framework.async_saving and would_overlap and not run.settings.get("async_checkpoints"):
-        cure = f"to a faster disk, or through {context.framework.async_saving}."
+        faster_disk = "to a faster disk, " if mostly_waits else ""
+        cure = f"{faster_disk}or through {context.framework.async_saving}."
     advice = f"Save less often{phrases.now(context.framework.saving_settings(run.settings))}, {cure}"
     return Claim(
         Message(evidence, advice),

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from lightning_gpustats._records.labels import RESTART
 from lightning_gpustats._records.loading import Loader
 from lightning_gpustats._records.report import Rank, Summary
 from lightning_gpustats._records.steps import TimelinePoint
@@ -46,6 +47,16 @@ def test_workers_that_keep_up_and_are_slow_to_hand_over(options, advice):
     assert "handing batches over" in finding.evidence
     assert finding.advice.startswith(advice)
     assert judged(1.0, 25.0, **options).verdict == HEALTHY
+
+
+@pytest.mark.parametrize("is_stream", [True, False])
+def test_a_stream_that_starts_slowly_may_fill_a_shuffle_buffer(is_stream):
+    run = judged(12.0, 25.0, is_stream=is_stream)
+    loader = replace(run.rank_zero.loaders[0], settings={"num_workers": 1, "persistent_workers": True})
+    rank = replace(run.rank_zero, seconds={f"data{RESTART}": 1.2, "forward": 2.5}, loaders=(loader,))
+    (finding,) = judge(replace(run, ranks=(rank,))).findings
+    assert finding.advice.startswith("Make the first batch cheaper")
+    assert ("shuffle buffer" in finding.advice) == is_stream
 
 
 def test_a_handover_that_the_machine_may_have_slowed_is_no_finding():

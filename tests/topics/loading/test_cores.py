@@ -53,3 +53,4 @@ def test_saving_in_the_background_is_advised_where_it_would_overlap(clock, monke
     run = Fit(Model(forward=100), loader(60), saver, plugins=[SlowDisk()])
     assert (run.summary.rank_zero.compute_cores, run.summary.rank_zero.saving_cores) == (1, is_busy)
     assert ("AsyncCheckpointIO" in run.finding("checkpoint_heavy").advice) != is_busy
+    assert ("faster disk" in run.finding("checkpoint_heavy").advice) != is_busy
