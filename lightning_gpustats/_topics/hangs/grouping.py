@@ -18,11 +18,12 @@ SILENT = "has gone silent"
 WORKER_DIED = "a DataLoader worker has died"
 WORKER_SPINS = "waiting for a DataLoader worker that keeps a core busy"
 WORKER = "waiting for a DataLoader worker"
+FULL_PIPE = "waiting for a child process that is blocked on a full pipe"
 BUSY = ""
 SYNC_DIST = "in self.log(sync_dist=True)"
 COLLECTIVE = "in a collective"
 WAITING = "waiting for other ranks"
-OWN_FAULTS = (SILENT, WORKER_DIED, WORKER_SPINS, WORKER)
+OWN_FAULTS = (SILENT, WORKER_DIED, WORKER_SPINS, WORKER, FULL_PIPE)
 """These explain a hang, whatever the counts of collectives are."""
 _LIKELIEST_CULPRIT_FIRST = (*OWN_FAULTS, GPU_STUCK, BUSY, SYNC_DIST, COLLECTIVE, WAITING)
 _MEETING_LABELS = (BACKWARD_WAIT, "rank_wait")
@@ -74,6 +75,8 @@ def _are_in_different_collectives(ranks: Standstills) -> bool:
 def _doing(rank: Standstill, *, is_ahead: bool) -> str:
     if rank.worker_died:
         return WORKER_DIED
+    if rank.child_is_blocked and not rank.is_working:
+        return FULL_PIPE
     if rank.activity.startswith(stacks.LOADER) and (rank.place is None or rank.place.workers):
         return WORKER_SPINS if rank.worker_spins else WORKER
     if rank.activity == stacks.SYNC_DIST:

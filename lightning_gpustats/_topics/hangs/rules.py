@@ -17,6 +17,10 @@ _CURES = {
         "Look at what the worker waits for: a lock, a disk or a server. Give that call a timeout. "
         "A forked worker lacks its parent's threads, so open any client or pool in each worker."
     ),
+    grouping.FULL_PIPE: (
+        "The child writes to a pipe that this process does not read, most often its stderr. Read it while "
+        "you wait, as communicate() does, or send it to a file or to subprocess.DEVNULL."
+    ),
     grouping.BUSY: "Look at what that line waits for, or why its loop goes on. gpustats.json has the stack.",
 }
 _CURE_WHERE_ALL_WAIT = (
@@ -60,7 +64,7 @@ def _words(hang: Hang) -> Message:
         )
     if first.doing == grouping.GPU_STUCK:
         return _about_stuck_gpu(evidence, hang)
-    if hang.batches and first.doing not in (grouping.SILENT, grouping.WORKER_DIED):
+    if hang.batches and first.doing not in (grouping.SILENT, grouping.WORKER_DIED, grouping.FULL_PIPE):
         lengths = [f"{batches:,} on rank {ranks}" for ranks, batches in hang.batches.items()]
         evidence += f" Ranks have different numbers of batches: {'; '.join(lengths[:_MOST_LISTED])}."
         return Message(evidence, "Give every rank the same number.")
@@ -74,7 +78,7 @@ def _words(hang: Hang) -> Message:
         return Message(evidence + _about_mismatch(mismatch) + _about_collectives(hang), _CURE_FOR_A_MISMATCH)
     if first.doing == grouping.SILENT:
         evidence += f" Rank {first.ranks} {first.doing}."
-    elif first.doing == grouping.WORKER_DIED:
+    elif first.doing in (grouping.WORKER_DIED, grouping.FULL_PIPE):
         evidence += f" Rank {first.ranks}: {first.doing}."
     elif first.doing not in grouping.OWN_FAULTS:
         evidence += _about_collectives(hang)

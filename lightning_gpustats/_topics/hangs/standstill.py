@@ -47,6 +47,7 @@ class Standstill:
     """Whether it does something that has no usual time yet, such as compiling."""
     worker_died: bool = False
     worker_spins: bool = False
+    child_is_blocked: bool = False
     collectives: int | None = None
     """How many it has started."""
     past: Past = Past()

@@ -14,6 +14,7 @@ from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.hangs import moment
 from lightning_gpustats._records.labels import OTHER, UNSPLIT, WARMUP, line_of
 from lightning_gpustats._topics.hangs import patience, signs_of_work
+from lightning_gpustats._topics.hangs.full_pipes import PipeWatch
 from lightning_gpustats._topics.hangs.gpu_watch import GpuState, GpuWatch
 from lightning_gpustats._topics.hangs.history import History
 from lightning_gpustats._topics.hangs.patience import LoopPosition, Patience
@@ -58,6 +59,7 @@ class Stillness:
         self._position = LoopPosition(WARMUP, "", ())
         """At the last look of the latest standstill."""
         self._native_id = threading.get_native_id()
+        self._pipes = PipeWatch(self._native_id)
         self._usage: tuple[float, signs_of_work.UsageSoFar] | None = None
         """How long it had stood still at the last reading, and that reading."""
         self._has_stack_moved = False
@@ -182,6 +184,7 @@ class Stillness:
         self.now = None
         self._call = None
         self._has_staked_out = False
+        self._pipes = PipeWatch(self._native_id)
         self._usage = None
         self._worked_until_s = -math.inf
 
@@ -270,6 +273,8 @@ class Stillness:
             is_first_time=is_first_time,
             worker_died=worker.has_died,
             worker_spins=worker.is_spinning,
+            # To search the children takes some milliseconds, so a brief standstill does without it.
+            child_is_blocked=self._has_staked_out and self._pipes.sees_deadlock(),
             collectives=distributed.collectives_so_far() if self._history else None,
             past=self._past(),
             batches=job.loop.epoch_length() or self.last_epoch_length,
