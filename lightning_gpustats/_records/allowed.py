@@ -108,6 +108,7 @@ _OUR_LABELS = (
     "kind",
     "line",
     "doing",
+    "call",
     "code",
     "verdict",
     "out_of_memory",

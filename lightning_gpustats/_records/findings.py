@@ -25,6 +25,8 @@ class Place:
     """How many DataLoader workers run it. 0 for the training process."""
     is_approximate: bool = False
     """Whether the time may belong to code just before the line, which held the GIL."""
+    call: str = ""
+    """The known call, such as "compression", that takes most of the line's time."""
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,15 @@ UNCALLED_BY_MODEL = "outside modules"
 - It may be NumPy's.
 """
 
+# Known calls: what a line was seen inside, whatever its activity.
+COMPRESSION = "compression"
+DECODING_IMAGES = "decoding images"
+FORMATTING = "formatting arrays"
+MAKING_A_TENSOR = "torch.tensor"
+PARSING_JSON = "parsing JSON"
+RANDOM_CHOICE = "numpy.random.choice"
+WRITING_CSV_OR_JSON = "writing CSV or JSON"
+
 TRAINING_THREAD = "training thread"
 
 
@@ -48,6 +57,8 @@ class Hotspot:
     is_in_stall: bool = False
     is_approximate: bool = False
     """As in `Place`."""
+    call: str = ""
+    """The known call that the line was inside, if any."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """From sampled stacks to the lines that a finding shows."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ MOST_PLACES = 5
 LEAST_SHARE = 0.05
 LEAST_SHARE_IN_LIBRARY = 0.2
 _LEAST_SAMPLES_OUTSIDE_TORCH = 3
+_MOST_OF_A_LINE = 0.6
 _CLAIMED_BEFORE_STALLS = (stacks.METRIC, stacks.GC_COLLECT)
 _PLAIN = ("", stacks.OUTSIDE_TORCH, stacks.UNCALLED_BY_MODEL)
 
@@ -99,9 +100,12 @@ def places(rank: Rank, hotspots: Iterable[Hotspot], least_samples: int = MIN_SAM
     seconds = defaultdict[tuple[str, int, int], float](float)
     functions = defaultdict[tuple[str, int], str](str)
     approximate = set()
+    parts_at = defaultdict[tuple[str, int, int], dict[Hotspot, float]](dict)
     for spot in spots:
         for line, share, workers in _parts_of(rank, spot):
             seconds[line.file, line.line, workers] += share * spot.seconds
+            parts = parts_at[line.file, line.line, workers]
+            parts[line] = parts.get(line, 0.0) + share * spot.seconds
             if line.is_approximate:
                 approximate.add((line.file, line.line))
             # A comprehension has the same line as its function, and a name in brackets, which sorts lower.
@@ -116,11 +120,22 @@ def places(rank: Rank, hotspots: Iterable[Hotspot], least_samples: int = MIN_SAM
             rank.rank,
             workers,
             (file, number) in approximate,
+            _main_call(parts_at[file, number, workers]),
         )
         for (file, number, workers), span in largest_first
         if file
     ]
     return tuple([at for at in found if (at.share or 0.0) >= least_share_of(at)][:MOST_PLACES])
+
+
+def _main_call(seconds_at_one_line: Mapping[Hotspot, float]) -> str:
+    """Returns the known call that clearly takes most of a line's time. Empty for none."""
+    least_s = _MOST_OF_A_LINE * sum(seconds_at_one_line.values())
+    for call in {spot.call for spot in seconds_at_one_line}:
+        inside = {spot: span for spot, span in seconds_at_one_line.items() if spot.call == call}
+        if sum(inside.values()) > least_s and total_samples(inside) >= MIN_SAMPLES:
+            return call
+    return ""
 
 
 def least_share_of(at: Place) -> float:

@@ -85,6 +85,18 @@ LOSSES: tuple[tuple[str, Rule[Claim | Inconclusive]], ...] = (
 )
 """Each gets the time that those before it have left. The rest of the model's phases is its own work."""
 
+CURED_AT_THEIR_LINE = (
+    "stalls",
+    "slowdown",
+    "input_bound",
+    "callback_heavy",
+    "validation_heavy",
+    "checkpoint_heavy",
+    "host_work",
+    "gpu_underused",
+)
+"""These losses are their lines' own work. Under any other, a line may just be where the delay showed."""
+
 WHILE_IT_RUNS: tuple[Rule[Inconclusive], ...] = (hangs.standing_still,)
 """These replace any verdict that has no finding."""
 AGAINST_ANY_VERDICT: tuple[Rule[Inconclusive], ...] = (

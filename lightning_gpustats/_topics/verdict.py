@@ -15,6 +15,7 @@ from lightning_gpustats._records.labels import COMPUTE
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._topics import accounting, blame, order, phrases, spending, unnamed_forward
 from lightning_gpustats._topics.rule import Rule, RuleContext
+from lightning_gpustats._topics.stacks import call_advice
 from lightning_gpustats._util.notices import Notices
 
 T = TypeVar("T")
@@ -113,6 +114,8 @@ class Judge:
         for code, rule in order.LOSSES:
             shown_before = len(books.always_shown)
             answer = self._ask(rule, run, context)
+            if code in order.CURED_AT_THEIR_LINE and isinstance(answer, Claim):
+                answer = call_advice.add_to(answer, run)
             books.enter(code, answer)
             if code == "stalls" and isinstance(answer, Claim):
                 run = blame.without_stalls(run, answer.seconds)

@@ -23,6 +23,8 @@ class Sighting(NamedTuple):
     """One of those in `_records.stacks`, or empty."""
     line: frames.Line | None
     """The one to blame."""
+    call: str = ""
+    """The known call that this line is inside."""
 
 
 def describe(stack: Sequence[Frame], name_loader: Namer, name_metric: Namer = lambda _: None) -> Sighting:

@@ -15,6 +15,7 @@ class Spot(NamedTuple):
     label: str
     activity: str
     line: frames.Line | None
+    call: str = ""
 
 
 class Amount(NamedTuple):
@@ -93,6 +94,7 @@ class LineTimes:
                     round(seconds, 4),
                     samples,
                     is_approximate=spot.line in approximate,
+                    call=spot.call,
                 )
                 records.append(record)
         return tuple(records)
@@ -101,7 +103,7 @@ class LineTimes:
         largest_first = sorted(self.amounts.copy().items(), key=lambda entry: -entry[1].seconds)
         merged = LineTimes(dict(largest_first[:most]))
         for spot, amount in largest_first[most:]:
-            lineless = spot._replace(line=None)
+            lineless = spot._replace(line=None, call="")
             before = merged.amounts.get(lineless, _NOTHING)
             merged.amounts[lineless] = Amount(
                 before.seconds + amount.seconds, before.samples + amount.samples

@@ -238,7 +238,7 @@ class Stillness:
         job = self._context.job
         tape = self._context.tape
         workers = self._context.shared.workers
-        activity, line = activities.describe(stack, workers.index_of)
+        activity, line, _ = activities.describe(stack, workers.index_of)
         if activity == stacks.COLLECTIVE and any(each.function in stack_signs.PICKLING for each in stack):
             activity = ""  # It waits for nobody yet.
         worker = StuckWorker()

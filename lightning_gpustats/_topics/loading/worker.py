@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from lightning_gpustats._core.context import StuckWorker
+from lightning_gpustats._core.sampling import known_calls
 from lightning_gpustats._core.sampling.bursts import Bursts
 from lightning_gpustats._core.sampling.held_lines import may_follow_its_cause
 from lightning_gpustats._core.sampling.long_calls import Look
@@ -132,9 +133,10 @@ class _Agent:
         # Between worker_init_fn and the first batch, torch opens a stream, which runs the user's code too.
         if task is None and line is None:
             return
-        key = json.dumps([task or "start", line, may_follow_its_cause(look, line)])
+        call = known_calls.call_at(line, look.stack)
+        key = json.dumps([task or "start", line, call, may_follow_its_cause(look, line)])
         if key not in self._samples and len(self._samples) >= _MOST_LINES:
-            key = json.dumps([task or "start", None, False])
+            key = json.dumps([task or "start", None, "", False])
         self._samples[key] += samples * self._weight
         self._has_new_samples = True
 

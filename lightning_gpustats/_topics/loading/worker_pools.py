@@ -139,10 +139,10 @@ def _add_news(pool: _Pool, worker: int) -> None:
         tally.threads = max(int(threads), tally.threads or 0)
     for key, samples in pool.take_news(worker, Slot.LINES).items():
         if samples:
-            task, place, may_follow_cause = json.loads(key)
+            task, place, call, may_follow_cause = json.loads(key)
             line = place and tuple(place)
             # Only the shares matter, so a sample stands in for a second.
-            tally.lines.add(Spot(task, "", line), samples, round(samples))
+            tally.lines.add(Spot(task, "", line, call), samples, round(samples))
             tally.held_lines.add(line, samples, may_follow_cause=may_follow_cause)
             tally.samples += round(samples)
 

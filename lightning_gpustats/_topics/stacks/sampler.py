@@ -9,7 +9,7 @@ from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from lightning_gpustats._core.context import Context
-from lightning_gpustats._core.sampling import activities, arrays, bursts, outside_torch
+from lightning_gpustats._core.sampling import activities, arrays, bursts, known_calls, outside_torch
 from lightning_gpustats._core.sampling.call_tree import CallTree, path_of
 from lightning_gpustats._core.sampling.held_lines import HeldLines, may_follow_its_cause
 from lightning_gpustats._core.sampling.long_calls import LATE_SAMPLES, Look
@@ -176,7 +176,7 @@ class Sampler:
     def _sighting(self, look: Look, seconds: float) -> activities.Sighting:
         seen = self._see(look.stack)
         if look.may_have_missed:
-            return seen._replace(line=None)
+            return seen._replace(line=None, call="")
         self.held_lines.add(seen.line, seconds, may_follow_cause=may_follow_its_cause(look, seen.line))
         return seen
 
@@ -185,6 +185,7 @@ class Sampler:
 
     def _see(self, stack: Sequence[Frame]) -> activities.Sighting:
         seen = activities.describe(stack, self._context.shared.workers.index_of, self._metrics.name)
+        seen = seen._replace(call=known_calls.call_at(seen.line, stack))
         if seen.activity:
             return seen
         if self.communication_lines and self._is_in_communication_hook(stack):
