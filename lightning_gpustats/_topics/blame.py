@@ -20,7 +20,7 @@ MOST_PLACES = 5
 LEAST_SHARE = 0.05
 LEAST_SHARE_IN_LIBRARY = 0.2
 _LEAST_SAMPLES_OUTSIDE_TORCH = 3
-_MOST_OF_A_LINE = 0.6
+MOST_OF_A_LINE = 0.6
 _CLAIMED_BEFORE_STALLS = (stacks.METRIC, stacks.GC_COLLECT)
 _PLAIN = ("", stacks.OUTSIDE_TORCH, stacks.UNCALLED_BY_MODEL)
 
@@ -130,7 +130,7 @@ def places(rank: Rank, hotspots: Iterable[Hotspot], least_samples: int = MIN_SAM
 
 def _main_call(seconds_at_one_line: Mapping[Hotspot, float]) -> str:
     """Returns the known call that clearly takes most of a line's time. Empty for none."""
-    least_s = _MOST_OF_A_LINE * sum(seconds_at_one_line.values())
+    least_s = MOST_OF_A_LINE * sum(seconds_at_one_line.values())
     for call in {spot.call for spot in seconds_at_one_line}:
         inside = {spot: span for spot, span in seconds_at_one_line.items() if spot.call == call}
         if sum(inside.values()) > least_s and total_samples(inside) >= MIN_SAMPLES:

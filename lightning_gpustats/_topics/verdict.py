@@ -13,9 +13,16 @@ from lightning_gpustats._records.findings import HEALTHY, Account, Finding, Hint
 from lightning_gpustats._records.framework import Framework
 from lightning_gpustats._records.labels import COMPUTE
 from lightning_gpustats._records.report import Summary
-from lightning_gpustats._topics import accounting, blame, order, phrases, spending, unnamed_forward
+from lightning_gpustats._topics import (
+    accounting,
+    blame,
+    call_advice,
+    order,
+    phrases,
+    spending,
+    unnamed_forward,
+)
 from lightning_gpustats._topics.rule import Rule, RuleContext
-from lightning_gpustats._topics.stacks import call_advice
 from lightning_gpustats._util.notices import Notices
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from lightning_gpustats._records import stacks
 from lightning_gpustats._records.cures import Change, Cure
 from lightning_gpustats._records.report import Summary
 
-_LEAST_SHARE_OF_LOSS = 0.5
+LEAST_SHARE_OF_LOSS = 0.5
 """A smaller line's cure would leave most of the loss."""
 _MAY_WAIT_FOR_THE_GPU = (stacks.FORMATTING, stacks.MAKING_A_TENSOR)
 """They copy from or to the device, so their time may be that of the kernels before them."""
@@ -57,7 +57,7 @@ _WORDS = {
 def add_to(claim: Claim, run: Summary) -> Claim:
     """Returns the claim with the cure for its first line, if that line has most of its time and a cure."""
     first = claim.where[0] if claim.where else None
-    if first is None or first.call not in _WORDS or (first.share or 0.0) < _LEAST_SHARE_OF_LOSS:
+    if first is None or first.call not in _WORDS or (first.share or 0.0) < LEAST_SHARE_OF_LOSS:
         return claim
     is_loading = claim.phase == "data" or first.workers > 0
     if run.clock == "device" and first.call in _MAY_WAIT_FOR_THE_GPU and not is_loading:
