@@ -6,6 +6,7 @@ import io
 import json
 import os
 import random
+import sys
 import threading
 import time
 import zlib
@@ -111,6 +112,8 @@ OTHERS = {
 @pytest.mark.filterwarnings("ignore:Creating a tensor from a list")
 @pytest.mark.parametrize("name", KNOWN)
 def test_a_known_call_is_seen(name):
+    if name == "choice" and sys.version_info >= (3, 15):
+        pytest.skip("this call holds the GIL, and Python lets nobody look before the next line")
     call, work = KNOWN[name]
     assert shares_of_calls(work)[call] > 0.6
 
