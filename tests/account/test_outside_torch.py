@@ -185,7 +185,8 @@ class Working(Model):
     ],
 )
 def test_work_that_may_be_numpys_is_no_evidence_of_health(work, line):
-    summary = Fit(Working(work), loader(150), log_every_n_steps=50).summary
+    """A line needs a dozen samples, which a run of under a second may not give."""
+    summary = Fit(Working(work), loader(500), log_every_n_steps=50).summary
     assert summary.verdict.startswith("not enough to tell: operations outside any module")
     assert summary.seen_where[0].function == line
 
