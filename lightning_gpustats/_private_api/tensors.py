@@ -1,6 +1,7 @@
 """torch's tensors, autograd and optimizers."""
 
 import contextlib
+import ctypes
 import functools
 import sys
 from collections.abc import Callable
@@ -89,6 +90,38 @@ def saved_by(node: Any) -> list[object]:
             saved = getattr(node, name)
             found += [getattr(each, "data", None) for each in (saved if type(saved) is tuple else [saved])]
     return found
+
+
+class LossTargets(NamedTuple):
+    number: int
+    classes: int
+    counted: object
+    """The loss's own tensor with the number of targets that it did not ignore."""
+
+
+@private(costs=None, otherwise=None)
+def targets_of(nll_node: Any) -> LossTargets | None:
+    """Returns what the autograd node of an `nll_loss` knows of its targets. Older torch does not tell.
+
+    None where class weights or hooks have changed that, or a loss without a reduction has not counted them.
+    """
+    with hidden(), ignoring(RuntimeError):  # An earlier backward has freed what it kept.
+        scores = nll_node._raw_saved_self
+        counted = nll_node._raw_saved_total_weight
+        has_hooks = scores.unpack_hook is not None or counted.unpack_hook is not None
+        if has_hooks or scores.data is None or nll_node._raw_saved_weight.data is not None:
+            return None
+        shape = Tensor.size(scores.data)
+        if len(shape) > 1 and shape[1] and nll_node._saved_reduction:
+            return LossTargets(shape.numel() // shape[1], shape[1], counted.data)
+    return None
+
+
+@private(costs=None, otherwise=None)
+def length_of_softmax(node: Any) -> int:
+    """Returns the size of the dimension that the autograd node of a softmax normalizes."""
+    dimension = ctypes.c_int64(node._saved_dim).value  # torch gives -1 as an unsigned number.
+    return int(node._input_metadata[0].shape[dimension])
 
 
 @functools.cache

@@ -130,6 +130,7 @@ OURS = frozenset((*_OUR_LABELS, *_KEYED_BY_OUR_LABELS, *_LISTS_OF_RANKS, *_FROM_
 """The fields whose text is never the user's."""
 NAMES = (
     *("file", "function", "name", "type", "scope", "contents", "package", "graph_owner", "unfused_optimizer"),
+    "head_name",
     *("label", "activity", "seconds", "other_s", "stalled_s", "stall_counts", "collectives", "sections_ms"),
     *("gil_waits_s", "gained_by_kind", "gained_by_phase"),
     *("metric_options", "evidence", "advice", "seen", "not_measured"),

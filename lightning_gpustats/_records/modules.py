@@ -39,6 +39,12 @@ class ModuleTime:
     """Of an embedding that gets a dense gradient."""
     rows_read: int = 0
     """How many of those a batch reads, at most."""
+    head_name: str = ""
+    """Of a linear layer in it whose scores get their gradient from a cross-entropy alone."""
+    head_ms: float = 0.0
+    """The part of that layer's time that goes by its rows, with the backward of its loss."""
+    ignored_share: float = 0.0
+    """Of that layer's rows, those whose target the loss ignores."""
     file: str = ""
     """Where its forward is written, unless that is torch's."""
     first_line: int = 0

@@ -159,6 +159,14 @@ def has_no_lead(run: Summary, phase: str) -> bool:
     return own.leads_ms.get(phase, math.inf) <= NO_LEAD_SHARE * own.step_ms
 
 
+def compute_waits_for_host(run: Summary) -> bool:
+    """Tells whether the GPU mostly waits for the host. Less arithmetic would only make it wait longer."""
+    own = run.rank_zero
+    idle_s = idle_in_compute_s(run, own, own.seconds)
+    compute_s = over_all_steps_s(run, compute_ms(own))
+    return is_host_the_limit(run) if idle_s is None else idle_s >= compute_s / 2
+
+
 def is_host_the_limit(run: Summary) -> bool:
     """Tells whether the GPU waits for the host.
 

@@ -147,6 +147,10 @@ SLOW = {
         loss="a TorchScript part",
         mid_run=("export with a dynamic size", "call modules on another thread"),
     ),
+    "a loss ignores targets": Program(
+        "Trainer", device="simulated GPU", loss="cross-entropy that ignores targets"
+    ),
+    "hooks pack what a loss keeps": Program(loss="the same under hooks for saved tensors"),
     "modules run under transforms": Program(loss="transformed and traced modules"),
     "steps are traced": Program("Trainer", options=("trace two steps",), workers="forked", compiler="eager"),
     "a trace repeats no warning": Program(

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from tests.planted import assert_names
 from tests.real_gpu.programs import Layer, Planted, fit, large_batches, matrices, rows
+from tests.topics.modules.test_ignored_targets import needs_telling
 
 STEPS = 80
 
@@ -89,3 +90,30 @@ def test_a_large_embedding_with_dense_gradients():
         model = Text(words=16_000_000)
     model.cpu = lambda: model  # Lightning would copy it to the host as the fit ends.
     assert fit(model, texts(size=1, width=32, real_tokens=32)).codes[:1] == ["slow_module"]
+
+
+class Masked(Planted):
+    """Its loss ignores three of four positions."""
+
+    def on_train_start(self):
+        self.hidden = torch.ones(4096, 512, device="cuda")
+        self.targets = torch.tensor([1, -100, -100, -100] * 1024, device="cuda")
+
+    def training_step(self, batch, batch_idx):
+        return nn.functional.cross_entropy(self.net(self.hidden), self.targets)
+
+
+def head_of_a_masked_model():
+    run = fit(Masked(nn.Linear(512, 8192)), rows(STEPS))
+    return next(part for part in run.summary.modules if part.name == "net")
+
+
+@needs_telling
+def test_the_count_of_targets_arrives():
+    assert head_of_a_masked_model().head_name == "net"
+
+
+@needs_telling
+@pytest.mark.computed_values
+def test_the_share_that_a_loss_ignores():
+    assert head_of_a_masked_model().ignored_share == 0.75

@@ -120,6 +120,14 @@ def a_fit_with_a_backward_inside_another():
     return Fit(Checkpointing(), loader(8)).summary
 
 
+def a_fit_with_a_cross_entropy():
+    class Classifying(Model):
+        def loss(self, batch):
+            return torch.nn.functional.cross_entropy(self.layer(batch), torch.zeros(len(batch)).long())
+
+    return Fit(Classifying(), loader(8)).summary
+
+
 def a_fit_with_a_tracker():
     return Fit(Model(), loader(8), logger=MLFlowLogger(tracking_uri=Path("ml").absolute().as_uri())).summary
 
@@ -161,6 +169,7 @@ PROGRAMS = {
     a_fit_that_recompiles: ("compilations_since", "limit_that_was_met"),
     a_fit_that_compiles_a_section: ("_enters_result_at_once",),
     a_fit_with_a_backward_inside_another: ("is_in_backward",),
+    a_fit_with_a_cross_entropy: ("targets_of", "length_of_softmax"),
     a_fit_with_a_tracker: ("mlflow_run_id",),
     a_fit_whose_worker_is_spawned: ("is_spawning",),
     a_fit_that_waits_for_its_worker: ("which_are_at_work", "batches_begun", "of_thread"),
@@ -210,6 +219,8 @@ def test_one_that_is_gone_costs_one_measurement(monkeypatch, said, name):
         pytest.skip("this torch cannot count FLOPs")
     if name == "_enters_result_at_once" and torch.__version__ < "2.7":
         pytest.skip("this dynamo cannot resume inside a context manager of ours")
+    if name == "length_of_softmax" and not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
+        pytest.skip("this torch does not show what a node keeps")
     monkeypatch.setattr(use, "function", gone)
     monkeypatch.setattr(patience, "LEAST_S", 0.4)
     program = next((program for program, names in PROGRAMS.items() if name in names), a_fit)

@@ -17,8 +17,10 @@ from lightning_gpustats._records.modules import ModulesOfRun
 from lightning_gpustats._topics import accounting
 from lightning_gpustats._topics.modules import rows
 from lightning_gpustats._topics.modules.parts import Parts
+from lightning_gpustats._topics.modules.rules import LEAST_IGNORED_SHARE
 from lightning_gpustats._topics.modules.stopwatch import WAS_COMPILING, Stopwatch, Tally
 from lightning_gpustats._topics.modules.stream_clock import ModuleClock, StreamClock
+from lightning_gpustats._util.backoff import Milestones
 from lightning_gpustats._util.clock import Deadline
 
 STEADY_STEPS = 3
@@ -71,6 +73,7 @@ class ModuleCollector(Collector):
         self._calls_in_batch = 0
         self._batches_in_step = 1
         self._is_done = False
+        self._later_batches: Milestones | None = None
         self._last_flaw: str | None = None
         """Why the last batch that it tried has no valid times, if that batch was steady."""
         self._record = ModulesOfRun()
@@ -82,7 +85,11 @@ class ModuleCollector(Collector):
             return None
         self._read()
         has_enough = self._tries >= _MOST_TRIES or self._has_enough_batches()
-        if self._is_done or (has_enough and not (self._unread or self._running)):
+        is_at_rest = has_enough and not (self._unread or self._running)
+        if is_at_rest and not self._is_done and self._ignores_targets():
+            self._time_again_if_due()
+            return None
+        if self._is_done or is_at_rest:
             self._is_done = True
             return DONE
         if not has_enough and self._has_enough_steps() and self._is_affordable():
@@ -91,6 +98,19 @@ class ModuleCollector(Collector):
                 self._tries += 1
                 self._begin()
         return None
+
+    def _ignores_targets(self) -> bool:
+        return any(
+            share >= LEAST_IGNORED_SHARE for tally in self._steady for share in tally.ignored_shares.values()
+        )
+
+    def _time_again_if_due(self) -> None:
+        """Times a batch whenever the run has doubled, since what a loss ignores may follow a schedule."""
+        if self._later_batches is None:
+            self._later_batches = Milestones(2, first=2 * self.context.tape.steps)
+        if self._later_batches.is_due(self.context.tape.steps) and self._is_affordable():
+            self._tries += 1
+            self._begin()
 
     def _begin_in_warmup(self) -> None:
         """Times a batch in warm-up, where that is affordable.

@@ -32,6 +32,10 @@ class Part:
     forward: CodeType | None = None
     module: "weakref.ref[Any] | None" = None
 
+    @property
+    def is_linear(self) -> bool:
+        return len(self.kernel) == 2
+
 
 class Parts:
     def __init__(self, models: list[Any]) -> None:

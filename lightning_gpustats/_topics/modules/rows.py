@@ -9,6 +9,7 @@ from statistics import median
 from typing import NamedTuple
 
 from lightning_gpustats._records.modules import OUTSIDE_MODULES, OWN_CODE, ModuleTime
+from lightning_gpustats._topics.modules import work
 from lightning_gpustats._topics.modules.parts import Part
 from lightning_gpustats._topics.modules.stopwatch import Tally, TimeOwner
 from lightning_gpustats._util import frames
@@ -54,16 +55,43 @@ class Figures:
         self.batches = batches
         self.ms = defaultdict[tuple[TimeOwner, str], float](float)
         self.counts = _Counts(*(defaultdict(float) for _ in _Counts._fields))
+        self._tallies = tallies
+        self._loss_ms = defaultdict[Part, float](float)
         for kind in by_kind(tallies):
             share = len(kind) / len(tallies)
             for key in {key for tally in kind for key in tally.seconds}:
                 self.ms[key] += share * 1000 * batches * median(tally.seconds.get(key, 0.0) for tally in kind)
+            for head in {head for tally in kind for head in tally.loss_seconds}:
+                seconds = median(tally.loss_seconds.get(head, 0.0) for tally in kind)
+                self._loss_ms[head] += share * 1000 * batches * seconds
             for name, means in self.counts._asdict().items():
                 for part, amount in getattr(kind[-1], name).items():
                     means[part] += share * amount
 
     def own_ms(self, part: Part, phase: str) -> float:
         return self.ms.get((TimeOwner(part), phase), 0.0)
+
+    def ignored_share(self, head: Part) -> float:
+        """Returns the share of a head's rows that its loss ignores.
+
+        Later batches are timed ever more rarely, so each stands for more steps.
+        """
+        weights = {tally: tally.steps_before + 1 for tally in self._tallies if tally.calls[head]}
+        weighted = sum(weight * tally.ignored_shares.get(head, 0.0) for tally, weight in weights.items())
+        return weighted / max(1, sum(weights.values()))
+
+    def scoring_ms(self, head: Part) -> float:
+        """Returns the time that goes by a head's rows, with its loss's backward.
+
+        The loss's forward is not timed by itself, and to read the weights takes as long for any batch.
+        """
+        of_weights = self.counts.calls[head] * work.FLOPS_OF_ELEMENT * math.prod(head.kernel)
+        share_of_rows = max(0.0, 1 - of_weights / max(1.0, self.counts.work[head]))
+        head_ms = self.own_ms(head, "forward") + self.own_ms(head, "backward")
+        return share_of_rows * head_ms + self._loss_ms[head]
+
+    def heads_among(self, parts: list[Part]) -> list[Part]:
+        return [part for part in parts if any(part in tally.ignored_shares for tally in self._tallies)]
 
 
 @dataclass
@@ -127,6 +155,13 @@ class ModuleRow:
             table_rows=table.table_rows,
             rows_read=round(tally.rows_read[table]),
         )
+        if head := max(self.figures.heads_among(counted), key=self.figures.scoring_ms, default=None):
+            record = replace(
+                record,
+                head_name=head.name or head.type,
+                head_ms=round(self.figures.scoring_ms(head), 4),
+                ignored_share=round(self.figures.ignored_share(head), 4),
+            )
         code = first.forward
         if code is None or first.is_torchs or first.is_compiled:
             return record
@@ -240,5 +275,6 @@ def _shrunk(part: ModuleTime, forward: float, backward: float) -> ModuleTime:
         backward_ms=round(backward_ms, 3),
         written_ms=round(overall * part.written_ms, 3),
         known_ms=round(overall * part.known_ms, 3),
+        head_ms=round(overall * part.head_ms, 3),
         operation_ms=round(backward * part.operation_ms, 3),
     )

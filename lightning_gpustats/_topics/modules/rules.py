@@ -23,6 +23,9 @@ SLOW_LAYER_SHARE = 0.4
 """Of the time after warm-up. torch's layers differ so widely in pace that less proves nothing."""
 MS_OF_CALL = 0.05
 """Any call of a module may take this long, forward and backward."""
+LEAST_IGNORED_SHARE = 0.25
+LEAST_IGNORED_MS = 1.0
+"""To pick the positions out costs something too, and on a GPU a sync."""
 _MOST_NAMED = 3
 _SCATTERING = ("Index", "Select", "Slice", "CopySlices", "Embedding", "Gather", "Take", "MaskedSelect")
 """Their backward fills a gradient as large as the whole source, however little was read."""
@@ -58,7 +61,7 @@ def _is_a_loop_of_tiny_operations(part: ModuleTime) -> bool:
 
 def wasteful_module(run: Summary, context: RuleContext) -> Claim | None:
     """Returns the costliest kind of needless work, for all the parts that do it."""
-    checks = (_dense_gradient, _index_of_a_large_tensor, _slow_layer)
+    checks = (_dense_gradient, _index_of_a_large_tensor, _ignored_scores, _slow_layer)
     return max(filter(None, (_for_all_parts(run, check) for check in checks)), key=_size_s, default=None)
 
 
@@ -123,6 +126,24 @@ def _index_of_a_large_tensor(run: Summary, part: ModuleTime) -> Claim | None:
         "nn.Embedding(sparse=True).",
     )
     return _claim(run, part, message, {"backward": accounting.over_all_steps_s(run, part.operation_ms)})
+
+
+def _ignored_scores(run: Summary, part: ModuleTime) -> Claim | None:
+    if not part.head_name or accounting.compute_waits_for_host(run):
+        return None
+    # Padding is ignored too, but its own cure spares the whole model.
+    share = part.ignored_share - (run.rank_zero.throughput.padding_pct or 0.0) / 100
+    if share < LEAST_IGNORED_SHARE or share * part.head_ms < LEAST_IGNORED_MS:
+        return None
+    message = Message(
+        f"{part.head_name} and its loss take at least {millis(part.head_ms)} of each "
+        f"{millis(run.rank_zero.step_ms)} step, yet the loss ignores about {part.ignored_share:.0%} of the "
+        "positions that they score.",
+        f"Unless you read the other scores too, give {part.head_name} and the loss only the positions that "
+        "have a target. In a causal model, shift the targets before you pick those out.",
+    )
+    lost_s = accounting.over_all_steps_s(run, share * part.head_ms)
+    return Claim(message, _in_its_phases(part, lost_s), phase=_phase_of(part))
 
 
 def _slow_layer(run: Summary, part: ModuleTime) -> Claim | None:

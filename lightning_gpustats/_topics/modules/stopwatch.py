@@ -12,13 +12,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 from lightning_gpustats._core import autograd_graph
 from lightning_gpustats._core.clocks import Stamp
 from lightning_gpustats._core.tape import Tape
 from lightning_gpustats._private_api import dynamo, module_calls, tensors, tracing
-from lightning_gpustats._topics.modules import work
+from lightning_gpustats._topics.modules import ignored_targets, work
 from lightning_gpustats._topics.modules.parts import Part, Parts
 from lightning_gpustats._topics.modules.stream_clock import ModuleClock
 from lightning_gpustats._util.notices import Guard
@@ -29,6 +30,8 @@ _MOST_NODES = 50_000
 _DEEPEST_CALL = 16
 """Each call that is heard adds frames to the stack, so deeper ones count as their caller's own work."""
 _FEW_NODES = 8
+_LEAST_SHARE_OF_A_HEAD = 0.05
+"""Of the known work. A smaller one, such as a classifier's, is not worth a copy from the GPU."""
 
 WAS_COMPILING = "code was being compiled"
 """The only flaw after which another batch is tried."""
@@ -40,6 +43,8 @@ class TimeOwner(NamedTuple):
     part: Part
     operation: str = ""
     """Its name, in the backward of what lies outside every module."""
+    head: Part | None = None
+    """In the backward of a loss: the layer whose scores it was given."""
 
 
 class OwnedSpan(NamedTuple):
@@ -51,12 +56,19 @@ class OwnedSpan(NamedTuple):
 class Tally:
     """One batch's figures, each part's without those of the parts inside it."""
 
-    def __init__(self) -> None:
+    def __init__(self, steps_before: int) -> None:
+        self.steps_before = steps_before
         self.seconds = defaultdict[tuple[TimeOwner, str], float](float)
         self.calls = Counter[Part]()
         self.operations = Counter[Part]()
         self.work = defaultdict[Part, float](float)
         self.rows_read = Counter[Part]()
+        self.rows_made = Counter[Part]()
+        """Of the linear layers' results."""
+        self.ignored_shares: dict[Part, float] = {}
+        """By head, the share of its rows that its loss ignored."""
+        self.loss_seconds = defaultdict[Part, float](float)
+        """By head, the backward of that loss. It is in `seconds` too."""
         self.drops_padding = False
         self.fetch_calls_model = False
 
@@ -94,7 +106,7 @@ class Stopwatch:
         self._clock = clock
         self._guard = guard
         self._thread = threading.get_ident()
-        self._tally = Tally()
+        self._tally = Tally(tape.steps)
         self._owner = TimeOwner(parts.top)
         self._stamps: list[Stamp] = []
         self._owned_spans: list[OwnedSpan] = []
@@ -113,11 +125,15 @@ class Stopwatch:
         self._is_in_second_batch = False
         self._depth = 0
         self._backwards = 0
+        self._backwards_of_batch = 0
         self._begin_if_labelled: Action | None = None
+        self._target_counts: list[ignored_targets.TargetCount] = []
         self._undo = ExitStack()
         self._calls = module_calls.Interception(self._call, self._is_ours)
 
     def start(self) -> None:
+        # A copy from the GPU arrives in pinned memory, which is freed through CUDA.
+        self._tape.device_clock.cuda_objects.keep(self._target_counts)
         self._stamps = [self._clock.stamp(is_after_work=False)]
         self._undo.callback(self._calls.stop)
         self._calls.start([part.module() for part in self._parts.compiled() if part.module])
@@ -230,7 +246,10 @@ class Stopwatch:
             return
         with tensors.hidden():
             inputs = work.shapes_in(arguments)
-            self._tally.work[part] += work.of_call(part, inputs, work.shapes_in(result))
+            outputs = work.shapes_in(result)
+        self._tally.work[part] += work.of_call(part, inputs, outputs)
+        if part.is_linear and outputs:
+            self._tally.rows_made[part] += math.prod(outputs[0][:-1])
         self._tally.calls[part] += 1
         self._tally.fetch_calls_model |= bool(part.weight_sizes) and self._tape.label.startswith("data")
         if part.table_rows and inputs:
@@ -294,16 +313,18 @@ class Stopwatch:
     def _hook_nodes(self, losses: Any, hooks: ExitStack, *, is_inner: bool) -> None:
         top = self._parts.top
         births = self._repeated if is_inner else self._births
-        for count, node in enumerate(autograd_graph.nodes_behind(losses)):
-            if count == _MOST_NODES:
-                self.flaw = "the autograd graph is too large"
-                break
+        graph = list(islice(autograd_graph.nodes_behind(losses), _MOST_NODES + 1))
+        if len(graph) > _MOST_NODES:
+            self.flaw = "the autograd graph is too large"
+            return
+        head_by_node = {} if is_inner else self._count_targets(graph)
+        for count, node in enumerate(graph):
             if autograd_graph.is_leaf(node):  # It lasts from step to step, and runs right after its source.
                 continue
             part = births.part_of(node)
             is_outside = part is top or (not part.name and bool(part.children))
             name = node.name()
-            owner = TimeOwner(part, name if is_outside else "")
+            owner = TimeOwner(part, name if is_outside else "", head_by_node.get(node))
             self._tally.drops_padding |= any(sign in name for sign in work.DROPPING_PADDING)
             self._tally.operations[part] += 1
             is_first = count == 0 and not is_inner
@@ -311,6 +332,21 @@ class Stopwatch:
             # The next node may run on another stream, or wait for one, so its start is not this one's end.
             if self._clock.has_several_streams and _is_last_of_its_part(node, births):
                 hooks.callback(node.register_hook(self._end_node).remove)
+
+    def _count_targets(self, graph: list[Any]) -> dict[Any, Part]:
+        """Starts to count what large heads' losses ignore. Returns those heads by their losses' nodes."""
+        self._backwards_of_batch += 1
+        # On another stream than the loss's, a copy could overtake the count.
+        if self._backwards_of_batch > 1 or self.flaw or self._clock.has_several_streams:
+            return {}
+        head_by_node: dict[Any, Part] = {}
+        least_work = _LEAST_SHARE_OF_A_HEAD * sum(self._tally.work.values())
+        for scoring in ignored_targets.find(graph, self._births.part_of):
+            is_large = self._tally.work.get(scoring.head, 0.0) > least_work
+            if is_large and (count := ignored_targets.start_count(scoring, self._tape.device_clock)):
+                self._target_counts.append(count)
+                head_by_node |= dict.fromkeys(scoring.nodes, scoring.head)
+        return head_by_node
 
     def _begin_node(self, owner: TimeOwner, is_first: bool, gradients: object) -> None:
         with self._guard:
@@ -341,5 +377,16 @@ class Stopwatch:
             return None
         for (owner, phase), span in zip(self._owned_spans, spans, strict=True):
             if phase:
-                self._tally.seconds[owner, phase] += span
+                self._tally.seconds[owner._replace(head=None), phase] += span
+            if phase and owner.head:
+                self._tally.loss_seconds[owner.head] += span
+        if self._backwards_of_batch == 1:  # Another backward may have used the same scores.
+            self._read_target_counts()
+        self._target_counts.clear()
         return self._tally
+
+    def _read_target_counts(self) -> None:
+        shares = self._tally.ignored_shares
+        for count in self._target_counts:
+            share = count.ignored() / max(count.targets, self._tally.rows_made[count.head], 1)
+            shares[count.head] = shares.get(count.head, 0.0) + share

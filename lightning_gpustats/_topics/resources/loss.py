@@ -4,17 +4,16 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from lightning_gpustats._core.clocks import CudaClock
+from lightning_gpustats._core import scalars
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._core.step import StepBatch
-from lightning_gpustats._private_api import tensors, tracing
+from lightning_gpustats._private_api import tensors
 from lightning_gpustats._records.resources import LEAST_READINGS, NonFiniteLoss, ResourcesOfRank
 from lightning_gpustats._util import clock
 from lightning_gpustats._util.clock import Deadline
@@ -76,7 +75,7 @@ class LossCollector(Collector):
         if self._place > _MOST_IN_A_STEP or not tape.is_in_step:
             return
         with self.guard, tensors.hidden():
-            if _can_read_unseen(loss):
+            if scalars.can_read_unseen(loss):
                 self._take(
                     Tensor.detach(loss), self._streaks[self._place - 1], _WhenRead(tape.steps, clock.now())
                 )
@@ -84,17 +83,8 @@ class LossCollector(Collector):
     def _take(self, loss: Tensor, streak: _Streak, moment: _WhenRead) -> None:
         if loss.is_cpu:
             self._note(streak, moment, loss.item())
-        elif loss.is_cuda and self._is_followed(loss.device):
+        elif scalars.can_follow_copy(loss.device, self.context.tape.device_clock):
             self._arriving.append((streak, moment, loss.to("cpu", non_blocking=True)))
-
-    def _is_followed(self, device: torch.device) -> bool:
-        """Tells whether the tape's marks will show that a copy has arrived.
-
-        None may be queued in a capture.
-        """
-        device_clock = self.context.tape.device_clock
-        is_ours = isinstance(device_clock, CudaClock) and device_clock.index == device.index
-        return is_ours and device_clock.is_readable()
 
     def on_steps(self, block: StepBatch) -> None:
         """Reads the losses that were copied.
@@ -148,11 +138,3 @@ class LossCollector(Collector):
 
     def stop(self, deadline: Deadline, error: BaseException | None) -> None:
         self.context.shared.read_loss = None
-
-
-def _can_read_unseen(loss: object) -> TypeGuard[Tensor]:
-    if not isinstance(loss, Tensor) or tensors.has_own_dispatch(loss):
-        return False
-    if tracing.is_tracing_or_transforming() or tracing.are_operators_overheard():
-        return False
-    return loss.layout == torch.strided and Tensor.is_floating_point(loss) and Tensor.numel(loss) == 1

@@ -13,12 +13,8 @@ FAR_BELOW_WIDTH = 0.75
 def padding_heavy(run: Summary, context: RuleContext) -> Claim | None:
     own = run.rank_zero
     pct = own.throughput.padding_pct or 0.0
-    idle_s = accounting.idle_in_compute_s(run, own, own.seconds)
-    compute_s = accounting.over_all_steps_s(run, accounting.compute_ms(own))
-    # Where the GPU waits for the host, shorter rows would only make it wait longer.
-    waits_for_host = accounting.is_host_the_limit(run) if idle_s is None else idle_s >= compute_s / 2
     rows = own.padded_rows
-    if not pct or waits_for_host or _may_cost_little(run):
+    if not pct or accounting.compute_waits_for_host(run) or _may_cost_little(run):
         return None
     evidence = f"{pct:.0f}% of the positions are padding."
     advice: Advice = Cure(Remedy("less padding", "Group samples by length, or pack them."))

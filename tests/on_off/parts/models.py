@@ -45,6 +45,26 @@ def distillation(output):
     return (output - target).square().mean()
 
 
+def masked_cross_entropy(output):
+    """The monitor reads what this loss keeps for backward."""
+    targets = torch.zeros(output.shape[:-1], dtype=torch.long, device=output.device)
+    targets.view(-1)[1:] = -100
+    return functional.cross_entropy(output.flatten(0, -2), targets.flatten())
+
+
+LOSSES.add("cross-entropy that ignores targets", masked_cross_entropy)
+
+
+@LOSSES.adding("the same under hooks for saved tensors")
+def masked_cross_entropy_under_hooks(output):
+    def unpack(tensor):
+        journal.called("saved tensors", "unpack")
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
+        return masked_cross_entropy(output)
+
+
 class Recursive(nn.Module):
     def forward(self, values, depth):
         return self(values, depth - 1).tanh() if depth else values
