@@ -47,9 +47,16 @@ def _awaited_by(thread_id: int) -> list[psutil.Process]:
         return [child, *child.children(recursive=True)] if child.ppid() == os.getpid() else []
     if wait.kernel_function.endswith("pipe_read"):
         pipe = os.readlink(f"/proc/self/fd/{wait.argument}")
-        children = psutil.Process().children(recursive=True)
-        return [child for child in children if pipe in _files_of(child.pid, stat.S_IWUSR)]
+        by_child = [writers for child in psutil.Process().children() if (writers := _writers_of(pipe, child))]
+        # A fork inherits its siblings' pipes, and then nothing shows which of them is to write.
+        return by_child[0] if len(by_child) == 1 else []
     return []
+
+
+def _writers_of(pipe: str, child: psutil.Process) -> list[psutil.Process]:
+    """Returns those of a child and its descendants that can write to a pipe."""
+    family = [child, *child.children(recursive=True)]
+    return [each for each in family if pipe in _files_of(each.pid, stat.S_IWUSR)]
 
 
 def _is_blocked_by_this_process(child: psutil.Process) -> bool:

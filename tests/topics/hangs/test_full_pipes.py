@@ -81,6 +81,16 @@ def test_a_stream_that_is_blocked_while_the_thread_waits_for_another_child(how):
         assert not is_deadlock(slow.wait if how == "waits for its end" else slow.stdout.readline)
 
 
+def test_a_blocked_child_that_has_inherited_the_pipe_of_a_slow_one():
+    with contextlib.ExitStack() as stack:
+        reading, writing = os.pipe()
+        stack.callback(os.close, reading)
+        stack.callback(os.close, writing)
+        stack.enter_context(shell("exec sleep 60", pass_fds=[writing]))
+        stack.enter_context(shell("exec cat /dev/zero", pass_fds=[writing]))
+        assert not is_deadlock(lambda: os.read(reading, 1))
+
+
 def test_a_pipeline_that_waits_for_its_own_slow_end():
     with shell("cat /dev/zero | sleep 60") as child:
         assert not is_deadlock(child.wait)
