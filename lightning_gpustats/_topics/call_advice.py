@@ -45,7 +45,8 @@ _WORDS = {
     stacks.RANDOM_CHOICE: _Words(
         "np.random.choice",
         "To draw a few of many with equal chances, draw their indices with random.sample(range(n), k). "
-        "That gives other numbers, but does not go through all n.",
+        "That gives other numbers, but does not go through all n. With the same p= each time, draw for many "
+        "steps in one call.",
     ),
     stacks.WRITING_CSV_OR_JSON: _Words(
         "writing CSV or JSON",
@@ -66,7 +67,10 @@ def add_to(claim: Claim, run: Summary) -> Claim:
     evidence, advice = claim.message
     or_before = ", or to the code just before that" if first.is_approximate else ""
     evidence += f" Most of the slowest line's time goes to {doing}{or_before}."
-    # A setting is quicker to change than code, so it stays first.
-    has_a_setting = any(isinstance(part, Change) for part in Cure(advice).parts)
-    both = Cure(advice, " ", cure) if has_a_setting else Cure(cure, " Failing that: ", advice)
+    if first.is_approximate:
+        both = Cure(advice, " If the time is that call's own: ", cure)
+    elif any(isinstance(part, Change) for part in Cure(advice).parts):
+        both = Cure(advice, " ", cure)  # A setting is quicker to change than code.
+    else:
+        both = Cure(cure, " Failing that: ", advice)
     return replace(claim, message=Message(evidence, both))

@@ -181,6 +181,8 @@ def test_no_cure_for_a_call_that_may_not_be_most_of_the_loss(spots):
 def test_a_line_that_may_follow_its_cause_says_so():
     finding = finding_with((7, stacks.PARSING_JSON, 100), is_approximate=True)
     assert finding.evidence.endswith("goes to parsing JSON, or to the code just before that.")
+    assert finding.advice.startswith("Make Previews's work cheaper.")
+    assert "If the time is that call's own: If the same JSON" in finding.advice
 
 
 def test_a_call_that_may_only_wait_for_the_gpu_gets_no_cure():
