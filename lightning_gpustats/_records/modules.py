@@ -44,7 +44,7 @@ class ModuleTime:
     head_ms: float = 0.0
     """The part of that layer's time that goes by its rows, with the backward of its loss."""
     ignored_share: float = 0.0
-    """Of that layer's rows, those whose target the loss ignores."""
+    """Of that layer's rows, those whose target the loss ignored, in the timed batch with the fewest."""
     file: str = ""
     """Where its forward is written, unless that is torch's."""
     first_line: int = 0

@@ -150,6 +150,16 @@ SLOW = {
     "a loss ignores targets": Program(
         "Trainer", device="simulated GPU", loss="cross-entropy that ignores targets"
     ),
+    "a Trainer is timed in the middle of a step": Program(
+        "Trainer",
+        device="simulated GPU",
+        options=("time modules at once",),
+        loss="cross-entropy that ignores targets",
+        accumulation="2 batches",
+    ),
+    "a loop is timed in the middle of a step": Program(
+        options=("time modules at once",), loss="attention", accumulation="2 batches"
+    ),
     "hooks pack what a loss keeps": Program(loss="the same under hooks for saved tensors"),
     "modules run under transforms": Program(loss="transformed and traced modules"),
     "steps are traced": Program("Trainer", options=("trace two steps",), workers="forked", compiler="eager"),

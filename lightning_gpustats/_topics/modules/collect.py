@@ -72,6 +72,7 @@ class ModuleCollector(Collector):
         self._tries = 0
         self._calls_in_batch = 0
         self._batches_in_step = 1
+        self._batches_to_let_pass = 0
         self._is_done = False
         self._later_batches: Milestones | None = None
         self._last_flaw: str | None = None
@@ -95,22 +96,25 @@ class ModuleCollector(Collector):
         if not has_enough and self._has_enough_steps() and self._is_affordable():
             probe.is_next_wanted = True  # Steps in a row show each kind as often as it comes.
             if not self._running:
-                self._tries += 1
-                self._begin()
+                self._time_a_batch_of_this_step()
         return None
 
+    def _time_a_batch_of_this_step(self) -> None:
+        """Times its first batch, or next time its second, and so on: tasks may take turns within a step."""
+        self._batches_to_let_pass = self._tries % self._batches_in_step
+        self._tries += 1
+        if not self._batches_to_let_pass:
+            self._begin()
+
     def _ignores_targets(self) -> bool:
-        return any(
-            share >= LEAST_IGNORED_SHARE for tally in self._steady for share in tally.ignored_shares.values()
-        )
+        return any(part.ignored_share >= LEAST_IGNORED_SHARE for part in self._record.modules)
 
     def _time_again_if_due(self) -> None:
         """Times a batch whenever the run has doubled, since what a loss ignores may follow a schedule."""
         if self._later_batches is None:
             self._later_batches = Milestones(2, first=2 * self.context.tape.steps)
         if self._later_batches.is_due(self.context.tape.steps) and self._is_affordable():
-            self._tries += 1
-            self._begin()
+            self._time_a_batch_of_this_step()
 
     def _begin_in_warmup(self) -> None:
         """Times a batch in warm-up, where that is affordable.
@@ -196,6 +200,12 @@ class ModuleCollector(Collector):
         tape = self.context.tape
         if step is not None:
             self._batches_in_step = max(1, round(tape.batches / (tape.steps + 1)))
+            self._batches_to_let_pass = 0
+        if self._batches_to_let_pass:
+            self._batches_to_let_pass -= 1
+            if not self._batches_to_let_pass:
+                self._begin()
+            return None
         stopwatch = self._running
         if stopwatch is None:
             return DONE if self._is_done else None

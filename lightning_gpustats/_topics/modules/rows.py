@@ -72,13 +72,12 @@ class Figures:
         return self.ms.get((TimeOwner(part), phase), 0.0)
 
     def ignored_share(self, head: Part) -> float:
-        """Returns the share of a head's rows that its loss ignores.
+        """Returns the least share of a head's rows that its loss ignored in a timed batch.
 
-        Later batches are timed ever more rarely, so each stands for more steps.
+        Where batches differ, so few of them do not tell the mean.
         """
-        weights = {tally: tally.steps_before + 1 for tally in self._tallies if tally.calls[head]}
-        weighted = sum(weight * tally.ignored_shares.get(head, 0.0) for tally, weight in weights.items())
-        return weighted / max(1, sum(weights.values()))
+        shares = [tally.ignored_shares.get(head, 0.0) for tally in self._tallies if tally.calls[head]]
+        return min(shares) if len(shares) > 1 else 0.0
 
     def scoring_ms(self, head: Part) -> float:
         """Returns the time that goes by a head's rows, with its loss's backward.

@@ -56,8 +56,7 @@ class OwnedSpan(NamedTuple):
 class Tally:
     """One batch's figures, each part's without those of the parts inside it."""
 
-    def __init__(self, steps_before: int) -> None:
-        self.steps_before = steps_before
+    def __init__(self) -> None:
         self.seconds = defaultdict[tuple[TimeOwner, str], float](float)
         self.calls = Counter[Part]()
         self.operations = Counter[Part]()
@@ -106,7 +105,7 @@ class Stopwatch:
         self._clock = clock
         self._guard = guard
         self._thread = threading.get_ident()
-        self._tally = Tally(tape.steps)
+        self._tally = Tally()
         self._owner = TimeOwner(parts.top)
         self._stamps: list[Stamp] = []
         self._owned_spans: list[OwnedSpan] = []

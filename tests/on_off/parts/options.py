@@ -38,11 +38,23 @@ OPTIONS.add("no report", {"report": False, "step_breakdown": False})
 OPTIONS.add("chart everything", {"stats": "all", "intra_step_time": True, "inter_step_time": True})
 OPTIONS.add("nvidia-smi", {"backend": "nvidia-smi"}, only_if=has_gpu)
 OPTIONS.add("sections", {})
+AT_ONCE = "time modules at once"
+OPTIONS.add(AT_ONCE, {}, is_slow=True)
 UNCHANGED = "unchanged, as under `run`"
 OPTIONS.add(UNCHANGED, {}, only_if=lambda program: has_own_loop(program) and program.threads == "one")
 
 
+def time_modules_at_once():
+    """So short a run would be timed only in warm-up, and never in the middle of a step."""
+    with contextlib.suppress(ImportError):  # An earlier commit may lack it.
+        from lightning_gpustats._topics.modules.collect import ModuleCollector
+
+        ModuleCollector._has_enough_steps = lambda collector: True
+
+
 def monitor_options(program):
+    if AT_ONCE in program.options:
+        time_modules_at_once()
     options = {"log_every_n_steps": 3}  # The default of `watch` would log nothing in so short a run.
     for name in program.options:
         options |= OPTIONS[name]

@@ -54,7 +54,7 @@ def test_scores_that_the_loss_ignores(clock, loss_of):
     run = fit(loss_of)
     finding = run.finding("slow_module")
     assert finding.evidence.startswith("head and its loss take at least 36.6 ms of each 60.0 ms step")
-    assert "ignores about 80% of the positions" in finding.evidence
+    assert "ignored 80% or more of the positions" in finding.evidence
     assert run.summary.account.share(finding.lost_s) == pytest.approx(0.8 * 36.6 / 60, abs=0.01)
 
 
@@ -86,8 +86,21 @@ def test_targets_that_are_ignored_only_at_first(clock):
 
     model = Masked(with_a_curriculum)
     run = Fit(model, loader(700), log_every_n_steps=50)
-    assert max(part.ignored_share for part in run.summary.modules) == pytest.approx(0.8 / 7, abs=0.06)
+    assert max(part.ignored_share for part in run.summary.modules) == 0
     assert run.codes == []
+
+
+@needs_telling
+@pytest.mark.parametrize(("period", "accumulation"), [(2, 1), (2, 2), (4, 4), (8, 8), (1, 4)])
+def test_targets_that_only_some_of_the_tasks_ignore(clock, period, accumulation):
+    def in_turns(head, hidden):
+        is_masked = model.trainer.fit_loop.epoch_loop.batch_idx % period == 0
+        return cross_entropy(head(hidden), TARGETS if is_masked else TARGETS.abs() % WORDS)
+
+    model = Masked(in_turns)
+    run = Fit(model, loader(70 * accumulation), accumulate_grad_batches=accumulation)
+    assert run.summary.module_steps >= 2
+    assert run.codes == (["slow_module"] if period == 1 else [])
 
 
 @needs_telling

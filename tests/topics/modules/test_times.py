@@ -118,6 +118,28 @@ def test_accumulation_gives_the_whole_step(gpu):
     assert times(summary) == {"a": (12, 24)}
 
 
+@pytest.mark.parametrize("device", ["clock", "gpu"])
+def test_modules_that_take_turns_within_a_step(request, device):
+    def step(model, batch):
+        is_first = model.trainer.fit_loop.epoch_loop.batch_idx % 2 == 0
+        return model.a(batch) if is_first else model.b(batch)
+
+    request.getfixturevalue(device)
+    summary = fit(step, 240, options={"accumulate_grad_batches": 2}, a=Part(3), b=Part(5))
+    assert times(summary) == {"b": (5, 10), "a": (3, 6)}
+
+
+def test_modules_that_take_turns_within_a_step_of_a_plain_loop(clock):
+    model = nn.ModuleDict({"a": Part(3), "b": Part(5)})
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    with watch() as monitor:
+        for index, batch in enumerate(monitor.batches(loader(240))):
+            model["b" if index % 2 else "a"](batch).sum().backward()
+            if index % 2:
+                optimizer.step()
+    assert times(monitor.summary) == {"b": (5, 10), "a": (3, 6)}
+
+
 def test_under_ddp_the_wait_for_other_ranks_is_no_parts(gpu):
     def step(model, batch):
         host_work(50 * model.global_rank)
