@@ -68,7 +68,7 @@ def add_to(claim: Claim, run: Summary) -> Claim:
     or_before = ", or to the code just before that" if first.is_approximate else ""
     evidence += f" Most of the slowest line's time goes to {doing}{or_before}."
     if first.is_approximate:
-        both = Cure(advice, " If the time is that call's own: ", cure)
+        both = Cure(advice, f" For the time that goes to {doing}: ", cure)
     elif any(isinstance(part, Change) for part in Cure(advice).parts):
         both = Cure(advice, " ", cure)  # A setting is quicker to change than code.
     else:

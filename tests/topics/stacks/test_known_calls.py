@@ -182,7 +182,7 @@ def test_a_line_that_may_follow_its_cause_says_so():
     finding = finding_with((7, stacks.PARSING_JSON, 100), is_approximate=True)
     assert finding.evidence.endswith("goes to parsing JSON, or to the code just before that.")
     assert finding.advice.startswith("Make Previews's work cheaper.")
-    assert "If the time is that call's own: If the same JSON" in finding.advice
+    assert "For the time that goes to parsing JSON: If the same JSON" in finding.advice
 
 
 def test_a_call_that_may_only_wait_for_the_gpu_gets_no_cure():
@@ -199,7 +199,7 @@ def test_a_setting_comes_before_the_cure_for_the_call():
 
 class Documents(Dataset):
     def __len__(self):
-        return 320
+        return 1600  # A worker needs a second or so to be sampled.
 
     def __getitem__(self, row):
         return torch.full((2,), json.loads(TEXT)[0][0])
