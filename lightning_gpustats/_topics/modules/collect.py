@@ -23,9 +23,9 @@ from lightning_gpustats._topics.modules.stream_clock import ModuleClock, StreamC
 from lightning_gpustats._util.backoff import Milestones
 from lightning_gpustats._util.clock import Deadline
 
-STEADY_STEPS = 3
-_MOST_STEADY_STEPS = 12
-"""Where the first ones differ, or do not cover the mean step."""
+STEADY_BATCHES = 3
+_MOST_STEADY_BATCHES = 12
+"""Where the first ones differ or do not cover the mean step, or where a step has so many."""
 _SPARE_BATCHES = 6
 _RARE_SHARE = 0.05
 """Of the steps. Stalls that come more often are part of the mean step."""
@@ -39,7 +39,7 @@ _COST_OF_WALK_S = 1e-5
 _QUICK_WALK_S = 0.02
 _MOST_COST_SHARE = 0.005
 _SHORTEST_RUN_S = 60.0
-_MOST_MODULES_IN_WARMUP = round(_MOST_COST_SHARE * _SHORTEST_RUN_S / (_COST_OF_CALL_S * (1 + STEADY_STEPS)))
+_MOST_MODULES_IN_WARMUP = round(_MOST_COST_SHARE * _SHORTEST_RUN_S / (_COST_OF_CALL_S * (1 + STEADY_BATCHES)))
 """So many can afford all their timed batches in the shortest run."""
 
 
@@ -72,7 +72,6 @@ class ModuleCollector(Collector):
         self._tries = 0
         self._calls_in_batch = 0
         self._batches_in_step = 1
-        self._batches_to_let_pass = 0
         self._is_done = False
         self._later_batches: Milestones | None = None
         self._last_flaw: str | None = None
@@ -96,15 +95,9 @@ class ModuleCollector(Collector):
         if not has_enough and self._has_enough_steps() and self._is_affordable():
             probe.is_next_wanted = True  # Steps in a row show each kind as often as it comes.
             if not self._running:
-                self._time_a_batch_of_this_step()
+                self._tries += 1
+                self._begin()
         return None
-
-    def _time_a_batch_of_this_step(self) -> None:
-        """Times its first batch, or next time its second, and so on: tasks may take turns within a step."""
-        self._batches_to_let_pass = self._tries % self._batches_in_step
-        self._tries += 1
-        if not self._batches_to_let_pass:
-            self._begin()
 
     def _ignores_targets(self) -> bool:
         return any(part.ignored_share >= LEAST_IGNORED_SHARE for part in self._record.modules)
@@ -114,7 +107,8 @@ class ModuleCollector(Collector):
         if self._later_batches is None:
             self._later_batches = Milestones(2, first=2 * self.context.tape.steps)
         if self._later_batches.is_due(self.context.tape.steps) and self._is_affordable():
-            self._time_a_batch_of_this_step()
+            self._tries += 1
+            self._begin()
 
     def _begin_in_warmup(self) -> None:
         """Times a batch in warm-up, where that is affordable.
@@ -126,10 +120,16 @@ class ModuleCollector(Collector):
         if self._modules <= _MOST_MODULES_IN_WARMUP:
             self._begin()
 
+    @property
+    def _timed_batches(self) -> int:
+        return len(self._steady) + len(self._unread)
+
     def _has_enough_batches(self) -> bool:
-        timed = len(self._steady) + len(self._unread)
+        if self._timed_batches < STEADY_BATCHES:
+            return False
         is_simple = len(rows.by_kind(self._steady)) <= 1 and self._covers_the_mean_step()
-        return timed >= (STEADY_STEPS if is_simple else _MOST_STEADY_STEPS)
+        # A part of a step would give its first batches too much weight.
+        return is_simple or self._timed_batches + self._batches_in_step > _MOST_STEADY_BATCHES
 
     def _covers_the_mean_step(self) -> bool:
         """Tells whether the rows cover the mean step. Safe on any thread."""
@@ -200,12 +200,6 @@ class ModuleCollector(Collector):
         tape = self.context.tape
         if step is not None:
             self._batches_in_step = max(1, round(tape.batches / (tape.steps + 1)))
-            self._batches_to_let_pass = 0
-        if self._batches_to_let_pass:
-            self._batches_to_let_pass -= 1
-            if not self._batches_to_let_pass:
-                self._begin()
-            return None
         stopwatch = self._running
         if stopwatch is None:
             return DONE if self._is_done else None
@@ -216,8 +210,17 @@ class ModuleCollector(Collector):
         self._running = None
         stopwatch.stop()
         self._calls_in_batch = stopwatch.calls
-        self._unread.append((stopwatch, self._tries > 0))
+        is_steady = self._tries > 0
+        self._unread.append((stopwatch, is_steady))
+        if step is None and is_steady and stopwatch.flaw is None:
+            self._time_next_batch_of_step()
         return None
+
+    def _time_next_batch_of_step(self) -> None:
+        """Goes on while gradients accumulate, since tasks may take turns within a step."""
+        if not self._is_done and self._timed_batches < _MOST_STEADY_BATCHES and self._is_affordable():
+            self._tries += 1
+            self._begin()
 
     def on_steps(self, block: StepBatch) -> bool | None:
         self._read()

@@ -74,7 +74,7 @@ class Figures:
     def ignored_share(self, head: Part) -> float:
         """Returns the least share of a head's rows that its loss ignored in a timed batch.
 
-        Where batches differ, so few of them do not tell the mean.
+        Where batches differ, so few of them do not tell the mean. One alone tells nothing, and gives 0.
         """
         shares = [tally.ignored_shares.get(head, 0.0) for tally in self._tallies if tally.calls[head]]
         return min(shares) if len(shares) > 1 else 0.0

@@ -1,5 +1,6 @@
 """The findings about one part of the model. A part is judged only by work that is known."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -137,8 +138,9 @@ def _ignored_scores(run: Summary, part: ModuleTime) -> Claim | None:
         return None
     message = Message(
         f"{part.head_name} and its loss take at least {millis(part.head_ms)} of each "
-        f"{millis(run.rank_zero.step_ms)} step, yet in each timed batch the loss ignored "
-        f"{part.ignored_share:.0%} or more of the positions that they score.",
+        f"{millis(run.rank_zero.step_ms)} step, yet the loss ignored "
+        f"{math.floor(100 * part.ignored_share)}% or more of the positions that they scored in the timed "
+        "batches.",
         f"Unless you read the other scores too, give {part.head_name} and the loss only the positions that "
         "have a target. In a causal model, shift the targets before you pick those out.",
     )

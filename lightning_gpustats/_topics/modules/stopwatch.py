@@ -19,6 +19,7 @@ from lightning_gpustats._core import autograd_graph
 from lightning_gpustats._core.clocks import Stamp
 from lightning_gpustats._core.tape import Tape
 from lightning_gpustats._private_api import dynamo, module_calls, tensors, tracing
+from lightning_gpustats._records.labels import OUTSIDE_STEPS
 from lightning_gpustats._topics.modules import ignored_targets, work
 from lightning_gpustats._topics.modules.parts import Part, Parts
 from lightning_gpustats._topics.modules.stream_clock import ModuleClock
@@ -187,7 +188,8 @@ class Stopwatch:
 
         A loop of the user's own knows only afterwards that a span was its forward.
         """
-        if self._backwards:
+        is_between_steps = ended.startswith(OUTSIDE_STEPS) and not self._tape.is_in_step
+        if self._backwards or is_between_steps:
             return
         with self._guard:
             self._switch(self._owner)
@@ -210,6 +212,8 @@ class Stopwatch:
         if not self._is_ours():
             return call()
         if self.flaw is not None or self._depth >= _DEEPEST_CALL or tracing.is_tracing_or_transforming():
+            return self._calls.unseen(call)
+        if not (self._tape.is_in_step or self._backwards):  # A validation would use up the marks.
             return self._calls.unseen(call)
         outer = self._owner
         part = None

@@ -91,7 +91,7 @@ def test_targets_that_are_ignored_only_at_first(clock):
 
 
 @needs_telling
-@pytest.mark.parametrize(("period", "accumulation"), [(2, 1), (2, 2), (4, 4), (8, 8), (1, 4)])
+@pytest.mark.parametrize(("period", "accumulation"), [(2, 1), (2, 2), (2, 3), (5, 4), (8, 8), (1, 4)])
 def test_targets_that_only_some_of_the_tasks_ignore(clock, period, accumulation):
     def in_turns(head, hidden):
         is_masked = model.trainer.fit_loop.epoch_loop.batch_idx % period == 0

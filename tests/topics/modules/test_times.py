@@ -119,14 +119,30 @@ def test_accumulation_gives_the_whole_step(gpu):
 
 
 @pytest.mark.parametrize("device", ["clock", "gpu"])
-def test_modules_that_take_turns_within_a_step(request, device):
+@pytest.mark.parametrize(("period", "accumulation"), [(2, 2), (2, 3), (2, 5), (8, 8)])
+def test_modules_that_take_turns_within_a_step(request, device, period, accumulation):
     def step(model, batch):
-        is_first = model.trainer.fit_loop.epoch_loop.batch_idx % 2 == 0
-        return model.a(batch) if is_first else model.b(batch)
+        is_last = (model.trainer.fit_loop.epoch_loop.batch_idx + 1) % period == 0
+        return model.b(batch) if is_last else model.a(batch)
 
     request.getfixturevalue(device)
-    summary = fit(step, 240, options={"accumulate_grad_batches": 2}, a=Part(3), b=Part(5))
-    assert times(summary) == {"b": (5, 10), "a": (3, 6)}
+    options = {"accumulate_grad_batches": accumulation}
+    summary = fit(step, 60 * accumulation, options=options, a=Part(3), b=Part(5))
+    calls_of_b = accumulation / period
+    forward_ms = {row.name: row.forward_ms for row in summary.modules if row.name}
+    assert forward_ms == pytest.approx({"a": 3 * (accumulation - calls_of_b), "b": 5 * calls_of_b}, rel=0.02)
+
+
+@pytest.mark.parametrize(("batches", "calls"), [(1, 2100), pytest.param(2100, 1, marks=pytest.mark.slow)])
+def test_a_long_validation_before_a_timed_batch(clock, batches, calls):
+    class Validated(Holder):
+        def validation_step(self, batch, batch_idx):
+            for _ in range(calls):
+                self.idle(batch)
+
+    model = Validated(lambda model, batch: model.a(batch), a=Part(3), idle=nn.Identity())
+    model.val_dataloader = lambda: loader(batches)
+    assert times(Fit(model, loader(3), val_check_interval=2).summary) == {"a": (3, 6)}
 
 
 def test_modules_that_take_turns_within_a_step_of_a_plain_loop(clock):
