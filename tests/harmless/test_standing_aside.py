@@ -34,7 +34,7 @@ class WithPart(Model):
     [lambda part: torch.jit.script(part), lambda part: torch.jit.trace(part, torch.ones(1, 4))],
     ids=["script", "trace"],
 )
-def test_a_torchscript_part_is_one_row(convert):
+def test_a_torchscript_part_is_one_row(clock, convert):
     summary = Fit(WithPart(convert(nn.Sequential(nn.Linear(4, 4)))), loader(6)).summary
     assert [row.name for row in summary.modules if row.name.startswith("part")] == ["part"]
     assert summary.settings["parameters"] == Fit(Model(), loader(6)).summary.settings["parameters"] + 20
@@ -122,7 +122,7 @@ def test_another_threads_stack_gains_no_frame_while_modules_are_timed():
     assert len(depths) == 1
 
 
-def test_torchs_method_can_be_wrapped_and_put_back_in_a_timed_batch():
+def test_torchs_method_can_be_wrapped_and_put_back_in_a_timed_batch(clock):
     class Spying(Model):
         def loss(self, batch):
             found = nn.Module._call_impl
