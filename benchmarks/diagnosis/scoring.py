@@ -7,21 +7,33 @@ from collections import Counter
 
 from benchmarks.diagnosis import blind, child, inside, memory, ranks, reported, slow, well  # noqa: F401
 from benchmarks.diagnosis.case import CASES
+from lightning_gpustats._records.findings import HEALTHY, NOTABLE_SHARE
 
-HEALTHY = "no bottleneck found"
 GRADES = ("named", "narrowed", "missed", "wrong")
 ENDS_BADLY = ("hang", "out_of_memory")
 
 
-def is_named(case, finding):
+def is_at_the_cause(case, finding):
     places = finding["where"] if case.code == "hang" else finding["where"][:1]
-    lines = case.marked_lines()
+    return any((os.path.abspath(each["file"]), each["line"]) in case.marked_lines() for each in places)
+
+
+def is_named(case, finding):
     return (
         finding["code"] == case.code
         and case.rank in (None, finding["rank"])
         and re.search(case.words, f"{finding['evidence']} {finding['advice']}")
-        and (not lines or any((os.path.abspath(each["file"]), each["line"]) in lines for each in places))
+        and (not case.marked_lines() or is_at_the_cause(case, finding))
     )
+
+
+def first_loss_shown(report):
+    """The account's largest loss, if it is large enough for the report to show it under any verdict."""
+    account = report["account"]
+    for loss in account["losses"] if account else ():
+        if loss["lost_s"] >= NOTABLE_SHARE * account["total_s"]:
+            return loss
+    return None
 
 
 def grade(case, findings):
@@ -74,10 +86,16 @@ def judge_advice(case, sick, twin):
 def show(label, outcome):
     if not outcome.findings:
         print(f"    {label}: {outcome.report['verdict']}. {outcome.report.get('seen') or ''}")
+        if loss := first_loss_shown(outcome.report):
+            show_finding("its largest loss", loss)
     for finding in outcome.findings:
-        places = (f"{each['file']}:{each['line']}" for each in finding["where"])
-        print(f"    {label}: {finding['code']}. {finding['evidence']} [{', '.join(places)}]")
-        print(f"      Try: {finding['advice']}")
+        show_finding(label, finding)
+
+
+def show_finding(label, finding):
+    places = (f"{each['file']}:{each['line']}" for each in finding["where"])
+    print(f"    {label}: {finding['code']}. {finding['evidence']} [{', '.join(places)}]")
+    print(f"      Try: {finding['advice']}")
 
 
 def score(name, case, verbose):
@@ -107,6 +125,9 @@ def score(name, case, verbose):
         marks.append("right and cured")
     if sick and sick.report["verdict"] == HEALTHY:
         marks.append("called healthy")
+        loss = first_loss_shown(sick.report)
+        if loss and is_at_the_cause(case, loss):
+            marks.append("shown as a loss")
     return marks
 
 
@@ -119,7 +140,8 @@ def print_totals(title, totals):
     )
     print(
         f"The right verdict and a cure that helped: {totals['right and cured']}. "
-        f"Called healthy: {totals['called healthy']}."
+        f"Called healthy: {totals['called healthy']}, "
+        f"of which {totals['shown as a loss']} have the cause's line as their largest loss."
     )
     print(f"Advice helped in {totals['helped']} of {totals['helped'] + totals['did not help']} cases.")
 
