@@ -16,6 +16,7 @@ from lightning_gpustats._private_api import dynamo, tensors
 from lightning_gpustats._records.modules import ModulesOfRun
 from lightning_gpustats._topics import accounting
 from lightning_gpustats._topics.modules import rows
+from lightning_gpustats._topics.modules.batch_places import MOST_IN_STEP, BatchPlaces
 from lightning_gpustats._topics.modules.parts import Parts
 from lightning_gpustats._topics.modules.rules import LEAST_IGNORED_SHARE
 from lightning_gpustats._topics.modules.stopwatch import WAS_COMPILING, Stopwatch, Tally
@@ -23,9 +24,9 @@ from lightning_gpustats._topics.modules.stream_clock import ModuleClock, StreamC
 from lightning_gpustats._util.backoff import Milestones
 from lightning_gpustats._util.clock import Deadline
 
-STEADY_BATCHES = 3
-_MOST_STEADY_BATCHES = 12
-"""Where the first ones differ or do not cover the mean step, or where a step has so many."""
+STEADY_STEPS = 3
+_MOST_STEADY_STEPS = 12
+"""Where the first ones differ, or do not cover the mean step."""
 _SPARE_BATCHES = 6
 _RARE_SHARE = 0.05
 """Of the steps. Stalls that come more often are part of the mean step."""
@@ -39,7 +40,7 @@ _COST_OF_WALK_S = 1e-5
 _QUICK_WALK_S = 0.02
 _MOST_COST_SHARE = 0.005
 _SHORTEST_RUN_S = 60.0
-_MOST_MODULES_IN_WARMUP = round(_MOST_COST_SHARE * _SHORTEST_RUN_S / (_COST_OF_CALL_S * (1 + STEADY_BATCHES)))
+_MOST_MODULES_IN_WARMUP = round(_MOST_COST_SHARE * _SHORTEST_RUN_S / (_COST_OF_CALL_S * (1 + STEADY_STEPS)))
 """So many can afford all their timed batches in the shortest run."""
 
 
@@ -64,12 +65,17 @@ class ModuleCollector(Collector):
         self._parts: Parts | None = None
         self._clock: ModuleClock | None = None
         self._running: Stopwatch | None = None
-        self._unread: list[tuple[Stopwatch, bool]] = []
-        """Each with whether its step was steady."""
+        self._unread: list[Stopwatch] = []
         self._steady: list[Tally] = []
         self._have_all_run = False
         self._modules = 0
         self._tries = 0
+        """How many steady steps it has set out to time. It numbers them too, with 0 for warm-up."""
+        self._places = BatchPlaces()
+        self._places_to_time: set[int] = set()
+        """In the present step."""
+        self._place = 0
+        """Of the present batch in its step."""
         self._calls_in_batch = 0
         self._batches_in_step = 1
         self._is_done = False
@@ -84,7 +90,7 @@ class ModuleCollector(Collector):
         if not probe.is_steady:
             return None
         self._read()
-        has_enough = self._tries >= _MOST_TRIES or self._has_enough_batches()
+        has_enough = self._tries >= _MOST_TRIES or self._has_timed_enough()
         is_at_rest = has_enough and not (self._unread or self._running)
         if is_at_rest and not self._is_done and self._ignores_targets():
             self._time_again_if_due()
@@ -92,12 +98,22 @@ class ModuleCollector(Collector):
         if self._is_done or is_at_rest:
             self._is_done = True
             return DONE
-        if not has_enough and self._has_enough_steps() and self._is_affordable():
+        if not has_enough and self._has_enough_steps() and (batches := self._affordable_batches()):
             probe.is_next_wanted = True  # Steps in a row show each kind as often as it comes.
             if not self._running:
-                self._tries += 1
-                self._begin()
+                self._time_this_step(batches)
         return None
+
+    def _time_this_step(self, batches: int) -> None:
+        self._tries += 1
+        if self._tries == 1:
+            self._parts = None  # The model may have changed since warm-up.
+        self._places_to_time = self._places.take(batches, self._batches_in_step)
+        self._begin_if_chosen()
+
+    def _begin_if_chosen(self) -> None:
+        if self._place in self._places_to_time and not self._is_done:
+            self._begin()
 
     def _ignores_targets(self) -> bool:
         return any(part.ignored_share >= LEAST_IGNORED_SHARE for part in self._record.modules)
@@ -106,9 +122,8 @@ class ModuleCollector(Collector):
         """Times a batch whenever the run has doubled, since what a loss ignores may follow a schedule."""
         if self._later_batches is None:
             self._later_batches = Milestones(2, first=2 * self.context.tape.steps)
-        if self._later_batches.is_due(self.context.tape.steps) and self._is_affordable():
-            self._tries += 1
-            self._begin()
+        if self._later_batches.is_due(self.context.tape.steps) and self._affordable_batches():
+            self._time_this_step(1)
 
     def _begin_in_warmup(self) -> None:
         """Times a batch in warm-up, where that is affordable.
@@ -120,16 +135,12 @@ class ModuleCollector(Collector):
         if self._modules <= _MOST_MODULES_IN_WARMUP:
             self._begin()
 
-    @property
-    def _timed_batches(self) -> int:
-        return len(self._steady) + len(self._unread)
-
-    def _has_enough_batches(self) -> bool:
-        if self._timed_batches < STEADY_BATCHES:
-            return False
+    def _has_timed_enough(self) -> bool:
+        step_of_each_batch = [tally.step for tally in self._steady] + [each.step for each in self._unread]
+        has_gone_round = len(step_of_each_batch) >= min(self._batches_in_step, STEADY_STEPS * MOST_IN_STEP)
         is_simple = len(rows.by_kind(self._steady)) <= 1 and self._covers_the_mean_step()
-        # A part of a step would give its first batches too much weight.
-        return is_simple or self._timed_batches + self._batches_in_step > _MOST_STEADY_BATCHES
+        wanted_steps = STEADY_STEPS if is_simple and has_gone_round else _MOST_STEADY_STEPS
+        return len(set(step_of_each_batch)) >= wanted_steps
 
     def _covers_the_mean_step(self) -> bool:
         """Tells whether the rows cover the mean step. Safe on any thread."""
@@ -153,19 +164,22 @@ class ModuleCollector(Collector):
         unread_steps = tape.steps - WARMUP_STEPS - steady.steps
         return is_long or batches + unread_steps > accounting.MIN_BATCHES + _SPARE_BATCHES
 
-    def _is_affordable(self) -> bool:
-        """Tells whether a batch may be timed now.
+    def _affordable_batches(self) -> int:
+        """Returns how many batches may be timed now.
 
         A model of many modules waits until the run has lasted long enough.
         """
         tape = self.context.tape
         elapsed_s = tape.since - tape.started_at
-        if not self._tries:
-            walk_s = self._modules * _COST_OF_WALK_S
-            return walk_s <= max(_QUICK_WALK_S, _MOST_COST_SHARE * elapsed_s)
-        batches = self._tries + 2  # With the one in warm-up, and the next.
-        cost_s = batches * self._calls_in_batch * _COST_OF_CALL_S
-        return cost_s <= _MOST_COST_SHARE * max(_SHORTEST_RUN_S, elapsed_s)
+        walk_s = self._modules * _COST_OF_WALK_S
+        if not self._tries and walk_s > max(_QUICK_WALK_S, _MOST_COST_SHARE * elapsed_s):
+            return 0
+        if not self._calls_in_batch:
+            return 1  # It will show what a batch costs.
+        budget_s = _MOST_COST_SHARE * max(_SHORTEST_RUN_S, elapsed_s)
+        in_whole_run = int(budget_s / (self._calls_in_batch * _COST_OF_CALL_S))
+        so_far = 1 + self._places.taken  # With the one in warm-up.
+        return max(in_whole_run - so_far, 0 if self._tries else 1)
 
     def _begin(self) -> None:
         context = self.context
@@ -173,7 +187,7 @@ class ModuleCollector(Collector):
         models = weights.models_among(context.job.loop.objects())
         if self._running or not models or device.type not in ("cpu", "cuda") or tensors.is_profiler_on():
             return
-        if self._parts is None or self._tries == 1:  # The model may have changed since warm-up.
+        if self._parts is None:
             if sharding.kind_of(context.job.loop):
                 self._give_up("the model is sharded, so its parts also wait for other ranks")
                 return
@@ -188,7 +202,7 @@ class ModuleCollector(Collector):
             self._clock = (
                 StreamClock(device, context.tape.device_clock) if device.type == "cuda" else ModuleClock()
             )
-        self._running = Stopwatch(self._parts, context.tape, self._clock, self.guard)
+        self._running = Stopwatch(self._parts, context.tape, self._clock, self.guard, step=self._tries)
         self._running.start()
 
     def _give_up(self, why: str) -> None:
@@ -198,37 +212,40 @@ class ModuleCollector(Collector):
 
     def after_batch(self, size: BatchSize, step: int | None) -> bool | None:
         tape = self.context.tape
-        if step is not None:
+        if step is None:
+            self._place += 1
+        else:
+            self._place = 0
+            self._places_to_time.clear()
             self._batches_in_step = max(1, round(tape.batches / (tape.steps + 1)))
-        stopwatch = self._running
-        if stopwatch is None:
-            return DONE if self._is_done else None
+        if self._running:
+            self._end_batch(self._running)
+        elif self._is_done:
+            return DONE
+        self._begin_if_chosen()
+        return None
+
+    def _end_batch(self, stopwatch: Stopwatch) -> None:
+        tape = self.context.tape
         if tape.steps >= WARMUP_STEPS:
             tape.skip_step(is_measuring=True, at_most_s=_SPARE_S + 10 * stopwatch.calls * _COST_OF_CALL_S)
         if stopwatch.needs_another_batch():
-            return None
+            return
         self._running = None
         stopwatch.stop()
         self._calls_in_batch = stopwatch.calls
-        is_steady = self._tries > 0
-        self._unread.append((stopwatch, is_steady))
-        if step is None and is_steady and stopwatch.flaw is None:
-            self._time_next_batch_of_step()
-        return None
-
-    def _time_next_batch_of_step(self) -> None:
-        """Goes on while gradients accumulate, since tasks may take turns within a step."""
-        if not self._is_done and self._timed_batches < _MOST_STEADY_BATCHES and self._is_affordable():
-            self._tries += 1
-            self._begin()
+        self._unread.append(stopwatch)
+        if stopwatch.flaw:
+            self._places_to_time.clear()
 
     def on_steps(self, block: StepBatch) -> bool | None:
         self._read()
         return DONE if self._is_done and not (self._unread or self._running) else None
 
     def _read(self) -> None:
-        while self._unread and self._parts:
-            stopwatch, is_steady = self._unread[0]
+        while self._unread:
+            stopwatch = self._unread[0]
+            is_steady = stopwatch.step > 0
             tally = stopwatch.read() if stopwatch.flaw is None else None
             if tally is None and stopwatch.flaw is None:
                 return
@@ -242,7 +259,7 @@ class ModuleCollector(Collector):
                 self._have_all_run = rows.have_all_run(stopwatch.top, figures)
                 self._record = ModulesOfRun(
                     modules=rows.choose(stopwatch.top, figures),
-                    module_steps=len(self._steady),
+                    module_steps=len({each.step for each in self._steady}),
                     drops_padding=tally.drops_padding,
                     fetch_calls_model=tally.fetch_calls_model or self._record.fetch_calls_model,
                 )

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import median
+from itertools import chain
+from statistics import median, median_low
 from typing import NamedTuple
 
 from lightning_gpustats._records.modules import OUTSIDE_MODULES, OWN_CODE, ModuleTime
@@ -26,6 +27,8 @@ MOST_MISSING_SHARE = 0.5
 MOST_MISSING_SHARE_IF_ALL_RAN = 0.8
 """A busy host slows the other steps too, and then the rows still hold."""
 _NEGLIGIBLE_MS = 1.0
+_ANOTHER_SIZE = 2
+"""A batch with this many times the usual arithmetic, or so many times less, is of another size."""
 
 
 class _Counts(NamedTuple):
@@ -44,11 +47,20 @@ def by_kind(tallies: Sequence[Tally]) -> list[list[Tally]]:
     return list(kinds.values())
 
 
+def _by_size(tallies: Sequence[Tally]) -> list[list[Tally]]:
+    flops = [1 + sum(tally.work.values()) for tally in tallies]
+    sizes = defaultdict[int, list[Tally]](list)
+    for tally, amount in zip(tallies, flops, strict=True):
+        sizes[round(math.log(amount / median_low(flops), _ANOTHER_SIZE**2))].append(tally)
+    return list(sizes.values())
+
+
 class Figures:
     """The mean of several batches' tallies, for a step of this many batches.
 
-    Modules may take turns, as a GAN's do. So the batches that call the same parts are one kind, which counts
-    by its median and by how often it came.
+    A median hides a pause, but it would also hide a long batch, or modules that take turns as a GAN's do.
+    So the batches that call the same parts with about as much arithmetic are one kind, which counts by its
+    median and by how often it came.
     """
 
     def __init__(self, tallies: Sequence[Tally], batches: float) -> None:
@@ -57,7 +69,7 @@ class Figures:
         self.counts = _Counts(*(defaultdict(float) for _ in _Counts._fields))
         self._tallies = tallies
         self._loss_ms = defaultdict[Part, float](float)
-        for kind in by_kind(tallies):
+        for kind in chain.from_iterable(map(_by_size, by_kind(tallies))):
             share = len(kind) / len(tallies)
             for key in {key for tally in kind for key in tally.seconds}:
                 self.ms[key] += share * 1000 * batches * median(tally.seconds.get(key, 0.0) for tally in kind)
@@ -74,10 +86,12 @@ class Figures:
     def ignored_share(self, head: Part) -> float:
         """Returns the least share of a head's rows that its loss ignored in a timed batch.
 
-        Where batches differ, so few of them do not tell the mean. One alone tells nothing, and gives 0.
+        Where batches differ, so few of them do not tell the mean. One step alone tells nothing, and gives 0.
         """
-        shares = [tally.ignored_shares.get(head, 0.0) for tally in self._tallies if tally.calls[head]]
-        return min(shares) if len(shares) > 1 else 0.0
+        with_head = [tally for tally in self._tallies if tally.calls[head]]
+        if len({tally.step for tally in with_head}) < 2:
+            return 0.0
+        return min(tally.ignored_shares.get(head, 0.0) for tally in with_head)
 
     def scoring_ms(self, head: Part) -> float:
         """Returns the time that goes by a head's rows, with its loss's backward.

@@ -57,7 +57,9 @@ class OwnedSpan(NamedTuple):
 class Tally:
     """One batch's figures, each part's without those of the parts inside it."""
 
-    def __init__(self) -> None:
+    def __init__(self, step: int) -> None:
+        self.step = step
+        """The batches of one step have the same number."""
         self.seconds = defaultdict[tuple[TimeOwner, str], float](float)
         self.calls = Counter[Part]()
         self.operations = Counter[Part]()
@@ -97,16 +99,17 @@ def _is_last_of_its_part(node: Any, births: _NodeOwners) -> bool:
 class Stopwatch:
     """Times the modules of one batch. For the training thread, and for autograd's while that one waits."""
 
-    def __init__(self, parts: Parts, tape: Tape, clock: ModuleClock, guard: Guard) -> None:
+    def __init__(self, parts: Parts, tape: Tape, clock: ModuleClock, guard: Guard, step: int) -> None:
         self.flaw: str | None = None
         """Why its times are not valid."""
         self.top = parts.top
+        self.step = step
         self._parts = parts
         self._tape = tape
         self._clock = clock
         self._guard = guard
         self._thread = threading.get_ident()
-        self._tally = Tally()
+        self._tally = Tally(step)
         self._owner = TimeOwner(parts.top)
         self._stamps: list[Stamp] = []
         self._owned_spans: list[OwnedSpan] = []
@@ -177,7 +180,7 @@ class Stopwatch:
         self._is_in_one_piece = False
         stamp = self._clock.stamp(is_after_work=is_after_work) if len(self._stamps) < _MOST_MARKS else None
         if stamp is None or self._stamps[0] is None:
-            self.flaw = "a batch calls its modules too often, or inside a CUDA graph"
+            self.flaw = "modules are called too often in or before a timed batch, or inside a CUDA graph"
             return
         self._stamps.append(stamp)
         self._owned_spans.append(OwnedSpan(ended, "backward" if self._backwards and is_counted else None))

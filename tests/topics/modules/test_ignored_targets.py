@@ -104,6 +104,20 @@ def test_targets_that_only_some_of_the_tasks_ignore(clock, period, accumulation)
 
 
 @needs_telling
+@pytest.mark.parametrize(("period", "masked", "accumulation"), [(8, 4, 4), (64, 16, 64)])
+@pytest.mark.parametrize("offset", [0, 4])
+def test_a_masked_task_that_has_many_batches_in_a_row(clock, period, masked, accumulation, offset):
+    def in_turns(head, hidden):
+        is_masked = (model.trainer.fit_loop.epoch_loop.batch_idx + offset) % period < masked
+        return cross_entropy(head(hidden), TARGETS if is_masked else TARGETS.abs() % WORDS)
+
+    model = Masked(in_turns)
+    run = Fit(model, loader(max(160, 12 * accumulation)), accumulate_grad_batches=accumulation)
+    assert run.summary.module_steps >= 2
+    assert run.codes == []
+
+
+@needs_telling
 def test_few_rows_beside_many_weights_would_save_little(clock):
     model = Masked(lambda head, hidden: cross_entropy(head(hidden[:2].repeat(1, 256)), TARGETS[:2]))
     model.head = nn.Linear(512, 512)

@@ -119,7 +119,7 @@ def test_accumulation_gives_the_whole_step(gpu):
 
 
 @pytest.mark.parametrize("device", ["clock", "gpu"])
-@pytest.mark.parametrize(("period", "accumulation"), [(2, 2), (2, 3), (2, 5), (8, 8)])
+@pytest.mark.parametrize(("period", "accumulation"), [(2, 2), (2, 3), (2, 5), (2, 7), (8, 8)])
 def test_modules_that_take_turns_within_a_step(request, device, period, accumulation):
     def step(model, batch):
         is_last = (model.trainer.fit_loop.epoch_loop.batch_idx + 1) % period == 0
@@ -131,6 +131,50 @@ def test_modules_that_take_turns_within_a_step(request, device, period, accumula
     calls_of_b = accumulation / period
     forward_ms = {row.name: row.forward_ms for row in summary.modules if row.name}
     assert forward_ms == pytest.approx({"a": 3 * (accumulation - calls_of_b), "b": 5 * calls_of_b}, rel=0.02)
+
+
+def forward_ms_with_turns(is_turn_of_b, accumulation, steps, idle_calls=0):
+    def step(model, batch):
+        is_b = is_turn_of_b(model.trainer.fit_loop.epoch_loop.batch_idx)
+        return (model.b if is_b else model.a)(model.idle(batch))
+
+    idle = nn.Sequential(*(nn.Identity() for _ in range(idle_calls)))
+    options = {"accumulate_grad_batches": accumulation}
+    summary = fit(step, steps * accumulation, options=options, a=Part(300), b=Part(500), idle=idle)
+    return {row.name: row.forward_ms for row in summary.modules if row.name in ("a", "b")}
+
+
+@pytest.mark.parametrize(("accumulation", "turns_of_b"), [(16, 8), (16, 4), (64, 48)])
+def test_a_task_that_comes_late_in_a_long_step(clock, accumulation, turns_of_b):
+    turns_of_a = accumulation - turns_of_b
+    forward_ms = forward_ms_with_turns(lambda index: index % accumulation >= turns_of_a, accumulation, 22)
+    assert forward_ms == pytest.approx({"a": 300 * turns_of_a, "b": 500 * turns_of_b}, rel=0.1)
+
+
+def test_tasks_that_take_a_whole_step_each(clock):
+    assert forward_ms_with_turns(lambda index: index // 4 % 2, 4, 40) == pytest.approx({"a": 600, "b": 1000})
+
+
+def test_turns_in_a_model_that_can_afford_one_batch_at_a_time(clock):
+    forward_ms = forward_ms_with_turns(lambda index: index % 2, 2, 80, idle_calls=410)
+    assert forward_ms == pytest.approx({"a": 300, "b": 500}, rel=0.2)
+
+
+@pytest.mark.parametrize("is_longer", [True, False])
+def test_a_long_batch_counts_and_a_pause_does_not(clock, is_longer):
+    def plant(layer, inputs):
+        host_work(16 if is_fourth() else 2)
+
+    def is_fourth():
+        return model.trainer.fit_loop.epoch_loop.batch_idx % 4 == 0
+
+    def step(model, batch):
+        return model.text(torch.ones(512 if is_longer and is_fourth() else 64, 8))
+
+    model = Holder(step, text=nn.Linear(8, 8))
+    model.text.register_forward_pre_hook(plant)
+    summary = Fit(model, loader(120), accumulate_grad_batches=4).summary
+    assert times(summary) == {"text": (22 if is_longer else 8, 0)}
 
 
 @pytest.mark.parametrize(("batches", "calls"), [(1, 2100), pytest.param(2100, 1, marks=pytest.mark.slow)])
