@@ -7,7 +7,7 @@ import torch
 
 from lightning_gpustats import watch
 from tests.adapters.own_loop import Net, Training, phases
-from tests.helpers import about, device_work, loader, wait_for_device
+from tests.helpers import about, device_work, host_work, loader, wait_for_device
 
 USUAL = {"forward": 20, "backward": 40, "optimizer": 10}
 REAL_FREEZE_COUNT = gc.get_freeze_count
@@ -30,6 +30,65 @@ def test_a_fetch_between_forward_and_backward(gpu, accumulate):
     # A step ends at a fetch, so the last one lacks a forward.
     expected = {"forward": about(20 * accumulate), "backward": 40 * accumulate, "optimizer": 10}
     assert phases(monitor) == expected
+
+
+def train_on_sums(training, batches, summed):
+    losses = []
+    for batch in batches:
+        losses.append(training.model(batch))
+        if len(losses) == summed:
+            sum(losses).backward()
+            training.optimizer.step()
+            losses.clear()
+            wait_for_device()
+
+
+@pytest.mark.parametrize("device", ["clock", "gpu"])
+@pytest.mark.parametrize(("summed", "epochs"), [(2, 1), (4, 1), (4, 30)])
+def test_losses_that_are_summed_for_one_backward(request, device, summed, epochs):
+    request.getfixturevalue(device)
+    training = Training()
+    data = loader(30 * summed // epochs)
+    with watch() as monitor:
+        for _ in range(epochs):
+            train_on_sums(training, monitor.batches(data), summed)
+    assert monitor.summary.steps == 30
+    assert phases(monitor) == {"forward": 20 * summed, "backward": 40 * summed, "optimizer": 10}
+
+
+def test_every_batch_of_a_sum_has_its_wait_for_data(clock):
+    def slowly(batches):
+        for batch in batches:
+            host_work(50)
+            yield batch
+
+    with watch() as monitor:
+        train_on_sums(Training(), monitor.batches(slowly(loader(160))), summed=4)
+    assert phases(monitor) == {"data": 200, "forward": 80, "backward": 160, "optimizer": 10}
+    assert monitor.summary.rank_zero.steady_batches == 4 * monitor.summary.rank_zero.steady_steps
+    assert [finding.code for finding in monitor.summary.findings] == ["input_bound"]
+
+
+def test_an_unnamed_validation_with_gradients_is_not_part_of_a_sum(clock):
+    training = Training()
+    data = loader(20)
+    with watch(modules=False) as monitor:
+        for _ in range(6):
+            train_on_sums(training, monitor.batches(data), summed=4)
+            for batch in monitor.batches(loader(5)):
+                training.model(batch)
+    assert phases(monitor)["forward"] == 80
+
+
+def test_a_batch_whose_loss_is_dropped_is_not_forward(clock):
+    training = Training()
+    with watch(modules=False) as monitor:
+        for index, batch in enumerate(monitor.batches(loader(60))):
+            if index % 2:
+                training.step(batch)
+            else:
+                training.model(batch)
+    assert phases(monitor) == USUAL | {"other": 20}
 
 
 SWITCHES = [torch.no_grad, torch.inference_mode, lambda: torch.set_grad_enabled(False)]

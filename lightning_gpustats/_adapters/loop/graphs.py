@@ -23,7 +23,8 @@ class ForwardFinder:
     """Tells where a loop's forward lies, by when its graph is built.
 
     Most loops run it after the fetch. Some, such as nanoGPT's, fetch the next batch between forward and
-    backward. Their forward lies before the fetch, which shows only at the backward after it.
+    backward, and some sum the losses of several batches. Such a forward lies before a fetch, which shows
+    only at the backward after it.
     """
 
     def __init__(self) -> None:
@@ -45,9 +46,12 @@ class ForwardFinder:
         self._built_before_fetch = range(self._stretch_began, tensors.next_birth())
         return self._comes_before_fetch and bool(self._built_before_fetch)
 
-    def begin_backward(self, losses: Iterable[object]) -> None:
+    def begin_backward(self, losses: Iterable[object]) -> bool:
+        """Tells whether this backward goes through a graph that was built before the last fetch."""
         built = self._built_before_fetch
-        if built:
-            self._built_before_fetch = range(0)
-            nearest = islice(nodes_behind(losses), _NEAREST_NODES)
-            self._comes_before_fetch = any(tensors.birth_of(node) in built for node in nearest)
+        if not built:
+            return False
+        self._built_before_fetch = range(0)
+        nearest = islice(nodes_behind(losses), _NEAREST_NODES)
+        self._comes_before_fetch = any(tensors.birth_of(node) in built for node in nearest)
+        return self._comes_before_fetch

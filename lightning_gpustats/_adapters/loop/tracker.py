@@ -77,8 +77,11 @@ class Tracker:
         self._has_seen_optimizer = False
         self._captured_on: BatchSource | None = None
         """The one on whose batch a step was captured in a CUDA graph. Its replays call no hook."""
+        self._summed_from: BatchSource | None = None
+        """The one whose batches' losses were seen to be kept for a later batch's backward."""
         self._has_unused_gradients = False
         # Of the batch under way.
+        self._keeps_its_loss = False
         self._is_batch_on_host = False
         self._is_batch_new = False
         self._has_backward = False
@@ -134,8 +137,8 @@ class Tracker:
         epoch.fetches += 1
 
     def _begin_batch_of_step(self, epoch: Epoch) -> None:
-        if self._forward.begin_fetch() and self._tape.label == OTHER:
-            self._tape.switch(OTHER, was="forward")
+        if self._forward.begin_fetch():
+            self._end_forward_before_fetch()
         if epoch.fetches or self._is_batch_under_way:  # Otherwise the loader's start belongs to this batch.
             self._end_batch()
         if not epoch.fetches:
@@ -145,6 +148,13 @@ class Tracker:
         if not self._tape.is_running:
             self._loop.begin_epoch(epoch.source)
             self._run.begin_loop(self._first_step)
+
+    def _end_forward_before_fetch(self) -> None:
+        """Ends a forward whose backward comes after the next fetch, or after several."""
+        if self._tape.label == "forward" and self._epoch:
+            self._keeps_its_loss = self._epoch.source.may_be(self._summed_from)
+        if self._keeps_its_loss or self._tape.label == OTHER:
+            self._tape.switch(OTHER, was="forward")
 
     def begin_copy(self, batch: object) -> None:
         """Begins the copy to the device. Fabric's loader fetches and copies in one call."""
@@ -234,6 +244,7 @@ class Tracker:
             self._pass_over_batch(epoch)
         else:
             self._run.end_other_batch()
+        self._keeps_its_loss = False
         self._is_batch_new = False
         self._has_backward = False
         self._is_in_eval_mode = False
@@ -251,6 +262,9 @@ class Tracker:
 
     def _pass_over_batch(self, epoch: Epoch) -> None:
         self._passed_over = epoch
+        if self._keeps_its_loss:
+            self._run.end_summed_batch(epoch.size)
+            return
         self._tape.disown_batch()
         if epoch.has_trained:
             self._run.skip_batch()
@@ -294,7 +308,8 @@ class Tracker:
             return
         if not self._backward.was_seen:
             self._backward.meet_first(losses)
-        self._forward.begin_backward(losses)
+        if self._forward.begin_backward(losses) and self._passed_over:
+            self._summed_from = self._passed_over.source
         self._backward.begin(losses, was=self._label_before_backward(), fills_gradients=fills_gradients)
         if fills_gradients:
             self._has_backward = True
