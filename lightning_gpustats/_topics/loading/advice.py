@@ -9,7 +9,12 @@ from lightning_gpustats._records.loading import Loader
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._topics import accounting, phrases
 from lightning_gpustats._topics.accounting import MOSTLY_WAITING_CORES
-from lightning_gpustats._topics.loading.causes import LoadingCause, SlowLoader, cores_of_a_worker
+from lightning_gpustats._topics.loading.causes import (
+    LoadingCause,
+    SlowLoader,
+    cores_of_a_worker,
+    fetch_ms_per_step,
+)
 from lightning_gpustats._util.units import count, duration, millis
 
 _PERSISTENT = Change("persistent_workers", True)
@@ -173,7 +178,7 @@ def _fewer_restarts(run: Summary, slow: SlowLoader) -> Advice:
 def _quicker_handover(run: Summary, slow: SlowLoader) -> Advice:
     loader = slow.loader
     which = _which(run, loader)
-    loading_s = (loader.fetch_ms or 0.0) * run.rank_zero.steady_batches / 1000
+    loading_s = fetch_ms_per_step(run.rank_zero, loader) * run.rank_zero.steady_steps / 1000
     if loading_s < slow.waited_s / 2:
         return Cure(
             "Set ",

@@ -143,7 +143,13 @@ def _loading_ms(rank: Rank, loader: Loader, workers: int) -> float:
     """Returns what one process takes to load a step's batches."""
     if not workers:
         return rank.phases_ms.get("data", 0.0)
-    return (loader.fetch_ms or 0.0) * rank.steady_batches / max(rank.steady_steps, 1)
+    return fetch_ms_per_step(rank, loader)
+
+
+def fetch_ms_per_step(rank: Rank, loader: Loader) -> float:
+    """Returns the time that all its workers together spend on a step's batches."""
+    trained = rank.steady_batches / max(rank.steady_steps, 1)
+    return (loader.fetch_ms or 0.0) * max(trained, loader.least_batches_per_step)
 
 
 def _workers_in_place_of_threads(run: Summary, loader: Loader, workers: int) -> int:
@@ -210,8 +216,7 @@ def _main_loader(run: Summary, line: str, seconds: Seconds) -> Loader | None:
 def _keeps_up(rank: Rank, loader: Loader) -> bool:
     if loader.fetch_ms is None or not loader.busiest_share:
         return False
-    batches_per_step = rank.steady_batches / max(rank.steady_steps, 1)
-    supply_ms = loader.fetch_ms * loader.busiest_share * batches_per_step
+    supply_ms = fetch_ms_per_step(rank, loader) * loader.busiest_share
     work_ms = rank.step_ms - rank.phases_ms.get("data", 0.0)
     return supply_ms < max(SUPPLY_OF_WHOLE * rank.step_ms, SUPPLY_OF_WORK * work_ms)
 

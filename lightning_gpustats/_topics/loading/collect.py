@@ -10,9 +10,10 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gpustats._core import sections
-from lightning_gpustats._core.collector import Collector
+from lightning_gpustats._core.collector import DONE, Collector
 from lightning_gpustats._core.context import Context, StuckWorker, Workers
 from lightning_gpustats._core.loader_info import describe_loader
+from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._core.totals import BATCHES, Totals, new_sums
 from lightning_gpustats._private_api import data_loader, stack_signs
 from lightning_gpustats._records.labels import VALIDATION
@@ -45,6 +46,7 @@ class LoaderCollector(Collector, Workers):
         self._death_watches: dict[int, object] = {}
         self._pools = WorkerPools()
         self._patch: Patch | None = None
+        self._steps_in_warmup: int | None = None
 
     def start(self) -> None:
         self.context.shared.workers = self
@@ -70,6 +72,7 @@ class LoaderCollector(Collector, Workers):
                 attributes["worker_init_fn"] = init.users_function
         if tally:
             with self.guard:
+                tally.passes += 1
                 self._remember(iterator, tally)
                 self._pools.follow(iterator, tally, init.slots if init else None)
         return iterator
@@ -119,6 +122,20 @@ class LoaderCollector(Collector, Workers):
 
     # What the workers report.
 
+    def probe(self, probe: Probe) -> bool | None:
+        if not (probe.is_steady and self._pools.collect()):
+            return None
+        for tally in self._tallies:
+            tally.batches_in_warmup = tally.sums.get("batches", 0.0)
+        self._steps_in_warmup = probe.steps_before
+        return DONE
+
+    @property
+    def _steps_since_warmup(self) -> int:
+        if self._steps_in_warmup is None:
+            return 0
+        return max(0, self.context.tape.steps - self._steps_in_warmup)
+
     def tick(self) -> None:
         self._pools.tick()
 
@@ -130,7 +147,8 @@ class LoaderCollector(Collector, Workers):
 
     def evidence(self) -> Iterator[LoadersOfRank | StepsOfRank]:
         self._pools.collect()
-        yield LoadersOfRank(loaders=tuple(tally.record() for tally in self._tallies.copy()))
+        steps = self._steps_since_warmup
+        yield LoadersOfRank(loaders=tuple(tally.record(steps) for tally in self._tallies.copy()))
         yield StepsOfRank(
             sections_ms=self._sections_ms(self.context.ledger.steady.copy(), since_last_point=False)
         )
@@ -143,8 +161,10 @@ class LoaderCollector(Collector, Workers):
         found = new_sums()
         for tally in self._tallies.copy():
             if tally.line == "data" and steady.steps:
+                trained = steady.counts[BATCHES] / steady.steps
+                batches = max(trained, tally.least_batches_per_step(self._steps_since_warmup))
                 for name, seconds in tally.sections_s(since_last_point=since_last_point).items():
-                    found[name] += 1000 * seconds * steady.counts[BATCHES] / steady.steps
+                    found[name] += 1000 * seconds * batches
         return dict(found)
 
     def stop(self, deadline: Deadline, error: BaseException | None) -> None:

@@ -27,6 +27,9 @@ class LoaderTally:
     loaders: int = 0
     """How many it has stood for."""
     threads: int | None = None
+    passes: int = 0
+    batches_in_warmup: float = 0.0
+    """A run that resumes may load and skip many."""
     _sums_at_last_point: Sums = field(default_factory=new_sums)
 
     def sections_s(self, *, since_last_point: bool) -> dict[str, float]:
@@ -44,7 +47,19 @@ class LoaderTally:
             if key.startswith(sections.PREFIX)
         }
 
-    def record(self) -> Loader:
+    def least_batches_per_step(self, steps: int) -> float:
+        """Counts the batches since warm-up, less all that may have been loaded ahead and never taken.
+
+        Where it stands for several loaders, one may be a validation's, and the count says nothing.
+        """
+        workers = self.settings.get("num_workers")
+        prefetch = self.settings.get("prefetch_factor")
+        if not (steps and self.loaders == 1 and isinstance(workers, int) and isinstance(prefetch, int)):
+            return 0.0
+        taken = self.sums.get("batches", 0.0) - self.batches_in_warmup - self.passes * workers * prefetch
+        return max(0.0, taken / steps)
+
+    def record(self, steps_since_warmup: int) -> Loader:
         sums = self.sums.copy()
         loader = Loader(
             self.name,
@@ -59,6 +74,7 @@ class LoaderTally:
         return replace(
             loader,
             fetch_ms=1000 * sums["fetch_s"] / sums["batches"],
+            least_batches_per_step=self.least_batches_per_step(steps_since_warmup),
             burst_s=sums["burst_s"],
             worker_cores=sums["cpu_s"] / sums["fetch_s"],
             worker_threads=self.threads,

@@ -49,6 +49,12 @@ def test_workers_that_keep_up_and_are_slow_to_hand_over(options, advice):
     assert judged(1.0, 25.0, **options).verdict == HEALTHY
 
 
+def test_workers_that_supply_several_batches_to_each_step_do_not_keep_up():
+    (finding,) = judged(35.0, 5.0, fetch_ms=10.0, least_batches_per_step=4.0, worker_cores=0.1).findings
+    assert "keep up" not in finding.evidence
+    assert finding.advice.startswith("Set num_workers=8 (now 1)")
+
+
 @pytest.mark.parametrize("is_stream", [True, False])
 def test_a_stream_that_starts_slowly_may_fill_a_shuffle_buffer(is_stream):
     run = judged(12.0, 25.0, is_stream=is_stream)

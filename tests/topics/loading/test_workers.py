@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import time
+from itertools import islice
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -11,7 +12,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from lightning_gpustats import GPUStatsMonitor
+from lightning_gpustats import GPUStatsMonitor, watch
 from tests.helpers import Fit, Model, Rows, loader, trainer_with
 from tests.planted import Images, assert_names
 
@@ -211,3 +212,40 @@ class WithInnerLoader(Images):
 def test_a_loader_inside_a_worker_adds_no_batches():
     own = Fit(Model(), DataLoader(WithInnerLoader(30, 10), num_workers=1)).summary.rank_zero
     assert 6 <= own.sections_ms["decode"] < 2 * own.loaders[0].fetch_ms
+
+
+class ThreeBatchesAStep(Model):
+    def training_step(self, dataloader_iter):
+        batches = [next(dataloader_iter)[0] for _ in range(3)]
+        return super().training_step(torch.cat(batches), 0)
+
+
+def test_a_step_that_takes_several_batches_is_not_told_to_drop_its_workers(free_cores):
+    run = Fit(ThreeBatchesAStep(), DataLoader(Images(4 * 60, 8), num_workers=1), max_steps=60)
+    assert "keep up" not in run.finding("input_bound").evidence
+    assert 2.8 < run.summary.rank_zero.loaders[0].least_batches_per_step <= 3
+
+
+def test_a_loop_that_leaves_batches_out_is_not_told_to_drop_its_workers(free_cores):
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    with watch() as monitor:
+        for index, _ in enumerate(monitor.batches(DataLoader(Images(4 * 60, 8), num_workers=1))):
+            if index % 4 == 3:
+                weight.sum().backward()
+                optimizer.step()
+    own = monitor.summary.rank_zero
+    assert 3.8 < own.loaders[0].least_batches_per_step <= 4
+    assert own.sections_ms["decode"] > 3 * 6
+
+
+def test_batches_that_were_loaded_ahead_or_skipped_at_the_start_are_no_steps():
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    data = DataLoader(Rows(400, 0), num_workers=2, prefetch_factor=8, persistent_workers=True)
+    with watch() as monitor:
+        for skipped in (300, 0, 0, 0, 0, 0):
+            for _ in islice(monitor.batches(data), skipped, skipped + 10):
+                weight.sum().backward()
+                optimizer.step()
+    assert monitor.summary.rank_zero.loaders[0].least_batches_per_step <= 1
