@@ -160,6 +160,12 @@ SLOW = {
     "a loop is timed in the middle of a step": Program(
         options=("time modules at once",), loss="attention", accumulation="2 batches"
     ),
+    "a loop sums its losses": Program(
+        workers="forked",
+        stepping=("summed losses",),
+        accumulation="2 batches",
+        between_epochs=("validation",),
+    ),
     "hooks pack what a loss keeps": Program(loss="the same under hooks for saved tensors"),
     "modules run under transforms": Program(loss="transformed and traced modules"),
     "steps are traced": Program("Trainer", options=("trace two steps",), workers="forked", compiler="eager"),

@@ -91,6 +91,7 @@ STEPPING = Parts()
 STEPPING.add("step hooks")
 STEPPING.add("bare backward", only_if=lambda program: program.front_end == "manual Trainer")
 STEPPING.add("GradScaler", only_if=lambda program: is_plain_torch(program) and takes_no_argument(program))
+STEPPING.add("summed losses", only_if=is_plain_torch)
 STEPPING.add(
     "compiled", only_if=lambda program: has_own_loop(program) and takes_no_argument(program), is_slow=True
 )
@@ -116,6 +117,7 @@ class Stepper:
     def __init__(self, run):
         self._run = run
         self._scaler = None
+        self._kept_losses = []
         if "GradScaler" in run.program.stepping:
             # The scale soon overflows, so some steps are skipped.
             self._scaler = torch.amp.GradScaler("cpu", growth_factor=2.0**50, growth_interval=1)
@@ -125,10 +127,15 @@ class Stepper:
 
         def closure():
             loss = model(features)
+            while self._kept_losses:
+                loss = loss + self._kept_losses.pop()
             backward(self._scaler.scale(loss) if self._scaler else loss)
             return loss
 
-        if (run.batches + 1) % ACCUMULATIONS[run.program.accumulation]:
+        is_accumulating = (run.batches + 1) % ACCUMULATIONS[run.program.accumulation]
+        if is_accumulating and "summed losses" in run.program.stepping:
+            self._kept_losses.append(model(features))
+        elif is_accumulating:
             closure()
         else:
             self._step(optimizer, run.track(closure, "closure"), model)
