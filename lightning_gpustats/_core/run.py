@@ -216,15 +216,6 @@ class Run:
         self.tape.skipped_batches += 1
         self.end_other_batch()
 
-    def end_summed_batch(self, size: BatchSize) -> None:
-        """Ends a batch whose loss waits for a later batch's backward.
-
-        The step has loaded it, so it is one of the step's batches. Collectors see only the one that trains.
-        """
-        self.tape.skipped_batches += 1
-        self.points.publish()
-        self.tape.end_batch(None, size.as_part())
-
     def end_epoch(self) -> None:
         self._dispatcher_of("end_epoch").call()
         self.tape.batches_before_epoch = self.tape.batches

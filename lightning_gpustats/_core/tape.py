@@ -79,7 +79,7 @@ class Tape:
         self.batches = 0
         """A validation's batches in the middle of a fit are not counted."""
         self.skipped_batches = 0
-        """Those of the training loader's that had no backward of their own."""
+        """Those of the training loader's that the loop has not trained on."""
         self.batches_before_epoch = 0
         self.marks_all_users_code = False
         """Set it where nothing of the user's can run between a step's last mark and its end."""

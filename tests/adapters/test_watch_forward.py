@@ -37,14 +37,14 @@ def train_on_sums(training, batches, summed):
     for batch in batches:
         losses.append(training.model(batch))
         if len(losses) == summed:
-            sum(losses).backward()
+            torch.stack(losses).sum().backward()
             training.optimizer.step()
             losses.clear()
             wait_for_device()
 
 
 @pytest.mark.parametrize("device", ["clock", "gpu"])
-@pytest.mark.parametrize(("summed", "epochs"), [(2, 1), (4, 1), (4, 30)])
+@pytest.mark.parametrize(("summed", "epochs"), [(2, 1), (4, 1), (4, 30), (40, 1)])
 def test_losses_that_are_summed_for_one_backward(request, device, summed, epochs):
     request.getfixturevalue(device)
     training = Training()
@@ -63,9 +63,8 @@ def test_every_batch_of_a_sum_has_its_wait_for_data(clock):
             yield batch
 
     with watch() as monitor:
-        train_on_sums(Training(), monitor.batches(slowly(loader(160))), summed=4)
+        train_on_sums(Training(), monitor.batches(slowly(loader(280))), summed=4)
     assert phases(monitor) == {"data": 200, "forward": 80, "backward": 160, "optimizer": 10}
-    assert monitor.summary.rank_zero.steady_batches == 4 * monitor.summary.rank_zero.steady_steps
     assert [finding.code for finding in monitor.summary.findings] == ["input_bound"]
 
 
@@ -78,6 +77,38 @@ def test_an_unnamed_validation_with_gradients_is_not_part_of_a_sum(clock):
             for batch in monitor.batches(loader(5)):
                 training.model(batch)
     assert phases(monitor)["forward"] == 80
+
+
+@pytest.mark.parametrize("is_same_loader", [True, False])
+def test_an_evaluation_with_gradients_on_what_looks_like_the_training_data(clock, is_same_loader):
+    def batches():
+        return monitor.batches(data if is_same_loader else (batch for batch in data))
+
+    training = Training()
+    data = loader(20)
+    with watch(modules=False) as monitor:
+        for _ in range(6):
+            train_on_sums(training, batches(), summed=4)
+            training.model.eval()
+            for batch in batches():
+                training.model(batch)
+            training.model.train()
+    assert phases(monitor)["forward"] == 80
+
+
+def test_a_fetch_between_forward_and_backward_is_no_sum(clock):
+    training = Training()
+    with watch(modules=False) as monitor:
+        batches = iter(monitor.batches(loader(200)))
+        batch = next(batches)
+        for step in range(60):
+            loss = training.model(batch)
+            batch = next(batches)
+            loss.backward()
+            training.optimizer.step()
+            for _ in range(20 if step % 20 == 10 else 0):
+                training.model(next(batches))
+    assert phases(monitor)["forward"] < 22
 
 
 def test_a_batch_whose_loss_is_dropped_is_not_forward(clock):

@@ -31,6 +31,7 @@ class ForwardFinder:
         self._comes_before_fetch = False
         self._stretch_began = 0
         self._built_before_fetch = range(0)
+        """The births of the nodes since the last backward."""
 
     def begin_stretch(self) -> None:
         """Begins a stretch, after a fetch, a backward or an optimizer's step."""
@@ -43,11 +44,14 @@ class ForwardFinder:
 
     def begin_fetch(self) -> bool:
         """Tells whether the stretch that ends here was a forward."""
-        self._built_before_fetch = range(self._stretch_began, tensors.next_birth())
-        return self._comes_before_fetch and bool(self._built_before_fetch)
+        if not self.has_built_a_graph:
+            return False
+        first = self._built_before_fetch.start if self._built_before_fetch else self._stretch_began
+        self._built_before_fetch = range(first, tensors.next_birth())
+        return self._comes_before_fetch
 
     def begin_backward(self, losses: Iterable[object]) -> bool:
-        """Tells whether this backward goes through a graph that was built before the last fetch."""
+        """Tells whether this backward goes through a graph that was built before a fetch."""
         built = self._built_before_fetch
         if not built:
             return False

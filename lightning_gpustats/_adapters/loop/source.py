@@ -18,10 +18,6 @@ class BatchSource(NamedTuple):
     """The loader's. Its address will not do, since that may be of a loader that has since been freed."""
     length: int | None = None
 
-    def may_be(self, other: "BatchSource | None") -> bool:
-        """Tells whether nothing sets the two apart. Only a DataLoader has an identity."""
-        return other is not None and self.identity is other.identity and self.length == other.length
-
 
 def source_of(iterable: Any, length: int | None) -> BatchSource:
     """Describes an iterable. `length` is what the user was told, if they asked."""

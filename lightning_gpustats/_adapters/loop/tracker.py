@@ -15,6 +15,7 @@ from lightning_gpustats._adapters.loop.device import DeviceFinder
 from lightning_gpustats._adapters.loop.job import UsersLoop
 from lightning_gpustats._adapters.loop.no_grad_lines import NoGradLines
 from lightning_gpustats._adapters.loop.source import BatchSource
+from lightning_gpustats._adapters.loop.summed_losses import SummedLosses
 from lightning_gpustats._core import weights
 from lightning_gpustats._core.batch_size import BatchSize
 from lightning_gpustats._core.run import Run
@@ -62,6 +63,7 @@ class Tracker:
         self._device = device
         self._forward = graphs.ForwardFinder()
         self._backward = BackwardMarks(run, loop, device)
+        self._summed_losses = SummedLosses()
         self._no_grad_lines = NoGradLines()
         self._unusual_block: tuple[int, str] | None = None
         """An unusual block without gradients that the loop is inside, and the label that it interrupted."""
@@ -77,8 +79,6 @@ class Tracker:
         self._has_seen_optimizer = False
         self._captured_on: BatchSource | None = None
         """The one on whose batch a step was captured in a CUDA graph. Its replays call no hook."""
-        self._summed_from: BatchSource | None = None
-        """The one whose batches' losses were seen to be kept for a later batch's backward."""
         self._has_unused_gradients = False
         # Of the batch under way.
         self._keeps_its_loss = False
@@ -152,7 +152,7 @@ class Tracker:
     def _end_forward_before_fetch(self) -> None:
         """Ends a forward whose backward comes after the next fetch, or after several."""
         if self._tape.label == "forward" and self._epoch:
-            self._keeps_its_loss = self._epoch.source.may_be(self._summed_from)
+            self._keeps_its_loss = self._summed_losses.are_expected_of(self._epoch.source)
         if self._keeps_its_loss or self._tape.label == OTHER:
             self._tape.switch(OTHER, was="forward")
 
@@ -262,10 +262,8 @@ class Tracker:
 
     def _pass_over_batch(self, epoch: Epoch) -> None:
         self._passed_over = epoch
-        if self._keeps_its_loss:
-            self._run.end_summed_batch(epoch.size)
-            return
-        self._tape.disown_batch()
+        if not self._keeps_its_loss:
+            self._tape.disown_batch()
         if epoch.has_trained:
             self._run.skip_batch()
         else:
@@ -308,8 +306,10 @@ class Tracker:
             return
         if not self._backward.was_seen:
             self._backward.meet_first(losses)
-        if self._forward.begin_backward(losses) and self._passed_over:
-            self._summed_from = self._passed_over.source
+        self._summed_losses.begin_backward(
+            self._passed_over.source if self._passed_over else None,
+            reaches_before_fetch=self._forward.begin_backward(losses),
+        )
         self._backward.begin(losses, was=self._label_before_backward(), fills_gradients=fills_gradients)
         if fills_gradients:
             self._has_backward = True
@@ -383,6 +383,7 @@ class Tracker:
         if is_training and self._is_in_eval_mode:
             self._interrupt()
         self._is_in_eval_mode = not is_training
+        self._summed_losses.set_mode(is_training=is_training)
 
     def begin_no_grad(self, block: int) -> None:
         """Notes a block without gradients.

@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gpustats._core import sections
-from lightning_gpustats._core.collector import DONE, Collector
+from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context, StuckWorker, Workers
 from lightning_gpustats._core.loader_info import describe_loader
 from lightning_gpustats._core.probes import Probe
@@ -46,7 +46,7 @@ class LoaderCollector(Collector, Workers):
         self._death_watches: dict[int, object] = {}
         self._pools = WorkerPools()
         self._patch: Patch | None = None
-        self._steps_in_warmup: int | None = None
+        self._passes = 0
 
     def start(self) -> None:
         self.context.shared.workers = self
@@ -59,6 +59,7 @@ class LoaderCollector(Collector, Workers):
         tally = None
         init = None
         with self.guard:
+            self._passes += 1
             tally = self._tally_for(loader)
             if tally and _is_starting_workers(attributes):
                 init = WorkerInit(attributes["worker_init_fn"], WorkerSlots(attributes["num_workers"]))
@@ -72,7 +73,6 @@ class LoaderCollector(Collector, Workers):
                 attributes["worker_init_fn"] = init.users_function
         if tally:
             with self.guard:
-                tally.passes += 1
                 self._remember(iterator, tally)
                 self._pools.follow(iterator, tally, init.slots if init else None)
         return iterator
@@ -122,19 +122,15 @@ class LoaderCollector(Collector, Workers):
 
     # What the workers report.
 
-    def probe(self, probe: Probe) -> bool | None:
-        if not (probe.is_steady and self._pools.collect()):
-            return None
-        for tally in self._tallies:
-            tally.batches_in_warmup = tally.sums.get("batches", 0.0)
-        self._steps_in_warmup = probe.steps_before
-        return DONE
-
-    @property
-    def _steps_since_warmup(self) -> int:
-        if self._steps_in_warmup is None:
-            return 0
-        return max(0, self.context.tape.steps - self._steps_in_warmup)
+    def probe(self, probe: Probe) -> None:
+        pools = self._pools.running()
+        if not (probe.is_steady and pools and self._pools.collect()):
+            return
+        tallies = [pool.tally for pool in pools]
+        for tally in tallies:
+            # Loaders that are alike share a tally, and each has workers of its own.
+            if tallies.count(tally) == 1:
+                tally.compare_batches(self._passes, self.context.tape.batches)
 
     def tick(self) -> None:
         self._pools.tick()
@@ -147,8 +143,7 @@ class LoaderCollector(Collector, Workers):
 
     def evidence(self) -> Iterator[LoadersOfRank | StepsOfRank]:
         self._pools.collect()
-        steps = self._steps_since_warmup
-        yield LoadersOfRank(loaders=tuple(tally.record(steps) for tally in self._tallies.copy()))
+        yield LoadersOfRank(loaders=tuple(tally.record() for tally in self._tallies.copy()))
         yield StepsOfRank(
             sections_ms=self._sections_ms(self.context.ledger.steady.copy(), since_last_point=False)
         )
@@ -161,8 +156,7 @@ class LoaderCollector(Collector, Workers):
         found = new_sums()
         for tally in self._tallies.copy():
             if tally.line == "data" and steady.steps:
-                trained = steady.counts[BATCHES] / steady.steps
-                batches = max(trained, tally.least_batches_per_step(self._steps_since_warmup))
+                batches = tally.ratio.at_least * steady.counts[BATCHES] / steady.steps
                 for name, seconds in tally.sections_s(since_last_point=since_last_point).items():
                     found[name] += 1000 * seconds * batches
         return dict(found)

@@ -8,6 +8,7 @@ from lightning_gpustats._core.sampling.line_times import LineTimes
 from lightning_gpustats._core.totals import Sums, new_sums
 from lightning_gpustats._records.host import Settings
 from lightning_gpustats._records.loading import Loader
+from lightning_gpustats._topics.loading.batch_ratio import BatchCounts, BatchRatio
 
 _MOST_LINES = 6
 
@@ -27,10 +28,16 @@ class LoaderTally:
     loaders: int = 0
     """How many it has stood for."""
     threads: int | None = None
-    passes: int = 0
-    batches_in_warmup: float = 0.0
-    """A run that resumes may load and skip many."""
+    ratio: BatchRatio = field(default_factory=BatchRatio)
     _sums_at_last_point: Sums = field(default_factory=new_sums)
+
+    def compare_batches(self, passes: int, trained: int) -> None:
+        """Compares the workers' count of batches with the loop's."""
+        workers = self.settings.get("num_workers")
+        prefetch = self.settings.get("prefetch_factor")
+        if isinstance(workers, int) and isinstance(prefetch, int):
+            counts = BatchCounts(passes, self.sums.get("batches", 0.0), trained)
+            self.ratio.note(counts, most_loaded_ahead=workers * prefetch)
 
     def sections_s(self, *, since_last_point: bool) -> dict[str, float]:
         """Returns the sections' seconds for one batch, by the section's name."""
@@ -47,19 +54,7 @@ class LoaderTally:
             if key.startswith(sections.PREFIX)
         }
 
-    def least_batches_per_step(self, steps: int) -> float:
-        """Counts the batches since warm-up, less all that may have been loaded ahead and never taken.
-
-        Where it stands for several loaders, one may be a validation's, and the count says nothing.
-        """
-        workers = self.settings.get("num_workers")
-        prefetch = self.settings.get("prefetch_factor")
-        if not (steps and self.loaders == 1 and isinstance(workers, int) and isinstance(prefetch, int)):
-            return 0.0
-        taken = self.sums.get("batches", 0.0) - self.batches_in_warmup - self.passes * workers * prefetch
-        return max(0.0, taken / steps)
-
-    def record(self, steps_since_warmup: int) -> Loader:
+    def record(self) -> Loader:
         sums = self.sums.copy()
         loader = Loader(
             self.name,
@@ -74,7 +69,7 @@ class LoaderTally:
         return replace(
             loader,
             fetch_ms=1000 * sums["fetch_s"] / sums["batches"],
-            least_batches_per_step=self.least_batches_per_step(steps_since_warmup),
+            loaded_per_trained=self.ratio.at_least,
             burst_s=sums["burst_s"],
             worker_cores=sums["cpu_s"] / sums["fetch_s"],
             worker_threads=self.threads,

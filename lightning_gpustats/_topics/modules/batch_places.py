@@ -8,7 +8,7 @@ _GOLDEN_SHARE = 0.618
 
 
 class BatchPlaces:
-    """Goes round the places in a step, so that each is timed as often as any other.
+    """Goes round the places in a step, so that none is timed again before all have been.
 
     Tasks may take turns within a step, so neither its first batch nor a few neighbours stand for the rest.
     """

@@ -26,7 +26,7 @@ from lightning_gpustats._util.clock import Deadline
 
 STEADY_STEPS = 3
 _MOST_STEADY_STEPS = 12
-"""Where the first ones differ, or do not cover the mean step."""
+"""Where the first ones differ, do not cover the mean step, or could afford few of their batches."""
 _SPARE_BATCHES = 6
 _RARE_SHARE = 0.05
 """Of the steps. Stalls that come more often are part of the mean step."""
@@ -41,7 +41,7 @@ _QUICK_WALK_S = 0.02
 _MOST_COST_SHARE = 0.005
 _SHORTEST_RUN_S = 60.0
 _MOST_MODULES_IN_WARMUP = round(_MOST_COST_SHARE * _SHORTEST_RUN_S / (_COST_OF_CALL_S * (1 + STEADY_STEPS)))
-"""So many can afford all their timed batches in the shortest run."""
+"""So many can afford a timed batch in warm-up and in each steady step of the shortest run."""
 
 
 def collectors(context: Context) -> list[Collector]:
@@ -137,9 +137,11 @@ class ModuleCollector(Collector):
 
     def _has_timed_enough(self) -> bool:
         step_of_each_batch = [tally.step for tally in self._steady] + [each.step for each in self._unread]
-        has_gone_round = len(step_of_each_batch) >= min(self._batches_in_step, STEADY_STEPS * MOST_IN_STEP)
+        has_enough_batches = len(step_of_each_batch) >= min(
+            self._batches_in_step, STEADY_STEPS * MOST_IN_STEP
+        )
         is_simple = len(rows.by_kind(self._steady)) <= 1 and self._covers_the_mean_step()
-        wanted_steps = STEADY_STEPS if is_simple and has_gone_round else _MOST_STEADY_STEPS
+        wanted_steps = STEADY_STEPS if is_simple and has_enough_batches else _MOST_STEADY_STEPS
         return len(set(step_of_each_batch)) >= wanted_steps
 
     def _covers_the_mean_step(self) -> bool:

@@ -44,7 +44,7 @@ def by_kind(tallies: Sequence[Tally]) -> list[list[Tally]]:
     kinds = defaultdict[frozenset[Part], list[Tally]](list)
     for tally in tallies:
         kinds[frozenset(tally.calls)].append(tally)
-    return list(kinds.values())
+    return list(chain.from_iterable(map(_by_size, kinds.values())))
 
 
 def _by_size(tallies: Sequence[Tally]) -> list[list[Tally]]:
@@ -69,7 +69,7 @@ class Figures:
         self.counts = _Counts(*(defaultdict(float) for _ in _Counts._fields))
         self._tallies = tallies
         self._loss_ms = defaultdict[Part, float](float)
-        for kind in chain.from_iterable(map(_by_size, by_kind(tallies))):
+        for kind in by_kind(tallies):
             share = len(kind) / len(tallies)
             for key in {key for tally in kind for key in tally.seconds}:
                 self.ms[key] += share * 1000 * batches * median(tally.seconds.get(key, 0.0) for tally in kind)
