@@ -41,6 +41,12 @@ def has_shut_down(iterator: Any) -> bool:
     return bool(iterator._shutdown)
 
 
+@private(costs=_WORKERS, otherwise=None)
+def batches_taken(iterator: Any) -> int:
+    """Returns how many it has handed out in this pass."""
+    return int(iterator._num_yielded)
+
+
 @private(costs="the death of a worker", otherwise=())
 def which_are_at_work(iterator: Any) -> list[bool]:
     """Tells for each worker whether it runs. One whose share of an iterable data set has run out ends."""

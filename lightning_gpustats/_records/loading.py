@@ -16,8 +16,8 @@ class Loader:
     """In its workers, labelled "start" up to the end of their first batch, and then "fetch"."""
     fetch_ms: float | None = None
     """A worker's time for one batch."""
-    loaded_per_trained: float = 1.0
-    """At least so many batches were loaded for each with a backward, as where a loop joins or drops some."""
+    taken_per_trained: float = 1.0
+    """The batches taken from its workers for each with a backward. More where a loop joins or drops some."""
     burst_s: float = 0.0
     """What the workers' slow batches took beyond their usual one."""
     worker_cores: float | None = None

@@ -136,6 +136,10 @@ def a_fit_whose_worker_is_spawned():
     return Fit(Model(), DataLoader(torch.ones(4, 2), num_workers=1, multiprocessing_context="spawn")).summary
 
 
+def a_fit_with_a_worker():
+    return Fit(Model(), loader(8, num_workers=1)).summary
+
+
 def a_fit_that_waits_for_its_worker():
     monitor = GPUStatsMonitor(hang_after_s=0.4)
     trainer_with(monitor).fit(Model(), loader(1, 1500, num_workers=1))
@@ -172,6 +176,7 @@ PROGRAMS = {
     a_fit_with_a_cross_entropy: ("targets_of", "length_of_softmax"),
     a_fit_with_a_tracker: ("mlflow_run_id",),
     a_fit_whose_worker_is_spawned: ("is_spawning",),
+    a_fit_with_a_worker: ("batches_taken",),
     a_fit_that_waits_for_its_worker: ("which_are_at_work", "batches_begun", "of_thread"),
     a_fit_on_two_ranks: (
         *("collectives_so_far", "latest_collectives", "timeout_s"),

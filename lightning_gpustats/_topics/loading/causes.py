@@ -149,7 +149,7 @@ def _loading_ms(rank: Rank, loader: Loader, workers: int) -> float:
 def fetch_ms_per_step(rank: Rank, loader: Loader) -> float:
     """Returns the time that all its workers together spend on a step's batches."""
     trained = rank.steady_batches / max(rank.steady_steps, 1)
-    return (loader.fetch_ms or 0.0) * trained * loader.loaded_per_trained
+    return (loader.fetch_ms or 0.0) * trained * loader.taken_per_trained
 
 
 def _workers_in_place_of_threads(run: Summary, loader: Loader, workers: int) -> int:

@@ -46,7 +46,6 @@ class LoaderCollector(Collector, Workers):
         self._death_watches: dict[int, object] = {}
         self._pools = WorkerPools()
         self._patch: Patch | None = None
-        self._passes = 0
 
     def start(self) -> None:
         self.context.shared.workers = self
@@ -59,7 +58,6 @@ class LoaderCollector(Collector, Workers):
         tally = None
         init = None
         with self.guard:
-            self._passes += 1
             tally = self._tally_for(loader)
             if tally and _is_starting_workers(attributes):
                 init = WorkerInit(attributes["worker_init_fn"], WorkerSlots(attributes["num_workers"]))
@@ -123,14 +121,9 @@ class LoaderCollector(Collector, Workers):
     # What the workers report.
 
     def probe(self, probe: Probe) -> None:
-        pools = self._pools.running()
-        if not (probe.is_steady and pools and self._pools.collect()):
-            return
-        tallies = [pool.tally for pool in pools]
-        for tally in tallies:
-            # Loaders that are alike share a tally, and each has workers of its own.
-            if tallies.count(tally) == 1:
-                tally.compare_batches(self._passes, self.context.tape.batches)
+        if probe.is_steady:
+            for pool in self._pools.running():
+                pool.count_taken(self.context.tape.batches)
 
     def tick(self) -> None:
         self._pools.tick()
@@ -156,7 +149,7 @@ class LoaderCollector(Collector, Workers):
         found = new_sums()
         for tally in self._tallies.copy():
             if tally.line == "data" and steady.steps:
-                batches = tally.ratio.at_least * steady.counts[BATCHES] / steady.steps
+                batches = tally.taken_per_trained * steady.counts[BATCHES] / steady.steps
                 for name, seconds in tally.sections_s(since_last_point=since_last_point).items():
                     found[name] += 1000 * seconds * batches
         return dict(found)

@@ -8,7 +8,6 @@ from lightning_gpustats._core.sampling.line_times import LineTimes
 from lightning_gpustats._core.totals import Sums, new_sums
 from lightning_gpustats._records.host import Settings
 from lightning_gpustats._records.loading import Loader
-from lightning_gpustats._topics.loading.batch_ratio import BatchCounts, BatchRatio
 
 _MOST_LINES = 6
 
@@ -28,16 +27,15 @@ class LoaderTally:
     loaders: int = 0
     """How many it has stood for."""
     threads: int | None = None
-    ratio: BatchRatio = field(default_factory=BatchRatio)
+    taken: int = 0
+    """The batches that the loop took from its workers, between probes that lay in one pass."""
+    trained: int = 0
+    """Those that it trained on meanwhile."""
     _sums_at_last_point: Sums = field(default_factory=new_sums)
 
-    def compare_batches(self, passes: int, trained: int) -> None:
-        """Compares the workers' count of batches with the loop's."""
-        workers = self.settings.get("num_workers")
-        prefetch = self.settings.get("prefetch_factor")
-        if isinstance(workers, int) and isinstance(prefetch, int):
-            counts = BatchCounts(passes, self.sums.get("batches", 0.0), trained)
-            self.ratio.note(counts, most_loaded_ahead=workers * prefetch)
+    @property
+    def taken_per_trained(self) -> float:
+        return max(1.0, self.taken / self.trained) if self.trained else 1.0
 
     def sections_s(self, *, since_last_point: bool) -> dict[str, float]:
         """Returns the sections' seconds for one batch, by the section's name."""
@@ -69,7 +67,7 @@ class LoaderTally:
         return replace(
             loader,
             fetch_ms=1000 * sums["fetch_s"] / sums["batches"],
-            loaded_per_trained=self.ratio.at_least,
+            taken_per_trained=self.taken_per_trained,
             burst_s=sums["burst_s"],
             worker_cores=sums["cpu_s"] / sums["fetch_s"],
             worker_threads=self.threads,

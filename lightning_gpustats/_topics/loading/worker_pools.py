@@ -32,6 +32,8 @@ class _Pool:
     pids: list[int]
     last_read: dict[tuple[int, Slot], dict[str, float]] = field(default_factory=dict)
     """By worker and slot."""
+    counts_at_probe: tuple[int, int] | None = None
+    """The batches taken and trained on, at the last probe of this pass."""
 
     @property
     def has_ended(self) -> bool:
@@ -45,6 +47,18 @@ class _Pool:
             at_work = compress(self.pids, data_loader.which_are_at_work(self.iterator))
             return not all(map(_is_alive, at_work))
         return False
+
+    def count_taken(self, trained: int) -> None:
+        taken = None
+        with ignoring(ReferenceError):
+            taken = data_loader.batches_taken(self.iterator)
+        if taken is None:
+            return
+        taken_before, trained_before = self.counts_at_probe or (taken, trained)
+        self.counts_at_probe = (taken, trained)
+        if taken > taken_before:  # Persistent workers may be idle between their passes.
+            self.tally.taken += taken - taken_before
+            self.tally.trained += trained - trained_before
 
     def take_news(self, worker: int, slot: Slot) -> dict[str, float]:
         """Returns what the sums on that slot have gained since they were last read."""
@@ -75,7 +89,10 @@ class WorkerPools:
             pids = list(data_loader.worker_pids(iterator))
             _pools_by_iterator[iterator] = _Pool(tally, new_slots, weakref.proxy(iterator), pids)
         pool = _pools_by_iterator.get(iterator)
-        if pool and pool.slots not in self._running:
+        if pool is None:
+            return
+        pool.counts_at_probe = None  # The new pass may be a validation's, or begin by skipping batches.
+        if pool.slots not in self._running:
             pool.tally = tally
             self._running[pool.slots] = pool
 

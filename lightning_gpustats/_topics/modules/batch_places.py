@@ -2,7 +2,7 @@
 
 import math
 
-MOST_IN_STEP = 4
+_MOST_IN_STEP = 4
 _GOLDEN_SHARE = 0.618
 """Strides of this share of a circle leave no large gap, however few of them are taken."""
 
@@ -21,5 +21,5 @@ class BatchPlaces:
         strides = [stride for stride in range(batches_in_step) if math.gcd(stride, batches_in_step) == 1]
         stride = min(strides, key=lambda each: abs(each - _GOLDEN_SHARE * batches_in_step))
         first = self.taken
-        self.taken += min(wanted, MOST_IN_STEP, batches_in_step)
+        self.taken += min(wanted, _MOST_IN_STEP, batches_in_step)
         return {turn * stride % batches_in_step for turn in range(first, self.taken)}

@@ -16,7 +16,7 @@ from lightning_gpustats._private_api import dynamo, tensors
 from lightning_gpustats._records.modules import ModulesOfRun
 from lightning_gpustats._topics import accounting
 from lightning_gpustats._topics.modules import rows
-from lightning_gpustats._topics.modules.batch_places import MOST_IN_STEP, BatchPlaces
+from lightning_gpustats._topics.modules.batch_places import BatchPlaces
 from lightning_gpustats._topics.modules.parts import Parts
 from lightning_gpustats._topics.modules.rules import LEAST_IGNORED_SHARE
 from lightning_gpustats._topics.modules.stopwatch import WAS_COMPILING, Stopwatch, Tally
@@ -26,7 +26,7 @@ from lightning_gpustats._util.clock import Deadline
 
 STEADY_STEPS = 3
 _MOST_STEADY_STEPS = 12
-"""Where the first ones differ, do not cover the mean step, or could afford few of their batches."""
+"""Where the first ones differ, do not cover the mean step, or leave some of a step's places untimed."""
 _SPARE_BATCHES = 6
 _RARE_SHARE = 0.05
 """Of the steps. Stalls that come more often are part of the mean step."""
@@ -137,11 +137,9 @@ class ModuleCollector(Collector):
 
     def _has_timed_enough(self) -> bool:
         step_of_each_batch = [tally.step for tally in self._steady] + [each.step for each in self._unread]
-        has_enough_batches = len(step_of_each_batch) >= min(
-            self._batches_in_step, STEADY_STEPS * MOST_IN_STEP
-        )
+        has_gone_round = len(step_of_each_batch) >= self._batches_in_step
         is_simple = len(rows.by_kind(self._steady)) <= 1 and self._covers_the_mean_step()
-        wanted_steps = STEADY_STEPS if is_simple and has_enough_batches else _MOST_STEADY_STEPS
+        wanted_steps = STEADY_STEPS if is_simple and has_gone_round else _MOST_STEADY_STEPS
         return len(set(step_of_each_batch)) >= wanted_steps
 
     def _covers_the_mean_step(self) -> bool:

@@ -50,7 +50,7 @@ def test_workers_that_keep_up_and_are_slow_to_hand_over(options, advice):
 
 
 def test_workers_that_supply_several_batches_to_each_step_do_not_keep_up():
-    (finding,) = judged(35.0, 5.0, fetch_ms=10.0, loaded_per_trained=4.0, worker_cores=0.1).findings
+    (finding,) = judged(35.0, 5.0, fetch_ms=10.0, taken_per_trained=4.0, worker_cores=0.1).findings
     assert "keep up" not in finding.evidence
     assert finding.advice.startswith("Set num_workers=8 (now 1)")
 

@@ -223,19 +223,21 @@ class ThreeBatchesAStep(Model):
 def test_a_step_that_takes_several_batches_is_not_told_to_drop_its_workers(free_cores):
     run = Fit(ThreeBatchesAStep(), DataLoader(Images(4 * 60, 8), num_workers=1), max_steps=60)
     assert "keep up" not in run.finding("input_bound").evidence
-    assert 2.8 < run.summary.rank_zero.loaders[0].loaded_per_trained <= 3
+    assert run.summary.rank_zero.loaders[0].taken_per_trained == 3
 
 
-def test_a_loop_that_leaves_batches_out_is_not_told_to_drop_its_workers(free_cores):
+@pytest.mark.parametrize("epochs", [1, 10])
+def test_a_loop_that_leaves_batches_out_counts_all_that_it_took(free_cores, epochs):
     weight = torch.ones(1, requires_grad=True)
     optimizer = torch.optim.SGD([weight], lr=0.1)
     with watch() as monitor:
-        for index, _ in enumerate(monitor.batches(DataLoader(Images(4 * 60, 8), num_workers=1))):
-            if index % 4 == 3:
+        for _ in range(epochs):
+            data = DataLoader(Images(4 * 60 // epochs, 8), num_workers=1, prefetch_factor=16)
+            for _ in islice(monitor.batches(data), 3, None, 4):
                 weight.sum().backward()
                 optimizer.step()
     own = monitor.summary.rank_zero
-    assert 3.8 < own.loaders[0].loaded_per_trained <= 4
+    assert own.loaders[0].taken_per_trained == 4
     assert own.sections_ms["decode"] > 3 * 6
 
 
@@ -248,7 +250,7 @@ def test_batches_that_were_loaded_ahead_or_skipped_at_the_start_are_no_steps():
             for _ in islice(monitor.batches(data), skipped, skipped + 10):
                 weight.sum().backward()
                 optimizer.step()
-    assert monitor.summary.rank_zero.loaders[0].loaded_per_trained == 1
+    assert monitor.summary.rank_zero.loaders[0].taken_per_trained == 1
 
 
 @pytest.mark.parametrize("is_named", [True, False])
@@ -263,4 +265,4 @@ def test_an_evaluation_on_the_training_loader_adds_no_batches_to_a_step(is_named
                 optimizer.step()
             with monitor.phase("validation") if is_named else torch.no_grad():
                 list(data)
-    assert monitor.summary.rank_zero.loaders[0].loaded_per_trained == 1
+    assert monitor.summary.rank_zero.loaders[0].taken_per_trained == 1

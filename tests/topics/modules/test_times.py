@@ -160,6 +160,12 @@ def test_turns_in_a_model_that_can_afford_one_batch_at_a_time(clock):
     assert forward_ms == pytest.approx({"a": 300, "b": 500}, rel=0.2)
 
 
+@pytest.mark.parametrize("place", [0, 5, 11])
+def test_one_batch_of_sixteen_that_has_another_task(clock, place):
+    forward_ms = forward_ms_with_turns(lambda index: index % 16 == place, 16, 22)
+    assert forward_ms == pytest.approx({"a": 300 * 15, "b": 500}, rel=0.02)
+
+
 @pytest.mark.parametrize("is_longer", [True, False])
 def test_a_long_batch_counts_and_a_pause_does_not(clock, is_longer):
     def plant(layer, inputs):
