@@ -144,7 +144,8 @@ def test_no_other_threads_frame_is_touched_without_a_gil(monkeypatch):
     assert run.verdict != "no bottleneck found"
 
 
-ARRAY = numpy.random.default_rng(0).random((500, 500))
+ARRAY = numpy.random.default_rng(0).random((700, 700))
+"""So large that work on it is no toy's, even on a fast core."""
 MATRIX = torch.from_numpy(ARRAY)
 mean = numpy.zeros(3)
 

@@ -9,6 +9,7 @@ import numpy
 import torch
 
 from tests.on_off import journal, process, sides
+from tests.on_off.parts import mid_run
 from tests.on_off.parts.front_ends import front_end
 from tests.on_off.parts.options import DEVICES
 from tests.on_off.parts.threads import THREADS
@@ -21,6 +22,7 @@ def train(program, side):
     numpy.random.seed(0)
     torch.manual_seed(0)
     gpu = DEVICES[program.device]()
+    mid_run.prepare(program)
     runs = []
 
     def do_run(name, pass_turn):

@@ -24,6 +24,7 @@ from tests.on_off.parts import Parts
 
 MID_RUN = Parts()
 
+IN_A_HANDLER = "read the summary in a signal handler"
 SIGNALS_AFTER_BATCH = 15
 SIGNAL_GAP_S = 0.00005
 SHORT_FUNCTIONS_S = 0.03
@@ -111,7 +112,13 @@ def read_summary(run, moment, objects):
     return run.side.monitor.summary
 
 
-@MID_RUN.adding("read the summary in a signal handler")
+def prepare(program):
+    """A Trainer ends by putting back the signal handlers that it found, which may be during a volley."""
+    if IN_A_HANDLER in program.mid_run:
+        signal.signal(signal.SIGALRM, lambda number, frame: None)
+
+
+@MID_RUN.adding(IN_A_HANDLER)
 def read_summary_in_handler(run, moment, objects):
     """A volley of signals follows each batch, which is when the monitor does most of its work."""
     if threading.current_thread() is not threading.main_thread():
