@@ -83,7 +83,8 @@ class Queue(nn.Module):
         self.register_buffer("keys", torch.randn(16, 8192))
 
     def forward(self, queries):
-        return (queries @ self.keys).log_softmax(-1)
+        # A large result would make the step's own indexing of it as costly.
+        return (queries @ self.keys).logsumexp(-1)
 
 
 @pytest.mark.parametrize("last", [Queue, lambda: nn.GRU(16, 16)], ids=["a buffer", "torch's own loop"])
