@@ -104,7 +104,9 @@ def test_a_call_that_holds_the_gil_is_seen_at_its_own_line():
             reward()
             torch.ones(1).sum()
 
-    pattern, text, is_done = re.compile(r"(\w+)\s+\1x"), "hello world foo bar " * 5000, threading.Event()
+    pattern = re.compile(r"(\w+)\s+\1x")
+    text = "hello world foo bar " * 20_000  # Even a fast core needs longer than the switch interval.
+    is_done = threading.Event()
     thread = threading.Thread(target=train)
     thread.start()
     seen = []

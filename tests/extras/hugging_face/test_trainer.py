@@ -253,7 +253,7 @@ def test_where_never_stops_at_the_call_of_train(free_cores):
     model = transformers.GPT2LMHeadModel(
         transformers.GPT2Config(n_layer=2, n_embd=128, n_head=2, vocab_size=500)
     )
-    summary = train(trainer_for(Texts(100), model, given={"optimizers": (None, None)})).summary
+    summary = train(trainer_for(Texts(600), model, given={"optimizers": (None, None)})).summary
     lines = [linecache.getline(spot.file, spot.line) for spot in summary.rank_zero.hotspots]
     assert (any(lines), [line for line in lines if "trainer.train(" in line]) == (True, [])
     assert any(part.name.startswith("transformer.h.*") for part in summary.modules)
