@@ -30,6 +30,8 @@ _LEAST_RUN_S = 0.002
 """A thread is not looked at again before it has run this long, since a look takes about as much."""
 _WAIT_FOR_EACH_SECOND_RUN = 3.0
 """To hand the GIL over and back takes time too, which matters where a thread runs in short turns."""
+_FEWEST_SLEEPS = 8
+"""Fewer may be stray ones, and count only in part."""
 _PROBING_CPU_S = 0.05
 _LASTING_CPU_SHARE = 0.0005
 """For reading the training thread's clocks in probe steps. A progress bar's thread may be busy throughout."""
@@ -62,12 +64,27 @@ class _Stretches(NamedTuple):
             self.number + 1, self.wall_s + wall_s, self.asleep_s + asleep_s, self.sleeps + sleeps
         )
 
-    def share_waiting(self, wait_s: float) -> float:
+    @property
+    def awake_s(self) -> float:
+        return self.wall_s - self.asleep_s
+
+    def waiting_s_by_length(self, wait_s: float) -> float:
         """Sleeps that are far longer than a wait for the GIL show that each stretch has one of its own."""
-        waiting_s = self.asleep_s
-        if waiting_s > 2 * wait_s * self.sleeps:
-            waiting_s = wait_s * max(0, self.sleeps - self.number)
-        return waiting_s / self.wall_s if self.wall_s > 0 else 0.0
+        if self.asleep_s > 2 * wait_s * self.sleeps:
+            return wait_s * max(0, self.sleeps - self.number)
+        return min(self.asleep_s, wait_s * self.sleeps)
+
+    def waiting_s_like(self, optimizer: "_Stretches", switch_interval_s: float) -> float:
+        """Returns its wait if it lost as much as the optimizer did, for each second that it was awake.
+
+        A brief optimizer meets the other thread too seldom to show how long one wait is.
+        """
+        has_own_sleeps = optimizer.asleep_s > switch_interval_s * optimizer.sleeps
+        if has_own_sleeps or optimizer.awake_s <= 0:
+            return 0.0
+        trust = min(1.0, optimizer.sleeps / _FEWEST_SLEEPS)
+        expected_s = trust * self.awake_s * optimizer.asleep_s / optimizer.awake_s
+        return min(expected_s, self.asleep_s, switch_interval_s * max(0, self.sleeps - self.number))
 
 
 class GilCollector(Collector):
@@ -184,9 +201,13 @@ class GilCollector(Collector):
         by_label = self._by_label.copy()
         wait_s = self._usual_wait_s(by_label)
         steady = self.context.ledger.steady.copy()
-        waits_s = {
-            label: steady.seconds[label] * each.share_waiting(wait_s) for label, each in by_label.items()
-        }
+        optimizer = by_label.get("optimizer", _Stretches())
+        waits_s = {}
+        for label, each in by_label.items():
+            by_length_s = each.waiting_s_by_length(wait_s)
+            like_optimizer_s = each.waiting_s_like(optimizer, self._switch_interval_s)
+            if each.wall_s > 0:
+                waits_s[label] = steady.seconds[label] * max(by_length_s, like_optimizer_s) / each.wall_s
         all_s = sum(waits_s.values())
         most_s = steady.total_s * self._most_wait_s / self._steady_s
         return {label: span * min(1.0, most_s / all_s) for label, span in waits_s.items() if span > 0}

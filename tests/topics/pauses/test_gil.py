@@ -38,7 +38,9 @@ def beside(work):
 
 def poll_now_and_then(stop):
     while not stop:
-        sum(range(100_000))  # It holds the GIL for a millisecond or two.
+        until = time.perf_counter() + 0.002
+        while time.perf_counter() < until:
+            pass
         time.sleep(0.001)
 
 
@@ -83,10 +85,37 @@ def test_a_thread_that_holds_the_gil_is_named():
 @pytest.mark.slow
 def test_so_is_one_that_mostly_sleeps():
     run = fit_beside(poll_now_and_then, calls=100, steps=150)
-    # Its cost depends on the cores' speed, and may be too small for a verdict.
+    # Its cost may be too small for a verdict.
     (loss,) = [each for each in run.summary.account.losses if each.code == "gil_contention"]
     assert loss.where[0].function == "poll_now_and_then"
-    assert share_of_gil(run) > 0.05
+    # The model's own sleeps are half of the step, and no wait for the GIL.
+    assert 0.05 < share_of_gil(run) < 0.75
+
+
+class Products(Model):
+    """It computes for 10 ms, in calls that let the GIL go. Its optimizer is over at once."""
+
+    def loss(self, batch):
+        matrix = torch.ones(128, 128)
+        until = time.thread_time() + 0.01
+        while time.thread_time() < until:
+            matrix.mm(matrix)
+        return super().loss(batch)
+
+
+def hash_now_and_then(stop):
+    data = bytes(2**21)
+    while not stop:
+        hashlib.sha256(data)
+        time.sleep(0.001)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("work", [poll_now_and_then, hash_now_and_then])
+def test_short_turns_are_seen_beside_a_brief_optimizer(work):
+    with beside(work):
+        run = Fit(Products(), loader(300), logger=False)
+    assert (share_of_gil(run) > 0.15) == (work is poll_now_and_then)
 
 
 @pytest.mark.slow
