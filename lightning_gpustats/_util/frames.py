@@ -98,6 +98,10 @@ def author_of(file: str, module: str) -> str:
     return USER
 
 
+def is_plumbing(frame: Frame) -> bool:
+    return author_of(frame.file, frame.module) == PLUMBING
+
+
 def inside(stack: Iterable[Frame], entry: CodeType | None) -> list[Frame]:
     """Returns the frames that were called from the innermost `entry`. Stacks are listed innermost first."""
     frames = []

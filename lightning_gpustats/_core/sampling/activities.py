@@ -57,7 +57,7 @@ def _calls_collect(frame: Frame) -> bool:
 
     Looking a callee up disassembles its caller. The frameworks are large, and use no alias for it.
     """
-    if frames.author_of(frame.file, frame.module) == frames.PLUMBING:
+    if frames.is_plumbing(frame):
         names = frame.instruction[0].co_names if frame.instruction else ()
         if "collect" not in names:
             return False

@@ -49,5 +49,4 @@ def _has_an_array(frame: Frame) -> bool:
 
 def _instruction_unless_plumbing(frame: Frame) -> tuple[CodeType, int] | None:
     """Returns where the frame stands, unless it is a framework's, whose operands are tensors."""
-    is_plumbing = frames.author_of(frame.file, frame.module) == frames.PLUMBING
-    return None if is_plumbing else frame.instruction
+    return None if frames.is_plumbing(frame) else frame.instruction

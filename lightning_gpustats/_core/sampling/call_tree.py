@@ -21,7 +21,7 @@ def path_of(stack: Sequence[Frame], *roots: str) -> Path:
 
     Of the plumbing it keeps only the innermost frame, which tells what a line has called.
     """
-    kept = [frame for frame in stack if frames.author_of(frame.file, frame.module) != frames.PLUMBING]
+    kept = [frame for frame in stack if not frames.is_plumbing(frame)]
     if stack and stack[0] not in kept[:1]:
         kept.insert(0, stack[0])
     del kept[_DEEPEST // 2 : -_DEEPEST // 2]  # The middle of a deep stack tells least.

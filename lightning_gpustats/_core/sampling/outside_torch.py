@@ -104,8 +104,7 @@ def _methods_of_others() -> frozenset[str]:
 
 
 def _is_pythons(frame: Frame) -> bool:
-    is_plumbing = frames.author_of(frame.file, frame.module) == frames.PLUMBING
-    return is_plumbing and frames.package_of(frame.module) in sys.stdlib_module_names
+    return frames.is_plumbing(frame) and frames.package_of(frame.module) in sys.stdlib_module_names
 
 
 def _deals_with_torch(package: str) -> bool:

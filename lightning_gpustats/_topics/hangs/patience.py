@@ -35,7 +35,7 @@ class LoopPosition(NamedTuple):
 
     @classmethod
     def of(cls, label: str, activity: str, stack: Sequence[frames.Frame]) -> "LoopPosition":
-        calls = [each.line for each in stack if frames.author_of(each.file, each.module) != frames.PLUMBING]
+        calls = [each.line for each in stack if not frames.is_plumbing(each)]
         return cls(label, activity, tuple(calls))
 
     @property

@@ -332,5 +332,5 @@ def _is_in_a_hook_of_backward(stack: Sequence[Frame]) -> bool:
     called = _called_by_autograd(stack)
     if called is None or called.function in stack_signs.SUBCLASS_OPERATIONS:
         return False
-    is_torchs = frames.author_of(called.file, called.module) == frames.PLUMBING
+    is_torchs = frames.is_plumbing(called)
     return not is_torchs or called.module == stack_signs.MODULE_HOOKS
