@@ -53,7 +53,7 @@ def collectors(context: Context) -> list[Collector]:
 class ModuleCollector(Collector):
     """Times the modules.
 
-    It times the first batch of the last step of warm-up, so that a short run has figures too.
+    It times the first batch of the last step of warm-up if it can, so that a short run has figures too.
 
     The steady steps come once the verdict has enough others, since a timed step counts in no figure.
     """
@@ -162,7 +162,9 @@ class ModuleCollector(Collector):
         batches = steady.steps * tape.batches / max(1, tape.steps + 1)
         is_long = steady.steps >= accounting.MIN_LONG_STEPS and steady.total_s >= accounting.MIN_LONG_S
         unread_steps = tape.steps - WARMUP_STEPS - steady.steps
-        return is_long or batches + unread_steps > accounting.MIN_BATCHES + _SPARE_BATCHES
+        has_batches = batches + unread_steps > accounting.MIN_BATCHES + _SPARE_BATCHES
+        has_steps = steady.steps + unread_steps >= accounting.MIN_STEPS
+        return is_long or (has_batches and has_steps)
 
     def _affordable_batches(self) -> int:
         """Returns how many batches may be timed now.

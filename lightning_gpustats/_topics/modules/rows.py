@@ -27,8 +27,11 @@ MOST_MISSING_SHARE = 0.5
 MOST_MISSING_SHARE_IF_ALL_RAN = 0.8
 """A busy host slows the other steps too, and then the rows still hold."""
 _NEGLIGIBLE_MS = 1.0
-_ANOTHER_SIZE = 2
-"""A batch with this many times the usual arithmetic, or so many times less, is of another size."""
+_ANOTHER_SIZE = 1.7
+"""A batch with this many times the usual arithmetic, or so many times less, is of another size.
+
+It lies between 1.5 and 2, the common steps from one bucket of lengths to the next.
+"""
 
 
 class _Counts(NamedTuple):

@@ -166,8 +166,16 @@ def test_one_batch_of_sixteen_that_has_another_task(clock, place):
     assert forward_ms == pytest.approx({"a": 300 * 15, "b": 500}, rel=0.02)
 
 
-@pytest.mark.parametrize("is_longer", [True, False])
-def test_a_long_batch_counts_and_a_pause_does_not(clock, is_longer):
+@pytest.mark.parametrize(("accumulation", "steps"), [(32, 12), (64, 16)])
+def test_timed_steps_leave_enough_others_for_a_verdict(clock, accumulation, steps):
+    options = {"accumulate_grad_batches": accumulation}
+    summary = fit(lambda model, batch: model.a(batch), steps * accumulation, options=options, a=Part(3))
+    assert summary.verdict == "no bottleneck found"
+    assert summary.module_steps > 0
+
+
+@pytest.mark.parametrize("length", [64, 128, 512])
+def test_a_long_batch_counts_and_a_pause_does_not(clock, length):
     def plant(layer, inputs):
         host_work(16 if is_fourth() else 2)
 
@@ -175,12 +183,12 @@ def test_a_long_batch_counts_and_a_pause_does_not(clock, is_longer):
         return model.trainer.fit_loop.epoch_loop.batch_idx % 4 == 0
 
     def step(model, batch):
-        return model.text(torch.ones(512 if is_longer and is_fourth() else 64, 8))
+        return model.text(torch.ones(length if is_fourth() else 64, 8))
 
     model = Holder(step, text=nn.Linear(8, 8))
     model.text.register_forward_pre_hook(plant)
     summary = Fit(model, loader(120), accumulate_grad_batches=4).summary
-    assert times(summary) == {"text": (22 if is_longer else 8, 0)}
+    assert times(summary) == {"text": (22 if length > 64 else 8, 0)}
 
 
 @pytest.mark.parametrize(("batches", "calls"), [(1, 2100), pytest.param(2100, 1, marks=pytest.mark.slow)])
