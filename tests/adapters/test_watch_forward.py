@@ -96,6 +96,18 @@ def test_an_evaluation_with_gradients_on_what_looks_like_the_training_data(clock
     assert phases(monitor)["forward"] == 80
 
 
+def test_a_sum_beside_a_teacher_that_is_put_in_eval_mode_for_each_batch(clock):
+    def with_teacher(batches):
+        for batch in batches:
+            teacher.eval()
+            yield batch
+
+    teacher = torch.nn.Linear(1, 1)
+    with watch(modules=False) as monitor:
+        train_on_sums(Training(), with_teacher(monitor.batches(loader(120))), summed=4)
+    assert phases(monitor)["forward"] == 80
+
+
 def test_a_fetch_between_forward_and_backward_is_no_sum(clock):
     training = Training()
     with watch(modules=False) as monitor:

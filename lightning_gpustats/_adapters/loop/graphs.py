@@ -31,7 +31,7 @@ class ForwardFinder:
         self._comes_before_fetch = False
         self._stretch_began = 0
         self._built_before_fetch = range(0)
-        """The births of the nodes since the last backward."""
+        """The births of the nodes between the last backward and the latest fetch. Empty if it has none."""
 
     def begin_stretch(self) -> None:
         """Begins a stretch, after a fetch, a backward or an optimizer's step."""
