@@ -49,6 +49,7 @@ class LoaderCollector(Collector, Workers):
 
     def start(self) -> None:
         self.context.shared.workers = self
+        self.context.tape.pause_listeners.append(self._on_pause)
         # Only as workers start can we step in, since Lightning seeds them only where worker_init_fn is None.
         self._patch = FunctionWrapper(DataLoader, "__iter__", self._iterate)
 
@@ -124,6 +125,11 @@ class LoaderCollector(Collector, Workers):
         if probe.is_steady:
             for pool in self._pools.running():
                 pool.count_taken(self.context.tape.batches)
+
+    def _on_pause(self, label: str) -> None:
+        if label == VALIDATION:  # It may draw from the training loop's own iterator.
+            for pool in self._pools.running():
+                pool.counts_at_probe = None
 
     def tick(self) -> None:
         self._pools.tick()

@@ -33,7 +33,7 @@ class _Pool:
     last_read: dict[tuple[int, Slot], dict[str, float]] = field(default_factory=dict)
     """By worker and slot."""
     counts_at_probe: tuple[int, int] | None = None
-    """The batches taken and trained on, at the last probe of this pass."""
+    """The batches taken and trained on, at the last probe. A new pass or a validation clears it."""
 
     @property
     def has_ended(self) -> bool:

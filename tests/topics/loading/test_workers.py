@@ -266,3 +266,17 @@ def test_an_evaluation_on_the_training_loader_adds_no_batches_to_a_step(is_named
             with monitor.phase("validation") if is_named else torch.no_grad():
                 list(data)
     assert monitor.summary.rank_zero.loaders[0].taken_per_trained == 1
+
+
+def test_a_validation_that_draws_from_the_training_iterator_adds_none_either():
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    with watch() as monitor:
+        batches = iter(monitor.batches(DataLoader(Rows(600, 0), num_workers=1)))
+        for _ in range(20):
+            for _ in islice(batches, 7):
+                weight.sum().backward()
+                optimizer.step()
+            with monitor.phase("validation"):
+                list(islice(batches, 20))
+    assert monitor.summary.rank_zero.loaders[0].taken_per_trained == 1
