@@ -114,8 +114,51 @@ def hash_now_and_then(stop):
 @pytest.mark.parametrize("work", [poll_now_and_then, hash_now_and_then])
 def test_short_turns_are_seen_beside_a_brief_optimizer(work):
     with beside(work):
-        run = Fit(Products(), loader(300), logger=False)
-    assert (share_of_gil(run) > 0.15) == (work is poll_now_and_then)
+        run = Fit(Products(), loader(500), logger=False)
+    assert (share_of_gil(run) > 0.1) == (work is poll_now_and_then)
+
+
+def poll_briefly(stop):
+    while not stop:
+        sum(range(5000))
+        time.sleep(0.004)
+
+
+class SyncingSgd(torch.optim.SGD):
+    def step(self, closure=None):
+        loss = super().step(closure)
+        Kernel.apply(0.002)
+        return loss
+
+
+class Syncing(Model):
+    def loss(self, batch):
+        for _ in range(4):
+            Kernel.apply(0.004)
+        return super().loss(batch)
+
+    def configure_optimizers(self):
+        return SyncingSgd(self.parameters(), lr=0.0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("work", [hash_now_and_then, poll_briefly])
+def test_a_steps_own_syncs_are_no_waits_for_the_gil(work):
+    with beside(work):
+        run = Fit(Syncing(), loader(200), logger=False)
+    assert share_of_gil(run) < 0.05
+
+
+def hash_in_turns_too(stop):
+    hasher = threading.Thread(target=hash_now_and_then, args=(stop,), name="hasher")
+    hasher.start()
+    poll(stop)
+    hasher.join()
+
+
+@pytest.mark.slow
+def test_of_two_busy_threads_the_one_with_the_gil_is_named():
+    assert "'uploader'" in fit_beside(hash_in_turns_too, calls=3).finding("gil_contention").evidence
 
 
 @pytest.mark.slow
