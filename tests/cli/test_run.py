@@ -114,8 +114,9 @@ def test_a_command_ends_with_a_run_that_is_killed():
 @pytest.mark.skipif(sys.platform != "linux", reason="it has Linux's signals")
 @pytest.mark.parametrize("name", ["XCPU", "ALRM", "ABRT", "RTMIN+3"])
 def test_a_command_may_save_its_work_on_any_signal(name):
+    # No $(...) here: bash 5.2 loses a trap that comes while it parses one.
     script = (
-        f"trap 'echo saved; exit 0' {name}; kill -s {name} $PPID; for _ in $(seq 200); do sleep 0.1; done"
+        f"trap 'echo saved; exit 0' {name}; kill -s {name} $PPID; for _ in {{1..200}}; do sleep 0.1; done"
     )
     assert python("-m", "lightning_gpustats", "run", "--", "bash", "-c", script).stdout == "saved\n"
 
