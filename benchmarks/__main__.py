@@ -41,6 +41,12 @@ _OTHERS = {
 PARTS = ("peers", "minute", "floor", "driver", *_OTHERS)
 
 
+def _run_alone(part: str, turns: int) -> None:
+    """Gives it a new process. Some parts start CUDA in theirs, after which no other could fork a Trainer."""
+    command = [sys.executable, "-m", "benchmarks", "--only", part, "--turns", str(turns)]
+    subprocess.run(command, cwd=rig.ROOT, env=_ENVIRONMENT, check=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
@@ -62,8 +68,10 @@ def main() -> None:
         if "driver" in options.only and driver:  # A real driver cannot be slowed.
             overhead.against_a_slow_driver(driver, options.turns)
         for part, measure in _OTHERS.items():
-            if part in options.only:
+            if options.only == [part]:
                 measure()
+            elif part in options.only:
+                _run_alone(part, options.turns)
         if wants_traceml and not traceml_peer.is_installed():  # Last, since pip needs a network.
             print("\nInstalling TraceML, to measure the peers again beside it.")
             try:
