@@ -97,7 +97,9 @@ def test_a_real_stack_shows_whether_it_has_left_torch(name):
     thread.start()
     while thread.is_alive():
         time.sleep(0.001)
-        if stack := stack_copy.of_thread(thread.ident):
+        stack = stack_copy.of_thread(thread.ident)
+        # The loop itself frees the result, which for a set takes a good part of the time.
+        if stack and stack[0].function != "repeat":
             answers.append(outside_torch.is_outside(stack))
     assert answers.count(is_outside) >= 0.7 * len(answers)
 
