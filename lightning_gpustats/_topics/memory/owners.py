@@ -111,8 +111,11 @@ class Owners:
             in_all_mib = gain_mib * rise.get(place, 0.0) / lately_mib if lately_mib > gain_mib else mib
             gained_mib[place] = round(min(mib, max(gain_mib, in_all_mib)), 1)
         known = self._growing.get(spot.key, Owner())
-        is_cut_short = sum(gained_mib.values()) < _mib_of(known) and size >= known.items
-        if is_cut_short or not (weight.holds_graph or sum(gained_mib.values()) >= 1):
+        if sum(gained_mib.values()) < _mib_of(known) and size >= known.items:
+            # This weighing was cut short, or met light items. The count is exact all the same.
+            self._growing[spot.key] = replace(known, items=size if known.items else 0)
+            return
+        if not (weight.holds_graph or sum(gained_mib.values()) >= 1):
             return
         owner = replace(
             describe(spot),

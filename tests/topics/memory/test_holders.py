@@ -64,6 +64,11 @@ def test_a_global_of_views_that_keep_their_whole_tensors(clock):
     assert finding.advice.startswith("Call .clone() on what goes into HISTORY")
 
 
+def test_the_count_is_the_latest_though_the_last_items_are_light(clock):
+    finding = growth(loop(lambda loss: HISTORY.append(block(6) if len(HISTORY) < 66 else torch.ones(1))))
+    assert "has grown to 70 tensors" in finding.evidence
+
+
 def test_a_closure(clock):
     def make_recorder():
         seen = {}
