@@ -63,8 +63,17 @@ def steady_s(run: Summary) -> float:
 
 def has_enough_steps(run: Summary) -> bool:
     steps = run.rank_zero.steady_steps
-    has_batches = max(steps, run.rank_zero.steady_batches) >= MIN_BATCHES and steps >= MIN_STEPS
-    return has_batches or (steps >= MIN_LONG_STEPS and steady_s(run) >= MIN_LONG_S)
+    return are_many(steps, max(steps, run.rank_zero.steady_batches)) or are_long(steps, steady_s(run))
+
+
+def are_many(steps: int, batches: float) -> bool:
+    """Tells whether these steady steps can bear a verdict by their number."""
+    return batches >= MIN_BATCHES and steps >= MIN_STEPS
+
+
+def are_long(steps: int, seconds: float) -> bool:
+    """Tells whether these steady steps can bear a verdict by their time in all."""
+    return steps >= MIN_LONG_STEPS and seconds >= MIN_LONG_S
 
 
 def is_timed(run: Summary) -> bool:

@@ -27,7 +27,7 @@ from lightning_gpustats._util.clock import Deadline
 STEADY_STEPS = 3
 _MOST_STEADY_STEPS = 12
 """Where the first ones differ, do not cover the mean step, or leave some of a step's places untimed."""
-_SPARE_BATCHES = 6
+_SPARE_BATCHES = 7
 _RARE_SHARE = 0.05
 """Of the steps. Stalls that come more often are part of the mean step."""
 _MOST_TRIES = 17
@@ -160,11 +160,9 @@ class ModuleCollector(Collector):
         tape = self.context.tape
         steady = self.context.ledger.steady
         batches = steady.steps * tape.batches / max(1, tape.steps + 1)
-        is_long = steady.steps >= accounting.MIN_LONG_STEPS and steady.total_s >= accounting.MIN_LONG_S
         unread_steps = tape.steps - WARMUP_STEPS - steady.steps
-        has_batches = batches + unread_steps > accounting.MIN_BATCHES + _SPARE_BATCHES
-        has_steps = steady.steps + unread_steps >= accounting.MIN_STEPS
-        return is_long or (has_batches and has_steps)
+        are_many = accounting.are_many(steady.steps + unread_steps, batches + unread_steps - _SPARE_BATCHES)
+        return are_many or accounting.are_long(steady.steps, steady.total_s)
 
     def _affordable_batches(self) -> int:
         """Returns how many batches may be timed now.
