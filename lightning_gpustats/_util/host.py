@@ -1,5 +1,6 @@
 """This process's memory and cores, and whether it had to wait for a core."""
 
+import ctypes
 import functools
 import math
 import mmap
@@ -19,6 +20,7 @@ from lightning_gpustats._util.signals import ignoring, pass_on_if_signalled
 from lightning_gpustats._util.units import MIB
 
 _MOST_BYTES_READ = 16_384
+_MOST_BYTES_OF_LINE = 128
 _CGROUP = Path("/sys/fs/cgroup")
 _QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # Version 2, and version 1.
 
@@ -94,10 +96,33 @@ class Scheduling(NamedTuple):
 def scheduling(native_id: int | str | None = None) -> Scheduling:
     """Returns the scheduler's figures of one of this process's threads, by default the caller."""
     path = "/proc/thread-self/schedstat" if native_id is None else f"/proc/self/task/{native_id}/schedstat"
-    with ignoring(OSError, ValueError):
-        running_ns, starved_ns, turns = map(int, read_system_file(path).split())
+    with ignoring(ValueError):
+        running_ns, starved_ns, turns = map(int, _read_keeping_gil(path).split())
         return Scheduling(running_ns / 1e9, starved_ns / 1e9, turns)
     return Scheduling()
+
+
+def _read_keeping_gil(path: str) -> bytes:
+    """Returns a line from /proc that never blocks. Empty where it cannot be read.
+
+    Beside a thread that runs Python, `read_system_file` waits a switch interval for each of its three calls.
+    """
+    if sys.platform != "linux":
+        return b""
+    libc = _libc_keeping_gil()
+    line = ctypes.create_string_buffer(_MOST_BYTES_OF_LINE)
+    number = libc.open(path.encode(), os.O_RDONLY | os.O_CLOEXEC)
+    if number >= 0:
+        try:
+            libc.read(number, line, ctypes.c_size_t(_MOST_BYTES_OF_LINE))
+        finally:
+            libc.close(number)
+    return line.value
+
+
+@functools.cache
+def _libc_keeping_gil() -> ctypes.PyDLL:
+    return ctypes.PyDLL(None)
 
 
 _THREADS_CPU_CLOCK = 0b110
