@@ -69,7 +69,7 @@ class _ShortInterval:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._put_back()
+                self.put_back()
 
     def _short_for(self, interval_us: int) -> int | None:
         """Returns the short interval that stands for this one.
@@ -84,12 +84,12 @@ class _ShortInterval:
                 return short_us
         return None
 
-    def _put_back(self) -> None:
+    def put_back(self) -> None:
         if usual_us := self._usual_by_short_us.get(_interval_us()):  # Otherwise it is the program's own.
             _set_interval_us(usual_us)
 
     def after_fork(self) -> None:
-        self._put_back()
+        self.put_back()
         self._lock = threading.Lock()
         self._users = 0
 
@@ -113,6 +113,7 @@ class Bursts:
 
     def __init__(self, thread: int, entry: CodeType | None, on_look: OnLook, loop: BackgroundLoop) -> None:
         self.long_calls = LongCalls(thread)
+        self._keeps_interval_until = -math.inf
         self._thread = thread
         self._entry = entry
         self._on_look = on_look
@@ -121,6 +122,17 @@ class Bursts:
         self._due_at = math.inf
         """Of the sample that it waits for."""
         self._was_short_until = -math.inf
+
+    @property
+    def keeps_interval(self) -> bool:
+        """Whether it leaves the switch interval alone, so that its looks miss brief Python."""
+        return time.monotonic() < self._keeps_interval_until
+
+    def keep_interval(self, seconds: float) -> None:
+        """Has the program's switch interval hold from now on, for so long. Any thread may call it."""
+        self._keeps_interval_until = time.monotonic() + seconds
+        if seconds:
+            _short_interval.put_back()
 
     def look_if_first(self, due_at: float) -> Look | None:
         """Returns a look if this thread of ours, as it wakes, is the first to run after a long call."""
@@ -160,11 +172,12 @@ class Bursts:
         if time.monotonic() >= due_at + LATE_S:  # Even a sleep of no length would let the thread run on.
             return long_calls.look_since(due_at) or self._take_late_look(due_at)
         self._due_at = due_at
-        if not has_long_calls:
+        is_shortened = not (has_long_calls or self.keeps_interval)
+        if is_shortened:
             self._was_short_until = math.inf
         try:
             # Under the short interval, our own Python would trade the GIL with the other thread many times.
-            with nullcontext() if has_long_calls else _short_interval:
+            with _short_interval if is_shortened else nullcontext():
                 turn_s = sys.getswitchinterval()
                 look, late_s = self._look_after(max(0.0, due_at - time.monotonic()))
         finally:
@@ -174,7 +187,7 @@ class Bursts:
             long_calls.note_prompt()
             return look._replace(was_kept_waiting=late_s > turn_s + _KEPT_WAITING_S)
         first = long_calls.look_since(due_at)
-        return first or long_calls.note_late(look, due_at, may_have_lost_the_gil=not has_long_calls)
+        return first or long_calls.note_late(look, due_at, may_have_lost_the_gil=is_shortened)
 
     def _take_late_look(self, due_at: float) -> Look:
         began_at = time.monotonic()

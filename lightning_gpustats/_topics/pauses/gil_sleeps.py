@@ -1,100 +1,77 @@
-"""Tells how much of the training thread's time asleep was a wait for the GIL.
+"""Tells how much of the training thread's time asleep can have been a wait for the GIL."""
 
-The optimizer is the yardstick, since it seldom has anything else to wait for.
-"""
-
-from collections import deque
-from itertools import pairwise
+import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
-_FEWEST_SLEEPS = 8
-"""Fewer may be stray ones, and count only in part."""
-_FEWEST_SLEEPLESS_SHARE = 0.15
-"""Of the steps. An optimizer's own sleep, such as a sync, comes in each. Waits for the GIL spare some."""
-_MOST_STEPS = 256
+from lightning_gpustats._util import host
 
 
-class ThreadReading(NamedTuple):
-    """One reading of the training thread."""
+class Hindrance(NamedTuple):
+    """What the other threads do to one that always wants the GIL."""
 
-    at: float
-    runnable_s: float
-    sleeps: int
+    wait_for_each_second_run: float
+    one_sleep_s: float
 
 
-class _Stretches(NamedTuple):
-    """The sums of the training thread's time under one label."""
+class Stretches(NamedTuple):
+    """The sums of some stretches of the training thread's time."""
 
     number: int = 0
     wall_s: float = 0.0
     asleep_s: float = 0.0
     sleeps: int = 0
+    others_ran_s: float = 0.0
 
-    def plus(self, began: ThreadReading, ended: ThreadReading) -> "_Stretches":
-        wall_s = ended.at - began.at
-        asleep_s = max(0.0, wall_s - (ended.runnable_s - began.runnable_s))
-        sleeps = ended.sleeps - began.sleeps
-        return _Stretches(
-            self.number + 1, self.wall_s + wall_s, self.asleep_s + asleep_s, self.sleeps + sleeps
+    def plus(self, other: "Stretches") -> "Stretches":
+        return Stretches._make(map(sum, zip(self, other, strict=True)))
+
+    def wait_s(self, hindrance: Hindrance) -> float:
+        """Returns its wait for the GIL: the least of three bounds, since it may have sleeps of its own."""
+        gil_taken_s = hindrance.wait_for_each_second_run * self.others_ran_s
+        return min(
+            gil_taken_s,
+            self._in_sleeps_of_s(hindrance.one_sleep_s),
+            self._while_wanting_it_s(gil_taken_s, hindrance.one_sleep_s),
         )
 
-    @property
-    def awake_s(self) -> float:
-        return self.wall_s - self.asleep_s
-
-    def wait_by_sleeps_s(self, wait_s: float) -> float:
-        """Returns its wait for the GIL, if one such wait takes `wait_s`."""
-        has_own_sleep_in_each_stretch = self.asleep_s > 2 * wait_s * self.sleeps
+    def _in_sleeps_of_s(self, one_sleep_s: float) -> float:
+        has_own_sleep_in_each_stretch = self.asleep_s > 2 * one_sleep_s * self.sleeps
         if has_own_sleep_in_each_stretch:
-            return wait_s * max(0, self.sleeps - self.number)
-        return min(self.asleep_s, wait_s * self.sleeps)
+            return one_sleep_s * max(0, self.sleeps - self.number)
+        return min(self.asleep_s, one_sleep_s * self.sleeps)
 
-    def wait_at_rate_of_s(self, optimizer: "_Stretches") -> float:
-        """Returns its wait if it lost as much as the optimizer did, for each second that it was awake.
-
-        A brief optimizer meets the other thread too seldom for `wait_by_sleeps_s`.
-        """
-        if not optimizer.sleeps or optimizer.awake_s <= 0:
-            return 0.0
-        one_sleep_s = optimizer.asleep_s / optimizer.sleeps
-        trust = min(1.0, optimizer.sleeps / _FEWEST_SLEEPS)
-        expected_s = trust * self.awake_s * optimizer.asleep_s / optimizer.awake_s
-        # The optimizer meets a turn at any point of it, and so sits out half of one on average.
-        return min(expected_s, self.wait_by_sleeps_s(2 * one_sleep_s))
+    def _while_wanting_it_s(self, gil_taken_s: float, one_sleep_s: float) -> float:
+        """Returns the most that its time awake, and its wakings, can have had to wait."""
+        gil_free_s = self.wall_s - gil_taken_s
+        if gil_free_s <= 0:
+            return self.asleep_s
+        while_awake_s = (self.wall_s - self.asleep_s) * gil_taken_s / gil_free_s
+        # A waking that meets a turn does so at any point of it, and sits out half on average.
+        at_wakings_s = self.sleeps * gil_taken_s / self.wall_s * one_sleep_s / 2
+        return while_awake_s + at_wakings_s
 
 
-class TrainingSleeps:
-    """The training thread's sleeps in probe steps, by label. Any thread may ask for the shares."""
+class ThreadsReading(NamedTuple):
+    """One reading of the training thread, and of the other threads' time on a core."""
 
-    def __init__(self) -> None:
-        self._by_label: dict[str, _Stretches] = {}
-        self._optimizer_sleeps_so_far: deque[int] = deque(maxlen=_MOST_STEPS)
-        """As each step began."""
+    at: float
+    runnable_s: float
+    sleeps: int
+    others_s: float
 
-    def begin_step(self) -> None:
-        self._optimizer_sleeps_so_far.append(self._by_label.get("optimizer", _Stretches()).sleeps)
-
-    def add(self, label: str, began: ThreadReading, ended: ThreadReading) -> None:
-        self._by_label[label] = self._by_label.get(label, _Stretches()).plus(began, ended)
-
-    def shares_waiting(self, least_wait_s: float, switch_interval_s: float) -> dict[str, float]:
-        """Returns each label's share of waiting. One wait is known to take `least_wait_s` or more."""
-        by_label = self._by_label.copy()
-        in_steps = [after - before for before, after in pairwise(self._optimizer_sleeps_so_far.copy())]
-        is_often_sleepless = in_steps.count(0) > _FEWEST_SLEEPLESS_SHARE * len(in_steps)
-        has_one_sleep_of_its_own = not is_often_sleepless and 0 < sum(in_steps) < 2 * len(in_steps)
-        as_measured_s = 0.0 if has_one_sleep_of_its_own else _one_wait_s(by_label)
-        wait_s = min(max(as_measured_s, least_wait_s), switch_interval_s)
-        optimizer = by_label.get("optimizer", _Stretches()) if is_often_sleepless else _Stretches()
-        return {
-            label: max(each.wait_by_sleeps_s(wait_s), each.wait_at_rate_of_s(optimizer)) / each.wall_s
-            for label, each in by_label.items()
-            if each.wall_s > 0
-        }
+    def since(self, before: "ThreadsReading") -> Stretches:
+        wall_s = self.at - before.at
+        asleep_s = max(0.0, wall_s - (self.runnable_s - before.runnable_s))
+        others_ran_s = max(0.0, self.others_s - before.others_s)  # The clock of one that has ended reads 0.
+        return Stretches(1, wall_s, asleep_s, self.sleeps - before.sleeps, others_ran_s)
 
 
-def _one_wait_s(by_label: dict[str, _Stretches]) -> float:
-    """Returns how long one wait for the GIL was seen to take."""
-    plain = by_label.get("optimizer") or by_label.get("forward") or _Stretches()
-    # A few stray sleeps must not pass for its usual ones.
-    return plain.asleep_s / max(1, plain.sleeps, 2 * plain.number)
+def read_threads(others: Iterable[int | None]) -> ThreadsReading:
+    """Reads the calling thread, and those with these native ids."""
+    runnable_s = time.thread_time() + host.starved_s()
+    return ThreadsReading(time.monotonic(), runnable_s, host.sleeps(), cpu_s_of(others))
+
+
+def cpu_s_of(threads: Iterable[int | None]) -> float:
+    return sum(map(host.cpu_s_of_thread, threads))

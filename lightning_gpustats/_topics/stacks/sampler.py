@@ -110,6 +110,7 @@ class Sampler:
         return bursts.SAMPLES_IN_BURST * period_s
 
     def start(self) -> None:
+        self._context.shared.keep_switch_interval = self._bursts.keep_interval
         background.on_waking.append(self._look_if_first)
         self.loop.start()
 
@@ -164,6 +165,8 @@ class Sampler:
         seen = self._sighting(look, seconds)
         stack = () if look.may_have_missed else look.stack
         self.paths.add(path_of(stack, TRAINING_THREAD, line), seconds)
+        if self._bursts.keeps_interval:
+            return
         self._samples[line] += samples
         if self._context.tape.steady_since is not None:
             period_s = seconds / samples

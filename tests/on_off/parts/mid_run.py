@@ -28,6 +28,7 @@ IN_A_HANDLER = "read the summary in a signal handler"
 SIGNALS_AFTER_BATCH = 15
 SIGNAL_GAP_S = 0.00005
 SHORT_FUNCTIONS_S = 0.03
+BUSY_BATCH_S = 0.3
 LONG_CALL_US = 600_000
 
 
@@ -105,6 +106,27 @@ def hold_the_gil(run, moment, objects):
     """Each of the monitor's threads falls due meanwhile, and the first to run copies the stack."""
     if moment == "batch end" and run.batches == 5:
         ctypes.PyDLL(None).usleep(LONG_CALL_US)
+
+
+@MID_RUN.adding("keep another thread busy")
+def keep_a_thread_busy(run, moment, objects):
+    """For long enough that the monitor reads that thread's clock at its marks, and makes a trial."""
+    if moment != "batch end":
+        return
+    if run.batches == 1:
+        stop = threading.Event()
+        thread = threading.Thread(target=poll, args=[stop])
+        thread.start()
+        run.cleanup.callback(thread.join)
+        run.cleanup.callback(stop.set)
+    until = time.monotonic() + BUSY_BATCH_S
+    while 4 <= run.batches <= 8 and time.monotonic() < until:
+        time.sleep(0.0005)
+
+
+def poll(stop):
+    while not stop.wait(0.001):
+        sum(range(100_000))
 
 
 @MID_RUN.adding("read the summary")

@@ -3,12 +3,20 @@
 import collections
 import contextlib
 import hashlib
+import itertools
+import os
+import subprocess
+import sys
 import threading
 import time
+from pathlib import Path
 
+import numpy
 import pytest
 import torch
 
+from lightning_gpustats import watch
+from lightning_gpustats._util import host
 from tests.helpers import Fit, Model, loader
 from tests.planted import line_of
 
@@ -36,11 +44,15 @@ def beside(work):
         thread.join()
 
 
+def spin(seconds):
+    until = time.perf_counter() + seconds
+    while time.perf_counter() < until:
+        pass
+
+
 def poll_now_and_then(stop):
     while not stop:
-        until = time.perf_counter() + 0.002
-        while time.perf_counter() < until:
-            pass
+        spin(0.002)
         time.sleep(0.001)
 
 
@@ -87,7 +99,7 @@ def test_so_is_one_that_mostly_sleeps():
     run = fit_beside(poll_now_and_then, calls=100, steps=150)
     # Its cost may be too small for a verdict.
     (loss,) = [each for each in run.summary.account.losses if each.code == "gil_contention"]
-    assert loss.where[0].function == "poll_now_and_then"
+    assert loss.where[0].function in ("poll_now_and_then", "spin")
     # The model's own sleeps are half of the step, and no wait for the GIL.
     assert 0.05 < share_of_gil(run) < 0.75
 
@@ -114,8 +126,60 @@ def hash_now_and_then(stop):
 @pytest.mark.parametrize("work", [poll_now_and_then, hash_now_and_then])
 def test_short_turns_are_seen_beside_a_brief_optimizer(work):
     with beside(work):
-        run = Fit(Products(), loader(500), logger=False)
-    assert (share_of_gil(run) > 0.1) == (work is poll_now_and_then)
+        run = Fit(Products(), loader(150), logger=False)
+    if work is poll_now_and_then:
+        assert run.summary.verdict == "gil_contention"
+    else:
+        assert share_of_gil(run) < 0.05
+
+
+@pytest.mark.slow
+def test_so_they_are_in_a_plain_loop():
+    model = Products()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    with beside(poll_now_and_then), watch() as monitor:
+        for _ in monitor.batches(range(150)):
+            model.loss(torch.ones(2, 2)).backward()
+            optimizer.step()
+    assert share_of_gil(monitor) > 0.25
+
+
+LOOP_WITHOUT_A_LOADER = """
+import torch
+from tests.topics.pauses.test_gil import Products, beside, poll_now_and_then
+
+model = Products()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+with beside(poll_now_and_then):
+    for _ in range(150):
+        model.loss(torch.ones(2, 2)).backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.slow
+def test_and_in_a_loop_that_shows_no_fetch(tmp_path):
+    (tmp_path / "train.py").write_text(LOOP_WITHOUT_A_LOADER)
+    command = [sys.executable, "-m", "lightning_gpustats", "run", "train.py"]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])}
+    ended = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
+    assert "Verdict    gil_contention" in ended.stdout + ended.stderr
+
+
+@pytest.mark.slow
+def test_a_thread_that_works_only_after_each_fetch_is_met():
+    taken = threading.Semaphore(0)
+
+    def prepare(stop):
+        while not stop:
+            if taken.acquire(timeout=0.1):
+                for _ in range(4):
+                    spin(0.002)
+                    time.sleep(0.0002)
+
+    with beside(prepare):
+        run = Fit(Products(), loader(200, lambda batch: taken.release()), logger=False)
+    assert share_of_gil(run) > 0.1
 
 
 def poll_briefly(stop):
@@ -124,10 +188,21 @@ def poll_briefly(stop):
         time.sleep(0.004)
 
 
+def call_numpy_briefly(stop):
+    values = numpy.ones(30_000)
+    while not stop:
+        numpy.sqrt(values, out=values)
+
+
 class SyncingSgd(torch.optim.SGD):
+    def __init__(self, parameters, syncs):
+        super().__init__(parameters, lr=0.0)
+        self.syncs = itertools.cycle(syncs)
+
     def step(self, closure=None):
         loss = super().step(closure)
-        Kernel.apply(0.002)
+        for _ in range(next(self.syncs)):
+            Kernel.apply(0.002)
         return loss
 
 
@@ -138,14 +213,17 @@ class Syncing(Model):
         return super().loss(batch)
 
     def configure_optimizers(self):
-        return SyncingSgd(self.parameters(), lr=0.0)
+        return SyncingSgd(self.parameters(), self.syncs)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("work", [hash_now_and_then, poll_briefly])
-def test_a_steps_own_syncs_are_no_waits_for_the_gil(work):
+@pytest.mark.parametrize("syncs", [(2,), (0, 1)], ids=["twice a step", "in some steps"])
+@pytest.mark.parametrize("work", [hash_now_and_then, poll_briefly, call_numpy_briefly])
+def test_a_steps_own_syncs_are_no_waits_for_the_gil(work, syncs):
+    model = Syncing()
+    model.syncs = syncs
     with beside(work):
-        run = Fit(Syncing(), loader(200), logger=False)
+        run = Fit(model, loader(120), logger=False)
     assert share_of_gil(run) < 0.05
 
 
@@ -210,6 +288,26 @@ def test_a_loop_that_polls_for_a_busy_producers_batches_waits_for_data():
         run = Fit(Model(), loader(70, poll_for_batch), logger=False)
     assert run.summary.verdict == "input_bound"
     assert share_of_gil(run) < 0.2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells.")
+def test_a_reading_of_the_scheduler_does_not_wait_for_the_gil():
+    usual_s = sys.getswitchinterval()
+    asked = threading.Event()
+    order = []
+    other = threading.Thread(target=lambda: (asked.wait(), order.append("other thread")))
+    other.start()
+    sys.setswitchinterval(60)  # The GIL now changes hands only where it is let go.
+    try:
+        time.sleep(0.01)
+        asked.set()
+        readings = [host.scheduling() for _ in range(3000)]
+        order.append("readings")
+    finally:
+        sys.setswitchinterval(usual_s)
+        other.join()
+    assert order == ["readings", "other thread"]
+    assert readings[-1].running_s > 0
 
 
 def test_a_busy_thread_has_its_call_paths():
