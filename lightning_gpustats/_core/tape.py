@@ -88,8 +88,6 @@ class Tape:
         """Is called whenever `is_light` has changed."""
         self.pause_listeners: list[Listener] = []
         """Each is given the label as a validation, a checkpoint or a loader's restart begins."""
-        self.after_fetch: Callable[[], object] | None = None
-        """Work of the monitor's own, to do once as the next fetch ends. No step is light until then."""
         self.read_at = self.started_at
         self.steps_at_read = 0
         self._label = WARMUP
@@ -137,7 +135,7 @@ class Tape:
 
     def set_light(self, is_light: bool) -> None:
         """Decides for the rest of the step. None is light while someone listens, or during a pause."""
-        is_light = is_light and not (self._mark_listeners or self.after_fetch) and self.is_in_step
+        is_light = is_light and not self._mark_listeners and self.is_in_step
         if is_light != self.is_light:
             self._catch_up()
             self.is_light = is_light
@@ -284,8 +282,6 @@ class Tape:
         unread.times.append(now)
         unread.stamps.append(stamp)
         batch.marks += 1
-        if self.after_fetch and ended.startswith("data") and not label.startswith(("data", *OUTSIDE_STEPS)):
-            self.do_work_after_fetch()
         return True
 
     # The monitor's own work.
@@ -298,13 +294,6 @@ class Tape:
             self._mark(self._label, is_resumed=True)
         work()
         self._leave_out_if_long()
-
-    def do_work_after_fetch(self) -> None:
-        """Runs `after_fetch` now, if it still waits."""
-        work = self.after_fetch
-        self.after_fetch = None
-        if work:
-            self.do_own_work(work)
 
     def _leave_out_if_long(self) -> None:
         """Keeps a long stretch of our own work out of the step.

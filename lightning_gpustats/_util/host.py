@@ -96,7 +96,7 @@ class Scheduling(NamedTuple):
 def scheduling(native_id: int | str | None = None) -> Scheduling:
     """Returns the scheduler's figures of one of this process's threads, by default the caller."""
     path = "/proc/thread-self/schedstat" if native_id is None else f"/proc/self/task/{native_id}/schedstat"
-    with ignoring(ValueError):
+    with ignoring(OSError, ValueError):
         running_ns, starved_ns, turns = map(int, _read_keeping_gil(path).split())
         return Scheduling(running_ns / 1e9, starved_ns / 1e9, turns)
     return Scheduling()

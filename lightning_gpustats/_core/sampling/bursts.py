@@ -128,7 +128,7 @@ class Bursts:
         """Whether it leaves the switch interval alone, so that its looks miss brief Python."""
         return time.monotonic() < self._keeps_interval_until
 
-    def keep_interval(self, seconds: float) -> None:
+    def keep_interval_for(self, seconds: float) -> None:
         """Has the program's switch interval hold from now on, for so long. Any thread may call it."""
         self._keeps_interval_until = time.monotonic() + seconds
         if seconds:

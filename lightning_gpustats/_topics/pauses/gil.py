@@ -19,7 +19,7 @@ from lightning_gpustats._core.totals import new_sums
 from lightning_gpustats._private_api import bytecode, stack_copy
 from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.pauses import GilHolder, PausesOfRank
-from lightning_gpustats._topics.pauses.gil_probes import GilProbes
+from lightning_gpustats._topics.pauses.gil_probes import Busy, GilProbes
 from lightning_gpustats._topics.pauses.gil_spells import GilSpells
 from lightning_gpustats._topics.pauses.gil_turns import ThreadTurns
 from lightning_gpustats._util import frames, host
@@ -52,7 +52,7 @@ class GilCollector(Collector):
         """These are named first, since a thread that polls is mostly seen at its sleep."""
         self._running_s = defaultdict[tuple[str, frames.Line], float](float)
         self._spells = GilSpells(self._training_thread.native_id, self._switch_interval_s)
-        self._probes = GilProbes(context, self.guard, self._switch_interval_s)
+        self._probes = GilProbes(context, self._switch_interval_s, self.guard)
 
     def tick(self) -> None:
         if not self.context.options.stacks:
@@ -63,7 +63,7 @@ class GilCollector(Collector):
         is_first_tick = self._last_read is None
         before = self._last_read or {}
         self._last_read = {}
-        busy = []
+        busy: Busy = {}
         busy_ran_s = 0.0
         for thread in self._other_threads():
             running_s = host.cpu_s_of_thread(thread.native_id)
@@ -82,16 +82,15 @@ class GilCollector(Collector):
             if stack:
                 self.context.shared.other_threads.add(path_of(stack, thread.name), ran_s)
             if stack and is_busy and is_steady:
-                turns = self._turns_of(thread)
-                busy.append(turns)
+                turns = busy[thread.native_id] = self._turns_of(thread)
                 turns.span_s += span_s
                 turns.ran_s += ran_s
                 busy_ran_s += ran_s
                 # One that works without the GIL in long calls is never asked for it, and so seldom sleeps.
                 in_turns_s = max(1, sleeps - sleeps_before) * self._switch_interval_s
                 self._note_suspect(thread.name, stack, min(ran_s, in_turns_s))
-        self._probes.note_tick(span_s * is_steady, busy, busy_ran_s)
         self._spells.look(filter(None, self._last_read))
+        self._probes.tick(span_s * is_steady, busy, busy_ran_s)
 
     def on_steps(self, block: StepBatch) -> None:
         self._spells.recent_steps.append(block.steps)
@@ -106,7 +105,6 @@ class GilCollector(Collector):
         key = thread.name if has_room else ""
         turns = self._turns.setdefault(key, ThreadTurns())
         turns.name = thread.name
-        turns.native_id = thread.native_id
         return turns
 
     def _note_suspect(self, thread: str, stack: Sequence[Frame], running_s: float) -> None:

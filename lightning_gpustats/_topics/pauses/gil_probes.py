@@ -1,5 +1,6 @@
 """Measures the wait for the GIL in probe steps, with a trial whenever the other threads' work has doubled."""
 
+import threading
 from functools import reduce
 
 from lightning_gpustats._core.context import Context
@@ -8,87 +9,95 @@ from lightning_gpustats._records.findings import NOTABLE_SHARE
 from lightning_gpustats._records.labels import OUTSIDE_STEPS
 from lightning_gpustats._topics.pauses.gil_sleeps import Hindrance, Stretches, ThreadsReading, read_threads
 from lightning_gpustats._topics.pauses.gil_spells import WAITING_FOR_OTHER_THINGS
-from lightning_gpustats._topics.pauses.gil_trials import GilTrials
+from lightning_gpustats._topics.pauses.gil_trials import LONGEST_S, GilTrials
 from lightning_gpustats._topics.pauses.gil_turns import ThreadTurns
 from lightning_gpustats._util import clock
-from lightning_gpustats._util.backoff import Milestones
 from lightning_gpustats._util.notices import Guard
 
 _PROBING_CPU_S = 0.05
 _LASTING_CPU_SHARE = 0.0005
-"""For reading the threads' clocks at each mark. A progress bar's thread may be busy throughout."""
-_MOST_WAIT_FOR_EACH_SECOND_RUN = 3.0
-"""To hand the GIL over and back takes time too, which matters where a thread runs in short turns."""
+"""For reading the threads' clocks at each mark, and as much for trials. A thread may be busy throughout."""
 _LONGEST_WITHOUT_LINES_S = 0.25
 """A probe step may be long, or hold a stall or a validation, and those need their samples."""
 _FIRST_TRIAL_AT_S = 0.02
 """Of the other threads' time on a core."""
+_ENOUGH_SEEN_S = 0.25
+"""Of that time, in probes. Threads that work in bursts may miss the usual few."""
+_LARGE_HOLDING_CORES = 0.15
+_MOST_SCALING = 2.0
+"""Where the threads ran more outside the probes than in them, they may have run beside other things."""
+
+Busy = dict[int | None, ThreadTurns]
+"""The busy threads, by native id."""
 
 
 class GilProbes:
-    """For the training thread. The ticks call `note_tick`, and any thread may ask for `waits_s`."""
+    """`begin` is for the training thread, and `tick` for that of the ticks. Any may ask for `waits_s`."""
 
-    def __init__(self, context: Context, guard: Guard, switch_interval_s: float) -> None:
+    def __init__(self, context: Context, switch_interval_s: float, guard: Guard) -> None:
         self.steady_s = 0.0
         """As the ticks count it."""
         self._context = context
         self._guard = guard
         self._others_ran_s = 0.0
-        self._busy: list[ThreadTurns] = []
-        self._busy_in_probe: list[ThreadTurns] = []
-        self._allowance = clock.CpuAllowance(_PROBING_CPU_S, _LASTING_CPU_SHARE)
+        self._busy: Busy = {}
+        self._busy_in_probe: Busy = {}
+        self._probing_allowance = clock.CpuAllowance(_PROBING_CPU_S, _LASTING_CPU_SHARE)
         self._last_mark: ThreadsReading | None = None
         self._by_label: dict[str, Stretches] = {}
-        self._worst_hindrance = Hindrance(_MOST_WAIT_FOR_EACH_SECOND_RUN, switch_interval_s)
-        self._trials = GilTrials()
-        self._trial_points = Milestones(2, first=_FIRST_TRIAL_AT_S)
+        self._worst_hindrance = Hindrance(1.0, switch_interval_s)
+        self._trials = GilTrials(threading.get_native_id(), switch_interval_s)
+        self._trial_allowance = clock.CpuAllowance(_PROBING_CPU_S, _LASTING_CPU_SHARE)
+        self._next_trial_at_s = _FIRST_TRIAL_AT_S
 
-    def note_tick(self, steady_s: float, busy: list[ThreadTurns], ran_s: float) -> None:
+    def tick(self, steady_s: float, busy: Busy, ran_s: float) -> None:
         """Takes the steady time since the last tick, the threads that were busy in it, and their CPU time."""
         self.steady_s += steady_s
         self._busy = busy
         self._others_ran_s += ran_s
+        is_trial_due = busy and self._others_ran_s >= self._next_trial_at_s
+        if is_trial_due and self._trial_allowance.is_left() and self._may_lose_notably():
+            self._make_trial()
+
+    def _may_lose_notably(self) -> bool:
+        return self._holding_cores() >= _LARGE_HOLDING_CORES or self._is_notable(self._worst_hindrance)
+
+    def _make_trial(self) -> None:
+        self._context.shared.keep_switch_interval_for(LONGEST_S)
+        with self._trial_allowance:
+            has_met_them = self._trials.make_one(list(self._busy))
+        if has_met_them:
+            self._next_trial_at_s = 2 * self._others_ran_s
 
     def begin(self, probe: Probe) -> None:
-        if not (self._busy and self._allowance.is_left()):
+        if not (self._busy and self._probing_allowance.is_left()):
             return
         self._busy_in_probe = self._busy
+        self._last_mark = None
         probe.listen(self._on_mark)
-        probe.at_end(self._guard, self._end)
-        if self._is_notable(self._trials.hindrance() or self._worst_hindrance):
+        if self._is_notable(self._hindrance_at_most()):
             # The sampler's short interval would cut each wait into many sleeps.
-            self._context.shared.keep_switch_interval(_LONGEST_WITHOUT_LINES_S)
+            self._context.shared.keep_switch_interval_for(_LONGEST_WITHOUT_LINES_S)
+            probe.at_end(self._guard, lambda step: self._context.shared.keep_switch_interval_for(0))
+        has_seen_little = _sum_of(self._by_label).others_ran_s < _ENOUGH_SEEN_S
+        if has_seen_little and self._trials.hindrance() and self._holding_cores() >= _LARGE_HOLDING_CORES:
+            probe.is_next_wanted = True
 
     def _on_mark(self, ended: str) -> None:
         before = self._last_mark
-        with self._allowance:
-            for turns in self._busy_in_probe:
-                turns.look()
-            now = self._last_mark = read_threads(turns.native_id for turns in self._busy_in_probe)
+        with self._probing_allowance:
+            for native_id, turns in self._busy_in_probe.items():
+                turns.look(native_id)
+            now = self._last_mark = read_threads(self._busy_in_probe)
         if before and not ended.startswith(OUTSIDE_STEPS):
             self._by_label[ended] = self._by_label.get(ended, Stretches()).plus(now.since(before))
 
-    def _end(self, step: int) -> None:
-        self._last_mark = None
-        self._context.shared.keep_switch_interval(0)
-        if self._is_notable(self._worst_hindrance) and self._trial_points.is_due(self._others_ran_s):
-            self._plan_trial()
+    def _hindrance_at_most(self) -> Hindrance:
+        return self._trials.hindrance() or self._worst_hindrance
 
-    def _plan_trial(self) -> None:
-        """Has one made after the next fetch, or at the end of the next step where the loop shows no fetch.
-
-        A thread that prepares batches sets to work when one is taken, and may rest at a step's end.
-        """
-        tape = self._context.tape
-        tape.after_fetch = self._make_trial
-        self._context.schedule.add(tape.steps + 1, self._guard, lambda step: tape.do_work_after_fetch())
-
-    def _make_trial(self) -> None:
-        with self._guard:
-            self._context.shared.keep_switch_interval(_LONGEST_WITHOUT_LINES_S)
-            self._trials.make_one([turns.native_id for turns in self._busy_in_probe])
-            if self._last_mark is None:  # Otherwise it is inside a probe, whose end does this.
-                self._context.shared.keep_switch_interval(0)
+    def _holding_cores(self) -> float:
+        """Returns the share of the steady time in which the other threads may have had the GIL."""
+        return self._hindrance_at_most().holding_share * self._others_ran_s / self.steady_s
 
     def _is_notable(self, hindrance: Hindrance) -> bool:
         return sum(self._waits_at_s(hindrance).values()) > NOTABLE_SHARE * self.steady_s
@@ -100,17 +109,21 @@ class GilProbes:
 
     def _waits_at_s(self, hindrance: Hindrance) -> dict[str, float]:
         by_label = self._by_label.copy()
-        in_probes = reduce(Stretches.plus, by_label.values(), Stretches())
+        in_probes = _sum_of(by_label)
         if not (in_probes.others_ran_s and in_probes.wall_s and self.steady_s):
             return {}
-        # The probes were read only while a thread was busy, which may have been a part of the run.
+        # Probes are read only while a thread is busy, and may meet more or fewer of its bursts than usual.
         cores_in_run = self._others_ran_s / self.steady_s
         cores_in_probes = in_probes.others_ran_s / in_probes.wall_s
-        share_like_probes = min(1.0, cores_in_run / cores_in_probes)
+        scaling = min(_MOST_SCALING, cores_in_run / cores_in_probes)
         steady = self._context.ledger.steady.copy()
         waits_s = {}
         for label, stretches in by_label.items():
             if stretches.asleep_s and not label.startswith(WAITING_FOR_OTHER_THINGS):
                 waiting_share = stretches.wait_s(hindrance) / stretches.wall_s
-                waits_s[label] = share_like_probes * waiting_share * steady.seconds[label]
+                waits_s[label] = min(1.0, scaling * waiting_share) * steady.seconds[label]
         return {label: span for label, span in waits_s.items() if span > 0}
+
+
+def _sum_of(by_label: dict[str, Stretches]) -> Stretches:
+    return reduce(Stretches.plus, by_label.values(), Stretches())

@@ -10,12 +10,13 @@ from lightning_gpustats._util import host
 class Hindrance(NamedTuple):
     """What the other threads do to one that always wants the GIL."""
 
-    wait_for_each_second_run: float
+    holding_share: float
+    """Of their time on a core."""
     one_sleep_s: float
 
 
 class Stretches(NamedTuple):
-    """The sums of some stretches of the training thread's time."""
+    """The sums of some stretches of one thread's time."""
 
     number: int = 0
     wall_s: float = 0.0
@@ -28,7 +29,7 @@ class Stretches(NamedTuple):
 
     def wait_s(self, hindrance: Hindrance) -> float:
         """Returns its wait for the GIL: the least of three bounds, since it may have sleeps of its own."""
-        gil_taken_s = hindrance.wait_for_each_second_run * self.others_ran_s
+        gil_taken_s = hindrance.holding_share * self.others_ran_s
         return min(
             gil_taken_s,
             self._in_sleeps_of_s(hindrance.one_sleep_s),
@@ -53,7 +54,7 @@ class Stretches(NamedTuple):
 
 
 class ThreadsReading(NamedTuple):
-    """One reading of the training thread, and of the other threads' time on a core."""
+    """One reading of a thread, and of the other threads' time on a core."""
 
     at: float
     runnable_s: float

@@ -1,54 +1,71 @@
-"""Tries out what the other threads do to one that keeps letting the GIL go, as calls of torch do.
+"""Tries out for how long the other threads keep the GIL from one that keeps asking for it.
 
-A step's sleeps may be its own, such as for a kernel. A trial has none, so each of its sleeps is for the GIL.
+A step's sleeps may be its own, such as for a kernel. A trial knows its own, so any other is for the GIL.
 """
 
 import threading
 import time
-import zlib
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from lightning_gpustats._topics.pauses.gil_sleeps import Hindrance, cpu_s_of, read_threads
+from lightning_gpustats._topics.pauses.gil_sleeps import Hindrance, Stretches, cpu_s_of, read_threads
 
-_LONGEST_S = 0.02
+LONGEST_S = 0.04
+_NAP_S = 0.0001
 _ENOUGH_RUN_S = 0.01
 """A trial ends early once the other threads have run for so long: two switch intervals."""
-_LEAST_RUN_S = 0.0002
+_LEAST_RUN_S = 0.001
 """If they have run for less, the trial has not met them."""
 _TRIALS_KEPT = 4
-_BYTES_OF_CALL = 2**16
-"""Their checksum is worked out without the GIL, and takes about as long as a small operator."""
 
 
-class _Trial(NamedTuple):
-    others_ran_s: float
-    waited_s: float
-    sleeps: int
+@dataclass
+class _Trial:
+    others_ran_s: float = 0.0
+    waited_s: float = 0.0
+    waited_s_times_one_sleep: float = 0.0
 
 
 class GilTrials:
-    """Makes the trials, on the training thread. Any thread may ask for the result."""
+    """Makes the trials, on the thread of the ticks. Any thread may ask for the result."""
 
-    def __init__(self) -> None:
+    def __init__(self, training_thread: int | None, switch_interval_s: float) -> None:
+        self._training_thread = training_thread
+        self._switch_interval_s = switch_interval_s
         self._latest: deque[_Trial] = deque(maxlen=_TRIALS_KEPT)
 
-    def make_one(self, others: Sequence[int | None]) -> None:
-        """Takes the native ids of the busy threads. Blocks for up to 20 ms, and one wait for the GIL."""
-        ours = [each.native_id for each in threading.enumerate() if each.name.startswith("gpustats-")]
-        data = bytes(_BYTES_OF_CALL)
-        began = read_threads(others)
-        ours_before_s = cpu_s_of(ours)
-        while time.monotonic() - began.at < _LONGEST_S:
-            zlib.crc32(data)
-            if cpu_s_of(others) - began.others_s > _ENOUGH_RUN_S:
-                break
-        ours_ran_s = max(0.0, cpu_s_of(ours) - ours_before_s)
-        stretch = read_threads(others).since(began)
-        if stretch.others_ran_s > _LEAST_RUN_S:
-            waited_s = max(0.0, stretch.asleep_s - ours_ran_s)
-            self._latest.append(_Trial(stretch.others_ran_s, waited_s, stretch.sleeps))
+    def make_one(self, others: Sequence[int | None]) -> bool:
+        """Tells whether it has met the threads with these native ids.
+
+        Blocks for up to `LONGEST_S`, and one wait for the GIL.
+        """
+        rivals = [self._training_thread, *_our_other_threads()]
+        trial = _Trial()
+        rivals_s = cpu_s_of(rivals)
+        first = last = read_threads(others)
+        while last.at - first.at < LONGEST_S and trial.others_ran_s < _ENOUGH_RUN_S:
+            before = last
+            rivals_before_s = rivals_s
+            time.sleep(_NAP_S)
+            rivals_s = cpu_s_of(rivals)
+            last = read_threads(others)
+            self._add_nap(trial, last.since(before), rivals_s - rivals_before_s)
+        has_met_them = trial.others_ran_s >= _LEAST_RUN_S
+        if has_met_them:
+            self._latest.append(trial)
+        return has_met_them
+
+    def _add_nap(self, trial: _Trial, nap: Stretches, rivals_ran_s: float) -> None:
+        has_found_gil_taken = nap.sleeps > 1
+        if has_found_gil_taken and rivals_ran_s > nap.asleep_s / 2:
+            return  # It may have been the training thread, or one of ours, that had it.
+        trial.others_ran_s += nap.others_ran_s
+        if has_found_gil_taken:
+            waited_s = min(nap.asleep_s, nap.others_ran_s)
+            sleeps = 1 + waited_s // self._switch_interval_s  # A thread that waits wakes after each interval.
+            trial.waited_s += waited_s
+            trial.waited_s_times_one_sleep += waited_s * waited_s / sleeps
 
     def hindrance(self) -> Hindrance | None:
         """Returns None until a trial has met the other threads."""
@@ -56,6 +73,14 @@ class GilTrials:
         if not trials:
             return None
         waited_s = sum(trial.waited_s for trial in trials)
-        others_ran_s = sum(trial.others_ran_s for trial in trials)
-        sleeps = sum(trial.sleeps for trial in trials)
-        return Hindrance(waited_s / others_ran_s, waited_s / max(1, sleeps))
+        if not waited_s:
+            return Hindrance(0.0, 0.0)
+        return Hindrance(
+            holding_share=waited_s / sum(trial.others_ran_s for trial in trials),
+            one_sleep_s=sum(trial.waited_s_times_one_sleep for trial in trials) / waited_s,
+        )
+
+
+def _our_other_threads() -> list[int | None]:
+    ours = [each for each in threading.enumerate() if each.name.startswith("gpustats-")]
+    return [each.native_id for each in ours if each is not threading.current_thread()]

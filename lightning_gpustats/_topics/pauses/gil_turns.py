@@ -10,19 +10,18 @@ _SEEN_SHARE = 0.5
 
 @dataclass
 class ThreadTurns:
-    """The sums of one thread, over the ticks that found it busy."""
+    """The sums of the threads of one name, over the ticks that found it busy."""
 
     name: str = ""
-    native_id: int | None = None
     span_s: float = 0.0
     ran_s: float = 0.0
     _looks: int = 0
     _looks_that_found_it_running: int = 0
 
-    def look(self) -> None:
+    def look(self, native_id: int | None) -> None:
         """Reads its CPU clock twice. The caller has the GIL, so a clock that moves shows work without it."""
-        first_s = host.cpu_s_of_thread(self.native_id)
-        self._looks_that_found_it_running += host.cpu_s_of_thread(self.native_id) > first_s
+        first_s = host.cpu_s_of_thread(native_id)
+        self._looks_that_found_it_running += host.cpu_s_of_thread(native_id) > first_s
         self._looks += 1
 
     @property
