@@ -109,6 +109,7 @@ AGAINST_HEALTH: tuple[Rule[Inconclusive], ...] = (
     ranks.loaders_stall,
     ranks.ranks_meet_inside_a_phase,
     gpu.low_utilization,
+    resources.waited_for_a_core,
     stacks.stacks_were_off,
 )
 

@@ -19,6 +19,7 @@ from lightning_gpustats._core.totals import new_sums
 from lightning_gpustats._private_api import bytecode, stack_copy
 from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.pauses import GilHolder, PausesOfRank
+from lightning_gpustats._topics.pauses.brief_threads import BriefThreads
 from lightning_gpustats._topics.pauses.gil_probes import Busy, GilProbes
 from lightning_gpustats._topics.pauses.gil_spells import GilSpells
 from lightning_gpustats._topics.pauses.gil_turns import ThreadTurns
@@ -51,6 +52,7 @@ class GilCollector(Collector):
         self._holding_lines: set[tuple[str, frames.Line]] = set()
         """These are named first, since a thread that polls is mostly seen at its sleep."""
         self._running_s = defaultdict[tuple[str, frames.Line], float](float)
+        self._brief = BriefThreads()
         self._spells = GilSpells(self._training_thread.native_id, self._switch_interval_s)
         self._probes = GilProbes(context, self._switch_interval_s, self.guard)
 
@@ -63,7 +65,7 @@ class GilCollector(Collector):
         is_first_tick = self._last_read is None
         before = self._last_read or {}
         self._last_read = {}
-        busy: Busy = {}
+        busy: dict[int | None, ThreadTurns] = {}
         busy_ran_s = 0.0
         for thread in self._other_threads():
             running_s = host.cpu_s_of_thread(thread.native_id)
@@ -74,7 +76,9 @@ class GilCollector(Collector):
             if ran_s < _LEAST_RUN_S and sleeps_before:
                 self._last_read[thread.native_id] = (running_before_s, sleeps_before)
                 continue
-            is_busy = ran_s > BUSY_CORES * span_s
+            is_new = is_steady and ran_s > 0 and thread.native_id not in before
+            self._brief.has_seen_one |= is_new
+            is_busy = is_new or ran_s > BUSY_CORES * span_s
             # Before any file is read, after which a thread that keeps the GIL may be gone.
             stack = stack_copy.of_thread(thread.ident or 0) if ran_s > 0 else ()
             sleeps = host.sleeps(thread.native_id)
@@ -90,7 +94,15 @@ class GilCollector(Collector):
                 in_turns_s = max(1, sleeps - sleeps_before) * self._switch_interval_s
                 self._note_suspect(thread.name, stack, min(ran_s, in_turns_s))
         self._spells.look(filter(None, self._last_read))
-        self._probes.tick(span_s * is_steady, busy, busy_ran_s)
+        self._tell_probes(busy, busy_ran_s, span_s, is_steady=is_steady)
+
+    def _tell_probes(
+        self, busy: dict[int | None, ThreadTurns], ran_s: float, span_s: float, *, is_steady: bool
+    ) -> None:
+        ran_s += self._brief.tick(is_steady=is_steady)
+        suspects = Busy(busy, self._brief if self._brief.has_seen_one else None)
+        is_any_busy = ran_s > BUSY_CORES * span_s
+        self._probes.tick(span_s * is_steady, suspects if is_any_busy else None, ran_s)
 
     def on_steps(self, block: StepBatch) -> None:
         self._spells.recent_steps.append(block.steps)

@@ -1,13 +1,21 @@
 """Measures the wait for the GIL in probe steps, with a trial whenever the other threads' work has doubled."""
 
 import threading
-from functools import reduce
+from functools import partial, reduce
+from typing import NamedTuple
 
 from lightning_gpustats._core.context import Context
 from lightning_gpustats._core.probes import Probe
 from lightning_gpustats._records.findings import NOTABLE_SHARE
 from lightning_gpustats._records.labels import OUTSIDE_STEPS
-from lightning_gpustats._topics.pauses.gil_sleeps import Hindrance, Stretches, ThreadsReading, read_threads
+from lightning_gpustats._topics.pauses.brief_threads import BriefThreads
+from lightning_gpustats._topics.pauses.gil_sleeps import (
+    Hindrance,
+    Stretches,
+    ThreadsReading,
+    cpu_s_of,
+    read_threads,
+)
 from lightning_gpustats._topics.pauses.gil_spells import WAITING_FOR_OTHER_THINGS
 from lightning_gpustats._topics.pauses.gil_trials import LONGEST_S, GilTrials
 from lightning_gpustats._topics.pauses.gil_turns import ThreadTurns
@@ -27,8 +35,15 @@ _LARGE_HOLDING_CORES = 0.15
 _MOST_SCALING = 2.0
 """Where the threads ran more outside the probes than in them, they may have run beside other things."""
 
-Busy = dict[int | None, ThreadTurns]
-"""The busy threads, by native id."""
+
+class Busy(NamedTuple):
+    """The threads that were busy between two ticks."""
+
+    by_native_id: dict[int | None, ThreadTurns]
+    brief: BriefThreads | None
+
+    def cpu_s(self) -> float:
+        return cpu_s_of(self.by_native_id) + (self.brief.cpu_s() if self.brief else 0.0)
 
 
 class GilProbes:
@@ -40,8 +55,7 @@ class GilProbes:
         self._context = context
         self._guard = guard
         self._others_ran_s = 0.0
-        self._busy: Busy = {}
-        self._busy_in_probe: Busy = {}
+        self._busy: Busy | None = None
         self._probing_allowance = clock.CpuAllowance(_PROBING_CPU_S, _LASTING_CPU_SHARE)
         self._last_mark: ThreadsReading | None = None
         self._by_label: dict[str, Stretches] = {}
@@ -50,31 +64,31 @@ class GilProbes:
         self._trial_allowance = clock.CpuAllowance(_PROBING_CPU_S, _LASTING_CPU_SHARE)
         self._next_trial_at_s = _FIRST_TRIAL_AT_S
 
-    def tick(self, steady_s: float, busy: Busy, ran_s: float) -> None:
+    def tick(self, steady_s: float, busy: Busy | None, ran_s: float) -> None:
         """Takes the steady time since the last tick, the threads that were busy in it, and their CPU time."""
         self.steady_s += steady_s
         self._busy = busy
         self._others_ran_s += ran_s
-        is_trial_due = busy and self._others_ran_s >= self._next_trial_at_s
-        if is_trial_due and self._trial_allowance.is_left() and self._may_lose_notably():
-            self._make_trial()
+        is_trial_due = self._others_ran_s >= self._next_trial_at_s and self._trial_allowance.is_left()
+        if busy and is_trial_due and self._may_lose_notably():
+            self._make_trial(busy)
 
     def _may_lose_notably(self) -> bool:
         return self._holding_cores() >= _LARGE_HOLDING_CORES or self._is_notable(self._worst_hindrance)
 
-    def _make_trial(self) -> None:
+    def _make_trial(self, busy: Busy) -> None:
         self._context.shared.keep_switch_interval_for(LONGEST_S)
         with self._trial_allowance:
-            has_met_them = self._trials.make_one(list(self._busy))
+            has_met_them = self._trials.make_one(busy.cpu_s)
         if has_met_them:
             self._next_trial_at_s = 2 * self._others_ran_s
 
     def begin(self, probe: Probe) -> None:
-        if not (self._busy and self._probing_allowance.is_left()):
+        busy = self._busy
+        if not (busy and self._probing_allowance.is_left()):
             return
-        self._busy_in_probe = self._busy
         self._last_mark = None
-        probe.listen(self._on_mark)
+        probe.listen(partial(self._on_mark, busy))
         if self._is_notable(self._hindrance_at_most()):
             # The sampler's short interval would cut each wait into many sleeps.
             self._context.shared.keep_switch_interval_for(_LONGEST_WITHOUT_LINES_S)
@@ -83,12 +97,12 @@ class GilProbes:
         if has_seen_little and self._trials.hindrance() and self._holding_cores() >= _LARGE_HOLDING_CORES:
             probe.is_next_wanted = True
 
-    def _on_mark(self, ended: str) -> None:
+    def _on_mark(self, busy: Busy, ended: str) -> None:
         before = self._last_mark
         with self._probing_allowance:
-            for native_id, turns in self._busy_in_probe.items():
+            for native_id, turns in busy.by_native_id.items():
                 turns.look(native_id)
-            now = self._last_mark = read_threads(self._busy_in_probe)
+            now = self._last_mark = read_threads(busy.cpu_s)
         if before and not ended.startswith(OUTSIDE_STEPS):
             self._by_label[ended] = self._by_label.get(ended, Stretches()).plus(now.since(before))
 

@@ -1,7 +1,7 @@
 """Tells how much of the training thread's time asleep can have been a wait for the GIL."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from lightning_gpustats._util import host
@@ -68,10 +68,10 @@ class ThreadsReading(NamedTuple):
         return Stretches(1, wall_s, asleep_s, self.sleeps - before.sleeps, others_ran_s)
 
 
-def read_threads(others: Iterable[int | None]) -> ThreadsReading:
-    """Reads the calling thread, and those with these native ids."""
+def read_threads(others_cpu_s: Callable[[], float]) -> ThreadsReading:
+    """Reads the calling thread, and the clock of the others."""
     runnable_s = time.thread_time() + host.starved_s()
-    return ThreadsReading(time.monotonic(), runnable_s, host.sleeps(), cpu_s_of(others))
+    return ThreadsReading(time.monotonic(), runnable_s, host.sleeps(), others_cpu_s())
 
 
 def cpu_s_of(threads: Iterable[int | None]) -> float:

@@ -6,7 +6,7 @@ A step's sleeps may be its own, such as for a kernel. A trial knows its own, so 
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from lightning_gpustats._topics.pauses.gil_sleeps import Hindrance, Stretches, cpu_s_of, read_threads
@@ -35,21 +35,21 @@ class GilTrials:
         self._switch_interval_s = switch_interval_s
         self._latest: deque[_Trial] = deque(maxlen=_TRIALS_KEPT)
 
-    def make_one(self, others: Sequence[int | None]) -> bool:
-        """Tells whether it has met the threads with these native ids.
+    def make_one(self, others_cpu_s: Callable[[], float]) -> bool:
+        """Tells whether it has met the threads whose clock that is.
 
         Blocks for up to `LONGEST_S`, and one wait for the GIL.
         """
         rivals = [self._training_thread, *_our_other_threads()]
         trial = _Trial()
         rivals_s = cpu_s_of(rivals)
-        first = last = read_threads(others)
+        first = last = read_threads(others_cpu_s)
         while last.at - first.at < LONGEST_S and trial.others_ran_s < _ENOUGH_RUN_S:
             before = last
             rivals_before_s = rivals_s
             time.sleep(_NAP_S)
             rivals_s = cpu_s_of(rivals)
-            last = read_threads(others)
+            last = read_threads(others_cpu_s)
             self._add_nap(trial, last.since(before), rivals_s - rivals_before_s)
         has_met_them = trial.others_ran_s >= _LEAST_RUN_S
         if has_met_them:

@@ -216,6 +216,20 @@ def cpu_contention(run: Summary, context: RuleContext) -> Claim | None:
     return Claim(Message(evidence, advice), is_always_a_finding=True)
 
 
+def waited_for_a_core(run: Summary, context: RuleContext) -> Inconclusive | None:
+    """Denies health to a run on the CPU whose phases were long since something else had its cores."""
+    threads = run.rank_zero.busy_threads
+    if run.clock != "host" or not (threads and threads.count):
+        return None
+    share = threads.waiting / threads.count
+    if share < accounting.LARGE_SHARE:
+        return None
+    return Inconclusive(
+        f"training waited for a free core for {share:.0%} of the time. "
+        "See in top which other threads or processes run here"
+    )
+
+
 def time_among_crowded_threads(run: Summary, context: RuleContext) -> Inconclusive | None:
     """Leaves the model's time unexplained where threads crowd the cores.
 
