@@ -161,6 +161,7 @@ def clock(request, monkeypatch):
 
     # Asking ahead, sampling stacks and waiting for a core are matters of real time.
     monkeypatch.setattr(host, "starved_s", lambda *thread: 0.0)
+    monkeypatch.setattr(host, "scheduling", lambda *thread: host.Scheduling())
     monkeypatch.setattr(host.StolenTime, "read", lambda self: 0.0)
     monkeypatch.setattr(LineCollector, "start", lambda probe: None)
     monkeypatch.setattr(GilCollector, "tick", lambda collector: None)

@@ -156,6 +156,16 @@ def sleeps(native_id: int | None = None) -> int:
     return 0
 
 
+def times_off_core() -> int:
+    """Returns how often the calling thread has given up its core, or lost it. 0 outside Linux."""
+    if sys.platform != "linux":
+        return 0
+    import resource  # Windows has none.
+
+    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    return usage.ru_nvcsw + usage.ru_nivcsw
+
+
 def own_sleeps() -> Iterator[int]:
     """Yields `sleeps` of the thread that asks. It runs no bytecode, so the GIL cannot change hands in it."""
     if sys.platform != "linux":

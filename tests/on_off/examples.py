@@ -32,7 +32,7 @@ FAULTS = {
         mid_run=("deepcopy", "pickle"),
         between_epochs=("validation", "checkpoint"),
     ),
-    "a trial for the GIL comes after a fetch": Program(mid_run=("keep another thread busy",)),
+    "another thread is busy": Program(mid_run=("keep another thread busy",)),
     "step takes the model": Program(optimizer="takes the model"),
     "loaders and a Fabric model are dropped": Program(
         "Fabric", loader_use=("made anew for each epoch",), afterwards="another model"

@@ -4,6 +4,7 @@ A thread that waits for the GIL sleeps, for up to Python's switch interval at a 
 training thread's time asleep, as far as the other threads' work can explain it, going by a few trials.
 """
 
+import re
 import sys
 import threading
 import time
@@ -138,14 +139,24 @@ class GilCollector(Collector):
         steady_s = self._probes.steady_s
         if not (waits_s and running_s and steady_s):
             return
+        yield PausesOfRank(gil_holder=self._holder(running_s, steady_s), gil_waits_s=waits_s)
+
+    def _holder(self, running_s: dict[tuple[str, frames.Line], float], steady_s: float) -> GilHolder:
+        """Picks the kind of thread that may have held the GIL for longest, and its most telling line."""
+        holding_lines = self._holding_lines.copy()
         holding_shares = {turns.name: turns.holding_share for turns in self._turns.copy().values()}
-        holding_shares |= {name: 1.0 for name, _ in self._holding_lines.copy()}
-        by_thread = new_sums()
+        holding_shares |= {name: 1.0 for name, _ in holding_lines}
+        holding_s = new_sums()
         for (name, _), span in running_s.items():
-            by_thread[name] += span
-        thread = max(by_thread, key=lambda name: by_thread[name] * holding_shares.get(name, 1.0))
-        lines = [key for key in running_s if key[0] == thread]
-        _, (file, number, function) = max(lines, key=lambda key: (key in self._holding_lines, running_s[key]))
+            holding_s[_kind_of(name)] += span * holding_shares.get(name, 1.0)
+        kind = max(holding_s, key=holding_s.__getitem__)
+        lines = [key for key in running_s if _kind_of(key[0]) == kind]
+        thread, (file, number, function) = max(lines, key=lambda key: (key in holding_lines, running_s[key]))
         place = Place(frames.shown(file), number, function, rank=self.context.job.rank)
-        holder = GilHolder(thread, round(min(1.0, by_thread[thread] / steady_s), 2), place)
-        yield PausesOfRank(gil_holder=holder, gil_waits_s=waits_s)
+        cores = sum(running_s[key] for key in lines) / steady_s
+        return GilHolder(thread, round(min(1.0, cores), 2), place)
+
+
+def _kind_of(thread: str) -> str:
+    """Returns a name without its numbers, which is the same for all the threads of a pool."""
+    return re.sub(r"\d+", "", thread)

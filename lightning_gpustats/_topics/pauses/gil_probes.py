@@ -14,7 +14,7 @@ from lightning_gpustats._topics.pauses.gil_sleeps import (
     Stretches,
     ThreadsReading,
     cpu_s_of,
-    read_threads,
+    read_training_thread,
 )
 from lightning_gpustats._topics.pauses.gil_spells import WAITING_FOR_OTHER_THINGS
 from lightning_gpustats._topics.pauses.gil_trials import LONGEST_S, GilTrials
@@ -60,7 +60,7 @@ class GilProbes:
         self._last_mark: ThreadsReading | None = None
         self._by_label: dict[str, Stretches] = {}
         self._worst_hindrance = Hindrance(1.0, switch_interval_s)
-        self._trials = GilTrials(threading.get_native_id(), switch_interval_s)
+        self._trials = GilTrials(threading.current_thread(), switch_interval_s)
         self._trial_allowance = clock.CpuAllowance(_PROBING_CPU_S, _LASTING_CPU_SHARE)
         self._next_trial_at_s = _FIRST_TRIAL_AT_S
 
@@ -102,7 +102,7 @@ class GilProbes:
         with self._probing_allowance:
             for native_id, turns in busy.by_native_id.items():
                 turns.look(native_id)
-            now = self._last_mark = read_threads(busy.cpu_s)
+            now = self._last_mark = read_training_thread(busy.cpu_s)
         if before and not ended.startswith(OUTSIDE_STEPS):
             self._by_label[ended] = self._by_label.get(ended, Stretches()).plus(now.since(before))
 

@@ -74,5 +74,13 @@ def read_threads(others_cpu_s: Callable[[], float]) -> ThreadsReading:
     return ThreadsReading(time.monotonic(), runnable_s, host.sleeps(), others_cpu_s())
 
 
+def read_training_thread(others_cpu_s: Callable[[], float]) -> ThreadsReading:
+    """Does what `read_threads` does, but takes any time off the core for a sleep.
+
+    Threads that take turns at the GIL are often put on one core. The holder then pushes the other off it.
+    """
+    return ThreadsReading(time.monotonic(), time.thread_time(), host.times_off_core(), others_cpu_s())
+
+
 def cpu_s_of(threads: Iterable[int | None]) -> float:
     return sum(map(host.cpu_s_of_thread, threads))

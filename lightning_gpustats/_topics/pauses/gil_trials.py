@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from lightning_gpustats._private_api import stack_copy
 from lightning_gpustats._topics.pauses.gil_sleeps import Hindrance, Stretches, cpu_s_of, read_threads
 
 LONGEST_S = 0.04
@@ -18,6 +19,8 @@ _ENOUGH_RUN_S = 0.01
 _LEAST_RUN_S = 0.001
 """If they have run for less, the trial has not met them."""
 _TRIALS_KEPT = 4
+_MODULES_THAT_WAIT = ("threading", "selectors")
+_THREAD_START = ("threading", "start")
 
 
 @dataclass
@@ -25,12 +28,14 @@ class _Trial:
     others_ran_s: float = 0.0
     waited_s: float = 0.0
     waited_s_times_one_sleep: float = 0.0
+    training_awaits_them: bool = False
+    """As the last nap ended."""
 
 
 class GilTrials:
     """Makes the trials, on the thread of the ticks. Any thread may ask for the result."""
 
-    def __init__(self, training_thread: int | None, switch_interval_s: float) -> None:
+    def __init__(self, training_thread: threading.Thread, switch_interval_s: float) -> None:
         self._training_thread = training_thread
         self._switch_interval_s = switch_interval_s
         self._latest: deque[_Trial] = deque(maxlen=_TRIALS_KEPT)
@@ -40,7 +45,7 @@ class GilTrials:
 
         Blocks for up to `LONGEST_S`, and one wait for the GIL.
         """
-        rivals = [self._training_thread, *_our_other_threads()]
+        rivals = [self._training_thread.native_id, *_our_other_threads()]
         trial = _Trial()
         rivals_s = cpu_s_of(rivals)
         first = last = read_threads(others_cpu_s)
@@ -61,11 +66,21 @@ class GilTrials:
         if has_found_gil_taken and rivals_ran_s > nap.asleep_s / 2:
             return  # It may have been the training thread, or one of ours, that had it.
         trial.others_ran_s += nap.others_ran_s
-        if has_found_gil_taken:
+        did_await = trial.training_awaits_them
+        trial.training_awaits_them = has_found_gil_taken and self._is_training_awaiting_a_thread()
+        if has_found_gil_taken and not (did_await or trial.training_awaits_them):
             waited_s = min(nap.asleep_s, nap.others_ran_s)
             sleeps = 1 + waited_s // self._switch_interval_s  # A thread that waits wakes after each interval.
             trial.waited_s += waited_s
             trial.waited_s_times_one_sleep += waited_s * waited_s / sleeps
+
+    def _is_training_awaiting_a_thread(self) -> bool:
+        """Tells whether it waits for a result or a queue, and so has no use for the GIL."""
+        stack = stack_copy.of_thread(self._training_thread.ident or 0)
+        if not stack or stack[0].module not in _MODULES_THAT_WAIT:
+            return False
+        # `Thread.start` waits too, but only for the new thread to let the GIL go.
+        return all((frame.module, frame.function) != _THREAD_START for frame in stack[:3])
 
     def hindrance(self) -> Hindrance | None:
         """Returns None until a trial has met the other threads."""

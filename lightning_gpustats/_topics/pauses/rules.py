@@ -55,11 +55,20 @@ def gil_contention(run: Summary, context: RuleContext) -> Claim | None:
     message = Message(
         f"{who} keeps taking Python's GIL, and the training thread waits for it after its calls of torch: "
         f"{phrases.cost(run, lost_s)}.",
-        "It is a library's thread. Give it less to do: fewer tensors to pin, values to log or bars to draw."
-        if phrases.is_in_library(holder.place)
-        else "Move that thread's work to another process, or have it sleep longer when it has nothing to do.",
+        _cure_for_thread(run, holder.place),
     )
     return Claim(message, seconds, rank=rank.rank if len(run.ranks) > 1 else None, where=(holder.place,))
+
+
+def _cure_for_thread(run: Summary, place: Place) -> str:
+    if phrases.is_in_library(place):
+        return (
+            "It is a library's thread. "
+            "Give it less to do: fewer tensors to pin, values to log or bars to draw."
+        )
+    if accounting.cores_of_rank(run) < 2:
+        return "Give that thread less to do. There is no second core to move its work to."
+    return "Move that thread's work to another process, or have it sleep longer when it has nothing to do."
 
 
 def _most_paused(run: Summary, paused_s: Callable[[Rank], float]) -> Rank:

@@ -110,7 +110,7 @@ def hold_the_gil(run, moment, objects):
 
 @MID_RUN.adding("keep another thread busy")
 def keep_a_thread_busy(run, moment, objects):
-    """For long enough that the monitor reads that thread's clock at its marks, and makes a trial."""
+    """For long enough that the monitor reads that thread's clock at its marks, and tries for the GIL."""
     if moment != "batch end":
         return
     if run.batches == 1:

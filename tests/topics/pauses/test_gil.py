@@ -5,11 +5,10 @@ import contextlib
 import hashlib
 import itertools
 import os
-import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
@@ -144,42 +143,87 @@ def test_so_they_are_in_a_plain_loop():
     assert share_of_gil(monitor) > 0.25
 
 
-LOOP_WITHOUT_A_LOADER = """
-import torch
-from tests.topics.pauses.test_gil import Products, beside, poll_now_and_then
+def hand_to_a_pool(pool):
+    pool.submit(spin, 0.012)
 
-model = Products()
-optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
-with beside(poll_now_and_then):
-    for _ in range(150):
-        model.loss(torch.ones(2, 2)).backward()
-        optimizer.step()
-"""
+
+def start_a_thread(pool):
+    threading.Thread(target=spin, args=[0.012]).start()
+
+
+def await_a_pool(pool):
+    pool.submit(spin, 0.012).result()
+
+
+class HandingOver(Products):
+    def loss(self, batch):
+        self.hand_over()
+        return super().loss(batch)
+
+
+def fit_handing_over(hand_over):
+    model = HandingOver()
+    with ThreadPoolExecutor(4) as pool:
+        model.hand_over = lambda: hand_over(pool)
+        return Fit(model, loader(250), logger=False)
 
 
 @pytest.mark.slow
-def test_and_in_a_loop_that_shows_no_fetch(tmp_path):
-    (tmp_path / "train.py").write_text(LOOP_WITHOUT_A_LOADER)
-    command = [sys.executable, "-m", "lightning_gpustats", "run", "train.py"]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])}
-    ended = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
-    assert "Verdict    gil_contention" in ended.stdout + ended.stderr
+@pytest.mark.parametrize("hand_over", [hand_to_a_pool, start_a_thread])
+def test_work_that_begins_and_ends_inside_forward_is_seen(hand_over):
+    finding = fit_handing_over(hand_over).finding("gil_contention")
+    assert finding.where[0].function == "spin"
 
 
 @pytest.mark.slow
-def test_a_thread_that_works_only_after_each_fetch_is_met():
-    taken = threading.Semaphore(0)
+def test_to_wait_for_a_threads_result_is_no_wait_for_the_gil():
+    assert share_of_gil(fit_handing_over(await_a_pool)) < 0.1
 
-    def prepare(stop):
-        while not stop:
-            if taken.acquire(timeout=0.1):
-                for _ in range(4):
-                    spin(0.002)
-                    time.sleep(0.0002)
 
-    with beside(prepare):
-        run = Fit(Products(), loader(200, lambda batch: taken.release()), logger=False)
-    assert share_of_gil(run) > 0.1
+def work_in_bursts(stop):
+    while not stop:
+        spin(0.06)
+        time.sleep(0.09)
+
+
+@pytest.mark.slow
+def test_a_thread_that_works_in_bursts_is_seen():
+    with beside(work_in_bursts):
+        run = Fit(Products(), loader(250), logger=False)
+    assert 0.2 < share_of_gil(run) < 0.6  # It runs for 40% of the time.
+
+
+class WideLayer(Model):
+    def __init__(self):
+        super().__init__()
+        self.wide = torch.nn.Linear(512, 512)
+
+    def loss(self, batch):
+        return self.wide(torch.ones(1024, 512)).sum()
+
+
+@pytest.fixture
+def one_core():
+    if sys.platform != "linux":
+        pytest.skip("Only Linux tells of waits for a core.")
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])  # The threads that start from here on inherit it.
+    yield
+    os.sched_setaffinity(0, cores)
+
+
+@pytest.mark.slow
+def test_a_run_that_shares_its_one_core_is_not_called_healthy(one_core):
+    with beside(hash_without_the_gil):
+        run = Fit(WideLayer(), loader(200), logger=False)
+    assert run.summary.verdict.startswith("not enough to tell: training waited for a free core for")
+
+
+@pytest.mark.slow
+def test_a_holder_that_pushes_training_off_its_core_is_seen(one_core):
+    with beside(poll_now_and_then):
+        run = Fit(Products(), loader(200), logger=False)
+    assert "no second core" in run.finding("gil_contention").advice
 
 
 def poll_briefly(stop):
