@@ -52,6 +52,8 @@ class GilCollector(Collector):
         """By name, of those that were ever busy."""
         self._holding_lines: set[tuple[str, frames.Line]] = set()
         """These are named first, since a thread that polls is mostly seen at its sleep."""
+        self._users_lines: set[tuple[str, frames.Line]] = set()
+        """These come before all, since a pool's thread is often seen at rest in the pool's own code."""
         self._running_s = defaultdict[tuple[str, frames.Line], float](float)
         self._brief = BriefThreads()
         self._spells = GilSpells(self._training_thread.native_id, self._switch_interval_s)
@@ -128,6 +130,8 @@ class GilCollector(Collector):
             self._running_s[key] += running_s
             if holds_gil:
                 self._holding_lines.add(key)
+            if any(frames.author_of(frame.file, frame.module) == frames.USER for frame in stack):
+                self._users_lines.add(key)
 
     def probe(self, probe: Probe) -> None:
         self._probes.begin(probe)
@@ -151,7 +155,9 @@ class GilCollector(Collector):
             holding_s[_kind_of(name)] += span * holding_shares.get(name, 1.0)
         kind = max(holding_s, key=holding_s.__getitem__)
         lines = [key for key in running_s if _kind_of(key[0]) == kind]
-        thread, (file, number, function) = max(lines, key=lambda key: (key in holding_lines, running_s[key]))
+        users_lines = [key for key in lines if key in self._users_lines]
+        thread, line = max(users_lines or lines, key=lambda key: (key in holding_lines, running_s[key]))
+        file, number, function = line
         place = Place(frames.shown(file), number, function, rank=self.context.job.rank)
         cores = sum(running_s[key] for key in lines) / steady_s
         return GilHolder(thread, round(min(1.0, cores), 2), place)

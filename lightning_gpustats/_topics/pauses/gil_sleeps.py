@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightning_gpustats._util import host
 
@@ -25,7 +25,8 @@ class Stretches(NamedTuple):
     others_ran_s: float = 0.0
 
     def plus(self, other: "Stretches") -> "Stretches":
-        return Stretches._make(map(sum, zip(self, other, strict=True)))
+        sums: list[Any] = [own + others for own, others in zip(self, other, strict=True)]
+        return Stretches(*sums)
 
     def wait_s(self, hindrance: Hindrance) -> float:
         """Returns its wait for the GIL: the least of three bounds, since it may have sleeps of its own."""

@@ -65,11 +65,13 @@ class GilTrials:
         has_found_gil_taken = nap.sleeps > 1
         if has_found_gil_taken and rivals_ran_s > nap.asleep_s / 2:
             return  # It may have been the training thread, or one of ours, that had it.
-        trial.others_ran_s += nap.others_ran_s
+        # While this thread waited for a core, which may have been theirs, it could not ask for the GIL.
+        others_ran_s = max(0.0, nap.others_ran_s - (nap.wall_s - nap.asleep_s))
+        trial.others_ran_s += others_ran_s
         did_await = trial.training_awaits_them
         trial.training_awaits_them = has_found_gil_taken and self._is_training_awaiting_a_thread()
         if has_found_gil_taken and not (did_await or trial.training_awaits_them):
-            waited_s = min(nap.asleep_s, nap.others_ran_s)
+            waited_s = min(nap.asleep_s, others_ran_s)
             sleeps = 1 + waited_s // self._switch_interval_s  # A thread that waits wakes after each interval.
             trial.waited_s += waited_s
             trial.waited_s_times_one_sleep += waited_s * waited_s / sleeps

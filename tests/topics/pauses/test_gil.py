@@ -190,7 +190,9 @@ def work_in_bursts(stop):
 def test_a_thread_that_works_in_bursts_is_seen():
     with beside(work_in_bursts):
         run = Fit(Products(), loader(250), logger=False)
-    assert 0.2 < share_of_gil(run) < 0.6  # It runs for 40% of the time.
+    assert (
+        0.15 < share_of_gil(run) < 0.5
+    )  # It runs for about 30% of the time, since it waits for the GIL too.
 
 
 class WideLayer(Model):
