@@ -192,7 +192,7 @@ def test_a_thread_that_works_in_bursts_is_seen():
         run = Fit(Products(), loader(250), logger=False)
     assert (
         0.15 < share_of_gil(run) < 0.5
-    )  # It runs for about 30% of the time, since it waits for the GIL too.
+    )  # It is on a core for about 30% of the time.
 
 
 class WideLayer(Model):
