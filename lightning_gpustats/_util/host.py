@@ -20,7 +20,9 @@ from lightning_gpustats._util.signals import ignoring, pass_on_if_signalled
 from lightning_gpustats._util.units import MIB
 
 _MOST_BYTES_READ = 16_384
-_MOST_BYTES_OF_LINE = 128
+_MOST_BYTES_OF_LINE = 256
+_FUTEX_WAITS = (b"0x80", b"0x89", b"0x189")
+"""The second argument of such a call: plain or with a bit set, and by either clock."""
 _CGROUP = Path("/sys/fs/cgroup")
 _QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # Version 2, and version 1.
 
@@ -102,8 +104,17 @@ def scheduling(native_id: int | str | None = None) -> Scheduling:
     return Scheduling()
 
 
+def is_in_other_sleep_than_gils(native_id: int | None) -> bool:
+    """Tells whether a thread is seen asleep in any way but the GIL's: on a futex, with a time limit."""
+    words = _read_keeping_gil(f"/proc/self/task/{native_id}/syscall").split()
+    if len(words) < 5:  # It runs, or the system does not tell.
+        return False
+    _call, _address, operation, _value, time_limit = words[:5]
+    return not (operation in _FUTEX_WAITS and int(time_limit, 16))
+
+
 def _read_keeping_gil(path: str) -> bytes:
-    """Returns a line from /proc that never blocks. Empty where it cannot be read.
+    """Returns a line about one of our threads from /proc. Empty where it cannot be read.
 
     Beside a thread that runs Python, `read_system_file` waits a switch interval for each of its three calls.
     """

@@ -23,7 +23,7 @@ from lightning_gpustats._records.pauses import GilHolder, PausesOfRank
 from lightning_gpustats._topics.pauses.brief_threads import BriefThreads
 from lightning_gpustats._topics.pauses.gil_probes import Busy, GilProbes
 from lightning_gpustats._topics.pauses.gil_spells import GilSpells
-from lightning_gpustats._topics.pauses.gil_turns import ThreadTurns
+from lightning_gpustats._topics.pauses.gil_suspects import Suspect
 from lightning_gpustats._util import frames, host
 from lightning_gpustats._util.frames import Frame
 
@@ -48,7 +48,7 @@ class GilCollector(Collector):
         self._read_at = time.monotonic()
         self._last_read: dict[int | None, tuple[float, int]] | None = None
         """By native id: its time on a core, and its sleeps."""
-        self._turns: dict[str, ThreadTurns] = {}
+        self._suspects: dict[str, Suspect] = {}
         """By name, of those that were ever busy."""
         self._holding_lines: set[tuple[str, frames.Line]] = set()
         """These are named first, since a thread that polls is mostly seen at its sleep."""
@@ -68,7 +68,7 @@ class GilCollector(Collector):
         is_first_tick = self._last_read is None
         before = self._last_read or {}
         self._last_read = {}
-        busy: dict[int | None, ThreadTurns] = {}
+        busy: dict[int | None, Suspect] = {}
         busy_ran_s = 0.0
         for thread in self._other_threads():
             running_s = host.cpu_s_of_thread(thread.native_id)
@@ -89,18 +89,18 @@ class GilCollector(Collector):
             if stack:
                 self.context.shared.other_threads.add(path_of(stack, thread.name), ran_s)
             if stack and is_busy and is_steady:
-                turns = busy[thread.native_id] = self._turns_of(thread)
-                turns.span_s += span_s
-                turns.ran_s += ran_s
+                suspect = busy[thread.native_id] = self._suspect_for(thread)
+                suspect.span_s += span_s
+                suspect.ran_s += ran_s
                 busy_ran_s += ran_s
                 # One that works without the GIL in long calls is never asked for it, and so seldom sleeps.
                 in_turns_s = max(1, sleeps - sleeps_before) * self._switch_interval_s
-                self._note_suspect(thread.name, stack, min(ran_s, in_turns_s))
+                self._note_line(thread.name, stack, min(ran_s, in_turns_s))
         self._spells.look(filter(None, self._last_read))
         self._tell_probes(busy, busy_ran_s, span_s, is_steady=is_steady)
 
     def _tell_probes(
-        self, busy: dict[int | None, ThreadTurns], ran_s: float, span_s: float, *, is_steady: bool
+        self, busy: dict[int | None, Suspect], ran_s: float, span_s: float, *, is_steady: bool
     ) -> None:
         ran_s += self._brief.tick(is_steady=is_steady)
         suspects = Busy(busy, self._brief if self._brief.has_seen_one else None)
@@ -114,15 +114,15 @@ class GilCollector(Collector):
         others = [each for each in threading.enumerate() if each is not self._training_thread]
         return [each for each in others if not each.name.startswith(_NOT_THE_USERS)][:_MOST_THREADS]
 
-    def _turns_of(self, thread: threading.Thread) -> ThreadTurns:
+    def _suspect_for(self, thread: threading.Thread) -> Suspect:
         """Threads of one name share their sums. So do the later ones, where a program starts very many."""
-        has_room = thread.name in self._turns or len(self._turns) < _MOST_THREADS
+        has_room = thread.name in self._suspects or len(self._suspects) < _MOST_THREADS
         key = thread.name if has_room else ""
-        turns = self._turns.setdefault(key, ThreadTurns())
-        turns.name = thread.name
-        return turns
+        suspect = self._suspects.setdefault(key, Suspect())
+        suspect.name = thread.name
+        return suspect
 
-    def _note_suspect(self, thread: str, stack: Sequence[Frame], running_s: float) -> None:
+    def _note_line(self, thread: str, stack: Sequence[Frame], running_s: float) -> None:
         """Notes where a thread that may hold the GIL was seen."""
         holds_gil = stack[0].instruction and bytecode.is_interpreting(*stack[0].instruction)
         key = (thread, frames.blame(stack) or stack[0].line)
@@ -148,7 +148,9 @@ class GilCollector(Collector):
     def _holder(self, running_s: dict[tuple[str, frames.Line], float], steady_s: float) -> GilHolder:
         """Picks the kind of thread that may have held the GIL for longest, and its most telling line."""
         holding_lines = self._holding_lines.copy()
-        holding_shares = {turns.name: turns.holding_share for turns in self._turns.copy().values()}
+        holding_shares = {
+            suspect.name: suspect.share_needing_gil for suspect in self._suspects.copy().values()
+        }
         holding_shares |= {name: 1.0 for name, _ in holding_lines}
         holding_s = new_sums()
         for (name, _), span in running_s.items():

@@ -1,4 +1,4 @@
-"""Measures the wait for the GIL in probe steps, with a trial whenever the other threads' work has doubled."""
+"""Measures the wait for the GIL in probe steps, and has trials made now and then."""
 
 import threading
 from functools import partial, reduce
@@ -17,8 +17,8 @@ from lightning_gpustats._topics.pauses.gil_sleeps import (
     read_training_thread,
 )
 from lightning_gpustats._topics.pauses.gil_spells import WAITING_FOR_OTHER_THINGS
+from lightning_gpustats._topics.pauses.gil_suspects import Suspect
 from lightning_gpustats._topics.pauses.gil_trials import LONGEST_S, GilTrials
-from lightning_gpustats._topics.pauses.gil_turns import ThreadTurns
 from lightning_gpustats._util import clock
 from lightning_gpustats._util.notices import Guard
 
@@ -28,7 +28,8 @@ _LASTING_CPU_SHARE = 0.0005
 _LONGEST_WITHOUT_LINES_S = 0.25
 """A probe step may be long, or hold a stall or a validation, and those need their samples."""
 _FIRST_TRIAL_AT_S = 0.02
-"""Of the other threads' time on a core."""
+_LONGEST_BETWEEN_TRIALS_S = 5.0
+"""Both are of the other threads' time on a core. Up to that gap, a trial is due whenever it has doubled."""
 _ENOUGH_SEEN_S = 0.25
 """Of that time, in probes. Threads that work in bursts may miss the usual few."""
 _LARGE_HOLDING_CORES = 0.15
@@ -39,7 +40,7 @@ _MOST_SCALING = 2.0
 class Busy(NamedTuple):
     """The threads that were busy between two ticks."""
 
-    by_native_id: dict[int | None, ThreadTurns]
+    by_native_id: dict[int | None, Suspect]
     brief: BriefThreads | None
 
     def cpu_s(self) -> float:
@@ -79,9 +80,9 @@ class GilProbes:
     def _make_trial(self, busy: Busy) -> None:
         self._context.shared.keep_switch_interval_for(LONGEST_S)
         with self._trial_allowance:
-            has_met_them = self._trials.make_one(busy.cpu_s)
+            has_met_them = self._trials.make_one(busy.cpu_s, self._others_ran_s)
         if has_met_them:
-            self._next_trial_at_s = 2 * self._others_ran_s
+            self._next_trial_at_s = self._others_ran_s + min(self._others_ran_s, _LONGEST_BETWEEN_TRIALS_S)
 
     def begin(self, probe: Probe) -> None:
         busy = self._busy
@@ -100,8 +101,8 @@ class GilProbes:
     def _on_mark(self, busy: Busy, ended: str) -> None:
         before = self._last_mark
         with self._probing_allowance:
-            for native_id, turns in busy.by_native_id.items():
-                turns.look(native_id)
+            for native_id, suspect in busy.by_native_id.items():
+                suspect.look(native_id)
             now = self._last_mark = read_training_thread(busy.cpu_s)
         if before and not ended.startswith(OUTSIDE_STEPS):
             self._by_label[ended] = self._by_label.get(ended, Stretches()).plus(now.since(before))
@@ -119,7 +120,13 @@ class GilProbes:
     def waits_s(self) -> dict[str, float]:
         """Returns the wait by label, in all the steady steps. Empty until a trial has met the threads."""
         hindrance = self._trials.hindrance()
-        return self._waits_at_s(hindrance) if hindrance else {}
+        waits_s = self._waits_at_s(hindrance) if hindrance else {}
+        # Probes cannot tell a step's one long sleep and a few stray ones from as many waits. Trials can.
+        most_s = self._trials.hindering_share * self._others_ran_s
+        if not (waits_s and most_s):
+            return {}
+        scale = min(1.0, most_s / sum(waits_s.values()))
+        return {label: scale * span for label, span in waits_s.items()}
 
     def _waits_at_s(self, hindrance: Hindrance) -> dict[str, float]:
         by_label = self._by_label.copy()

@@ -58,13 +58,13 @@ class ThreadsReading(NamedTuple):
     """One reading of a thread, and of the other threads' time on a core."""
 
     at: float
-    runnable_s: float
+    awake_s: float
     sleeps: int
     others_s: float
 
     def since(self, before: "ThreadsReading") -> Stretches:
         wall_s = self.at - before.at
-        asleep_s = max(0.0, wall_s - (self.runnable_s - before.runnable_s))
+        asleep_s = max(0.0, wall_s - (self.awake_s - before.awake_s))
         others_ran_s = max(0.0, self.others_s - before.others_s)  # The clock of one that has ended reads 0.
         return Stretches(1, wall_s, asleep_s, self.sleeps - before.sleeps, others_ran_s)
 

@@ -5,12 +5,13 @@ A step's sleeps may be its own, such as for a kernel. A trial knows its own, so 
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lightning_gpustats._private_api import stack_copy
+from lightning_gpustats._core.sampling import outside_torch
+from lightning_gpustats._private_api import bytecode, stack_copy
 from lightning_gpustats._topics.pauses.gil_sleeps import Hindrance, Stretches, cpu_s_of, read_threads
+from lightning_gpustats._util import host
 
 LONGEST_S = 0.04
 _NAP_S = 0.0001
@@ -18,9 +19,7 @@ _ENOUGH_RUN_S = 0.01
 """A trial ends early once the other threads have run for so long: two switch intervals."""
 _LEAST_RUN_S = 0.001
 """If they have run for less, the trial has not met them."""
-_TRIALS_KEPT = 4
 _MODULES_THAT_WAIT = ("threading", "selectors")
-_THREAD_START = ("threading", "start")
 
 
 @dataclass
@@ -28,7 +27,9 @@ class _Trial:
     others_ran_s: float = 0.0
     waited_s: float = 0.0
     waited_s_times_one_sleep: float = 0.0
-    training_awaits_them: bool = False
+    hindering_s: float = 0.0
+    """The part of the waits in which training had a use for the GIL."""
+    is_training_at_rest: bool = False
     """As the last nap ended."""
 
 
@@ -38,10 +39,10 @@ class GilTrials:
     def __init__(self, training_thread: threading.Thread, switch_interval_s: float) -> None:
         self._training_thread = training_thread
         self._switch_interval_s = switch_interval_s
-        self._latest: deque[_Trial] = deque(maxlen=_TRIALS_KEPT)
+        self._whole_run = _Trial()
 
-    def make_one(self, others_cpu_s: Callable[[], float]) -> bool:
-        """Tells whether it has met the threads whose clock that is.
+    def make_one(self, others_cpu_s: Callable[[], float], in_steady_steps_s: float) -> bool:
+        """Tells whether it has met the threads whose clock that is, and which have run for so long in all.
 
         Blocks for up to `LONGEST_S`, and one wait for the GIL.
         """
@@ -58,7 +59,7 @@ class GilTrials:
             self._add_nap(trial, last.since(before), rivals_s - rivals_before_s)
         has_met_them = trial.others_ran_s >= _LEAST_RUN_S
         if has_met_them:
-            self._latest.append(trial)
+            self._add_to_whole_run(trial, in_steady_steps_s)
         return has_met_them
 
     def _add_nap(self, trial: _Trial, nap: Stretches, rivals_ran_s: float) -> None:
@@ -68,33 +69,52 @@ class GilTrials:
         # While this thread waited for a core, which may have been theirs, it could not ask for the GIL.
         others_ran_s = max(0.0, nap.others_ran_s - (nap.wall_s - nap.asleep_s))
         trial.others_ran_s += others_ran_s
-        did_await = trial.training_awaits_them
-        trial.training_awaits_them = has_found_gil_taken and self._is_training_awaiting_a_thread()
-        if has_found_gil_taken and not (did_await or trial.training_awaits_them):
-            waited_s = min(nap.asleep_s, others_ran_s)
-            sleeps = 1 + waited_s // self._switch_interval_s  # A thread that waits wakes after each interval.
-            trial.waited_s += waited_s
-            trial.waited_s_times_one_sleep += waited_s * waited_s / sleeps
+        was_at_rest = trial.is_training_at_rest
+        trial.is_training_at_rest = has_found_gil_taken and self._is_training_at_rest()
+        if not has_found_gil_taken:
+            return
+        waited_s = min(nap.asleep_s, others_ran_s)
+        sleeps = 1 + waited_s // self._switch_interval_s  # A thread that waits wakes after each interval.
+        trial.waited_s += waited_s
+        trial.waited_s_times_one_sleep += waited_s * waited_s / sleeps
+        if not (was_at_rest or trial.is_training_at_rest):
+            trial.hindering_s += waited_s
 
-    def _is_training_awaiting_a_thread(self) -> bool:
-        """Tells whether it waits for a result or a queue, and so has no use for the GIL."""
+    def _is_training_at_rest(self) -> bool:
+        """Tells whether it waits for something else, such as a kernel or one of those threads' results.
+
+        Any call outside torch counts, since it may poll. Its time is found as host work.
+        """
+        if host.is_in_other_sleep_than_gils(self._training_thread.native_id):
+            return True
         stack = stack_copy.of_thread(self._training_thread.ident or 0)
-        if not stack or stack[0].module not in _MODULES_THAT_WAIT:
+        if not stack or (stack[0].instruction and bytecode.is_interpreting(*stack[0].instruction)):
             return False
-        # `Thread.start` waits too, but only for the new thread to let the GIL go.
-        return all((frame.module, frame.function) != _THREAD_START for frame in stack[:3])
+        return stack[0].module in _MODULES_THAT_WAIT or outside_torch.is_outside(stack)
+
+    @property
+    def hindering_share(self) -> float:
+        """Of the others' time on a core: that in which they had the GIL, and training had a use for it."""
+        whole = self._whole_run
+        return whole.hindering_s / whole.others_ran_s if whole.others_ran_s else 0.0
 
     def hindrance(self) -> Hindrance | None:
-        """Returns None until a trial has met the other threads."""
-        trials = self._latest.copy()
-        if not trials:
+        """Returns the mean over the run. None until a trial has met the other threads."""
+        whole = self._whole_run
+        if not whole.others_ran_s:
             return None
-        waited_s = sum(trial.waited_s for trial in trials)
-        if not waited_s:
-            return Hindrance(0.0, 0.0)
-        return Hindrance(
-            holding_share=waited_s / sum(trial.others_ran_s for trial in trials),
-            one_sleep_s=sum(trial.waited_s_times_one_sleep for trial in trials) / waited_s,
+        one_sleep_s = whole.waited_s_times_one_sleep / whole.waited_s if whole.waited_s else 0.0
+        return Hindrance(whole.waited_s / whole.others_ran_s, one_sleep_s)
+
+    def _add_to_whole_run(self, trial: _Trial, others_ran_s: float) -> None:
+        """Lets the trial stand for the time that the others have run since the one before."""
+        whole = self._whole_run
+        weight = (others_ran_s - whole.others_ran_s) / trial.others_ran_s
+        self._whole_run = _Trial(
+            others_ran_s,
+            whole.waited_s + weight * trial.waited_s,
+            whole.waited_s_times_one_sleep + weight * trial.waited_s_times_one_sleep,
+            whole.hindering_s + weight * trial.hindering_s,
         )
 
 

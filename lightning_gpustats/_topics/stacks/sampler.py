@@ -162,11 +162,11 @@ class Sampler:
 
     def _look(self, look: Look, seconds: float, samples: int) -> None:
         line = line_of(self._context.tape.label)
-        seen = self._sighting(look, seconds)
         stack = () if look.may_have_missed else look.stack
         self.paths.add(path_of(stack, TRAINING_THREAD, line), seconds)
         if self._bursts.keeps_interval:
             return
+        seen = self._sighting(look, seconds)
         self._samples[line] += samples
         if self._context.tape.steady_since is not None:
             period_s = seconds / samples

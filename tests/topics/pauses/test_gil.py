@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import itertools
 import os
+import queue
 import sys
 import threading
 import time
@@ -155,17 +156,42 @@ def await_a_pool(pool):
     pool.submit(spin, 0.012).result()
 
 
+def await_a_queue(pool):
+    results = queue.SimpleQueue()
+    pool.submit(lambda: results.put(spin(0.012)))
+    results.get()
+
+
+def poll_for_the_result(pool):
+    result = pool.submit(spin, 0.012)
+    while not result.done():
+        time.sleep(0.001)
+
+
+def join_two_branches(pool):
+    branches = [threading.Thread(target=spin, args=[0.006]) for _ in range(2)]
+    for branch in branches:
+        branch.start()
+    for branch in branches:
+        branch.join()
+
+
+def overlap_a_kernel(pool):
+    pool.submit(spin, 0.012)
+    Kernel.apply(0.025)
+
+
 class HandingOver(Products):
     def loss(self, batch):
         self.hand_over()
         return super().loss(batch)
 
 
-def fit_handing_over(hand_over):
+def fit_handing_over(hand_over, steps=250):
     model = HandingOver()
     with ThreadPoolExecutor(4) as pool:
         model.hand_over = lambda: hand_over(pool)
-        return Fit(model, loader(250), logger=False)
+        return Fit(model, loader(steps), logger=False)
 
 
 @pytest.mark.slow
@@ -176,8 +202,11 @@ def test_work_that_begins_and_ends_inside_forward_is_seen(hand_over):
 
 
 @pytest.mark.slow
-def test_to_wait_for_a_threads_result_is_no_wait_for_the_gil():
-    assert share_of_gil(fit_handing_over(await_a_pool)) < 0.1
+@pytest.mark.parametrize(
+    "hand_over", [await_a_pool, await_a_queue, poll_for_the_result, join_two_branches, overlap_a_kernel]
+)
+def test_a_thread_costs_nothing_while_training_has_no_use_for_the_gil(hand_over):
+    assert share_of_gil(fit_handing_over(hand_over, steps=150)) < 0.1
 
 
 def work_in_bursts(stop):
@@ -190,9 +219,7 @@ def work_in_bursts(stop):
 def test_a_thread_that_works_in_bursts_is_seen():
     with beside(work_in_bursts):
         run = Fit(Products(), loader(250), logger=False)
-    assert (
-        0.15 < share_of_gil(run) < 0.5
-    )  # It is on a core for about 30% of the time.
+    assert 0.15 < share_of_gil(run) < 0.5  # It is on a core for about 30% of the time.
 
 
 class WideLayer(Model):

@@ -9,7 +9,7 @@ _SEEN_SHARE = 0.5
 
 
 @dataclass
-class ThreadTurns:
+class Suspect:
     """The sums of the threads of one name, over the ticks that found it busy."""
 
     name: str = ""
@@ -25,7 +25,7 @@ class ThreadTurns:
         self._looks += 1
 
     @property
-    def holding_share(self) -> float:
+    def share_needing_gil(self) -> float:
         """The share of its work that may have needed the GIL."""
         if not (self._looks and self.ran_s):
             return 1.0
