@@ -30,6 +30,7 @@ BOOKKEEPING = (
     r"torch\.autograd\.profiler\.KinetoStepTracker\._current_step",  # Any profiler's steps raise it.
     r".*\.__slotnames__",  # copy's cache for a class.
     r"torch\._dynamo\.utils\._unpack_fast_types_cache",
+    r"torch\._opaque_base\._FakeScriptObject_cls",  # An import that waits for its first use.
     r".*\.__warningregistry__",
     r"torch\.utils\.hooks\.RemovableHandle\.next_id",  # It numbers all hooks that were ever registered.
     # Dynamo numbers the frames that it looks at, also those with no graph. Graphs are counted apart.
