@@ -187,7 +187,7 @@ class HandingOver(Products):
         return super().loss(batch)
 
 
-def fit_handing_over(hand_over, steps=250):
+def fit_handing_over(hand_over, steps=500):
     model = HandingOver()
     with ThreadPoolExecutor(4) as pool:
         model.hand_over = lambda: hand_over(pool)
