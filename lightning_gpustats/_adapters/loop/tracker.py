@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_gpustats._adapters.loop import graphs
+from lightning_gpustats._adapters.loop import graphs, unseen
 from lightning_gpustats._adapters.loop.backward_marks import BackwardMarks
 from lightning_gpustats._adapters.loop.device import DeviceFinder
 from lightning_gpustats._adapters.loop.job import UsersLoop
@@ -20,7 +20,6 @@ from lightning_gpustats._core import weights
 from lightning_gpustats._core.batch_size import BatchSize
 from lightning_gpustats._core.run import Run
 from lightning_gpustats._core.tape import WARMUP_STEPS
-from lightning_gpustats._records.framework import NO_BATCH_SEEN, ON_ANOTHER_THREAD
 from lightning_gpustats._records.labels import CHECKPOINT, OTHER, RESTART, VALIDATION
 
 _NO_BATCH = BatchSize()
@@ -323,9 +322,7 @@ class Tracker:
         if label != "optimizer":
             return label
         # The optimizer has worked and then called a closure, and nothing tells when it made that call.
-        unmeasured = "forward in the optimizer's closure"
-        text = f"not measured: {unmeasured}, as it cannot be told from the optimizer's own work."
-        self._run.notices.warn_once("closure", text, not_measured=unmeasured, every_rank=False)
+        unseen.tell_of_forward_in_closure(self._run)
         return OTHER
 
     def end_backward(self) -> None:
@@ -444,10 +441,7 @@ class Tracker:
     # The end.
 
     def lose_loader(self) -> None:
-        unmeasured = "the batches of a loader that Accelerate made from monitor.batches(...)"
-        cure = "Put it outermost, as in monitor.batches(skip_first_batches(loader, n))."
-        text = f"not measured: {unmeasured}. {cure}"
-        self._run.notices.warn_once("lost loader", text, not_measured=unmeasured, every_rank=False)
+        unseen.tell_of_lost_loader(self._run)
 
     def chart_what_has_come(self) -> None:
         if self._loop.has_stepped:
@@ -462,25 +456,13 @@ class Tracker:
             self._end_batch()
         self._device.look_around(is_last_chance=True)
         if self._tape.steps:
-            self._tell_of_unseen_phases()
+            was_seen = {
+                "forward": self._backward.was_seen or not self._loop.expects_training,
+                "backward": self._backward.was_seen,
+                "optimizer": self._has_seen_optimizer,
+            }
+            unseen.tell_of_phases(self._run, was_seen)
         elif has_finished and self._epoch:
-            self._tell_of_unmeasured("step times", "no optimizer was seen to step")
-        elif has_finished and ON_ANOTHER_THREAD not in self._run.notices.not_measured:
-            text = f"watch saw no batch. {self._run.context.job.framework.without_batches}"
-            self._run.notices.warn_once("unseen", text, not_measured=NO_BATCH_SEEN, every_rank=False)
-
-    def _tell_of_unseen_phases(self) -> None:
-        was_seen = {
-            "forward": self._backward.was_seen or not self._loop.expects_training,
-            "backward": self._backward.was_seen,
-            "optimizer": self._has_seen_optimizer,
-        }
-        if unseen := ", ".join(phase for phase in was_seen if not was_seen[phase]):
-            self._tell_of_unmeasured(
-                f"time in {unseen}", "the loop has none, or runs it in a compiled or captured graph"
-            )
-
-    def _tell_of_unmeasured(self, unmeasured: str, why: str) -> None:
-        self._run.notices.warn_once(
-            "unseen", f"not measured: {unmeasured}, as {why}.", not_measured=unmeasured, every_rank=False
-        )
+            unseen.tell_of_steps(self._run)
+        elif has_finished:
+            unseen.tell_of_batches(self._run)
