@@ -5,6 +5,8 @@ from dataclasses import dataclass
 OUTSIDE_MODULES = ""
 OWN_CODE = " (own code)"
 """Ends the name of a row for what a module does itself, beside calling the parts that have rows."""
+LEAST_IGNORED_SHARE = 0.25
+"""A smaller `ignored_share` is neither followed nor reported."""
 
 
 @dataclass(frozen=True)

@@ -155,7 +155,7 @@ THRESHOLDS = [
     ("slow_start", "1 s", "_topics.steps.rules.NEEDLESS_START_S"),
     ("slow_start", "20%", "_topics.steps.rules.SLOW_START_SHARE"),
     ("slow_module", "10% of its rows", "_topics.modules.rules.FEW_ROWS_SHARE"),
-    ("slow_module", "25% or more", "_topics.modules.rules.LEAST_IGNORED_SHARE"),
+    ("slow_module", "25% or more", "_records.modules.LEAST_IGNORED_SHARE"),
     ("slow_module", "1 ms a step", "_topics.modules.rules.LEAST_IGNORED_MS"),
     ("slow_module", "200 or more", "_topics.modules.rules.MANY_OPERATIONS"),
     ("slow_module", "8 times", "_topics.modules.rules.SLOW_FACTOR"),

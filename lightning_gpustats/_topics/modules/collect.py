@@ -13,12 +13,11 @@ from lightning_gpustats._core.step import StepBatch
 from lightning_gpustats._core.tape import WARMUP_STEPS
 from lightning_gpustats._core.totals import new_sums
 from lightning_gpustats._private_api import dynamo, tensors
-from lightning_gpustats._records.modules import ModulesOfRun
+from lightning_gpustats._records.modules import LEAST_IGNORED_SHARE, ModulesOfRun
 from lightning_gpustats._topics import accounting
 from lightning_gpustats._topics.modules import rows
 from lightning_gpustats._topics.modules.batch_places import BatchPlaces
 from lightning_gpustats._topics.modules.parts import Parts
-from lightning_gpustats._topics.modules.rules import LEAST_IGNORED_SHARE
 from lightning_gpustats._topics.modules.stopwatch import WAS_COMPILING, Stopwatch, Tally
 from lightning_gpustats._topics.modules.stream_clock import ModuleClock, StreamClock
 from lightning_gpustats._util.backoff import Milestones

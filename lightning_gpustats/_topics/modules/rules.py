@@ -7,7 +7,7 @@ from dataclasses import replace
 from lightning_gpustats._account.claims import Claim, Message
 from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.labels import COMPUTE
-from lightning_gpustats._records.modules import OUTSIDE_MODULES, ModuleTime
+from lightning_gpustats._records.modules import LEAST_IGNORED_SHARE, OUTSIDE_MODULES, ModuleTime
 from lightning_gpustats._records.report import Summary
 from lightning_gpustats._topics import accounting, blame, phrases
 from lightning_gpustats._topics.rule import RuleContext
@@ -24,7 +24,6 @@ SLOW_LAYER_SHARE = 0.4
 """Of the time after warm-up. torch's layers differ so widely in pace that less proves nothing."""
 MS_OF_CALL = 0.05
 """Any call of a module may take this long, forward and backward."""
-LEAST_IGNORED_SHARE = 0.25
 LEAST_IGNORED_MS = 1.0
 """To pick the positions out costs something too, and on a GPU a sync."""
 _MOST_NAMED = 3
