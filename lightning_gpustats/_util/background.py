@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from lightning_gpustats._util.signals import ignoring
 
 UNTIL_WOKEN = math.inf
+_NAME_PREFIX = "gpustats-"
 
 Turn = Callable[[], float | None]
 """Does one piece of work. Returns the seconds to rest before the next, or None to end the loop."""
@@ -20,6 +21,11 @@ _rest_began_at: dict[int, float] = {}
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=on_waking.clear)
     os.register_at_fork(after_in_child=_rest_began_at.clear)
+
+
+def is_ours(thread: threading.Thread) -> bool:
+    """Tells a thread of any monitor's from the program's own."""
+    return thread.name.startswith(_NAME_PREFIX)
 
 
 def resting_since(moment: float) -> list[int]:
@@ -55,7 +61,7 @@ class BackgroundLoop:
         """Releasing it wakes the loop. An Event would run far more Python, and take a lock as it is set."""
         self._bell.acquire()
         self._woken_at = 0.0
-        self._thread = threading.Thread(target=self._serve, name=f"gpustats-{name}", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name=_NAME_PREFIX + name, daemon=True)
 
     def start(self) -> None:
         try:

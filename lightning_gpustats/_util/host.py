@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import psutil
 
+from lightning_gpustats._util import background
 from lightning_gpustats._util.signals import ignoring, pass_on_if_signalled
 from lightning_gpustats._util.units import MIB
 
@@ -198,7 +199,7 @@ def starved_of_all_threads_s() -> float:
 
     Slow where there are many.
     """
-    ours = {str(each.native_id) for each in threading.enumerate() if each.name.startswith("gpustats-")}
+    ours = {str(each.native_id) for each in threading.enumerate() if background.is_ours(each)}
     return sum(starved_s(thread) for thread in thread_ids() if thread not in ours)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import queue
 import re
 import socket
 import sys
@@ -96,10 +97,11 @@ def shows_tensors(stack: Sequence[Frame]) -> bool:
 
 @functools.cache
 def _methods_of_others() -> frozenset[str]:
-    """Returns the names of the methods in C that files, sockets, texts and arrays have, and torch has not."""
-    others = (io.BufferedRandom, socket.socket, type(threading.Lock()), re.Pattern, str, list, numpy.ndarray)
+    """Returns the names of the methods in C that these other kinds have, and torch has not."""
+    waiting = (io.BufferedRandom, socket.socket, type(threading.Lock()), queue.SimpleQueue)
+    computing = (re.Pattern, str, list, numpy.ndarray)
     torchs = (torch, torch.Tensor, torch.nn.functional, torch.nn.Module, torch.distributed)
-    names = {name for kind in others for name in dir(kind)}
+    names = {name for kind in (*waiting, *computing) for name in dir(kind)}
     return frozenset(names.difference(*map(dir, torchs)))
 
 

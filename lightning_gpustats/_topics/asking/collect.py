@@ -13,8 +13,7 @@ from lightning_gpustats._records.asking import Question, RankAnswer, ThreadStack
 from lightning_gpustats._records.findings import Place
 from lightning_gpustats._records.labels import phase_of
 from lightning_gpustats._records.stacks import TRAINING_THREAD
-from lightning_gpustats._util import frames
-from lightning_gpustats._util.background import BackgroundLoop
+from lightning_gpustats._util import background, frames
 
 _STAND_INS = ("lightning_gpustats._adapters", "lightning_gpustats._util", "lightning_gpustats._topics")
 _MOST_THREADS = 16
@@ -46,7 +45,7 @@ class Answerer(Collector):
         for question in questions:
             if question.id not in self._answers:
                 self._answers[question.id] = None
-                BackgroundLoop("answer", partial(self._answer, question), guard=self.guard).start()
+                background.BackgroundLoop("answer", partial(self._answer, question), guard=self.guard).start()
             elif (answer := self._answers[question.id]) and answer.trace != self._traces.get(question.id):
                 self._send(question, answer)
 
@@ -78,7 +77,7 @@ class Answerer(Collector):
         if self.context.job.world_size > _LARGE_JOB_RANKS:
             return tuple(stacks)
         for thread in threading.enumerate():
-            is_another = thread is not training and not thread.name.startswith("gpustats-")
+            is_another = thread is not training and not background.is_ours(thread)
             if is_another and thread.ident and len(stacks) < _MOST_THREADS:
                 stacks.append(_as_record(thread.name, stack_copy.of_thread(thread.ident)))
         return (stacks[0], *(each for each in stacks[1:] if each.stack))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import psutil
 
-from lightning_gpustats._util import host
+from lightning_gpustats._util import background, host
 
 OWN_CPU_SHARE = 0.002
 """Of a core. A thread that is blocked needs less. One that polls often may not, and is then spared."""
@@ -34,7 +34,8 @@ class UsageSoFar(NamedTuple):
 def read(training_thread: int, other_ranks: Set[int], *, with_native_threads: bool) -> UsageSoFar:
     """Takes some milliseconds. Leave native threads out where they may be NCCL's, which spin in a hang."""
     own = psutil.Process()
-    pythons = {each.native_id: each.name for each in threading.enumerate()}
+    pythons = {each.native_id for each in threading.enumerate()}
+    ours = {each.native_id for each in threading.enumerate() if background.is_ours(each)}
     by_thread: dict[int, float] = {}
     children = []
     with suppress(psutil.Error, OSError):
@@ -46,7 +47,7 @@ def read(training_thread: int, other_ranks: Set[int], *, with_native_threads: bo
     helpers_s = {
         thread: cpu_s
         for thread, cpu_s in by_thread.items()
-        if (with_native_threads or thread in pythons) and not pythons.get(thread, "").startswith("gpustats-")
+        if (with_native_threads or thread in pythons) and thread not in ours
     }
     usage = UsageSoFar(own_cpu_s, helpers_s, {}, host.sleeps(training_thread))
     for child in children:

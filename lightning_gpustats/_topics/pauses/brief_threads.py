@@ -10,11 +10,19 @@ from typing import NamedTuple
 from lightning_gpustats._util import host
 from lightning_gpustats._util.backoff import Backoff
 
+_WORTH_A_SEARCH_S = 0.05
+"""Of their time on a core since the last search."""
+_LONGEST_SEARCH_S = 0.1
+_NAP_S = 0.001
+
 
 class _Known(NamedTuple):
     living_s: dict[int, float]
     """By native id, as of the last tick."""
     ended_s: float
+
+    def rest_of_process_s(self) -> float:
+        return time.process_time() - sum(self.living_s.values()) - self.ended_s
 
 
 class BriefThreads:
@@ -27,15 +35,31 @@ class BriefThreads:
         self._at_last_tick_s: float | None = None
         self._untold_s = 0.0
         """It falls again where a listing finds that the time was a lasting thread's."""
+        self._unsearched_s = 0.0
+        self._searching = Backoff(0.0)
+
+    def await_one(self) -> None:
+        """Waits briefly for a new thread of Python's, if much of their time has passed since the last wait.
+
+        A tick seldom meets one by chance: while such a thread keeps the GIL, the tick cannot begin.
+        """
+        if self._unsearched_s < _WORTH_A_SEARCH_S or not self._searching.is_due():
+            return
+        self._unsearched_s = 0.0
+        known = {None, *self._known.living_s}  # A thread that is only starting has no id yet.
+        until = time.monotonic() + _LONGEST_SEARCH_S
+        while time.monotonic() < until and all(each.native_id in known for each in threading.enumerate()):
+            time.sleep(_NAP_S)
 
     def tick(self, *, is_steady: bool) -> float:
         """Returns their CPU time in steady steps that it has not told of yet."""
         before_s = self._at_last_tick_s
-        self._known = known = self._read_known_threads()
-        self._at_last_tick_s = time.process_time() - sum(known.living_s.values()) - known.ended_s
+        self._known = self._read_known_threads()
+        self._at_last_tick_s = self._known.rest_of_process_s()
         if not is_steady or before_s is None:
             return 0.0
         self._untold_s += self._at_last_tick_s - before_s
+        self._unsearched_s += self._at_last_tick_s - before_s
         told_s = max(0.0, self._untold_s) if self.has_seen_one else 0.0
         self._untold_s -= told_s
         return told_s
@@ -52,5 +76,5 @@ class BriefThreads:
     def cpu_s(self) -> float:
         """Returns their clock, which is right only for differences. Safe on any thread."""
         known = self._known
-        living_s = sum(host.cpu_s_of_thread(thread) or last_s for thread, last_s in known.living_s.items())
-        return time.process_time() - living_s - known.ended_s
+        living_s = {thread: host.cpu_s_of_thread(thread) or last for thread, last in known.living_s.items()}
+        return _Known(living_s, known.ended_s).rest_of_process_s()

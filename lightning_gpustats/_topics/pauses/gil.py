@@ -8,8 +8,8 @@ import re
 import sys
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from lightning_gpustats._core.collector import Collector
 from lightning_gpustats._core.context import Context
@@ -24,7 +24,7 @@ from lightning_gpustats._topics.pauses.brief_threads import BriefThreads
 from lightning_gpustats._topics.pauses.gil_probes import Busy, GilProbes
 from lightning_gpustats._topics.pauses.gil_spells import GilSpells
 from lightning_gpustats._topics.pauses.gil_suspects import Suspect
-from lightning_gpustats._util import frames, host
+from lightning_gpustats._util import background, frames, host
 from lightning_gpustats._util.frames import Frame
 
 BUSY_CORES = 0.02
@@ -33,7 +33,19 @@ _LEAST_RUN_S = 0.002
 """A thread is not looked at again before it has run this long, since a look takes about as much."""
 _MOST_THREADS = 64
 _MOST_LINES = 100
-_NOT_THE_USERS = ("gpustats-", *stack_copy.NOT_PYTHONS_THREADS)
+
+
+@dataclass
+class _Sighting:
+    """The sums of one line, at which the threads of one name were seen."""
+
+    thread: str
+    line: frames.Line
+    running_s: float = 0.0
+    has_held_gil: bool = False
+    """Such a line is named first, since a thread that polls is mostly seen at its sleep."""
+    is_for_the_user: bool = False
+    """Such a line comes before all, since a pool's thread is often seen at rest in the pool's own code."""
 
 
 class GilCollector(Collector):
@@ -50,11 +62,7 @@ class GilCollector(Collector):
         """By native id: its time on a core, and its sleeps."""
         self._suspects: dict[str, Suspect] = {}
         """By name, of those that were ever busy."""
-        self._holding_lines: set[tuple[str, frames.Line]] = set()
-        """These are named first, since a thread that polls is mostly seen at its sleep."""
-        self._users_lines: set[tuple[str, frames.Line]] = set()
-        """These come before all, since a pool's thread is often seen at rest in the pool's own code."""
-        self._running_s = defaultdict[tuple[str, frames.Line], float](float)
+        self._sightings: dict[tuple[str, frames.Line], _Sighting] = {}
         self._brief = BriefThreads()
         self._spells = GilSpells(self._training_thread.native_id, self._switch_interval_s)
         self._probes = GilProbes(context, self._switch_interval_s, self.guard)
@@ -62,6 +70,7 @@ class GilCollector(Collector):
     def tick(self) -> None:
         if not self.context.options.stacks:
             return
+        self._brief.await_one()
         span_s = time.monotonic() - self._read_at
         self._read_at += span_s
         is_steady = self.context.tape.is_steady
@@ -112,7 +121,7 @@ class GilCollector(Collector):
 
     def _other_threads(self) -> list[threading.Thread]:
         others = [each for each in threading.enumerate() if each is not self._training_thread]
-        return [each for each in others if not each.name.startswith(_NOT_THE_USERS)][:_MOST_THREADS]
+        return list(filter(_is_the_users, others))[:_MOST_THREADS]
 
     def _suspect_for(self, thread: threading.Thread) -> Suspect:
         """Threads of one name share their sums. So do the later ones, where a program starts very many."""
@@ -124,14 +133,15 @@ class GilCollector(Collector):
 
     def _note_line(self, thread: str, stack: Sequence[Frame], running_s: float) -> None:
         """Notes where a thread that may hold the GIL was seen."""
-        holds_gil = stack[0].instruction and bytecode.is_interpreting(*stack[0].instruction)
         key = (thread, frames.blame(stack) or stack[0].line)
-        if key in self._running_s or len(self._running_s) < _MOST_LINES:
-            self._running_s[key] += running_s
-            if holds_gil:
-                self._holding_lines.add(key)
-            if any(frames.author_of(frame.file, frame.module) == frames.USER for frame in stack):
-                self._users_lines.add(key)
+        if key not in self._sightings and len(self._sightings) >= _MOST_LINES:
+            return
+        sighting = self._sightings.setdefault(key, _Sighting(*key))
+        sighting.running_s += running_s
+        if stack[0].instruction and bytecode.is_interpreting(*stack[0].instruction):
+            sighting.has_held_gil = True
+        if any(frames.author_of(frame.file, frame.module) == frames.USER for frame in stack):
+            sighting.is_for_the_user = True
 
     def probe(self, probe: Probe) -> None:
         self._probes.begin(probe)
@@ -139,30 +149,32 @@ class GilCollector(Collector):
     def evidence(self) -> Iterator[PausesOfRank]:
         in_spells_s = dict(self._spells.waits_s.copy())
         waits_s = max(self._probes.waits_s(), in_spells_s, key=lambda waits: sum(waits.values()))
-        running_s = self._running_s.copy()
+        sightings = list(self._sightings.copy().values())
         steady_s = self._probes.steady_s
-        if not (waits_s and running_s and steady_s):
+        if not (waits_s and sightings and steady_s):
             return
-        yield PausesOfRank(gil_holder=self._holder(running_s, steady_s), gil_waits_s=waits_s)
+        yield PausesOfRank(gil_holder=self._holder(sightings, steady_s), gil_waits_s=waits_s)
 
-    def _holder(self, running_s: dict[tuple[str, frames.Line], float], steady_s: float) -> GilHolder:
+    def _holder(self, sightings: Sequence[_Sighting], steady_s: float) -> GilHolder:
         """Picks the kind of thread that may have held the GIL for longest, and its most telling line."""
-        holding_lines = self._holding_lines.copy()
         holding_shares = {
             suspect.name: suspect.share_needing_gil for suspect in self._suspects.copy().values()
         }
-        holding_shares |= {name: 1.0 for name, _ in holding_lines}
+        holding_shares |= {each.thread: 1.0 for each in sightings if each.has_held_gil}
         holding_s = new_sums()
-        for (name, _), span in running_s.items():
-            holding_s[_kind_of(name)] += span * holding_shares.get(name, 1.0)
+        for each in sightings:
+            holding_s[_kind_of(each.thread)] += each.running_s * holding_shares.get(each.thread, 1.0)
         kind = max(holding_s, key=holding_s.__getitem__)
-        lines = [key for key in running_s if _kind_of(key[0]) == kind]
-        users_lines = [key for key in lines if key in self._users_lines]
-        thread, line = max(users_lines or lines, key=lambda key: (key in holding_lines, running_s[key]))
-        file, number, function = line
+        of_kind = [each for each in sightings if _kind_of(each.thread) == kind]
+        best = max(of_kind, key=lambda each: (each.is_for_the_user, each.has_held_gil, each.running_s))
+        file, number, function = best.line
         place = Place(frames.shown(file), number, function, rank=self.context.job.rank)
-        cores = sum(running_s[key] for key in lines) / steady_s
-        return GilHolder(thread, round(min(1.0, cores), 2), place)
+        cores = sum(each.running_s for each in of_kind) / steady_s
+        return GilHolder(best.thread, round(min(1.0, cores), 2), place)
+
+
+def _is_the_users(thread: threading.Thread) -> bool:
+    return not (background.is_ours(thread) or thread.name.startswith(stack_copy.NOT_PYTHONS_THREADS))
 
 
 def _kind_of(thread: str) -> str:

@@ -13,6 +13,8 @@ class Hindrance(NamedTuple):
     holding_share: float
     """Of their time on a core."""
     one_sleep_s: float
+    hindering_share: float
+    """The part of `holding_share` in which training had a use for the GIL."""
 
 
 class Stretches(NamedTuple):
@@ -69,7 +71,7 @@ class ThreadsReading(NamedTuple):
         return Stretches(1, wall_s, asleep_s, self.sleeps - before.sleeps, others_ran_s)
 
 
-def read_threads(others_cpu_s: Callable[[], float]) -> ThreadsReading:
+def read_threads(others_cpu_s: Callable[[], float] = lambda: 0.0) -> ThreadsReading:
     """Reads the calling thread, and the clock of the others."""
     runnable_s = time.thread_time() + host.starved_s()
     return ThreadsReading(time.monotonic(), runnable_s, host.sleeps(), others_cpu_s())

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from lightning_gpustats._core.step import Step
 from lightning_gpustats._core.totals import new_sums
 from lightning_gpustats._records.labels import BACKWARD_WAIT, OUTSIDE_STEPS
+from lightning_gpustats._topics.pauses.gil_sleeps import read_threads
 from lightning_gpustats._util import clock, host
 
 WAITING_FOR_OTHER_THINGS = ("data", "rank_wait", BACKWARD_WAIT, *OUTSIDE_STEPS)
@@ -87,13 +88,11 @@ class GilSpells:
 
     def _one_sleep_for_gil_s(self) -> float:
         """Lets the GIL go, and times one sleep of the wait for it. 0 where nobody holds it."""
-        starved_before_s = host.starved_s()
-        sleeps_before = host.sleeps()
-        began_at = time.monotonic()
+        before = read_threads()
         time.sleep(_NAP_S)
-        waited_s = time.monotonic() - began_at - _NAP_S
-        sleeps = host.sleeps() - sleeps_before - 1
-        waited_s -= host.starved_s() - starved_before_s
+        nap = read_threads().since(before)
+        waited_s = nap.asleep_s - _NAP_S
+        sleeps = nap.sleeps - 1
         if sleeps < 1 or waited_s < self._switch_interval_s / 2:
             return 0.0
         return min(waited_s / sleeps, self._switch_interval_s)

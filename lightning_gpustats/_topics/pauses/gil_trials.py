@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from lightning_gpustats._core.sampling import outside_torch
 from lightning_gpustats._private_api import bytecode, stack_copy
 from lightning_gpustats._topics.pauses.gil_sleeps import Hindrance, Stretches, cpu_s_of, read_threads
-from lightning_gpustats._util import host
+from lightning_gpustats._util import background, host
 
 LONGEST_S = 0.04
 _NAP_S = 0.0001
@@ -23,14 +23,14 @@ _MODULES_THAT_WAIT = ("threading", "selectors")
 
 
 @dataclass
-class _Trial:
+class _Naps:
+    """The sums of some naps: those of one trial, or of the whole run."""
+
     others_ran_s: float = 0.0
     waited_s: float = 0.0
     waited_s_times_one_sleep: float = 0.0
     hindering_s: float = 0.0
     """The part of the waits in which training had a use for the GIL."""
-    is_training_at_rest: bool = False
-    """As the last nap ended."""
 
 
 class GilTrials:
@@ -39,7 +39,9 @@ class GilTrials:
     def __init__(self, training_thread: threading.Thread, switch_interval_s: float) -> None:
         self._training_thread = training_thread
         self._switch_interval_s = switch_interval_s
-        self._whole_run = _Trial()
+        self._whole_run = _Naps()
+        self._was_training_at_rest = False
+        """As the last nap ended."""
 
     def make_one(self, others_cpu_s: Callable[[], float], in_steady_steps_s: float) -> bool:
         """Tells whether it has met the threads whose clock that is, and which have run for so long in all.
@@ -47,7 +49,8 @@ class GilTrials:
         Blocks for up to `LONGEST_S`, and one wait for the GIL.
         """
         rivals = [self._training_thread.native_id, *_our_other_threads()]
-        trial = _Trial()
+        trial = _Naps()
+        self._was_training_at_rest = False
         rivals_s = cpu_s_of(rivals)
         first = last = read_threads(others_cpu_s)
         while last.at - first.at < LONGEST_S and trial.others_ran_s < _ENOUGH_RUN_S:
@@ -62,22 +65,22 @@ class GilTrials:
             self._add_to_whole_run(trial, in_steady_steps_s)
         return has_met_them
 
-    def _add_nap(self, trial: _Trial, nap: Stretches, rivals_ran_s: float) -> None:
+    def _add_nap(self, trial: _Naps, nap: Stretches, rivals_ran_s: float) -> None:
         has_found_gil_taken = nap.sleeps > 1
         if has_found_gil_taken and rivals_ran_s > nap.asleep_s / 2:
             return  # It may have been the training thread, or one of ours, that had it.
         # While this thread waited for a core, which may have been theirs, it could not ask for the GIL.
         others_ran_s = max(0.0, nap.others_ran_s - (nap.wall_s - nap.asleep_s))
         trial.others_ran_s += others_ran_s
-        was_at_rest = trial.is_training_at_rest
-        trial.is_training_at_rest = has_found_gil_taken and self._is_training_at_rest()
+        was_at_rest = self._was_training_at_rest
+        is_at_rest = self._was_training_at_rest = has_found_gil_taken and self._is_training_at_rest()
         if not has_found_gil_taken:
             return
         waited_s = min(nap.asleep_s, others_ran_s)
         sleeps = 1 + waited_s // self._switch_interval_s  # A thread that waits wakes after each interval.
         trial.waited_s += waited_s
         trial.waited_s_times_one_sleep += waited_s * waited_s / sleeps
-        if not (was_at_rest or trial.is_training_at_rest):
+        if not (was_at_rest or is_at_rest):
             trial.hindering_s += waited_s
 
     def _is_training_at_rest(self) -> bool:
@@ -92,25 +95,23 @@ class GilTrials:
             return False
         return stack[0].module in _MODULES_THAT_WAIT or outside_torch.is_outside(stack)
 
-    @property
-    def hindering_share(self) -> float:
-        """Of the others' time on a core: that in which they had the GIL, and training had a use for it."""
-        whole = self._whole_run
-        return whole.hindering_s / whole.others_ran_s if whole.others_ran_s else 0.0
-
     def hindrance(self) -> Hindrance | None:
         """Returns the mean over the run. None until a trial has met the other threads."""
         whole = self._whole_run
         if not whole.others_ran_s:
             return None
         one_sleep_s = whole.waited_s_times_one_sleep / whole.waited_s if whole.waited_s else 0.0
-        return Hindrance(whole.waited_s / whole.others_ran_s, one_sleep_s)
+        return Hindrance(
+            holding_share=whole.waited_s / whole.others_ran_s,
+            one_sleep_s=one_sleep_s,
+            hindering_share=whole.hindering_s / whole.others_ran_s,
+        )
 
-    def _add_to_whole_run(self, trial: _Trial, others_ran_s: float) -> None:
+    def _add_to_whole_run(self, trial: _Naps, others_ran_s: float) -> None:
         """Lets the trial stand for the time that the others have run since the one before."""
         whole = self._whole_run
         weight = (others_ran_s - whole.others_ran_s) / trial.others_ran_s
-        self._whole_run = _Trial(
+        self._whole_run = _Naps(
             others_ran_s,
             whole.waited_s + weight * trial.waited_s,
             whole.waited_s_times_one_sleep + weight * trial.waited_s_times_one_sleep,
@@ -119,5 +120,5 @@ class GilTrials:
 
 
 def _our_other_threads() -> list[int | None]:
-    ours = [each for each in threading.enumerate() if each.name.startswith("gpustats-")]
+    ours = filter(background.is_ours, threading.enumerate())
     return [each.native_id for each in ours if each is not threading.current_thread()]

@@ -223,7 +223,7 @@ class Sampler:
         """Tells whether it waits for another thread, while one of those is inside a module's call."""
         if not stack or stack[0].module != "threading":
             return False
-        others = [each.ident for each in threading.enumerate() if not each.name.startswith("gpustats-")]
+        others = [each.ident for each in threading.enumerate() if not background.is_ours(each)]
         return any(
             (frame.module, frame.function) == stack_signs.MODULE_CALL
             for thread in others[:_MOST_OTHER_THREADS]

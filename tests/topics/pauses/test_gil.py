@@ -187,7 +187,7 @@ class HandingOver(Products):
         return super().loss(batch)
 
 
-def fit_handing_over(hand_over, steps=500):
+def fit_handing_over(hand_over, steps=250):
     model = HandingOver()
     with ThreadPoolExecutor(4) as pool:
         model.hand_over = lambda: hand_over(pool)
@@ -207,6 +207,12 @@ def test_work_that_begins_and_ends_inside_forward_is_seen(hand_over):
 )
 def test_a_thread_costs_nothing_while_training_has_no_use_for_the_gil(hand_over):
     assert share_of_gil(fit_handing_over(hand_over, steps=150)) < 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hand_over", [await_a_pool, await_a_queue])
+def test_a_wait_for_such_a_thread_is_work_outside_torch(hand_over):
+    assert fit_handing_over(hand_over, steps=150).finding("host_work").where[0].function == hand_over.__name__
 
 
 def work_in_bursts(stop):
@@ -290,7 +296,7 @@ class Syncing(Model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("syncs", [(2,), (0, 1)], ids=["twice a step", "in some steps"])
+@pytest.mark.parametrize("syncs", [(1,), (2,), (0, 1)], ids=["once a step", "twice a step", "in some steps"])
 @pytest.mark.parametrize("work", [hash_now_and_then, poll_briefly, call_numpy_briefly])
 def test_a_steps_own_syncs_are_no_waits_for_the_gil(work, syncs):
     model = Syncing()

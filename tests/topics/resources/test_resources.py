@@ -178,6 +178,20 @@ def test_whose_threads_they_are(threads, torch_threads, advice):
     assert [advice in finding.advice for finding in judge(run).findings] == [True] * bool(advice)
 
 
+@pytest.mark.parametrize(
+    ("threads", "verdict"),
+    [
+        (BusyThreads(1, 0.85, 0.15), "no bottleneck found"),
+        (BusyThreads(4, 3.4, 0.6), "no bottleneck found"),
+        (BusyThreads(1, 0.7, 0.3), "not enough to tell: training waited for a free core for 30% of the time"),
+    ],
+)
+def test_only_long_waits_for_a_core_rule_out_health(clock, threads, verdict):
+    run = Fit(Model(forward=50), loader(130), logger=False).summary
+    ranks = (replace(run.rank_zero, busy_threads=threads),)
+    assert judge(replace(run, ranks=ranks, settings={"cpu_cores": 4})).verdict.startswith(verdict)
+
+
 def test_a_costly_gauge_is_rationed(monkeypatch):
     reads = []
 
