@@ -63,7 +63,7 @@ class SharedFacts:
     """Blocks for a second at most."""
     record_trace: Callable[[Question, Callable[[TraceState], object]], object] | None = None
     """Its second argument hears how far the trace has come."""
-    keep_switch_interval_for: Callable[[float], object] = lambda seconds: None
+    keep_switch_interval: Callable[[str, float], object] = lambda purpose, seconds: None
     """For so long from now, the sampler leaves Python's switch interval as it is, and blames no line."""
     save_report_now: Callable[[], object] = lambda: None
     save_last_report: Callable[[Summary], object] = lambda summary: None

@@ -23,6 +23,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_rest_began_at.clear)
 
 
+def our_name(purpose: str) -> str:
+    """Returns the name for a thread of the monitor's."""
+    return _NAME_PREFIX + purpose
+
+
 def is_ours(thread: threading.Thread) -> bool:
     """Tells a thread of any monitor's from the program's own."""
     return thread.name.startswith(_NAME_PREFIX)
@@ -61,7 +66,7 @@ class BackgroundLoop:
         """Releasing it wakes the loop. An Event would run far more Python, and take a lock as it is set."""
         self._bell.acquire()
         self._woken_at = 0.0
-        self._thread = threading.Thread(target=self._serve, name=_NAME_PREFIX + name, daemon=True)
+        self._thread = threading.Thread(target=self._serve, name=our_name(name), daemon=True)
 
     def start(self) -> None:
         try:

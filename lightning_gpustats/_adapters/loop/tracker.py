@@ -461,8 +461,8 @@ class Tracker:
                 "backward": self._backward.was_seen,
                 "optimizer": self._has_seen_optimizer,
             }
-            unseen.tell_of_phases(self._run, was_seen)
+            unseen.tell_of_missing_phases(self._run, was_seen)
         elif has_finished and self._epoch:
-            unseen.tell_of_steps(self._run)
+            unseen.tell_of_no_step(self._run)
         elif has_finished:
-            unseen.tell_of_batches(self._run)
+            unseen.tell_of_no_batch(self._run)

@@ -113,7 +113,7 @@ class Bursts:
 
     def __init__(self, thread: int, entry: CodeType | None, on_look: OnLook, loop: BackgroundLoop) -> None:
         self.long_calls = LongCalls(thread)
-        self._keeps_interval_until = -math.inf
+        self._keeps_interval_until: dict[str, float] = {}
         self._thread = thread
         self._entry = entry
         self._on_look = on_look
@@ -126,11 +126,14 @@ class Bursts:
     @property
     def keeps_interval(self) -> bool:
         """Whether it leaves the switch interval alone, so that its looks miss brief Python."""
-        return time.monotonic() < self._keeps_interval_until
+        return time.monotonic() < max(self._keeps_interval_until.copy().values(), default=0.0)
 
-    def keep_interval_for(self, seconds: float) -> None:
-        """Has the program's switch interval hold from now on, for so long. Any thread may call it."""
-        self._keeps_interval_until = time.monotonic() + seconds
+    def keep_interval(self, purpose: str, seconds: float) -> None:
+        """Has the program's switch interval hold from now on, for so long. Any thread may call it.
+
+        It replaces only an earlier call with the same purpose.
+        """
+        self._keeps_interval_until[purpose] = time.monotonic() + seconds
         if seconds:
             _short_interval.put_back()
 

@@ -7,7 +7,7 @@ import threading
 import time
 from typing import NamedTuple
 
-from lightning_gpustats._util import host
+from lightning_gpustats._util import background, host
 from lightning_gpustats._util.backoff import Backoff
 
 _WORTH_A_SEARCH_S = 0.05
@@ -36,20 +36,23 @@ class BriefThreads:
         self._untold_s = 0.0
         """It falls again where a listing finds that the time was a lasting thread's."""
         self._unsearched_s = 0.0
-        self._searching = Backoff(0.0)
+        self._searches = Backoff(0.0)
 
-    def await_one(self) -> None:
-        """Waits briefly for a new thread of Python's, if much of their time has passed since the last wait.
+    def search_for_one(self) -> None:
+        """Waits briefly for a new thread of Python's, if they have run much since the last search.
 
         A tick seldom meets one by chance: while such a thread keeps the GIL, the tick cannot begin.
         """
-        if self._unsearched_s < _WORTH_A_SEARCH_S or not self._searching.is_due():
+        if self._unsearched_s < _WORTH_A_SEARCH_S or not self._searches.is_due():
             return
         self._unsearched_s = 0.0
-        known = {None, *self._known.living_s}  # A thread that is only starting has no id yet.
         until = time.monotonic() + _LONGEST_SEARCH_S
-        while time.monotonic() < until and all(each.native_id in known for each in threading.enumerate()):
+        while time.monotonic() < until and not any(map(self._is_new, threading.enumerate())):
             time.sleep(_NAP_S)
+
+    def _is_new(self, thread: threading.Thread) -> bool:
+        has_begun = thread.native_id is not None
+        return has_begun and thread.native_id not in self._known.living_s and not background.is_ours(thread)
 
     def tick(self, *, is_steady: bool) -> float:
         """Returns their CPU time in steady steps that it has not told of yet."""
@@ -59,7 +62,7 @@ class BriefThreads:
         if not is_steady or before_s is None:
             return 0.0
         self._untold_s += self._at_last_tick_s - before_s
-        self._unsearched_s += self._at_last_tick_s - before_s
+        self._unsearched_s = max(0.0, self._unsearched_s + self._at_last_tick_s - before_s)
         told_s = max(0.0, self._untold_s) if self.has_seen_one else 0.0
         self._untold_s -= told_s
         return told_s

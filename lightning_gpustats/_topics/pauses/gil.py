@@ -36,16 +36,16 @@ _MOST_LINES = 100
 
 
 @dataclass
-class _Sighting:
+class _SeenLine:
     """The sums of one line, at which the threads of one name were seen."""
 
     thread: str
     line: frames.Line
     running_s: float = 0.0
     has_held_gil: bool = False
-    """Such a line is named first, since a thread that polls is mostly seen at its sleep."""
+    """Whether it ran plain Python there. That ranks high, since one that polls is mostly seen asleep."""
     is_for_the_user: bool = False
-    """Such a line comes before all, since a pool's thread is often seen at rest in the pool's own code."""
+    """Whether the user's code was on its stack. That ranks first, since a pool's thread is often at rest."""
 
 
 class GilCollector(Collector):
@@ -62,7 +62,7 @@ class GilCollector(Collector):
         """By native id: its time on a core, and its sleeps."""
         self._suspects: dict[str, Suspect] = {}
         """By name, of those that were ever busy."""
-        self._sightings: dict[tuple[str, frames.Line], _Sighting] = {}
+        self._seen_lines: dict[tuple[str, frames.Line], _SeenLine] = {}
         self._brief = BriefThreads()
         self._spells = GilSpells(self._training_thread.native_id, self._switch_interval_s)
         self._probes = GilProbes(context, self._switch_interval_s, self.guard)
@@ -70,7 +70,7 @@ class GilCollector(Collector):
     def tick(self) -> None:
         if not self.context.options.stacks:
             return
-        self._brief.await_one()
+        self._brief.search_for_one()
         span_s = time.monotonic() - self._read_at
         self._read_at += span_s
         is_steady = self.context.tape.is_steady
@@ -134,14 +134,14 @@ class GilCollector(Collector):
     def _note_line(self, thread: str, stack: Sequence[Frame], running_s: float) -> None:
         """Notes where a thread that may hold the GIL was seen."""
         key = (thread, frames.blame(stack) or stack[0].line)
-        if key not in self._sightings and len(self._sightings) >= _MOST_LINES:
+        if key not in self._seen_lines and len(self._seen_lines) >= _MOST_LINES:
             return
-        sighting = self._sightings.setdefault(key, _Sighting(*key))
-        sighting.running_s += running_s
+        seen = self._seen_lines.setdefault(key, _SeenLine(*key))
+        seen.running_s += running_s
         if stack[0].instruction and bytecode.is_interpreting(*stack[0].instruction):
-            sighting.has_held_gil = True
+            seen.has_held_gil = True
         if any(frames.author_of(frame.file, frame.module) == frames.USER for frame in stack):
-            sighting.is_for_the_user = True
+            seen.is_for_the_user = True
 
     def probe(self, probe: Probe) -> None:
         self._probes.begin(probe)
@@ -149,23 +149,23 @@ class GilCollector(Collector):
     def evidence(self) -> Iterator[PausesOfRank]:
         in_spells_s = dict(self._spells.waits_s.copy())
         waits_s = max(self._probes.waits_s(), in_spells_s, key=lambda waits: sum(waits.values()))
-        sightings = list(self._sightings.copy().values())
+        seen_lines = list(self._seen_lines.copy().values())
         steady_s = self._probes.steady_s
-        if not (waits_s and sightings and steady_s):
+        if not (waits_s and seen_lines and steady_s):
             return
-        yield PausesOfRank(gil_holder=self._holder(sightings, steady_s), gil_waits_s=waits_s)
+        yield PausesOfRank(gil_holder=self._holder(seen_lines, steady_s), gil_waits_s=waits_s)
 
-    def _holder(self, sightings: Sequence[_Sighting], steady_s: float) -> GilHolder:
+    def _holder(self, seen_lines: Sequence[_SeenLine], steady_s: float) -> GilHolder:
         """Picks the kind of thread that may have held the GIL for longest, and its most telling line."""
         holding_shares = {
             suspect.name: suspect.share_needing_gil for suspect in self._suspects.copy().values()
         }
-        holding_shares |= {each.thread: 1.0 for each in sightings if each.has_held_gil}
+        holding_shares |= {each.thread: 1.0 for each in seen_lines if each.has_held_gil}
         holding_s = new_sums()
-        for each in sightings:
+        for each in seen_lines:
             holding_s[_kind_of(each.thread)] += each.running_s * holding_shares.get(each.thread, 1.0)
         kind = max(holding_s, key=holding_s.__getitem__)
-        of_kind = [each for each in sightings if _kind_of(each.thread) == kind]
+        of_kind = [each for each in seen_lines if _kind_of(each.thread) == kind]
         best = max(of_kind, key=lambda each: (each.is_for_the_user, each.has_held_gil, each.running_s))
         file, number, function = best.line
         place = Place(frames.shown(file), number, function, rank=self.context.job.rank)

@@ -1,7 +1,6 @@
 """Measures the wait for the GIL in probe steps, and has trials made now and then."""
 
 import threading
-import time
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -67,7 +66,6 @@ class GilProbes:
         self._trials = GilTrials(threading.current_thread(), switch_interval_s)
         self._trial_allowance = clock.CpuAllowance(_PROBING_CPU_S, _LASTING_CPU_SHARE)
         self._next_trial_at_s = _FIRST_TRIAL_AT_S
-        self._interval_kept_until = {"trial": 0.0, "probe": 0.0}
 
     def tick(self, steady_s: float, busy: Busy | None, ran_s: float) -> None:
         """Takes the steady time since the last tick, the threads that were busy in it, and their CPU time."""
@@ -82,7 +80,7 @@ class GilProbes:
         return self._holding_cores() >= _LARGE_HOLDING_CORES or self._is_notable(self._worst_hindrance)
 
     def _make_trial(self, busy: Busy) -> None:
-        self._keep_switch_interval("trial", LONGEST_S)
+        self._context.shared.keep_switch_interval("trial", LONGEST_S)
         with self._trial_allowance:
             has_met_them = self._trials.make_one(busy.cpu_s, self._others_ran_s)
         if has_met_them:
@@ -96,17 +94,11 @@ class GilProbes:
         probe.listen(partial(self._on_mark, busy))
         if self._is_notable(self._hindrance_at_most()):
             # The sampler's short interval would cut each wait into many sleeps.
-            self._keep_switch_interval("probe", _LONGEST_WITHOUT_LINES_S)
-            probe.at_end(self._guard, lambda step: self._keep_switch_interval("probe", 0.0))
+            self._context.shared.keep_switch_interval("probe", _LONGEST_WITHOUT_LINES_S)
+            probe.at_end(self._guard, lambda step: self._context.shared.keep_switch_interval("probe", 0.0))
         has_seen_little = _sum_of(self._by_label).others_ran_s < _ENOUGH_SEEN_S
         if has_seen_little and self._trials.hindrance() and self._holding_cores() >= _LARGE_HOLDING_CORES:
             probe.is_next_wanted = True
-
-    def _keep_switch_interval(self, purpose: str, seconds: float) -> None:
-        """Keeps it for as long as either purpose needs it, since a trial may overlap a probe."""
-        now = time.monotonic()
-        self._interval_kept_until[purpose] = now + seconds
-        self._context.shared.keep_switch_interval_for(max(self._interval_kept_until.values()) - now)
 
     def _on_mark(self, busy: Busy, ended: str) -> None:
         before = self._last_mark

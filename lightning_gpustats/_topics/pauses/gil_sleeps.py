@@ -14,7 +14,7 @@ class Hindrance(NamedTuple):
     """Of their time on a core."""
     one_sleep_s: float
     hindering_share: float
-    """The part of `holding_share` in which training had a use for the GIL."""
+    """Of that time too: in which they had the GIL, and training had a use for it."""
 
 
 class Stretches(NamedTuple):

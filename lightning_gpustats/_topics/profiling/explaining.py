@@ -16,12 +16,15 @@ _PROGRAM = (
 
 
 def pack_and_explain(raw: Path, packed: Path) -> Trace:
-    """Blocks. `packed` is written first, so it may be there even where this raises."""
+    """Packs a raw trace and explains it, in another process. Blocks.
+
+    `packed` is written first, so it may be there even where this raises.
+    """
     return codec.from_plain(Trace, json.loads(_run("pack_and_explain", raw, packed)))
 
 
 def pack(raw: Path, packed: Path) -> None:
-    """Blocks."""
+    """Packs a raw trace, in another process. Blocks."""
     _run("pack", raw, packed)
 
 

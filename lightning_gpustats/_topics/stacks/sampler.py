@@ -110,7 +110,7 @@ class Sampler:
         return bursts.SAMPLES_IN_BURST * period_s
 
     def start(self) -> None:
-        self._context.shared.keep_switch_interval_for = self._bursts.keep_interval_for
+        self._context.shared.keep_switch_interval = self._bursts.keep_interval
         background.on_waking.append(self._look_if_first)
         self.loop.start()
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import psutil
@@ -16,6 +17,7 @@ from lightning_gpustats._topics.gpu.driver.nvidia import locate, smi_output
 from lightning_gpustats._topics.gpu.driver.nvidia.child import CannotRun, ChildRunner
 from lightning_gpustats._topics.gpu.driver.nvidia.smi import SmiSource
 from lightning_gpustats._topics.gpu.driver.source import LOST
+from lightning_gpustats._util import background
 from tests.conftest import use_library
 from tests.helpers import ROOT, Fit, Model, wait_until
 from tests.sim import driver as sim
@@ -193,6 +195,15 @@ def test_a_query_without_files_left_says_why(monkeypatch):
     monkeypatch.setattr(os, "pipe", refuse)
     with pytest.raises(CannotRun, match="Too many open files"):
         ChildRunner().run(["/bin/sh"], 10)
+
+
+def test_a_query_starts_no_thread_that_could_pass_for_the_users(monkeypatch):
+    started = []
+    start = threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: (started.append(thread), start(thread)))
+    ChildRunner().run([sys.executable, "-c", ""], timeout_s=60)
+    assert started
+    assert all(map(background.is_ours, started))
 
 
 def test_a_query_leaves_no_file_open():

@@ -316,3 +316,12 @@ def test_a_calm_run_is_sampled_less_once_its_gpu_has_no_time_to_spare(
 
     Fit(Model(forward=100, at={100: take_a_burst}), loader(110))
     assert periods_s == [pytest.approx(period_s, rel=0.1)]
+
+
+def test_the_end_of_a_probe_leaves_a_trial_its_switch_interval():
+    sampler = bursts.Bursts(threading.get_ident(), None, None, None)
+    sampler.keep_interval("trial", 60)
+    sampler.keep_interval("probe", 0)
+    assert sampler.keeps_interval
+    sampler.keep_interval("trial", 0)
+    assert not sampler.keeps_interval

@@ -16,6 +16,7 @@ import psutil
 
 from lightning_gpustats._topics.gpu.driver.nvidia.tether import Tether, no_fork
 from lightning_gpustats._topics.gpu.driver.source import DriverError
+from lightning_gpustats._util import background
 
 MAX_OUTPUT_BYTES = 2**20
 
@@ -58,6 +59,7 @@ class ChildRunner:
             _kill(child)
 
         timer = threading.Timer(timeout_s, give_up)
+        timer.name = background.our_name("timeout")
         timer.daemon = True
         with child:
             timer.start()
