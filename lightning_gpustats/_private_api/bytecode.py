@@ -78,10 +78,7 @@ def global_callee(code: CodeType, offset: int) -> tuple[str, ...]:
         after += 1
 
     # The global is not what is called in `load(name).read()`, nor surely in `(this if wanted else that)()`.
-    is_used_up = any(
-        depths[each + 1] <= depths[after] and not _is_part_of_a_branch(instructions[each])
-        for each in range(after, end)
-    )
+    is_used_up = _uses_up(instructions, depths, range(after, end), depths[after])
     if is_used_up or any(each.is_jump_target for each in instructions[first + 1 : after + 1]):
         return ()
     return tuple(str(each.argval) for each in instructions[first:after])
@@ -95,12 +92,22 @@ def method_called(code: CodeType, offset: int) -> str:
         return ""
     # The method is the last attribute of the call's first value. Those of its arguments lie above that.
     lowest = min(depths[first + 1 : end + 1])
-    names = [
-        instructions[each].argval
+    places = [
+        each
         for each in range(first, end)
         if instructions[each].opname in _LOADING_AN_ATTRIBUTE and depths[each] == lowest
     ]
-    return str(names[-1]) if names else ""
+    # The attribute is not what is called in `operations.get(name)(x)`, nor in `self.index[name](x)`.
+    if not places or _uses_up(instructions, depths, range(places[-1] + 1, end), lowest):
+        return ""
+    return str(instructions[places[-1]].argval)
+
+
+def _uses_up(
+    instructions: Sequence[dis.Instruction], depths: Sequence[int], places: range, depth: int
+) -> bool:
+    """Tells whether one of the instructions at these places replaces the value at that depth of the stack."""
+    return any(depths[each + 1] <= depth and not _is_part_of_a_branch(instructions[each]) for each in places)
 
 
 @_cached_by_code(most=128)

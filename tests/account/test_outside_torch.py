@@ -34,6 +34,10 @@ def last_call(source):
         ("pattern.findall(self.text.lower(), pos=args.start)", "findall"),
         ("load(name).read(self.size)", "read"),
         ("act(self.file.read)", ""),
+        ("results.get(timeout=1 if is_last else self.patience(), **others)", "get"),
+        ("operations.get(name)(x)", ""),
+        ("self.operations.pop()(x, out=y)", ""),
+        ("self.index[name](x)", ""),
     ],
 )
 def test_the_method_that_a_line_calls(source, method):
