@@ -31,8 +31,8 @@ def test_a_large_embedding_with_a_dense_gradient(free_cores, is_sparse):
 
 def test_a_table_that_is_indexed_outside_every_module(free_cores):
     model = Holder(lambda model, batch: model.body(sum(model.table[ids] for ids in batch)), body=mlp(64))
-    model.table = nn.Parameter(torch.zeros(30_000, 64))
-    assert "IndexBackward0, takes" in Fit(model, tokens(30_000)).finding("slow_module").evidence
+    model.table = nn.Parameter(torch.zeros(150_000, 64))
+    assert "IndexBackward0, takes" in Fit(model, tokens(150_000)).finding("slow_module").evidence
 
 
 class Looping(Part):
