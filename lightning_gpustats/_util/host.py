@@ -107,11 +107,20 @@ def scheduling(native_id: int | str | None = None) -> Scheduling:
 
 def is_in_other_sleep_than_gils(native_id: int | None) -> bool:
     """Tells whether a thread is seen asleep in any way but the GIL's: on a futex, with a time limit."""
-    words = _read_keeping_gil(f"/proc/self/task/{native_id}/syscall").split()
+    words = _system_call_of(native_id)
     if len(words) < 5:  # It runs, or the system does not tell.
         return False
     _call, _address, operation, _value, time_limit = words[:5]
     return not (operation in _FUTEX_WAITS and int(time_limit, 16))
+
+
+def is_running(native_id: int | None) -> bool:
+    """Tells whether a thread is seen to be on a core, or ready for one."""
+    return _system_call_of(native_id) == [b"running"]
+
+
+def _system_call_of(native_id: int | None) -> list[bytes]:
+    return _read_keeping_gil(f"/proc/self/task/{native_id}/syscall").split()
 
 
 def _read_keeping_gil(path: str) -> bytes:

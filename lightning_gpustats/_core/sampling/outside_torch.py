@@ -23,11 +23,33 @@ _MAY_CALL_TORCH = ("builtins", "_operator", "_functools", "itertools")
 """As `sum(losses)` and `float(loss)` do."""
 _BUILT_INS_OF_IO = ("print", "open")
 _BUILT_INS_THAT_COLLECT = ("sorted", "set", "frozenset")
+_MODULES_THAT_WAIT = ("threading", "selectors")
+_KINDS_THAT_WAIT: tuple[type, ...] = (
+    io.BufferedRandom,
+    socket.socket,
+    type(threading.Lock()),
+    queue.SimpleQueue,
+)
+_KINDS_THAT_COMPUTE: tuple[type, ...] = (re.Pattern, str, list, numpy.ndarray)
 
 
 def is_outside(stack: Sequence[Frame]) -> bool:
     """Tells whether a stack has left torch. The stack is listed innermost first."""
     return _runs_other_code(stack) and not any(map(is_in_custom_operation, stack))
+
+
+def may_await_a_thread(stack: Sequence[Frame]) -> bool:
+    """Tells whether a stack may wait or poll for another thread's result, for which Python has the means."""
+    if any((frame.module, frame.function) == ("threading", "start") for frame in stack):
+        return False  # A new thread answers before its work, so what follows is a wait for the GIL.
+    frame = stack[0]
+    if frame.module in _MODULES_THAT_WAIT:
+        return True
+    if frame.instruction is None or bytecode.is_interpreting(*frame.instruction) or not is_outside(stack):
+        return False
+    if package := frames.package_of(frame.module if _is_pythons(frame) else callee_of(frame).home):
+        return package in sys.stdlib_module_names
+    return bytecode.method_called(*frame.instruction) in _methods_of(_KINDS_THAT_WAIT)
 
 
 def _runs_other_code(stack: Sequence[Frame]) -> bool:
@@ -52,7 +74,9 @@ def _runs_other_code(stack: Sequence[Frame]) -> bool:
         return True
     package = frames.package_of(callee_of(caller).home)
     if not package and caller.instruction:
-        return bytecode.method_called(*caller.instruction) in _methods_of_others()
+        return bytecode.method_called(*caller.instruction) in _methods_of(
+            _KINDS_THAT_WAIT + _KINDS_THAT_COMPUTE
+        )
     return bool(package) and package not in _MAY_CALL_TORCH and not _deals_with_torch(package)
 
 
@@ -96,12 +120,10 @@ def shows_tensors(stack: Sequence[Frame]) -> bool:
 
 
 @functools.cache
-def _methods_of_others() -> frozenset[str]:
-    """Returns the names of the methods in C that these other kinds have, and torch has not."""
-    waiting = (io.BufferedRandom, socket.socket, type(threading.Lock()), queue.SimpleQueue)
-    computing = (re.Pattern, str, list, numpy.ndarray)
+def _methods_of(kinds: tuple[type, ...]) -> frozenset[str]:
+    """Returns the names of the methods in C that these kinds have, and torch has not."""
     torchs = (torch, torch.Tensor, torch.nn.functional, torch.nn.Module, torch.distributed)
-    names = {name for kind in (*waiting, *computing) for name in dir(kind)}
+    names = {name for kind in kinds for name in dir(kind)}
     return frozenset(names.difference(*map(dir, torchs)))
 
 

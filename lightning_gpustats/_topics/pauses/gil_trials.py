@@ -6,10 +6,11 @@ A step's sleeps may be its own, such as for a kernel. A trial knows its own, so 
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from lightning_gpustats._core.sampling import outside_torch
-from lightning_gpustats._private_api import bytecode, stack_copy
+from lightning_gpustats._private_api import stack_copy
 from lightning_gpustats._topics.pauses.gil_sleeps import Hindrance, Stretches, cpu_s_of, read_threads
 from lightning_gpustats._util import background, host
 
@@ -19,7 +20,17 @@ _ENOUGH_RUN_S = 0.01
 """A trial ends early once the other threads have run for so long: two switch intervals."""
 _LEAST_RUN_S = 0.001
 """If they have run for less, the trial has not met them."""
-_MODULES_THAT_WAIT = ("threading", "selectors")
+
+
+class _Training(Enum):
+    """What the training thread is seen to do as another thread's turn at the GIL ends."""
+
+    WANTS_GIL = auto()
+    ASLEEP = auto()
+    """For something else, such as a kernel."""
+    AWAITS_A_THREAD = auto()
+    HAS_GONE_ON = auto()
+    """It has had the GIL first, so its stack no longer shows what it waited for."""
 
 
 @dataclass
@@ -27,10 +38,15 @@ class _Naps:
     """The sums of some naps: those of one trial, or of the whole run."""
 
     others_ran_s: float = 0.0
-    waited_s: float = 0.0
+    waited_s: dict[_Training, float] = field(default_factory=lambda: dict.fromkeys(_Training, 0.0))
     waited_s_times_one_sleep: float = 0.0
-    hindering_s: float = 0.0
-    """The part of the waits in which training had a use for the GIL."""
+
+    def hindering_s(self) -> float:
+        """Returns the waits in which training had a use for the GIL. Those unseen go by those seen."""
+        wanting_s = self.waited_s[_Training.WANTS_GIL]
+        seen_s = wanting_s + self.waited_s[_Training.AWAITS_A_THREAD]
+        wanting_share = wanting_s / seen_s if seen_s else 1.0
+        return wanting_s + wanting_share * self.waited_s[_Training.HAS_GONE_ON]
 
 
 class GilTrials:
@@ -73,38 +89,37 @@ class GilTrials:
         others_ran_s = max(0.0, nap.others_ran_s - (nap.wall_s - nap.asleep_s))
         trial.others_ran_s += others_ran_s
         was_at_rest = self._was_training_at_rest
-        is_at_rest = self._was_training_at_rest = has_found_gil_taken and self._is_training_at_rest()
+        self._was_training_at_rest = False
         if not has_found_gil_taken:
             return
+        training = self._look_at_training()
+        self._was_training_at_rest = training in (_Training.ASLEEP, _Training.AWAITS_A_THREAD)
+        if was_at_rest and not self._was_training_at_rest:
+            training = _Training.ASLEEP  # It may have woken only as this turn ended.
         waited_s = min(nap.asleep_s, others_ran_s)
         sleeps = 1 + waited_s // self._switch_interval_s  # A thread that waits wakes after each interval.
-        trial.waited_s += waited_s
+        trial.waited_s[training] += waited_s
         trial.waited_s_times_one_sleep += waited_s * waited_s / sleeps
-        if not (was_at_rest or is_at_rest):
-            trial.hindering_s += waited_s
 
-    def _is_training_at_rest(self) -> bool:
-        """Tells whether it waits for something else, such as a kernel or one of those threads' results.
-
-        Any call outside torch counts, since it may poll. Its time is found as host work.
-        """
-        if host.is_in_other_sleep_than_gils(self._training_thread.native_id):
-            return True
+    def _look_at_training(self) -> _Training:
+        native_id = self._training_thread.native_id
+        if host.is_in_other_sleep_than_gils(native_id):
+            return _Training.ASLEEP
         stack = stack_copy.of_thread(self._training_thread.ident or 0)
-        if not stack or (stack[0].instruction and bytecode.is_interpreting(*stack[0].instruction)):
-            return False
-        return stack[0].module in _MODULES_THAT_WAIT or outside_torch.is_outside(stack)
+        if stack and outside_torch.may_await_a_thread(stack):
+            return _Training.AWAITS_A_THREAD
+        return _Training.HAS_GONE_ON if host.is_running(native_id) else _Training.WANTS_GIL
 
     def hindrance(self) -> Hindrance | None:
         """Returns the mean over the run. None until a trial has met the other threads."""
         whole = self._whole_run
         if not whole.others_ran_s:
             return None
-        one_sleep_s = whole.waited_s_times_one_sleep / whole.waited_s if whole.waited_s else 0.0
+        waited_s = sum(whole.waited_s.values())
         return Hindrance(
-            holding_share=whole.waited_s / whole.others_ran_s,
-            one_sleep_s=one_sleep_s,
-            hindering_share=whole.hindering_s / whole.others_ran_s,
+            holding_share=waited_s / whole.others_ran_s,
+            one_sleep_s=whole.waited_s_times_one_sleep / waited_s if waited_s else 0.0,
+            hindering_share=whole.hindering_s() / whole.others_ran_s,
         )
 
     def _add_to_whole_run(self, trial: _Naps, others_ran_s: float) -> None:
@@ -113,9 +128,8 @@ class GilTrials:
         weight = (others_ran_s - whole.others_ran_s) / trial.others_ran_s
         self._whole_run = _Naps(
             others_ran_s,
-            whole.waited_s + weight * trial.waited_s,
+            {seen: whole.waited_s[seen] + weight * trial.waited_s[seen] for seen in _Training},
             whole.waited_s_times_one_sleep + weight * trial.waited_s_times_one_sleep,
-            whole.hindering_s + weight * trial.hindering_s,
         )
 
 

@@ -152,6 +152,14 @@ def start_a_thread(pool):
     threading.Thread(target=spin, args=[0.012]).start()
 
 
+def start_a_thread_for_one_turn(pool):
+    threading.Thread(target=spin, args=[0.0045]).start()
+
+
+def await_one_turn(pool):
+    pool.submit(spin, 0.004).result()
+
+
 def await_a_pool(pool):
     pool.submit(spin, 0.012).result()
 
@@ -203,7 +211,8 @@ def test_work_that_begins_and_ends_inside_forward_is_seen(hand_over):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "hand_over", [await_a_pool, await_a_queue, poll_for_the_result, join_two_branches, overlap_a_kernel]
+    "hand_over",
+    [await_a_pool, await_one_turn, await_a_queue, poll_for_the_result, overlap_a_kernel],
 )
 def test_a_thread_costs_nothing_while_training_has_no_use_for_the_gil(hand_over):
     assert share_of_gil(fit_handing_over(hand_over, steps=150)) < 0.1
@@ -213,6 +222,33 @@ def test_a_thread_costs_nothing_while_training_has_no_use_for_the_gil(hand_over)
 @pytest.mark.parametrize("hand_over", [await_a_pool, await_a_queue])
 def test_a_wait_for_such_a_thread_is_work_outside_torch(hand_over):
     assert fit_handing_over(hand_over, steps=150).finding("host_work").where[0].function == hand_over.__name__
+
+
+@pytest.mark.slow
+def test_the_wait_for_a_new_threads_first_turn_is_one_for_the_gil():
+    assert share_of_gil(fit_handing_over(start_a_thread_for_one_turn)) > 0.1  # The turn is 30% of the step.
+
+
+class ArrayProducts(Model):
+    def loss(self, batch):
+        matrix = numpy.ones((64, 64))
+        until = time.thread_time() + 0.01
+        start_a_thread(None)
+        while time.thread_time() < until:
+            numpy.dot(matrix, matrix)
+        return super().loss(batch)
+
+
+@pytest.mark.slow
+def test_so_is_one_after_a_call_of_numpy():
+    assert share_of_gil(Fit(ArrayProducts(), loader(250), logger=False)) > 0.15
+
+
+@pytest.mark.slow
+def test_two_python_branches_that_are_joined_are_not_the_models_work():
+    # Each holds the GIL as it starts, and is awaited after that.
+    run = fit_handing_over(join_two_branches, steps=150)
+    assert run.summary.verdict in ("host_work", "gil_contention")
 
 
 def work_in_bursts(stop):
