@@ -67,7 +67,8 @@ def test_a_thread_that_waits_on_a_pipe_is_outside_torch():
         finally:
             os.close(writing)
             thread.join()
-    assert outside_torch._methods_of_others().isdisjoint({"matmul", "sum", "split", "wait", "forward", "act"})
+    methods = outside_torch._methods_of(outside_torch._KINDS_THAT_WAIT + outside_torch._KINDS_THAT_COMPUTE)
+    assert methods.isdisjoint({"matmul", "sum", "split", "wait", "forward", "act"})
 
 
 def test_to_turn_a_tensor_into_text_is_outside_torch_though_torch_does_it():
