@@ -34,11 +34,13 @@ os.register_at_fork(after_in_child=clear)
 
 
 def note(topic, text):
-    thread = threading.current_thread()
-    if thread is threading.main_thread():
+    if threading.get_ident() == threading.main_thread().ident:
         entries.append((topic, text))
-    elif thread.name != "QueueFeederThread":  # It pickles a worker's batches, in a race with the worker.
-        entries.append((topic, f"{text}, on thread {thread.name}"))
+        return
+    # An ending thread frees its locals last, when `current_thread` would register it anew and for good.
+    name = {each.ident: each.name for each in threading.enumerate()}.get(threading.get_ident(), "(ending)")
+    if name != "QueueFeederThread":  # It pickles a worker's batches, in a race with the worker.
+        entries.append((topic, f"{text}, on thread {name}"))
 
 
 def called(receiver, method, /, *args, **kwargs):

@@ -1,6 +1,8 @@
 """How many runs a program has at once. Each part takes a function that does one named run."""
 
+import os
 import threading
+import time
 
 from tests.on_off.parts import Parts
 
@@ -51,3 +53,6 @@ def overlapping(do_run):
     second.start()
     take_turns("A")
     second.join()
+    # After an error in backward, autograd keeps part of the graph until the system's thread ends too.
+    while os.path.exists(f"/proc/self/task/{second.native_id}"):
+        time.sleep(0.001)
