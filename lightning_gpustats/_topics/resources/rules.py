@@ -183,7 +183,9 @@ def _crowded_rank(run: Summary) -> Rank | None:
         if threads is None or threads.waiting < WAITING_THREADS * max(1.0, threads.running):
             continue
         most_useful = max(1.0, cores, threads.running)
-        if threads.count > most_useful + (0 if _is_torchs_pool(run, rank) else _HELPER_THREADS):
+        # Beside a GPU, a few helpers could pass for a small pool of torch's.
+        may_have_helpers = run.settings.get("accelerator") == "cuda" or not _is_torchs_pool(run, rank)
+        if threads.count > most_useful + (_HELPER_THREADS if may_have_helpers else 0):
             return rank
     return None
 

@@ -179,6 +179,17 @@ def test_whose_threads_they_are(threads, torch_threads, advice):
 
 
 @pytest.mark.parametrize(
+    ("accelerator", "threads", "codes"),
+    [("cpu", 2, ["cpu_contention"]), ("cuda", 2, []), ("cuda", 16, ["cpu_contention"])],
+)
+def test_autograds_thread_on_a_busy_host_is_no_pool_of_torchs(accelerator, threads, codes):
+    settings = {"cpu_cores": 1, "torch_threads": threads, "accelerator": accelerator}
+    rank = Rank(0, busy_threads=BusyThreads(threads, 0.4, threads / 4))
+    run = Summary(1, "fit", "finished", 500, 9.0, {}, ranks=(rank,), settings=settings)
+    assert [finding.code for finding in judge(run).findings] == codes
+
+
+@pytest.mark.parametrize(
     ("threads", "verdict"),
     [
         (BusyThreads(1, 0.85, 0.15), "no bottleneck found"),
