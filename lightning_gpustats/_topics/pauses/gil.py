@@ -147,7 +147,7 @@ class GilCollector(Collector):
         self._probes.begin(probe)
 
     def evidence(self) -> Iterator[PausesOfRank]:
-        in_spells_s = dict(self._spells.waits_s.copy())
+        in_spells_s = self._spells.waits_s(self._probes.trials.hindrance())
         waits_s = max(self._probes.waits_s(), in_spells_s, key=lambda waits: sum(waits.values()))
         seen_lines = list(self._seen_lines.copy().values())
         steady_s = self._probes.steady_s

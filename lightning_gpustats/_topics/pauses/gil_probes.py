@@ -15,8 +15,8 @@ from lightning_gpustats._topics.pauses.gil_sleeps import (
     ThreadsReading,
     cpu_s_of,
     read_training_thread,
+    share_that_counts,
 )
-from lightning_gpustats._topics.pauses.gil_spells import WAITING_FOR_OTHER_THINGS
 from lightning_gpustats._topics.pauses.gil_suspects import Suspect
 from lightning_gpustats._topics.pauses.gil_trials import LONGEST_S, GilTrials
 from lightning_gpustats._util import clock
@@ -61,9 +61,9 @@ class GilProbes:
         self._last_mark: ThreadsReading | None = None
         self._by_label: dict[str, Stretches] = {}
         self._worst_hindrance = Hindrance(
-            holding_share=1.0, one_sleep_s=switch_interval_s, hindering_share=1.0
+            holding_share=1.0, one_sleep_s=switch_interval_s, hindering_share=1.0, wanting_share=1.0
         )
-        self._trials = GilTrials(threading.current_thread(), switch_interval_s)
+        self.trials = GilTrials(threading.current_thread(), switch_interval_s)
         self._trial_allowance = clock.CpuAllowance(_PROBING_CPU_S, _LASTING_CPU_SHARE)
         self._next_trial_at_s = _FIRST_TRIAL_AT_S
 
@@ -82,7 +82,7 @@ class GilProbes:
     def _make_trial(self, busy: Busy) -> None:
         self._context.shared.keep_switch_interval("trial", LONGEST_S)
         with self._trial_allowance:
-            has_met_them = self._trials.make_one(busy.cpu_s, self._others_ran_s)
+            has_met_them = self.trials.make_one(busy.cpu_s, self._others_ran_s)
         if has_met_them:
             self._next_trial_at_s = self._others_ran_s + min(self._others_ran_s, _LONGEST_BETWEEN_TRIALS_S)
 
@@ -97,7 +97,7 @@ class GilProbes:
             self._context.shared.keep_switch_interval("probe", _LONGEST_WITHOUT_LINES_S)
             probe.at_end(self._guard, lambda step: self._context.shared.keep_switch_interval("probe", 0.0))
         has_seen_little = _sum_of(self._by_label).others_ran_s < _ENOUGH_SEEN_S
-        if has_seen_little and self._trials.hindrance() and self._holding_cores() >= _LARGE_HOLDING_CORES:
+        if has_seen_little and self.trials.hindrance() and self._holding_cores() >= _LARGE_HOLDING_CORES:
             probe.is_next_wanted = True
 
     def _on_mark(self, busy: Busy, ended: str) -> None:
@@ -110,7 +110,7 @@ class GilProbes:
             self._by_label[ended] = self._by_label.get(ended, Stretches()).plus(now.since(before))
 
     def _hindrance_at_most(self) -> Hindrance:
-        return self._trials.hindrance() or self._worst_hindrance
+        return self.trials.hindrance() or self._worst_hindrance
 
     def _holding_cores(self) -> float:
         """Returns the share of the steady time in which the other threads may have had the GIL."""
@@ -121,7 +121,7 @@ class GilProbes:
 
     def waits_s(self) -> dict[str, float]:
         """Returns the wait by label, in all the steady steps. Empty until a trial has met the threads."""
-        hindrance = self._trials.hindrance()
+        hindrance = self.trials.hindrance()
         if hindrance is None:
             return {}
         waits_s = self._waits_at_s(hindrance)
@@ -144,8 +144,9 @@ class GilProbes:
         steady = self._context.ledger.steady.copy()
         waits_s = {}
         for label, stretches in by_label.items():
-            if stretches.asleep_s and not label.startswith(WAITING_FOR_OTHER_THINGS):
-                waiting_share = stretches.wait_s(hindrance) / stretches.wall_s
+            if stretches.asleep_s:
+                wait_s = stretches.wait_s(hindrance) * share_that_counts(label, hindrance)
+                waiting_share = wait_s / stretches.wall_s
                 waits_s[label] = min(1.0, scaling * waiting_share) * steady.seconds[label]
         return {label: span for label, span in waits_s.items() if span > 0}
 

@@ -4,7 +4,10 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from lightning_gpustats._records.labels import BACKWARD_WAIT, OUTSIDE_STEPS
 from lightning_gpustats._util import host
+
+_WAITING_FOR_OTHER_THINGS = ("rank_wait", BACKWARD_WAIT, *OUTSIDE_STEPS)
 
 
 class Hindrance(NamedTuple):
@@ -15,6 +18,15 @@ class Hindrance(NamedTuple):
     one_sleep_s: float
     hindering_share: float
     """Of that time too: in which they had the GIL, and training had a use for it."""
+    wanting_share: float
+    """Of their turns after which training needed the GIL: those in which it was not awaiting a thread."""
+
+
+def share_that_counts(label: str, hindrance: Hindrance | None) -> float:
+    """Returns how much of the waits for the GIL under a label held training up."""
+    if label.startswith("data"):  # A fetch may only poll for the other thread's batch. Trials tell.
+        return hindrance.wanting_share if hindrance else 0.0
+    return 0.0 if label.startswith(_WAITING_FOR_OTHER_THINGS) else 1.0
 
 
 class Stretches(NamedTuple):

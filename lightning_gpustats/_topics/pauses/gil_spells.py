@@ -11,11 +11,9 @@ from typing import NamedTuple
 
 from lightning_gpustats._core.step import Step
 from lightning_gpustats._core.totals import new_sums
-from lightning_gpustats._records.labels import BACKWARD_WAIT, OUTSIDE_STEPS
-from lightning_gpustats._topics.pauses.gil_sleeps import read_threads
+from lightning_gpustats._topics.pauses.gil_sleeps import Hindrance, read_threads, share_that_counts
 from lightning_gpustats._util import clock, host
 
-WAITING_FOR_OTHER_THINGS = ("data", "rank_wait", BACKWARD_WAIT, *OUTSIDE_STEPS)
 _HOGGING_CORES = 0.5
 _STANDING_CORES = 0.25
 _OVERDUE_S = 1.0
@@ -50,8 +48,9 @@ class GilSpells:
 
     def __init__(self, training_thread: int | None, switch_interval_s: float) -> None:
         self.recent_steps: deque[Sequence[Step]] = deque(maxlen=_MOST_BATCHES_OF_STEPS)
-        self.waits_s = new_sums()
-        """By label, in steady steps."""
+        self._waits_s = new_sums()
+        self._waits_of_all_threads_s = new_sums()
+        """Both are by label, in steady steps."""
         self._training_thread = training_thread
         self._switch_interval_s = switch_interval_s
         self._last: _SpellReading | None = None
@@ -103,13 +102,20 @@ class GilSpells:
         steps = [step for batch in self.recent_steps.copy() for step in batch]
         while self._open and steps and self._open[0].ended_at <= steps[-1].ended_at:
             spell = self._open.popleft()
+            waits_s = self._waits_of_all_threads_s if spell.has_stopped_all else self._waits_s
             for step in steps:
                 began_at = max(spell.began_at, step.ended_at - step.total_s)
                 shared_s = min(spell.ended_at, step.ended_at) - began_at
                 if shared_s > 0 and step.is_steady:
                     for label, span in step.seconds.items():
-                        if spell.has_stopped_all or not label.startswith(WAITING_FOR_OTHER_THINGS):
-                            self.waits_s[label] += span * spell.waiting_share * shared_s / step.total_s
+                        waits_s[label] += span * spell.waiting_share * shared_s / step.total_s
+
+    def waits_s(self, hindrance: Hindrance | None) -> dict[str, float]:
+        """Returns the wait by label, given what the trials have shown. Any thread may ask."""
+        waits_s = self._waits_of_all_threads_s.copy()
+        for label, span in self._waits_s.copy().items():
+            waits_s[label] += span * share_that_counts(label, hindrance)
+        return {label: span for label, span in waits_s.items() if span > 0}
 
 
 def _others_ran_s(before: _SpellReading, now: _SpellReading) -> float:

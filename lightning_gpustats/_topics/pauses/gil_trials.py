@@ -41,12 +41,15 @@ class _Naps:
     waited_s: dict[_Training, float] = field(default_factory=lambda: dict.fromkeys(_Training, 0.0))
     waited_s_times_one_sleep: float = 0.0
 
-    def hindering_s(self) -> float:
-        """Returns the waits in which training had a use for the GIL. Those unseen go by those seen."""
+    def wanting_share(self) -> float:
         wanting_s = self.waited_s[_Training.WANTS_GIL]
         seen_s = wanting_s + self.waited_s[_Training.AWAITS_A_THREAD]
-        wanting_share = wanting_s / seen_s if seen_s else 1.0
-        return wanting_s + wanting_share * self.waited_s[_Training.HAS_GONE_ON]
+        return wanting_s / seen_s if seen_s else 1.0
+
+    def hindering_s(self) -> float:
+        """Returns the waits in which training had a use for the GIL. Those unseen go by those seen."""
+        unseen_s = self.waited_s[_Training.HAS_GONE_ON]
+        return self.waited_s[_Training.WANTS_GIL] + self.wanting_share() * unseen_s
 
 
 class GilTrials:
@@ -120,6 +123,7 @@ class GilTrials:
             holding_share=waited_s / whole.others_ran_s,
             one_sleep_s=whole.waited_s_times_one_sleep / waited_s if waited_s else 0.0,
             hindering_share=whole.hindering_s() / whole.others_ran_s,
+            wanting_share=whole.wanting_share(),
         )
 
     def _add_to_whole_run(self, trial: _Naps, others_ran_s: float) -> None:

@@ -384,14 +384,27 @@ def test_a_busy_thread_that_lets_the_gil_go_is_not():
 
 
 @pytest.mark.slow
-def test_a_loop_that_polls_for_a_busy_producers_batches_waits_for_data():
+def test_a_fetch_that_waits_for_the_gil_is_no_slow_loader():
+    def fetch(batch):
+        matrix = torch.ones(128, 128)
+        for _ in range(10):
+            matrix.mm(matrix)
+
+    with beside(poll):
+        run = Fit(Model(), loader(90, fetch), logger=False)
+    assert run.summary.verdict == "gil_contention"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("holds_the_gil", [True, False])
+def test_a_loop_that_polls_for_a_busy_producers_batches_waits_for_data(holds_the_gil):
     ready = collections.deque()
 
     def produce(stop):
         while not stop:
             until = time.monotonic() + 0.05
             while time.monotonic() < until:
-                hashlib.sha256(bytes(2**22))
+                spin(0.005) if holds_the_gil else hashlib.sha256(bytes(2**22))
             ready.append(None)
 
     def poll_for_batch(batch):
@@ -402,7 +415,7 @@ def test_a_loop_that_polls_for_a_busy_producers_batches_waits_for_data():
     with beside(produce):
         run = Fit(Model(), loader(70, poll_for_batch), logger=False)
     assert run.summary.verdict == "input_bound"
-    assert share_of_gil(run) < 0.2
+    assert holds_the_gil or share_of_gil(run) < 0.2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells.")
