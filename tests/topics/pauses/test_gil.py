@@ -387,12 +387,14 @@ def test_a_busy_thread_that_lets_the_gil_go_is_not():
 def test_a_fetch_that_waits_for_the_gil_is_no_slow_loader():
     def fetch(batch):
         matrix = torch.ones(128, 128)
-        for _ in range(10):
+        until = time.thread_time() + 0.003
+        while time.thread_time() < until:
             matrix.mm(matrix)
 
-    with beside(poll):
-        run = Fit(Model(), loader(90, fetch), logger=False)
+    with beside(poll_now_and_then):
+        run = Fit(Model(), loader(300, fetch), logger=False)
     assert run.summary.verdict == "gil_contention"
+    assert run.summary.rank_zero.gil_waits_s["data"] > 0
 
 
 @pytest.mark.slow
